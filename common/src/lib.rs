@@ -1,0 +1,12 @@
+//! The words that both roles share, with no libtorch: settings, messages, the weight codec and the run's records.
+
+pub mod config;
+pub mod files;
+pub mod messages;
+pub mod random;
+pub mod records;
+pub mod weights;
+
+pub use config::Config;
+pub use messages::{Group, Lease, Order, Report, Sample, Slot, Status, Task, Version};
+pub use weights::Snapshot;

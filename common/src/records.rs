@@ -1,0 +1,164 @@
+//! The rows of a run folder's files. Fields may be added, but never renamed or dropped.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::files::read_text;
+
+pub const CONFIG_FILE: &str = "config.toml";
+pub const WORKERS_FILE: &str = "workers.json";
+pub const MODEL_FOLDER: &str = "model";
+
+/// A row of the JSON Lines file with this name.
+pub trait Record: Serialize + DeserializeOwned {
+    const FILE: &str;
+
+    /// Every whole row. A last line that is still being written, or that a crash cut short, is left out.
+    fn read_all(run: &Path) -> Result<Vec<Self>> {
+        let path = run.join(Self::FILE);
+        let text = if path.exists() { read_text(&path)? } else { String::new() };
+        let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let parse = |(index, line)| {
+            serde_json::from_str(line).with_context(|| format!("{}, line {}", path.display(), index + 1))
+        };
+        lines.enumerate().map(parse).collect()
+    }
+
+    /// Adds rows in one write, so that a reader sees them as soon as this returns.
+    fn append(run: &Path, rows: &[Self]) -> Result<()> {
+        let path: PathBuf = run.join(Self::FILE);
+        let mut lines = Vec::new();
+        for row in rows {
+            serde_json::to_writer(&mut lines, row)?;
+            lines.push(b'\n');
+        }
+        let file = File::options().append(true).create(true).open(&path);
+        file.and_then(|mut file| file.write_all(&lines)).with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+/// One training step. `docs/run-folder.md` defines each field; what was not measured is null.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepMetrics {
+    pub step: u64,
+    pub time_s: f64,
+    pub reward: f64,
+    pub completion_tokens: u64,
+    pub length: f64,
+    pub entropy: f64,
+    pub truncated_share: f64,
+    pub zero_variance_share: f64,
+    pub loss: Option<f64>,
+    pub grad_norm: Option<f64>,
+    pub lr: f64,
+    pub kl: Option<f64>,
+    pub clip_share: Option<f64>,
+    pub lag_mean: Option<f64>,
+    pub lag_max: Option<u64>,
+    pub logprob_gap_mean: Option<f64>,
+    pub logprob_gap_max: Option<f64>,
+    pub is_ess: Option<f64>,
+    pub is_ratio_max: Option<f64>,
+    pub is_truncated_share: Option<f64>,
+    pub learner_idle: f64,
+    pub rollout_idle: Option<f64>,
+    pub sync_bytes: Option<u64>,
+    pub computed_tokens: u64,
+    pub masked_samples: u64,
+    pub replaced_groups: u64,
+    pub skipped_updates: u64,
+}
+
+impl Record for StepMetrics {
+    const FILE: &str = "metrics.jsonl";
+}
+
+/// Completion tokens trained a second. The first step, which includes warm-up, counts only if it is alone.
+pub fn tokens_per_s(steps: &[StepMetrics]) -> Option<f64> {
+    match steps {
+        [] => None,
+        [only] => Some(only.completion_tokens as f64 / only.time_s),
+        [first, rest @ ..] => {
+            let tokens: u64 = rest.iter().map(|step| step.completion_tokens).sum();
+            Some(tokens as f64 / (rest.last()?.time_s - first.time_s))
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SampleRecord {
+    pub step: u64,
+    pub slot: u64,
+    pub prompt: String,
+    pub completion: String,
+    pub answer: String,
+    pub reward: f64,
+}
+
+impl Record for SampleRecord {
+    const FILE: &str = "samples.jsonl";
+}
+
+/// The held-out reward of the weights after `step` steps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub step: u64,
+    /// When those weights were published.
+    pub time_s: f64,
+    pub reward: f64,
+    pub length: f64,
+    pub prompts: usize,
+}
+
+impl Record for Evaluation {
+    const FILE: &str = "eval.jsonl";
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Learner,
+    Rollout,
+}
+
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A stretch of time in which one process worked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub rank: u32,
+    pub start_s: f64,
+    pub end_s: f64,
+    #[serde(flatten)]
+    pub work: Work,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "role", rename_all = "lowercase")]
+pub enum Work {
+    Learner { step: u64, prompt_lengths: Vec<usize>, completion_lengths: Vec<usize> },
+    Rollout { decode_steps: u64, decode_tokens: u64, decode_s: f64, prefill_tokens: u64, prefill_s: f64, swap_s: f64 },
+}
+
+impl Span {
+    pub fn role(&self) -> Role {
+        match self.work {
+            Work::Learner { .. } => Role::Learner,
+            Work::Rollout { .. } => Role::Rollout,
+        }
+    }
+}
+
+impl Record for Span {
+    const FILE: &str = "timeline.jsonl";
+}

@@ -1,0 +1,195 @@
+//! One version of the weights as bytes, and its trip over the wire: chunked, checksummed, and sent as a
+//! lossless delta wherever that is smaller.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::encoding::{decode_varint, encode_varint};
+use stagger_proto::wire::WeightChunk;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::Version;
+use crate::messages::{Invalid, require};
+
+const CHUNK_BYTES: usize = 1 << 20;
+
+pub struct Snapshot {
+    version: Version,
+    bytes: Bytes,
+    checksum: u64,
+}
+
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "version {} ({} bytes, checksum {:016x})", self.version, self.bytes.len(), self.checksum)
+    }
+}
+
+impl Snapshot {
+    pub fn new(version: Version, bytes: impl Into<Bytes>) -> Self {
+        let bytes = bytes.into();
+        Self { version, checksum: xxh3_64(&bytes), bytes }
+    }
+
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn checksum(&self) -> u64 {
+        self.checksum
+    }
+
+    /// The chunks that give these weights to a server that holds `base`. Each is encoded as it is taken.
+    pub fn chunks(self: Arc<Self>, epoch: u64, base: Option<Arc<Self>>) -> impl Iterator<Item = WeightChunk> {
+        (0..self.bytes.len()).step_by(CHUNK_BYTES).map(move |offset| {
+            let range = offset..self.bytes.len().min(offset + CHUNK_BYTES);
+            let plain = self.bytes.slice(range.clone());
+            let delta = base.as_ref().and_then(|base| encode_delta(base.bytes.get(range)?, &plain));
+            WeightChunk {
+                epoch,
+                version: self.version.0,
+                checksum: self.checksum,
+                total_bytes: self.bytes.len() as u64,
+                offset: offset as u64,
+                length: plain.len() as u64,
+                delta: delta.is_some(),
+                data: delta.map_or(plain, Bytes::from),
+            }
+        })
+    }
+}
+
+/// Collects chunks beside the weights in use, which a cut or corrupt transfer therefore never touches.
+pub struct Download {
+    epoch: u64,
+    total_bytes: usize,
+    base: Option<Arc<Snapshot>>,
+    /// The version and checksum that the first chunk announced.
+    label: Option<(u64, u64)>,
+    bytes: Vec<u8>,
+}
+
+impl Download {
+    pub fn new(epoch: u64, total_bytes: usize, base: Option<Arc<Snapshot>>) -> Self {
+        Self { epoch, total_bytes, base, label: None, bytes: Vec::with_capacity(total_bytes) }
+    }
+
+    pub fn add(&mut self, chunk: WeightChunk) -> Result<(), Invalid> {
+        let (start, total) = (self.bytes.len(), self.total_bytes);
+        let label = (chunk.version, chunk.checksum);
+        require!(chunk.epoch == self.epoch, "weights come from another start of the learner");
+        require!(*self.label.get_or_insert(label) == label, "one transfer mixes two versions of the weights");
+        require!(chunk.total_bytes == total as u64, "weights have {} bytes; the model has {total}", chunk.total_bytes);
+        require!(
+            chunk.offset == start as u64 && chunk.length <= (total - start) as u64,
+            "a chunk of {} bytes at offset {} does not follow offset {start} of {total}",
+            chunk.length,
+            chunk.offset
+        );
+        if !chunk.delta {
+            require!(chunk.data.len() as u64 == chunk.length, "a chunk's data differs from its stated length");
+            self.bytes.extend_from_slice(&chunk.data);
+            return Ok(());
+        }
+        let base = self.base.as_ref().and_then(|base| base.bytes.get(start..start + chunk.length as usize));
+        self.bytes.extend_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
+        apply_delta(&mut self.bytes[start..], &chunk.data).ok_or_else(|| Invalid("a delta is malformed".into()))
+    }
+
+    pub fn finish(self) -> Result<Snapshot, Invalid> {
+        let (received, total) = (self.bytes.len(), self.total_bytes);
+        require!(received == total, "the weights stopped after {received} of {total} bytes");
+        let (version, checksum) = self.label.unwrap_or_default();
+        let snapshot = Snapshot::new(Version(version), self.bytes);
+        require!(snapshot.checksum == checksum, "the checksum of version {version} does not match");
+        Ok(snapshot)
+    }
+}
+
+/// `None` when too many words changed for a delta to pay.
+fn encode_delta(old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
+    let (old, (new, odd_byte)) = (old.as_chunks::<2>().0, new.as_chunks::<2>());
+    let xor = |(old, new): (&[u8; 2], &[u8; 2])| u16::from_le_bytes(*old) ^ u16::from_le_bytes(*new);
+    let changed = old.iter().zip(new).filter(|pair| xor(*pair) != 0).count();
+    // A changed word takes two to four bytes of the delta.
+    if !odd_byte.is_empty() || changed > new.len() / 3 {
+        return None;
+    }
+    let (mut delta, mut next) = (Vec::with_capacity(3 * changed), 0);
+    for (block, (old, new)) in old.chunks(64).zip(new.chunks(64)).enumerate() {
+        // Finding the changes as a bit mask avoids a mispredicted branch for each of them.
+        let mut changes = old.iter().zip(new).enumerate().fold(0, |mask, (i, pair)| mask | u64::from(xor(pair) != 0) << i);
+        while changes != 0 {
+            let i = changes.trailing_zeros() as usize;
+            encode_varint((64 * block + i - next) as u64, &mut delta);
+            encode_varint(xor((&old[i], &new[i])).into(), &mut delta);
+            next = 64 * block + i + 1;
+            changes &= changes - 1;
+        }
+    }
+    Some(delta)
+}
+
+fn apply_delta(bytes: &mut [u8], mut delta: &[u8]) -> Option<()> {
+    let mut words = bytes.as_chunks_mut::<2>().0.iter_mut();
+    while !delta.is_empty() {
+        let word = words.nth(decode_varint(&mut delta).ok()?.try_into().ok()?)?;
+        let xor = u16::try_from(decode_varint(&mut delta).ok()?).ok()?;
+        *word = (u16::from_le_bytes(*word) ^ xor).to_le_bytes();
+    }
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Stream;
+
+    const LEN: usize = 2 * CHUNK_BYTES + 1234;
+
+    /// Fixed random bytes, of which about `share` are then changed.
+    fn snapshot(version: u64, share: f64) -> Arc<Snapshot> {
+        let (base, change) = (Stream::new(0), Stream::new(version + 1));
+        let byte = |i| (base.bits(i) ^ if change.uniform(i) < share { change.bits(i) } else { 0 }) as u8;
+        Arc::new(Snapshot::new(Version(version), (0..LEN as u64).map(byte).collect::<Vec<_>>()))
+    }
+
+    fn receive(chunks: Vec<WeightChunk>, base: Option<Arc<Snapshot>>) -> Result<Snapshot, Invalid> {
+        let mut download = Download::new(7, LEN, base);
+        chunks.into_iter().try_for_each(|chunk| download.add(chunk))?;
+        download.finish()
+    }
+
+    #[test]
+    fn deltas_are_lossless_and_never_larger_than_the_weights() {
+        let base = snapshot(0, 0.0);
+        for (share, most) in [(0.0, 0), (0.01, LEN / 20), (0.15, LEN * 2 / 3), (1.0, LEN)] {
+            let new = snapshot(1, share);
+            let chunks: Vec<_> = new.clone().chunks(7, Some(base.clone())).collect();
+            assert!(chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>() <= most, "share {share}");
+            let received = receive(chunks, Some(base.clone())).unwrap();
+            assert!(received.version() == Version(1) && received.bytes() == new.bytes());
+        }
+    }
+
+    #[test]
+    fn a_damaged_transfer_is_refused_with_its_cause() {
+        let (base, new) = (snapshot(0, 0.0), snapshot(1, 0.01));
+        let refusal = |damage: fn(&mut Vec<WeightChunk>), held: &Arc<Snapshot>| {
+            let mut chunks = new.clone().chunks(7, Some(base.clone())).collect();
+            damage(&mut chunks);
+            receive(chunks, Some(held.clone())).unwrap_err().to_string()
+        };
+        assert!(refusal(|chunks| chunks.truncate(1), &base).contains("stopped after"));
+        assert!(refusal(|chunks| chunks.swap(0, 1), &base).contains("does not follow"));
+        assert!(refusal(|chunks| chunks[0].length = u64::MAX, &base).contains("does not follow"));
+        assert!(refusal(|chunks| chunks[1].epoch = 8, &base).contains("another start"));
+        assert!(refusal(|chunks| chunks[1].version = 2, &base).contains("mixes"));
+        assert!(refusal(|chunks| chunks[1].data = vec![0xff; 9].into(), &base).contains("malformed"));
+        assert!(refusal(|_| (), &snapshot(2, 0.01)).contains("checksum"));
+    }
+}

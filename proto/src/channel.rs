@@ -1,0 +1,90 @@
+//! Both ends of a channel: the token, keepalive, flow-control windows and size limits.
+
+use std::net::TcpListener;
+use std::time::Duration;
+
+use subtle::ConstantTimeEq;
+use tonic::metadata::{AsciiMetadataValue, errors::InvalidMetadataValue};
+use tonic::service::{Interceptor, interceptor::InterceptedService};
+use tonic::transport::{Channel, Endpoint, Server, server::TcpIncoming};
+use tonic::{Request, Status};
+
+use crate::wire::learner_client::LearnerClient;
+use crate::wire::learner_server::{Learner, LearnerServer};
+
+/// Holds a group of 256 completions of 64,000 tokens. Weights travel in far smaller chunks.
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
+/// Keeps 10 Gb/s flowing at a 20 ms round trip.
+const STREAM_WINDOW: u32 = 32 << 20;
+/// Larger than a stream's, so that weights never hold up leases on the same connection.
+const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
+const FRAME_BYTES: u32 = 1 << 20;
+const AUTHORIZATION: &str = "authorization";
+
+pub type Client = LearnerClient<InterceptedService<Channel, Token>>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The run's secret. As an interceptor it signs a client's calls. It has no `Debug`, to keep it out of logs.
+#[derive(Clone)]
+pub struct Token(AsciiMetadataValue);
+
+impl Token {
+    pub fn new(secret: &str) -> Result<Self, InvalidMetadataValue> {
+        let mut value: AsciiMetadataValue = format!("Bearer {secret}").parse()?;
+        value.set_sensitive(true);
+        Ok(Self(value))
+    }
+
+    fn check(&self, request: Request<()>) -> Result<Request<()>, Status> {
+        match request.metadata().get(AUTHORIZATION) {
+            Some(given) if given.as_bytes().ct_eq(self.0.as_bytes()).into() => Ok(request),
+            _ => Err(Status::unauthenticated("this call needs the run's token")),
+        }
+    }
+}
+
+impl Interceptor for Token {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert(AUTHORIZATION, self.0.clone());
+        Ok(request)
+    }
+}
+
+/// Dials `host:port`. Calls fail once the peer has been silent for about `patience`.
+pub async fn connect(address: &str, token: Token, patience: Duration) -> Result<Client, tonic::transport::Error> {
+    let channel = Endpoint::from_shared(format!("http://{address}"))?
+        .connect_timeout(patience)
+        .tcp_nodelay(true)
+        .http2_keep_alive_interval(patience / 4)
+        .keep_alive_timeout(patience * 3 / 4)
+        .keep_alive_while_idle(true)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_BYTES)
+        .connect()
+        .await?;
+    Ok(LearnerClient::with_interceptor(channel, token).max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
+/// Serves on `listener` until the future is dropped, closing connections that stay silent for about `patience`.
+pub async fn serve(
+    listener: TcpListener,
+    service: impl Learner,
+    token: Token,
+    patience: Duration,
+) -> Result<(), BoxError> {
+    listener.set_nonblocking(true)?;
+    // The builder's own `tcp_nodelay` does not apply to a listener that it is handed.
+    let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true));
+    let service = LearnerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    Server::builder()
+        .http2_keepalive_interval(Some(patience / 4))
+        .http2_keepalive_timeout(Some(patience * 3 / 4))
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME_BYTES)
+        .add_service(InterceptedService::new(service, move |request| token.check(request)))
+        .serve_with_incoming(incoming)
+        .await?;
+    Ok(())
+}
