@@ -1,0 +1,22 @@
+//! The network: the libtorch bridge, the decoder and its kernels, model files, and the tokenizer.
+
+mod architecture;
+mod bridge;
+mod decoder;
+mod export;
+mod ops;
+mod packing;
+pub mod runtime;
+mod source;
+mod tokenizer;
+mod weights;
+
+pub use architecture::Architecture;
+pub use bridge::{AdamStep, Collective, Rendezvous, adamw};
+pub use decoder::{Decoder, Draw, Drawn, KvCache, Lane, Tape};
+pub use export::export;
+pub use packing::{Continuations, Packed};
+pub use runtime::Compute;
+pub use source::{ModelFiles, Source};
+pub use tokenizer::{Prompt, Tokenizer};
+pub use weights::Weights;

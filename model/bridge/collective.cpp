@@ -1,0 +1,84 @@
+// c10d, the engine under torch.distributed: NCCL on GPUs and Gloo on CPUs.
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#ifdef USE_C10D_NCCL
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+
+#include "bridge.h"
+
+struct Group {
+  c10::intrusive_ptr<c10d::Backend> backend;
+  bool nccl = false;
+  std::vector<c10::intrusive_ptr<c10d::Work>> pending;
+
+  at::Tensor own_slice(const at::Tensor& flat) const { return flat.chunk(backend->getSize())[backend->getRank()]; }
+};
+
+enum Operation : int32_t { kBroadcast, kSum, kMax, kSumSlices, kGatherSlices };
+
+static c10::intrusive_ptr<c10d::Work> start(Group& group, Operation operation, at::Tensor tensor) {
+  std::vector<at::Tensor> tensors{tensor};
+  c10d::AllreduceOptions options;
+  if (operation == kBroadcast) return group.backend->broadcast(tensors);
+  if (operation == kMax) options.reduceOp = c10d::ReduceOp::MAX;
+  if (operation == kGatherSlices) {
+    at::Tensor own = group.own_slice(tensor);
+    return group.backend->_allgather_base(tensor, own);
+  }
+  // Gloo's reduce-scatter is an all-reduce of a copy, so there the all-reduce alone is cheaper.
+  if (operation == kSumSlices && group.nccl) {
+    at::Tensor own = group.own_slice(tensor);
+    return group.backend->_reduce_scatter_base(own, tensor);
+  }
+  return group.backend->allreduce(tensors, options);
+}
+
+extern "C" {
+
+// A negative `gpu` selects Gloo.
+Error stagger_group_join(const char* file, int32_t rank, int32_t size, int32_t gpu, int64_t timeout_ms, Group** out) {
+  return guarded([&] {
+    std::chrono::milliseconds timeout(timeout_ms);
+    auto store = c10::make_intrusive<c10d::FileStore>(file, size);
+    store->setTimeout(timeout);
+    auto group = std::make_unique<Group>();
+    if (gpu < 0) {
+      auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+      options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
+      group->backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+    } else {
+#ifdef USE_C10D_NCCL
+      c10::cuda::set_device(static_cast<c10::DeviceIndex>(gpu));
+      auto options = c10d::ProcessGroupNCCL::Options::create();
+      options->timeout = timeout;
+      group->backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+      group->nccl = true;
+#else
+      TORCH_CHECK(false, "this libtorch was built without NCCL");
+#endif
+    }
+    *out = group.release();
+  });
+}
+
+Error stagger_group_start(Group* group, Operation operation, const at::Tensor* tensor) {
+  return guarded([&] { group->pending.push_back(start(*group, operation, *tensor)); });
+}
+
+Error stagger_group_wait(Group* group) {
+  return guarded([&] {
+    for (auto& work : std::exchange(group->pending, {})) work->wait();
+  });
+}
+
+Error stagger_group_leave(Group* group) {
+  return guarded([&] {
+    std::unique_ptr<Group> owned(group);
+    if (owned->nccl) owned->backend->shutdown();
+  });
+}
+
+}  // extern "C"

@@ -1,0 +1,94 @@
+// Threads, memory, and the kernels that tch has no binding for.
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "bridge.h"
+
+namespace {
+
+class ForeignAllocator final : public c10::Allocator {
+ public:
+  void* (*obtain)(size_t bytes, size_t alignment) = nullptr;
+  c10::DeleterFnPtr release = nullptr;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = bytes == 0 ? nullptr : obtain(bytes, 64);
+    TORCH_CHECK(bytes == 0 || data != nullptr, "out of memory: cannot allocate ", bytes, " bytes");
+    return {data, data, release, c10::Device(c10::kCPU)};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
+at::Tensor* call(const char* name, std::vector<c10::IValue> arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&arguments);
+  return new at::Tensor(arguments.at(0).toTensor());
+}
+
+}  // namespace
+
+extern "C" {
+
+void stagger_set_allocator(void* (*obtain)(size_t, size_t), void (*release)(void*)) {
+  // Never destroyed: tensors may outlive static destructors.
+  auto* allocator = new ForeignAllocator();
+  allocator->obtain = obtain;
+  allocator->release = release;
+  c10::SetCPUAllocator(allocator, /*priority=*/1);
+}
+
+void stagger_on_each_thread(void (*work)(void*), void* context) {
+  at::parallel_for(0, at::get_num_threads(), 1, [=](int64_t, int64_t) { work(context); });
+}
+
+void stagger_prefer_deterministic_kernels() {
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
+Error stagger_prepack(const at::Tensor* weight, int64_t rows, at::Tensor** packed) {
+  return guarded([&] { *packed = call("mkldnn::_reorder_linear_weight", {*weight, rows}); });
+}
+
+Error stagger_prepacked_linear(const at::Tensor* x, const at::Tensor* packed, const at::Tensor* bias, at::Tensor** y) {
+  return guarded([&] {
+    c10::List<std::optional<at::Scalar>> no_scalars;
+    *y = call("mkldnn::_linear_pointwise", {*x, *packed, bias ? *bias : c10::IValue(), "none", no_scalars, ""});
+  });
+}
+
+struct AdamStep {
+  double lr, beta1, beta2, weight_decay, eps;
+};
+
+Error stagger_adamw(const at::Tensor* weights, const at::Tensor* gradient, const at::Tensor* first,
+                    const at::Tensor* second, const at::Tensor* count, const at::Tensor* divisor, AdamStep step) {
+  return guarded([&] {
+    at::_fused_adamw_({*weights}, {*gradient}, {*first}, {*second}, {}, {*count}, step.lr, step.beta1, step.beta2,
+                      step.weight_decay, step.eps, /*amsgrad=*/false, /*maximize=*/false, *divisor);
+  });
+}
+
+struct FlashSpans {
+  const at::Tensor *query_starts, *key_starts, *key_lengths;
+  int64_t longest_query, longest_key;
+};
+
+Error stagger_flash(const at::Tensor* q, const at::Tensor* k, const at::Tensor* v, FlashSpans spans, bool causal,
+                    at::Tensor** out, at::Tensor** logsumexp) {
+  return guarded([&] {
+    auto used = spans.key_lengths ? std::optional(*spans.key_lengths) : std::nullopt;
+    auto result = at::_flash_attention_forward(*q, *k, *v, *spans.query_starts, *spans.key_starts, spans.longest_query,
+                                               spans.longest_key, /*dropout_p=*/0.0, causal,
+                                               /*return_debug_mask=*/false, /*scale=*/std::optional<double>(),
+                                               std::optional<int64_t>(), std::optional<int64_t>(), used);
+    *out = new at::Tensor(std::get<0>(result));
+    *logsumexp = new at::Tensor(std::get<1>(result));
+  });
+}
+
+}  // extern "C"

@@ -1,0 +1,155 @@
+//! Collectives among the learners, through c10d. With one learner each is a no-op, so there is one code path.
+
+use std::ffi::{CString, c_char, c_void};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tch::{Device, Kind, Tensor};
+
+use super::{Error, In, check};
+
+#[repr(i32)]
+#[derive(Clone, Copy)]
+enum Operation {
+    Broadcast,
+    Sum,
+    Max,
+    SumSlices,
+    GatherSlices,
+}
+
+unsafe extern "C" {
+    fn stagger_group_join(file: *const c_char, rank: i32, size: i32, gpu: i32, ms: i64, out: *mut *mut c_void) -> Error;
+    fn stagger_group_start(group: *mut c_void, operation: Operation, tensor: In) -> Error;
+    fn stagger_group_wait(group: *mut c_void) -> Error;
+    fn stagger_group_leave(group: *mut c_void) -> Error;
+}
+
+/// How the learners of one host find each other.
+#[derive(Clone, Debug)]
+pub struct Rendezvous {
+    /// A path that does not exist yet, in a folder that only this user can read.
+    pub file: PathBuf,
+    pub rank: usize,
+    pub size: usize,
+    /// A GPU that no other learner uses, for NCCL; the CPU, for Gloo.
+    pub device: Device,
+    pub timeout: Duration,
+}
+
+/// Every rank must make the same calls in the same order.
+pub struct Collective {
+    /// Null when alone.
+    group: *mut c_void,
+    rank: usize,
+    size: usize,
+    device: Device,
+    /// Tensors of another device, each with the copy that stands in for it until the next wait.
+    staged: Vec<(Tensor, Tensor)>,
+}
+
+impl Collective {
+    pub fn alone() -> Self {
+        Self { group: null_mut(), rank: 0, size: 1, device: Device::Cpu, staged: Vec::new() }
+    }
+
+    /// Blocks until all ranks have joined.
+    pub fn join(rendezvous: &Rendezvous) -> Result<Self> {
+        let &Rendezvous { rank, size, device, timeout, .. } = rendezvous;
+        let file = CString::new(rendezvous.file.as_os_str().as_encoded_bytes())?;
+        let gpu = if let Device::Cuda(index) = device { index as i32 } else { -1 };
+        let (mut group, ms) = (null_mut(), timeout.as_millis() as i64);
+        // SAFETY: `file` is a C string, and `group` is written only on success.
+        check(unsafe { stagger_group_join(file.as_ptr(), rank as i32, size as i32, gpu, ms, &mut group) })
+            .context("cannot join the other learners")?;
+        Ok(Self { group, rank, size, device, staged: Vec::new() })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// This rank's part of a flat tensor whose length is a multiple of the group's size.
+    pub fn own_slice(&self, flat: &Tensor) -> Tensor {
+        let len = (flat.numel() / self.size) as i64;
+        flat.narrow(0, self.rank as i64 * len, len)
+    }
+
+    /// Starts to sum `flat` over the ranks. After [`Self::wait`] only this rank's own slice is meaningful.
+    pub fn start_sum_slices(&mut self, flat: &Tensor) -> Result<()> {
+        self.start(Operation::SumSlices, flat)
+    }
+
+    /// Starts to fill each slice of `flat` from the rank that owns it.
+    pub fn start_gather_slices(&mut self, flat: &Tensor) -> Result<()> {
+        self.start(Operation::GatherSlices, flat)
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        if !self.group.is_null() {
+            // SAFETY: the group lives until `drop`, and `&mut self` keeps other calls out.
+            check(unsafe { stagger_group_wait(self.group) }).context("lost touch with another learner")?;
+        }
+        self.staged.drain(..).for_each(|(mut tensor, copy)| tensor.copy_(&copy));
+        Ok(())
+    }
+
+    pub fn sum<const N: usize>(&mut self, values: [f64; N]) -> Result<[f64; N]> {
+        self.reduce(Operation::Sum, values)
+    }
+
+    pub fn max<const N: usize>(&mut self, values: [f64; N]) -> Result<[f64; N]> {
+        self.reduce(Operation::Max, values)
+    }
+
+    /// Rank 0's bytes. What the others pass is ignored.
+    pub fn broadcast(&mut self, bytes: Vec<u8>) -> Result<Vec<u8>> {
+        let [len] = self.reduce(Operation::Broadcast, [bytes.len() as f64])?;
+        if self.group.is_null() || len == 0.0 {
+            return Ok(if len == 0.0 { Vec::new() } else { bytes });
+        }
+        let tensor = match self.rank {
+            0 => Tensor::from_slice(&bytes),
+            _ => Tensor::empty([len as i64], (Kind::Uint8, Device::Cpu)),
+        };
+        self.start(Operation::Broadcast, &tensor)?;
+        self.wait()?;
+        Ok(tensor.try_into()?)
+    }
+
+    fn reduce<const N: usize>(&mut self, operation: Operation, mut values: [f64; N]) -> Result<[f64; N]> {
+        let tensor = Tensor::from_slice(&values);
+        self.start(operation, &tensor)?;
+        self.wait()?;
+        tensor.copy_data(&mut values, N);
+        Ok(values)
+    }
+
+    fn start(&mut self, operation: Operation, tensor: &Tensor) -> Result<()> {
+        if self.group.is_null() {
+            return Ok(());
+        }
+        let local = tensor.to_device(self.device);
+        // SAFETY: as in `wait`; c10d keeps its own reference to the tensor until the work ends.
+        check(unsafe { stagger_group_start(self.group, operation, local.as_ptr()) })?;
+        if tensor.device() != self.device {
+            self.staged.push((tensor.shallow_clone(), local));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Collective {
+    fn drop(&mut self) {
+        if !self.group.is_null() {
+            // SAFETY: the group came from `join`, and is not used again. An error while leaving changes nothing.
+            unsafe { stagger_group_leave(self.group) };
+        }
+    }
+}

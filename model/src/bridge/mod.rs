@@ -1,0 +1,171 @@
+//! The Rust side of the C++ bridge, and the other calls that need `unsafe`.
+//!
+//! Every bridge function borrows its tensors only for the call (C++ takes its own references), catches all
+//! exceptions, and writes its outputs only when it succeeds.
+#![allow(unsafe_code)]
+
+mod collective;
+
+use std::ffi::{CStr, c_char, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+
+use anyhow::{Result, bail};
+pub use collective::{Collective, Rendezvous};
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use crate::packing::Spans;
+
+type In = *const C_tensor;
+type Out = *mut *mut C_tensor;
+type Error = *const c_char;
+
+/// AdamW's settings for one update.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AdamStep {
+    pub lr: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub weight_decay: f64,
+    pub eps: f64,
+}
+
+#[repr(C)]
+struct FlashSpans {
+    query_starts: In,
+    key_starts: In,
+    key_lengths: In,
+    longest_query: i64,
+    longest_key: i64,
+}
+
+unsafe extern "C" {
+    fn stagger_set_allocator(
+        obtain: unsafe extern "C" fn(usize, usize) -> *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+    );
+    fn stagger_on_each_thread(work: extern "C" fn(*const c_void), context: *const c_void);
+    safe fn stagger_prefer_deterministic_kernels();
+    fn stagger_prepack(weight: In, rows: i64, packed: Out) -> Error;
+    fn stagger_prepacked_linear(x: In, packed: In, bias: In, y: Out) -> Error;
+    fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
+    -> Error;
+    fn stagger_flash(q: In, k: In, v: In, spans: FlashSpans, causal: bool, out: Out, logsumexp: Out) -> Error;
+}
+
+fn check(error: Error) -> Result<()> {
+    if !error.is_null() {
+        // SAFETY: the bridge returns a C string that lasts until this thread's next call.
+        let message = unsafe { CStr::from_ptr(error) }.to_string_lossy();
+        bail!("{}", message.lines().next().unwrap_or_default());
+    }
+    Ok(())
+}
+
+/// Runs a bridge function that makes `N` tensors. Like tch's own calls, it panics on an error.
+fn tensors<const N: usize>(call: impl FnOnce([Out; N]) -> Error) -> [Tensor; N] {
+    let mut made = [null_mut(); N];
+    check(call(made.each_mut().map(|slot| slot as Out))).unwrap_or_else(|error| panic!("{error}"));
+    // SAFETY: on success each slot holds a tensor from `new`, which is how tch's own are made and freed.
+    made.map(|tensor| unsafe { Tensor::from_ptr(tensor) })
+}
+
+/// Makes libtorch take CPU memory from mimalloc. The system allocator maps each large tensor afresh, and so pays
+/// a fault for every page of every temporary.
+pub fn use_mimalloc() {
+    // SAFETY: the two functions are a matching pair, and each tensor remembers the one that frees it.
+    unsafe { stagger_set_allocator(libmimalloc_sys::mi_malloc_aligned, libmimalloc_sys::mi_free) }
+}
+
+pub fn prefer_deterministic_kernels() {
+    stagger_prefer_deterministic_kernels();
+}
+
+/// Runs `work` once on each of libtorch's threads, so that our kernels need no second pool.
+pub fn on_each_thread(work: &(dyn Fn() + Sync)) {
+    extern "C" fn trampoline(context: *const c_void) {
+        // SAFETY: `context` points to the reference below, which outlives the call.
+        unsafe { (*context.cast::<&(dyn Fn() + Sync)>())() }
+    }
+    let panicked = Mutex::new(None);
+    let caught: &(dyn Fn() + Sync) = &|| {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
+            *panicked.lock().expect("nothing panics under this lock") = Some(panic);
+        }
+    };
+    // SAFETY: the closure is `Sync` and never unwinds, and the call returns only when all threads are done.
+    unsafe { stagger_on_each_thread(trampoline, (&raw const caught).cast()) };
+    if let Ok(Some(panic)) = panicked.into_inner() {
+        resume_unwind(panic);
+    }
+}
+
+/// `weight` `[out, in]` in the blocked layout in which oneDNN multiplies about `rows` rows fastest.
+pub fn prepack(weight: &Tensor, rows: i64) -> Tensor {
+    // SAFETY: see the module's note.
+    let [packed] = tensors(|[packed]| unsafe { stagger_prepack(weight.as_ptr(), rows, packed) });
+    packed
+}
+
+pub fn prepacked_linear(x: &Tensor, packed: &Tensor, bias: Option<&Tensor>) -> Tensor {
+    let bias = bias.map_or(null(), Tensor::as_ptr);
+    // SAFETY: see the module's note; the bias may be null.
+    let [y] = tensors(|[y]| unsafe { stagger_prepacked_linear(x.as_ptr(), packed.as_ptr(), bias, y) });
+    y
+}
+
+/// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.
+pub fn adamw(weights: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], [count, divisor]: [&Tensor; 2], step: AdamStep) {
+    let [first, second] = moments.each_ref().map(Tensor::as_ptr);
+    // SAFETY: see the module's note.
+    let [] = tensors(|[]| unsafe {
+        stagger_adamw(weights.as_ptr(), gradient.as_ptr(), first, second, count.as_ptr(), divisor.as_ptr(), step)
+    });
+}
+
+/// CUDA's flash attention of `q` `[queries, heads, size]` over `k` and `v` `[keys, kv heads, size]`. Returns the
+/// output and its logsumexp `[heads, queries]`. Causal key spans must tile `k`; others may lie anywhere in it.
+pub fn flash_attention([q, k, v]: [&Tensor; 3], queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+    let spans = FlashSpans {
+        query_starts: queries.starts.as_ptr(),
+        key_starts: keys.starts.as_ptr(),
+        key_lengths: if causal { null() } else { keys.lengths.as_ptr() },
+        longest_query: queries.longest,
+        longest_key: keys.longest,
+    };
+    // SAFETY: see the module's note; the lengths may be null.
+    tensors(|[out, lse]| unsafe { stagger_flash(q.as_ptr(), k.as_ptr(), v.as_ptr(), spans, causal, out, lse) })
+}
+
+/// Maps a weights file, so that a model far larger than one tensor is never read into memory whole.
+pub fn map_file(path: &std::path::Path) -> std::io::Result<memmap2::Mmap> {
+    // SAFETY: the map is read only while loading. Stagger replaces model files by renaming, as the Hub client does,
+    // and never changes one in place.
+    unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }
+}
+
+/// Copies the bytes of a tensor on any device into `bytes`, which must be as long.
+pub fn copy_out(tensor: &Tensor, bytes: &mut [u8]) {
+    assert_eq!(bytes.len(), tensor.numel() * tensor.kind().elt_size_in_bytes());
+    // SAFETY: the view covers exactly `bytes`, and is dropped before the borrow ends. Bytes need no alignment.
+    let mut view = unsafe { byte_view(bytes.as_mut_ptr(), bytes.len()) };
+    view.copy_(&tensor.flatten(0, -1).view_dtype(tch::Kind::Uint8));
+}
+
+/// Overwrites a contiguous tensor on any device with `bytes`, which must be as long.
+pub fn copy_in(tensor: &Tensor, bytes: &[u8]) {
+    assert_eq!(bytes.len(), tensor.numel() * tensor.kind().elt_size_in_bytes());
+    // SAFETY: the view covers exactly `bytes`, is only read, and is dropped before the borrow ends.
+    let view = unsafe { byte_view(bytes.as_ptr(), bytes.len()) };
+    tensor.view(-1).view_dtype(tch::Kind::Uint8).copy_(&view);
+}
+
+/// # Safety
+/// `data` must be valid for `len` bytes for as long as the tensor lives.
+unsafe fn byte_view(data: *const u8, len: usize) -> Tensor {
+    // SAFETY: passed on to the caller.
+    unsafe { Tensor::from_blob(data, &[len as i64], &[1], tch::Kind::Uint8, tch::Device::Cpu) }
+}

@@ -1,0 +1,152 @@
+//! The operations in libtorch calls, for any device. Backward passes come from autograd, one operation at a time.
+
+use tch::{Kind, Tensor};
+
+use super::{Ops, Qkv};
+use crate::bridge;
+use crate::packing::Spans;
+
+pub struct Portable;
+
+impl Ops for Portable {
+    fn accumulate(&self, total: &Tensor, x: &Tensor) {
+        let _ = total.shallow_clone().g_add_(x);
+    }
+
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
+        float(x).rms_norm(weight.size(), Some(float(weight)), eps).to_kind(weight.kind())
+    }
+
+    fn rms_norm_backward(&self, dy: &Tensor, x: &Tensor, weight: &Tensor, eps: f64, totals: [&Tensor; 2]) {
+        let gradients = gradients(dy, [&float(x), &float(weight)], |[x, weight]| self.rms_norm(x, weight, eps));
+        totals.iter().zip(gradients).for_each(|(total, gradient)| self.accumulate(total, &gradient));
+    }
+
+    fn rotate(&self, x: &Tensor, cos: &Tensor, sin: &Tensor) {
+        let mut pairs = x.unflatten(1, [-1, 2, cos.size()[1]]);
+        let (a, b, cos, sin) = (pairs.select(2, 0), pairs.select(2, 1), cos.unsqueeze(1), sin.unsqueeze(1));
+        pairs.copy_(&Tensor::stack(&[&a * &cos - &b * &sin, &b * &cos + &a * &sin], 2));
+    }
+
+    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+        let halves = gate_up.chunk(2, 1);
+        halves[0].silu() * &halves[1]
+    }
+
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: &Tensor) -> Tensor {
+        let halves = gate_up.chunk(2, 1);
+        Tensor::cat(&[Tensor::silu_backward(&halves[0], &(dy * &halves[1])), dy * halves[0].silu()], 1)
+    }
+
+    fn attend(&self, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 2] {
+        let [out, logsumexp] = attention(by_head(qkv).each_ref(), queries, keys, true);
+        [out.flatten(1, 2), logsumexp]
+    }
+
+    fn attend_backward(&self, dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans, saved: &[Tensor; 2]) -> [Tensor; 3] {
+        let [q, k, v] = &by_head(qkv);
+        let dy = dy.view_as(q);
+        let by_head = if has_flash(q) {
+            // The random state is read only for dropout, but must have the type that the forward pass gives it.
+            let state = Tensor::zeros([2], (Kind::Int64, q.device()));
+            Tensor::internal_flash_attention_backward(
+                &dy, q, k, v, &saved[0].view_as(q), &saved[1], &queries.starts, &keys.starts, queries.longest,
+                keys.longest, 0.0, true, &state, &state, None, None, None,
+            )
+            .into()
+        } else {
+            gradients(&dy, [q, k, v], |qkv| {
+                let [out, _] = plain_attention(qkv, queries, keys, true);
+                out
+            })
+        };
+        by_head.map(|gradient: Tensor| gradient.flatten(1, 2))
+    }
+
+    fn attend_cached(&self, qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
+        // The heads that share a key become rows of their own, so that each key is read once for all of them.
+        let [q, k, v] = by_head(qkv);
+        let (rows, kv_heads) = (q.size()[0], k.size()[1]);
+        let shared = q.size()[1] / kv_heads;
+        let q = q.unflatten(1, [kv_heads, shared]).transpose(1, 2).flatten(0, 1);
+        let ranges = (0..rows as usize).map(|row| row * shared as usize..(row + 1) * shared as usize);
+        let queries = Spans::new(ranges.collect(), q.device());
+        let [[prompt, prompt_mass], [own, own_mass]] = spans.map(|keys| attention([&q, &k, &v], &queries, keys, false));
+        let own_share = (own_mass - prompt_mass).sigmoid().tr().unsqueeze(2);
+        let merged = float(&prompt).lerp_tensor(&float(&own), &own_share).to_kind(q.kind());
+        merged.unflatten(0, [rows, shared]).transpose(1, 2).flatten(1, 3)
+    }
+
+    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor {
+        (float(logits) / temperature).log_softmax(1, Kind::Float).gather(1, &targets.unsqueeze(1), false).squeeze_dim(1)
+    }
+
+    fn log_probs_backward(&self, dy: &Tensor, logits: Tensor, targets: &Tensor, temperature: f64) -> Tensor {
+        let dy = dy.unsqueeze(1) / temperature;
+        let mut gradient = (float(&logits) / temperature).softmax(1, Kind::Float);
+        gradient.g_mul_(&-&dy).scatter_add_(1, &targets.unsqueeze(1), &dy).to_kind(logits.kind())
+    }
+
+    fn sample(&self, logits: &Tensor, draws: &Tensor) -> Tensor {
+        let (temperature, uniform) = (draws.narrow(1, 0, 1), draws.narrow(1, 1, 1));
+        let greedy = temperature.eq(0.0);
+        let log_probs = (float(logits) / temperature.masked_fill(&greedy, 1.0)).log_softmax(1, Kind::Float);
+        let probabilities = log_probs.exp();
+        let cumulative = probabilities.cumsum(1, Kind::Double);
+        let threshold = uniform.to_kind(Kind::Double) * cumulative.narrow(1, -1, 1);
+        let drawn = cumulative.lt_tensor(&threshold).sum_dim_intlist(1, true, Kind::Int64);
+        let token = logits.argmax(1, true).where_self(&greedy, &drawn);
+        let entropy = probabilities.special_entr().sum_dim_intlist(1, true, Kind::Float);
+        Tensor::cat(&[float(&token), log_probs.gather(1, &token, false), entropy], 1)
+    }
+}
+
+fn float(x: &Tensor) -> Tensor {
+    x.to_kind(Kind::Float)
+}
+
+fn by_head(Qkv { q, k, v, head_size }: Qkv) -> [Tensor; 3] {
+    [q, k, v].map(|x| x.unflatten(1, [-1, head_size]))
+}
+
+/// The gradient of each input of `forward`, given that of its output.
+fn gradients<const N: usize>(dy: &Tensor, inputs: [&Tensor; N], forward: impl Fn([&Tensor; N]) -> Tensor) -> [Tensor; N] {
+    let inputs = inputs.map(|input| input.detach().set_requires_grad(true));
+    let product = (forward(inputs.each_ref()) * dy).sum(Kind::Float);
+    Tensor::run_backward(&[product], &inputs, false, false).try_into().expect("each input has a gradient")
+}
+
+fn has_flash(q: &Tensor) -> bool {
+    q.device().is_cuda() && q.kind() == Kind::BFloat16
+}
+
+/// The output `[rows, heads, size]` and its logsumexp `[heads, rows]`.
+fn attention(qkv: [&Tensor; 3], queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+    let attend = if has_flash(qkv[0]) { bridge::flash_attention } else { plain_attention };
+    attend(qkv, queries, keys, causal)
+}
+
+/// The reference: pads every span to the longest, and masks.
+fn plain_attention([q, k, v]: [&Tensor; 3], queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+    // Each span's rows `[spans, longest]`, repeating its last, and which of them are real.
+    let pad = |spans: &Spans| {
+        let offsets = Tensor::arange(spans.longest, (Kind::Int64, q.device())).unsqueeze(0);
+        let (starts, lengths) = (spans.starts.slice(0, 0, -1, 1).unsqueeze(1), spans.lengths.unsqueeze(1));
+        (starts + offsets.minimum(&(&lengths - 1)), offsets.lt_tensor(&lengths))
+    };
+    let ((query_rows, real_queries), (key_rows, real_keys)) = (pad(queries), pad(keys));
+    let gather = |x: &Tensor, rows: &Tensor| {
+        let padded = float(&x.index(&[Some(rows)])).transpose(1, 2);
+        padded.repeat_interleave_self_int(q.size()[1] / x.size()[1], 1, None)
+    };
+    let mut visible = real_keys.unsqueeze(1);
+    if causal {
+        let before_end = |rows: &Tensor| rows.narrow(1, -1, 1) - rows;
+        visible = visible.logical_and(&before_end(&key_rows).unsqueeze(1).ge_tensor(&before_end(&query_rows).unsqueeze(2)));
+    }
+    let scores = gather(q, &query_rows).matmul(&gather(k, &key_rows).transpose(2, 3)) / (q.size()[2] as f64).sqrt();
+    let scores = scores.masked_fill(&visible.logical_not().unsqueeze(1), f64::NEG_INFINITY);
+    let unpad = |x: Tensor| x.transpose(1, 2).index(&[Some(&real_queries)]);
+    let out = scores.softmax(3, Kind::Float).matmul(&gather(v, &key_rows));
+    [unpad(out).to_kind(q.kind()), unpad(scores.logsumexp(3, false)).tr()]
+}

@@ -1,0 +1,73 @@
+//! The process's use of libtorch: device, precision, threads, and errors that arrive as panics.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::{Result, anyhow, bail};
+use stagger_common::config::{DeviceChoice, Precision};
+use tch::{Cuda, Device, Kind};
+
+use crate::bridge;
+
+/// Where a model's weights live, and the type in which they are multiplied.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Compute {
+    pub device: Device,
+    pub kind: Kind,
+}
+
+impl Compute {
+    /// `auto` means a GPU if there is one, and bf16 wherever the hardware multiplies it faster than fp32.
+    pub fn choose(device: DeviceChoice, precision: Precision) -> Result<Self> {
+        let device = match device {
+            DeviceChoice::Cpu => Device::Cpu,
+            DeviceChoice::Auto => Device::cuda_if_available(),
+            DeviceChoice::Cuda if Cuda::is_available() => Device::Cuda(0),
+            DeviceChoice::Cuda if tch::utils::has_cuda() => {
+                bail!("`--device cuda` needs a GPU, and CUDA sees none; check nvidia-smi, or use `--device cpu`")
+            }
+            DeviceChoice::Cuda => bail!("`--device cuda` needs a libtorch built with CUDA; use `--device cpu`"),
+        };
+        let kind = match precision {
+            Precision::Bf16 => Kind::BFloat16,
+            Precision::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
+            Precision::Auto | Precision::Fp32 => Kind::Float,
+        };
+        Ok(Self { device, kind })
+    }
+
+    pub fn precision(self) -> Precision {
+        if self.kind == Kind::BFloat16 { Precision::Bf16 } else { Precision::Fp32 }
+    }
+
+    pub fn options(self) -> (Kind, Device) {
+        (self.kind, self.device)
+    }
+}
+
+pub fn cpu_has_bf16() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Prepares libtorch. Call it once, on the thread that will do the tensor work.
+pub fn start(threads: usize, deterministic: bool) {
+    bridge::use_mimalloc();
+    tch::set_num_threads(threads as i32);
+    if deterministic {
+        bridge::prefer_deterministic_kernels();
+    }
+}
+
+/// Runs tensor work. tch panics on every libtorch error, running out of memory included; this turns the panic into
+/// an error of one line, without the C++ backtrace.
+pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        // tch formats the message with `{:?}`, which spells its line breaks out.
+        let text = text.unwrap_or("a thread panicked").replace("\\n", "\n");
+        let line = text.lines().next().unwrap_or_default();
+        Err(anyhow!("{}", line.split_once("Torch(\"").map_or(line, |(_, message)| message)))
+    })
+}
