@@ -157,7 +157,11 @@ impl Checker {
     }
 
     fn tokens(&self, what: &str, tokens: &[u32], limit: usize) -> Result<(), Invalid> {
-        require!((1..=limit).contains(&tokens.len()), "a {what} has {} tokens, and must have 1 to {limit}", tokens.len());
+        require!(
+            (1..=limit).contains(&tokens.len()),
+            "a {what} has {} tokens, and must have 1 to {limit}",
+            tokens.len()
+        );
         let largest = tokens.iter().copied().max().unwrap_or(0);
         require!(largest < self.vocabulary, "a {what} has token id {largest}; the model has {} ids", self.vocabulary);
         Ok(())

@@ -146,8 +146,20 @@ pub struct Span {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "role", rename_all = "lowercase")]
 pub enum Work {
-    Learner { step: u64, prompt_lengths: Vec<usize>, completion_lengths: Vec<usize> },
-    Rollout { decode_steps: u64, decode_tokens: u64, decode_s: f64, prefill_tokens: u64, prefill_s: f64, swap_s: f64 },
+    /// `lengths` has, for each group, that of its prompt and then that of each completion.
+    Learner {
+        step: u64,
+        computed_tokens: u64,
+        lengths: Vec<Vec<usize>>,
+    },
+    Rollout {
+        decode_steps: u64,
+        decode_tokens: u64,
+        decode_s: f64,
+        prefill_tokens: u64,
+        prefill_s: f64,
+        swap_s: f64,
+    },
 }
 
 impl Span {

@@ -122,7 +122,8 @@ fn encode_delta(old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
     let (mut delta, mut next) = (Vec::with_capacity(3 * changed), 0);
     for (block, (old, new)) in old.chunks(64).zip(new.chunks(64)).enumerate() {
         // Finding the changes as a bit mask avoids a mispredicted branch for each of them.
-        let mut changes = old.iter().zip(new).enumerate().fold(0, |mask, (i, pair)| mask | u64::from(xor(pair) != 0) << i);
+        let mut changes =
+            old.iter().zip(new).enumerate().fold(0, |mask, (i, pair)| mask | u64::from(xor(pair) != 0) << i);
         while changes != 0 {
             let i = changes.trailing_zeros() as usize;
             encode_varint((64 * block + i - next) as u64, &mut delta);

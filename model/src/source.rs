@@ -38,7 +38,8 @@ impl ModelFiles {
     }
 
     pub(crate) fn required(&self, name: &str) -> Result<&[u8]> {
-        self.get(name).with_context(|| format!("there is no {name}; save the model and its tokenizer with transformers"))
+        self.get(name)
+            .with_context(|| format!("there is no {name}; save the model and its tokenizer with transformers"))
     }
 
     /// Null when the file is absent.
@@ -82,7 +83,12 @@ impl Source {
             ($($name:literal),*) => { [$(($name.to_owned(), Bytes::from_static(include_bytes!(concat!("../tiny/", $name))))),*] };
         }
         let files = ModelFiles(embedded!("config.json", "tokenizer.json", "tokenizer_config.json").into());
-        Ok(Self { architecture: files.architecture()?, files, folder: None, shards: embedded!("model.safetensors").into() })
+        Ok(Self {
+            architecture: files.architecture()?,
+            files,
+            folder: None,
+            shards: embedded!("model.safetensors").into(),
+        })
     }
 
     fn from_folder(folder: &Path) -> Result<Self> {

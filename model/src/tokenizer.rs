@@ -50,10 +50,13 @@ impl Tokenizer {
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
 
-        let stored = config.get("chat_template").cloned().unwrap_or(files.json("chat_template.json")?["chat_template"].take());
+        let stored =
+            config.get("chat_template").cloned().unwrap_or(files.json("chat_template.json")?["chat_template"].take());
         let template = match (files.get("chat_template.jinja"), &stored) {
             (Some(file), _) => Some(std::str::from_utf8(file)?),
-            (None, Value::Array(named)) => named.iter().find(|t| t["name"] == "default").and_then(|t| t["template"].as_str()),
+            (None, Value::Array(named)) => {
+                named.iter().find(|t| t["name"] == "default").and_then(|t| t["template"].as_str())
+            }
             (None, single) => single.as_str(),
         };
         let template = template.map(compile).transpose().context("the chat template")?;
@@ -109,7 +112,8 @@ impl Tokenizer {
 
     fn render(&self, messages: &[Value]) -> Result<String> {
         let environment = self.template.as_ref();
-        let environment = environment.context("the model has no chat template; give text prompts, or use a chat model")?;
+        let environment =
+            environment.context("the model has no chat template; give text prompts, or use a chat model")?;
         let mut variables = self.special.clone();
         variables.extend([("messages".into(), messages.into()), ("add_generation_prompt".into(), true.into())]);
         variables.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));

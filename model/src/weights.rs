@@ -122,7 +122,7 @@ impl Weights {
     }
 
     /// The flat buckets, padding included: the embedding's, each block's, then the output's.
-    pub fn buckets(&self) -> impl Iterator<Item = &Tensor> {
+    pub fn buckets(&self) -> impl DoubleEndedIterator<Item = &Tensor> {
         self.buckets.iter().map(|(bucket, _)| bucket)
     }
 
@@ -149,7 +149,9 @@ impl Weights {
 
     /// Speeds up products of about `rows` rows where oneDNN has a faster layout. Call it again after any change.
     pub fn prepack(&mut self, rows: usize) {
-        if (self.embedding.kind(), self.embedding.device()) != (Kind::BFloat16, Device::Cpu) || !crate::runtime::cpu_has_bf16() {
+        if (self.embedding.kind(), self.embedding.device()) != (Kind::BFloat16, Device::Cpu)
+            || !crate::runtime::cpu_has_bf16()
+        {
             return;
         }
         let blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.qkv, &mut b.out, &mut b.gate_up, &mut b.down]);

@@ -1,0 +1,12 @@
+//! Prompts to scored groups: the sampling engine, rewards, and the rollout server around them.
+
+mod arena;
+mod client;
+mod engine;
+mod reward;
+mod server;
+
+pub use client::serve;
+pub use engine::{Engine, Limits, Request};
+pub use reward::Reward;
+pub use server::Server;

@@ -35,9 +35,9 @@ impl Overrides {
         let mut overrides = Self::default();
         for (name, value) in table {
             match value {
-                Value::Table(section) => {
-                    section.into_iter().try_for_each(|(key, value)| overrides.insert(&format!("{name}.{key}"), value))?
-                }
+                Value::Table(section) => section
+                    .into_iter()
+                    .try_for_each(|(key, value)| overrides.insert(&format!("{name}.{key}"), value))?,
                 value => overrides.insert(&name, value)?,
             }
         }

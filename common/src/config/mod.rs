@@ -4,8 +4,8 @@ mod declare;
 mod layers;
 mod validate;
 
-use declare::{choices, settings};
 pub use declare::{Setting, Staleness};
+use declare::{choices, settings};
 pub use layers::Overrides;
 
 /// The version of `config.toml` and of the run folder around it.
@@ -74,8 +74,8 @@ settings! {
         max_tokens: usize = 2048,
         /// What a longer prompt causes: `error`, or `skip` the row and count it
         over_long: OverLong = OverLong::Error,
-        /// Give text prompts to a chat model as a user's message; false gives them as they are
-        chat: bool = true;
+        /// When text becomes a user's message to a chat model: `always`, `never`, or `auto` for all but a `prompt` column
+        chat: Chat = Chat::Auto;
     }
 
     Loss {
@@ -163,6 +163,7 @@ choices! {
     Late { Wait, Drop }
     Tis { None, Token, TokenTis, Seq, SeqTis }
     Algo { Grpo }
+    Chat { Auto, Always, Never }
     OverLong { Error, Skip }
     ClipAgainst { Old, Sampler }
     Aggregation { Token, Sequence, Constant }

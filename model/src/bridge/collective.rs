@@ -21,7 +21,8 @@ enum Operation {
 }
 
 unsafe extern "C" {
-    fn stagger_group_join(file: *const c_char, rank: i32, size: i32, gpu: i32, ms: i64, out: *mut *mut c_void) -> Error;
+    fn stagger_group_join(file: *const c_char, rank: i32, size: i32, gpu: i32, ms: i64, out: *mut *mut c_void)
+    -> Error;
     fn stagger_group_start(group: *mut c_void, operation: Operation, tensor: In) -> Error;
     fn stagger_group_wait(group: *mut c_void) -> Error;
     fn stagger_group_leave(group: *mut c_void) -> Error;

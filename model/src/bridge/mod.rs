@@ -118,7 +118,13 @@ pub fn prepacked_linear(x: &Tensor, packed: &Tensor, bias: Option<&Tensor>) -> T
 }
 
 /// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.
-pub fn adamw(weights: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], [count, divisor]: [&Tensor; 2], step: AdamStep) {
+pub fn adamw(
+    weights: &Tensor,
+    gradient: &Tensor,
+    moments: &[Tensor; 2],
+    [count, divisor]: [&Tensor; 2],
+    step: AdamStep,
+) {
     let [first, second] = moments.each_ref().map(Tensor::as_ptr);
     // SAFETY: see the module's note.
     let [] = tensors(|[]| unsafe {

@@ -75,7 +75,12 @@ impl Decoder {
         let draws: Vec<f32> = draws.iter().flat_map(|draw| [draw.temperature, draw.uniform]).collect();
         let drawn = self.ops.sample(logits, &Tensor::from_slice(&draws).view([-1, 2]).to_device(logits.device()));
         let drawn = Vec::<f32>::try_from(drawn.view(-1)).expect("draws are fp32");
-        drawn.as_chunks().0.iter().map(|&[token, logprob, entropy]| Drawn { token: token as u32, logprob, entropy }).collect()
+        drawn
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&[token, logprob, entropy]| Drawn { token: token as u32, logprob, entropy })
+            .collect()
     }
 
     /// `attend` gets the new queries, the new keys and values, and the layer's arena with those already in it.

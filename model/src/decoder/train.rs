@@ -42,7 +42,11 @@ impl Decoder {
         let (mut log_probs, mut last_logits) = (Vec::new(), None);
         for (rows, targets) in self.chunks(&normed).iter().zip(self.chunks(&packed.targets)) {
             drop(last_logits.take());
-            log_probs.push(self.ops.log_probs(last_logits.insert(self.weights.head.forward(rows)), &targets, temperature));
+            log_probs.push(self.ops.log_probs(
+                last_logits.insert(self.weights.head.forward(rows)),
+                &targets,
+                temperature,
+            ));
         }
         let tape = Tape { packed, temperature, angles, blocks, predictors: [predictors, normed], last_logits };
         (Tensor::cat(&log_probs, 0), tape)
@@ -57,11 +61,12 @@ impl Decoder {
         gradients: &Weights,
         mut finished: impl FnMut(&Tensor) -> Result<()>,
     ) -> Result<()> {
-        let (packed, mut buckets) = (tape.packed, gradients.buckets().collect::<Vec<_>>());
-        let mut next_finished = || finished(buckets.pop().expect("each stage has a bucket"));
+        let (packed, mut buckets) = (tape.packed, gradients.buckets());
+        let mut next_finished = || finished(buckets.next_back().expect("each stage has a bucket"));
 
         let d_predictors = self.head_backward(&mut tape, d_log_probs, gradients);
-        let mut dx = d_predictors.new_zeros([packed.rows() as i64, self.architecture.hidden], (Kind::Float, d_predictors.device()));
+        let mut dx = d_predictors
+            .new_zeros([packed.rows() as i64, self.architecture.hidden], (Kind::Float, d_predictors.device()));
         let _ = dx.index_add_(0, &packed.sources, &d_predictors);
         next_finished()?;
         for (block, gradient) in self.weights.blocks.iter().zip(&gradients.blocks).rev() {
@@ -118,7 +123,8 @@ impl Decoder {
         ops.rotate(&d_qkv.narrow(1, 0, queries + keys), &tape.angles.cos, &-&tape.angles.sin);
         if let (Some(unnormed), Some(weights), Some(totals)) = (&kept.unnormed, &block.qk_norm, &gradient.qk_norm) {
             for (part, mut dy) in self.queries_and_keys(&d_qkv).into_iter().enumerate() {
-                let (heads, d_heads) = (&unnormed[part], Tensor::zeros(unnormed[part].size(), (Kind::Float, dx.device())));
+                let (heads, d_heads) =
+                    (&unnormed[part], Tensor::zeros(unnormed[part].size(), (Kind::Float, dx.device())));
                 ops.rms_norm_backward(&dy.reshape_as(heads), heads, &weights[part], eps, [&d_heads, &totals[part]]);
                 dy.copy_(&d_heads.view_as(&dy));
             }

@@ -43,15 +43,37 @@ impl Ops for Portable {
         [out.flatten(1, 2), logsumexp]
     }
 
-    fn attend_backward(&self, dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans, saved: &[Tensor; 2]) -> [Tensor; 3] {
+    fn attend_backward(
+        &self,
+        dy: &Tensor,
+        qkv: Qkv,
+        queries: &Spans,
+        keys: &Spans,
+        saved: &[Tensor; 2],
+    ) -> [Tensor; 3] {
         let [q, k, v] = &by_head(qkv);
         let dy = dy.view_as(q);
         let by_head = if has_flash(q) {
             // The random state is read only for dropout, but must have the type that the forward pass gives it.
             let state = Tensor::zeros([2], (Kind::Int64, q.device()));
             Tensor::internal_flash_attention_backward(
-                &dy, q, k, v, &saved[0].view_as(q), &saved[1], &queries.starts, &keys.starts, queries.longest,
-                keys.longest, 0.0, true, &state, &state, None, None, None,
+                &dy,
+                q,
+                k,
+                v,
+                &saved[0].view_as(q),
+                &saved[1],
+                &queries.starts,
+                &keys.starts,
+                queries.longest,
+                keys.longest,
+                0.0,
+                true,
+                &state,
+                &state,
+                None,
+                None,
+                None,
             )
             .into()
         } else {
@@ -110,7 +132,11 @@ fn by_head(Qkv { q, k, v, head_size }: Qkv) -> [Tensor; 3] {
 }
 
 /// The gradient of each input of `forward`, given that of its output.
-fn gradients<const N: usize>(dy: &Tensor, inputs: [&Tensor; N], forward: impl Fn([&Tensor; N]) -> Tensor) -> [Tensor; N] {
+fn gradients<const N: usize>(
+    dy: &Tensor,
+    inputs: [&Tensor; N],
+    forward: impl Fn([&Tensor; N]) -> Tensor,
+) -> [Tensor; N] {
     let inputs = inputs.map(|input| input.detach().set_requires_grad(true));
     let product = (forward(inputs.each_ref()) * dy).sum(Kind::Float);
     Tensor::run_backward(&[product], &inputs, false, false).try_into().expect("each input has a gradient")
@@ -142,7 +168,8 @@ fn plain_attention([q, k, v]: [&Tensor; 3], queries: &Spans, keys: &Spans, causa
     let mut visible = real_keys.unsqueeze(1);
     if causal {
         let before_end = |rows: &Tensor| rows.narrow(1, -1, 1) - rows;
-        visible = visible.logical_and(&before_end(&key_rows).unsqueeze(1).ge_tensor(&before_end(&query_rows).unsqueeze(2)));
+        visible =
+            visible.logical_and(&before_end(&key_rows).unsqueeze(1).ge_tensor(&before_end(&query_rows).unsqueeze(2)));
     }
     let scores = gather(q, &query_rows).matmul(&gather(k, &key_rows).transpose(2, 3)) / (q.size()[2] as f64).sqrt();
     let scores = scores.masked_fill(&visible.logical_not().unsqueeze(1), f64::NEG_INFINITY);

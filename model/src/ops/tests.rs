@@ -71,7 +71,8 @@ fn cached_attention_matches_two_spans_merged_by_logsumexp() {
 #[test]
 fn log_probs_and_draws_match_libtorch() {
     agree(|ops, kind| {
-        let (logits, targets) = (random(0, &[40, 1301], kind) * 4.0, Tensor::arange(40, (Kind::Int64, Device::Cpu)) * 33);
+        let (logits, targets) =
+            (random(0, &[40, 1301], kind) * 4.0, Tensor::arange(40, (Kind::Int64, Device::Cpu)) * 33);
         let temperatures = Tensor::from_slice(&[0f32, 0.6, 1.0, 1.5]).repeat([10]);
         let drawn = ops.sample(&logits, &Tensor::stack(&[temperatures, random(1, &[40], Kind::Float).sigmoid()], 1));
         let log_probs = ops.log_probs(&logits, &targets, 0.7);

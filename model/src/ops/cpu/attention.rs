@@ -68,7 +68,10 @@ fn scatter(to: Rows, rows: Range<usize>, head: usize, width: usize, buffer: &[f3
 /// Each block of a span's queries, with the number of keys that its last token sees.
 fn blocks(queries: &Range<usize>, keys: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
     let end = queries.end;
-    queries.clone().step_by(BLOCK).map(move |start| (start..end.min(start + BLOCK), keys - end.saturating_sub(start + BLOCK)))
+    queries
+        .clone()
+        .step_by(BLOCK)
+        .map(move |start| (start..end.min(start + BLOCK), keys - end.saturating_sub(start + BLOCK)))
 }
 
 pub fn forward(qkv: Qkv, queries: &Spans, keys: &Spans) -> Tensor {
@@ -77,18 +80,28 @@ pub fn forward(qkv: Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
     let (out, [block, span, scores]) = (Rows::new(&result), heads.lengths(queries, keys));
     let (queries, keys) = (&queries.ranges, &keys.ranges);
-    parallel(queries.len() * kv_heads, [block, span, span, scores], #[inline(always)] |task, [q, k, v, p]| {
-        let (queries, keys, head) = (&queries[task / kv_heads], &keys[task / kv_heads], task % kv_heads);
-        gather(heads.k, keys.clone(), head, size, k);
-        gather(heads.v, keys.clone(), head, size, v);
-        for (tokens, visible) in blocks(queries, keys.len()) {
-            let rows = tokens.len() * shared;
-            gather(heads.q, tokens.clone(), head, shared * size, q);
-            heads.probabilities(Matrix::new(q, rows, size), Matrix::new(k, visible, size), [tokens.len(), visible], p);
-            Matrix::new(p, rows, visible).times(Matrix::new(v, visible, size), 0.0, q);
-            scatter(out, tokens, head, shared * size, q);
-        }
-    });
+    parallel(
+        queries.len() * kv_heads,
+        [block, span, span, scores],
+        #[inline(always)]
+        |task, [q, k, v, p]| {
+            let (queries, keys, head) = (&queries[task / kv_heads], &keys[task / kv_heads], task % kv_heads);
+            gather(heads.k, keys.clone(), head, size, k);
+            gather(heads.v, keys.clone(), head, size, v);
+            for (tokens, visible) in blocks(queries, keys.len()) {
+                let rows = tokens.len() * shared;
+                gather(heads.q, tokens.clone(), head, shared * size, q);
+                heads.probabilities(
+                    Matrix::new(q, rows, size),
+                    Matrix::new(k, visible, size),
+                    [tokens.len(), visible],
+                    p,
+                );
+                Matrix::new(p, rows, visible).times(Matrix::new(v, visible, size), 0.0, q);
+                scatter(out, tokens, head, shared * size, q);
+            }
+        },
+    );
     result
 }
 
@@ -101,31 +114,36 @@ pub fn backward(dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor
     let [block, span, scores] = heads.lengths(queries, keys);
     let lengths = [block, block, span, span, span, span, scores, scores];
     let (queries, keys) = (&queries.ranges, &keys.ranges);
-    parallel(queries.len() * kv_heads, lengths, #[inline(always)] |task, [q, d_out, k, v, dk, dv, p, ds]| {
-        let (queries, keys, head) = (&queries[task / kv_heads], &keys[task / kv_heads], task % kv_heads);
-        gather(heads.k, keys.clone(), head, size, k);
-        gather(heads.v, keys.clone(), head, size, v);
-        dk[..keys.len() * size].fill(0.0);
-        dv[..keys.len() * size].fill(0.0);
-        for (tokens, visible) in blocks(queries, keys.len()) {
-            let rows = tokens.len() * shared;
-            gather(heads.q, tokens.clone(), head, shared * size, q);
-            gather(dy, tokens.clone(), head, shared * size, d_out);
-            let (k, v) = (Matrix::new(k, visible, size), Matrix::new(v, visible, size));
-            heads.probabilities(Matrix::new(q, rows, size), k, [tokens.len(), visible], p);
-            Matrix::new(p, rows, visible).transposed().times(Matrix::new(d_out, rows, size), 1.0, dv);
-            Matrix::new(d_out, rows, size).times(v.transposed(), 0.0, ds);
-            for (ds, p) in ds.chunks_exact_mut(visible).zip(p.chunks_exact(visible)).take(rows) {
-                let mean = dot(ds, p);
-                zip(ds, p, |dp, p| p * (dp - mean) * heads.scale);
+    parallel(
+        queries.len() * kv_heads,
+        lengths,
+        #[inline(always)]
+        |task, [q, d_out, k, v, dk, dv, p, ds]| {
+            let (queries, keys, head) = (&queries[task / kv_heads], &keys[task / kv_heads], task % kv_heads);
+            gather(heads.k, keys.clone(), head, size, k);
+            gather(heads.v, keys.clone(), head, size, v);
+            dk[..keys.len() * size].fill(0.0);
+            dv[..keys.len() * size].fill(0.0);
+            for (tokens, visible) in blocks(queries, keys.len()) {
+                let rows = tokens.len() * shared;
+                gather(heads.q, tokens.clone(), head, shared * size, q);
+                gather(dy, tokens.clone(), head, shared * size, d_out);
+                let (k, v) = (Matrix::new(k, visible, size), Matrix::new(v, visible, size));
+                heads.probabilities(Matrix::new(q, rows, size), k, [tokens.len(), visible], p);
+                Matrix::new(p, rows, visible).transposed().times(Matrix::new(d_out, rows, size), 1.0, dv);
+                Matrix::new(d_out, rows, size).times(v.transposed(), 0.0, ds);
+                for (ds, p) in ds.chunks_exact_mut(visible).zip(p.chunks_exact(visible)).take(rows) {
+                    let mean = dot(ds, p);
+                    zip(ds, p, |dp, p| p * (dp - mean) * heads.scale);
+                }
+                Matrix::new(ds, rows, visible).transposed().times(Matrix::new(q, rows, size), 1.0, dk);
+                Matrix::new(ds, rows, visible).times(k, 0.0, q);
+                scatter(dq_out, tokens, head, shared * size, q);
             }
-            Matrix::new(ds, rows, visible).transposed().times(Matrix::new(q, rows, size), 1.0, dk);
-            Matrix::new(ds, rows, visible).times(k, 0.0, q);
-            scatter(dq_out, tokens, head, shared * size, q);
-        }
-        scatter(dk_out, keys.clone(), head, size, dk);
-        scatter(dv_out, keys.clone(), head, size, dv);
-    });
+            scatter(dk_out, keys.clone(), head, size, dk);
+            scatter(dv_out, keys.clone(), head, size, dv);
+        },
+    );
     results
 }
 
@@ -137,31 +155,36 @@ pub fn cached(qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
     let (prompts, own) = (&spans[0].ranges, &spans[1].ranges);
     // A task takes all the heads of a row, so that it reads the cache in whole rows.
     let lengths = [heads.q.width, heads.k.width, kv_heads * shared * longest];
-    parallel(out.count, lengths, #[inline(always)] |row, [q, cached, p]| {
-        let (keys, count) = (prompts[row].clone().chain(own[row].clone()), prompts[row].len() + own[row].len());
-        heads.q.read(row, 0, q);
-        for (index, key) in keys.clone().enumerate() {
-            heads.k.read(key, 0, cached);
-            for (group, k) in cached.chunks_exact(size).enumerate() {
-                for head in group * shared..(group + 1) * shared {
-                    p[head * count + index] = dot(&q[head * size..][..size], k);
+    parallel(
+        out.count,
+        lengths,
+        #[inline(always)]
+        |row, [q, cached, p]| {
+            let (keys, count) = (prompts[row].clone().chain(own[row].clone()), prompts[row].len() + own[row].len());
+            heads.q.read(row, 0, q);
+            for (index, key) in keys.clone().enumerate() {
+                heads.k.read(key, 0, cached);
+                for (group, k) in cached.chunks_exact(size).enumerate() {
+                    for head in group * shared..(group + 1) * shared {
+                        p[head * count + index] = dot(&q[head * size..][..size], k);
+                    }
                 }
             }
-        }
-        for scores in p.chunks_exact_mut(count).take(kv_heads * shared) {
-            softmax(scores, heads.scale);
-        }
-        q.fill(0.0);
-        for (index, key) in keys.enumerate() {
-            heads.v.read(key, 0, cached);
-            for (group, v) in cached.chunks_exact(size).enumerate() {
-                for head in group * shared..(group + 1) * shared {
-                    let p = p[head * count + index];
-                    zip(&mut q[head * size..][..size], v, |total, v| total + p * v);
+            for scores in p.chunks_exact_mut(count).take(kv_heads * shared) {
+                softmax(scores, heads.scale);
+            }
+            q.fill(0.0);
+            for (index, key) in keys.enumerate() {
+                heads.v.read(key, 0, cached);
+                for (group, v) in cached.chunks_exact(size).enumerate() {
+                    for head in group * shared..(group + 1) * shared {
+                        let p = p[head * count + index];
+                        zip(&mut q[head * size..][..size], v, |total, v| total + p * v);
+                    }
                 }
             }
-        }
-        out.write(row, 0, q);
-    });
+            out.write(row, 0, q);
+        },
+    );
     result
 }

@@ -26,47 +26,71 @@ pub fn log_probs(logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor 
     let (logits, targets, scale) = (Rows::new(logits), ids(targets), temperature.recip() as f32);
     let result = empty(logits.count, 1, Kind::Float);
     let out = Rows::new(&result);
-    parallel(logits.count, [logits.width], #[inline(always)] |row, [values]| {
-        logits.read(row, 0, values);
-        let top = max(values);
-        let chosen = (values[targets[row] as usize] - top) * scale;
-        map(values, #[inline(always)] |logit| exp((logit - top) * scale));
-        out.write(row, 0, &[chosen - long_sum(values).ln() as f32]);
-    });
+    parallel(
+        logits.count,
+        [logits.width],
+        #[inline(always)]
+        |row, [values]| {
+            logits.read(row, 0, values);
+            let top = max(values);
+            let chosen = (values[targets[row] as usize] - top) * scale;
+            map(
+                values,
+                #[inline(always)]
+                |logit| exp((logit - top) * scale),
+            );
+            out.write(row, 0, &[chosen - long_sum(values).ln() as f32]);
+        },
+    );
     result.squeeze_dim(1)
 }
 
 pub fn log_probs_backward(dy: &Tensor, logits: &Tensor, targets: &Tensor, temperature: f64) {
     let (dy, logits, targets, scale) = (floats(dy), Rows::new(logits), ids(targets), temperature.recip() as f32);
-    parallel(logits.count, [logits.width], #[inline(always)] |row, [values]| {
-        logits.read(row, 0, values);
-        softmax(values, scale);
-        values[targets[row] as usize] -= 1.0;
-        let factor = -dy[row] * scale;
-        map(values, |value| value * factor);
-        logits.write(row, 0, values);
-    });
+    parallel(
+        logits.count,
+        [logits.width],
+        #[inline(always)]
+        |row, [values]| {
+            logits.read(row, 0, values);
+            softmax(values, scale);
+            values[targets[row] as usize] -= 1.0;
+            let factor = -dy[row] * scale;
+            map(values, |value| value * factor);
+            logits.write(row, 0, values);
+        },
+    );
 }
 
 pub fn sample(logits: &Tensor, draws: &Tensor) -> Tensor {
     let (logits, draws) = (Rows::new(logits), Rows::new(draws));
     let result = empty(logits.count, 3, Kind::Float);
     let out = Rows::new(&result);
-    parallel(logits.count, [logits.width, logits.width, 2], #[inline(always)] |row, [shifted, masses, draw]| {
-        draws.read(row, 0, draw);
-        let (temperature, uniform) = (draw[0], f64::from(draw[1]));
-        logits.read(row, 0, shifted);
-        let (top, scale) = (max(shifted), if temperature == 0.0 { 1.0 } else { temperature.recip() });
-        map(shifted, |logit| (logit - top) * scale);
-        zip(masses, shifted, #[inline(always)] |_, shifted| exp(shifted));
-        let total = long_sum(masses);
-        let token = match temperature {
-            0.0 => shifted.iter().position(|shifted| *shifted == 0.0).unwrap_or(0),
-            _ => find(masses, uniform * total),
-        };
-        let entropy = total.ln() - f64::from(dot(masses, shifted)) / total;
-        out.write(row, 0, &[token as f32, shifted[token] - total.ln() as f32, entropy as f32]);
-    });
+    parallel(
+        logits.count,
+        [logits.width, logits.width, 2],
+        #[inline(always)]
+        |row, [shifted, masses, draw]| {
+            draws.read(row, 0, draw);
+            let (temperature, uniform) = (draw[0], f64::from(draw[1]));
+            logits.read(row, 0, shifted);
+            let (top, scale) = (max(shifted), if temperature == 0.0 { 1.0 } else { temperature.recip() });
+            map(shifted, |logit| (logit - top) * scale);
+            zip(
+                masses,
+                shifted,
+                #[inline(always)]
+                |_, shifted| exp(shifted),
+            );
+            let total = long_sum(masses);
+            let token = match temperature {
+                0.0 => shifted.iter().position(|shifted| *shifted == 0.0).unwrap_or(0),
+                _ => find(masses, uniform * total),
+            };
+            let entropy = total.ln() - f64::from(dot(masses, shifted)) / total;
+            out.write(row, 0, &[token as f32, shifted[token] - total.ln() as f32, entropy as f32]);
+        },
+    );
     result
 }
 

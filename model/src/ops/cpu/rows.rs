@@ -29,7 +29,8 @@ impl<'a> Rows<'a> {
         let ((count, width), stride) = (tensor.size2().expect("a matrix"), tensor.stride());
         assert!(tensor.device() == Device::Cpu && matches!(tensor.kind(), Kind::Float | Kind::BFloat16));
         assert!(stride[1] == 1 || width == 1, "rows must be contiguous");
-        let (count, width, stride, bf16) = (count as usize, width as usize, stride[0] as usize, tensor.kind() != Kind::Float);
+        let (count, width, stride, bf16) =
+            (count as usize, width as usize, stride[0] as usize, tensor.kind() != Kind::Float);
         Self { data: tensor.data_ptr().cast(), count, width, stride, bf16, tensor: PhantomData }
     }
 
@@ -81,17 +82,20 @@ pub fn parallel<const N: usize>(count: usize, lengths: [usize; N], task: impl Fn
     let next = AtomicUsize::new(0);
     let work = || {
         let mut buffers = lengths.map(|len| vec![0.0; len]);
-        widest(#[inline(always)] || {
-            loop {
-                let start = next.fetch_add(turn, Ordering::Relaxed);
-                if start >= count {
-                    break;
+        widest(
+            #[inline(always)]
+            || {
+                loop {
+                    let start = next.fetch_add(turn, Ordering::Relaxed);
+                    if start >= count {
+                        break;
+                    }
+                    for index in start..count.min(start + turn) {
+                        task(index, buffers.each_mut().map(Vec::as_mut_slice));
+                    }
                 }
-                for index in start..count.min(start + turn) {
-                    task(index, buffers.each_mut().map(Vec::as_mut_slice));
-                }
-            }
-        });
+            },
+        );
     };
     if count <= turn { work() } else { bridge::on_each_thread(&work) }
 }

@@ -50,7 +50,13 @@ pub fn exp(x: f32) -> f32 {
 
 /// Combines `term(a[i], b[i])` for all `i`.
 #[inline(always)]
-fn reduce(a: &[f32], b: &[f32], identity: f32, term: impl Fn(f32, f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+fn reduce(
+    a: &[f32],
+    b: &[f32],
+    identity: f32,
+    term: impl Fn(f32, f32) -> f32,
+    combine: impl Fn(f32, f32) -> f32,
+) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b[..a.len()].as_chunks::<LANES>());
     let mut lanes = [identity; LANES];
     for (a, b) in a.iter().zip(b) {
@@ -101,7 +107,11 @@ pub fn zip(x: &mut [f32], y: &[f32], f: impl Fn(f32, f32) -> f32) {
 #[inline(always)]
 pub fn softmax(x: &mut [f32], scale: f32) -> f32 {
     let top = max(x);
-    map(x, #[inline(always)] |x| exp((x - top) * scale));
+    map(
+        x,
+        #[inline(always)]
+        |x| exp((x - top) * scale),
+    );
     let total = sum(x);
     let inverse = total.recip();
     map(x, |x| x * inverse);

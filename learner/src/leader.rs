@@ -1,0 +1,151 @@
+//! Learner 0's extra duties around each step: wait for the batch, publish the weights, and keep the run's records.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, Work};
+use stagger_common::{Config, Sample, Snapshot, Task};
+use stagger_model::Tokenizer;
+use stagger_proto::wire::{Batch, batch::Entry};
+
+use crate::step::is_masked;
+use crate::trainer::Command;
+use crate::{Coordinator, advantage};
+
+/// Gives a rollout server on the learner's own thread one turn.
+type Turn<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
+
+pub struct Leader<'a> {
+    coordinator: Arc<Coordinator>,
+    tokenizer: Tokenizer,
+    folder: PathBuf,
+    local_server: Option<Turn<'a>>,
+    /// The tasks of the batch in training.
+    tasks: Vec<Task>,
+    /// When that batch was taken, and when the step before it ended.
+    taken_s: f64,
+    published_s: f64,
+}
+
+impl<'a> Leader<'a> {
+    pub fn new(
+        coordinator: Arc<Coordinator>,
+        tokenizer: Tokenizer,
+        folder: &Path,
+        local_server: Option<Turn<'a>>,
+    ) -> Self {
+        let now = coordinator.now();
+        let folder = folder.to_owned();
+        Self { coordinator, tokenizer, folder, local_server, tasks: Vec::new(), taken_s: now, published_s: now }
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Command> {
+        let Coordinator { config, data, .. } = &*self.coordinator;
+        let mut patience = Duration::from_secs_f64((config.learner.timeout_s / 4.0).min(0.25));
+        if self.local_server.is_some() {
+            patience = Duration::ZERO;
+        }
+        if let Some(entries) = self.coordinator.take(patience) {
+            self.taken_s = self.coordinator.now();
+            self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
+            let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| Entry {
+                prompt: data.row(*task, config.seed).prompt.clone(),
+                samples: entry.group,
+                masked: entry.masked,
+            });
+            return Ok(Command::Train(Batch { groups: groups.collect() }));
+        }
+        if self.coordinator.is_over() {
+            self.coordinator.stop();
+            let activity = self.coordinator.take_activity();
+            self.record(&activity.spans, &activity.evaluations)?;
+            return Ok(Command::Stop);
+        }
+        if let Some(turn) = &mut self.local_server {
+            turn()?;
+        }
+        let (silence, servers) = self.coordinator.silence();
+        ensure!(
+            silence.as_secs_f64() < config.learner.timeout_s,
+            "no rollout server has made progress for {:.0} s ({servers} connected); see their logs, or raise `learner.timeout_s`",
+            silence.as_secs_f64()
+        );
+        Ok(Command::Wait)
+    }
+
+    /// Ends a step. `learned` holds the metrics from the learners' passes.
+    pub(crate) fn publish(&mut self, snapshot: Snapshot, batch: &Batch, learned: StepMetrics) -> Result<()> {
+        let (now, mut activity) = (self.coordinator.now(), self.coordinator.take_activity());
+        self.coordinator.publish(snapshot);
+        let elapsed = now - std::mem::replace(&mut self.published_s, now);
+        let capacity = elapsed * activity.servers as f64;
+        let metrics = StepMetrics {
+            time_s: now,
+            learner_idle: 1.0 - (now - self.taken_s) / elapsed,
+            rollout_idle: (capacity > 0.0).then(|| (1.0 - activity.busy_s / capacity).max(0.0)),
+            sync_bytes: Some(activity.sync_bytes),
+            replaced_groups: activity.replaced_groups,
+            ..describe(&self.coordinator.config, batch, learned)
+        };
+        let work =
+            Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
+        activity.spans.push(Span { rank: 0, start_s: self.taken_s, end_s: now, work });
+        self.record(&activity.spans, &activity.evaluations)?;
+        SampleRecord::append(&self.folder, &self.samples(metrics.step, batch))?;
+        StepMetrics::append(&self.folder, &[metrics])
+    }
+
+    fn record(&self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {
+        Span::append(&self.folder, spans)?;
+        if evaluations.is_empty() { Ok(()) } else { Evaluation::append(&self.folder, evaluations) }
+    }
+
+    /// The first completion of each group, then the second of each, as far as `learner.logged_samples` goes.
+    fn samples(&self, step: u64, batch: &Batch) -> Vec<SampleRecord> {
+        let Coordinator { config, data, .. } = &*self.coordinator;
+        let order = (0..config.group_size)
+            .flat_map(|index| batch.groups.iter().zip(&self.tasks).map(move |pair| (index, pair)));
+        let record = |(index, (group, task)): (usize, (&Entry, &Task))| SampleRecord {
+            step,
+            slot: stagger_proto::wire::Task::from(*task).slot,
+            prompt: self.tokenizer.show(&group.prompt),
+            completion: self.tokenizer.decode(&group.samples[index].tokens),
+            answer: data.row(*task, config.seed).answer.clone(),
+            reward: group.samples[index].reward,
+        };
+        order.take(config.learner.logged_samples).map(record).collect()
+    }
+}
+
+/// For each group, the length of its prompt and then of each completion.
+fn lengths(batch: &Batch) -> Vec<Vec<usize>> {
+    let of =
+        |group: &Entry| [group.prompt.len()].into_iter().chain(group.samples.iter().map(|s| s.tokens.len())).collect();
+    batch.groups.iter().map(of).collect()
+}
+
+/// Adds the metrics that the samples give by themselves.
+fn describe(config: &Config, batch: &Batch, learned: StepMetrics) -> StepMetrics {
+    let all: Vec<(&Entry, &Sample)> = batch.groups.iter().flat_map(|g| g.samples.iter().map(move |s| (g, s))).collect();
+    let total = |value: fn(&Sample) -> f64| all.iter().map(|(_, sample)| value(sample)).sum::<f64>();
+    let (samples, tokens) = (all.len() as f64, total(|sample| sample.tokens.len() as f64));
+    let trained: Vec<&Sample> =
+        all.iter().filter(|(g, s)| !is_masked(config, g, s)).map(|(_, sample)| *sample).collect();
+    let lags: Vec<u64> =
+        trained.iter().flat_map(|sample| &sample.versions).map(|version| learned.step - 1 - version).collect();
+    let flat = |group: &&Entry| advantage::all_equal(&group.samples.iter().map(|s| s.reward).collect::<Vec<_>>());
+    StepMetrics {
+        reward: total(|sample| sample.reward) / samples,
+        completion_tokens: tokens as u64,
+        length: tokens / samples,
+        entropy: total(|sample| sample.entropy.into()) / tokens,
+        truncated_share: total(|sample| sample.truncated.into()) / samples,
+        zero_variance_share: batch.groups.iter().filter(flat).count() as f64 / batch.groups.len() as f64,
+        lag_mean: (!lags.is_empty()).then(|| lags.iter().sum::<u64>() as f64 / lags.len() as f64),
+        lag_max: lags.iter().copied().max(),
+        masked_samples: (all.len() - trained.len()) as u64,
+        ..learned
+    }
+}

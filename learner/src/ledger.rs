@@ -1,0 +1,304 @@
+//! The staleness rule: what may start, and what trains next. A pure state machine, with no I/O, clock or tensors,
+//! which the learner, the simulator and the property tests all drive. `docs/staleness.md` gives the rules.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use stagger_common::config::{Late, Staleness};
+use stagger_common::{Config, Slot, Status, Task, Version};
+
+/// A slot's last attempt is accepted however stale, and masked, so that nothing spins.
+const LAST_ATTEMPT: u32 = 3;
+
+#[derive(Clone, Debug)]
+pub struct Rules {
+    /// Groups in a step.
+    pub batch: u64,
+    pub steps: u64,
+    pub staleness: Staleness,
+    pub late: Late,
+    pub run_ahead: u64,
+    pub deterministic: bool,
+    pub lease_timeout_s: f64,
+    /// Steps between evaluations, or 0, and the prompts in each.
+    pub eval_every: u64,
+    pub eval_prompts: u64,
+}
+
+impl Rules {
+    pub fn new(config: &Config, eval_prompts: usize) -> Self {
+        Self {
+            batch: config.prompts_per_step as u64,
+            steps: config.steps,
+            staleness: config.staleness,
+            late: config.late,
+            run_ahead: config.rollout.run_ahead,
+            deterministic: config.deterministic,
+            lease_timeout_s: config.rollout.lease_timeout_s,
+            eval_every: config.eval.every,
+            eval_prompts: eval_prompts as u64,
+        }
+    }
+
+    /// The oldest version whose tokens `step` may train on. This is the one definition of freshness.
+    fn oldest_for(&self, step: u64) -> Version {
+        match self.staleness {
+            Staleness::Bounded(k) => Version(step.saturating_sub(k)),
+            Staleness::Unbounded => Version(0),
+        }
+    }
+
+    fn evaluates(&self, version: Version) -> bool {
+        self.eval_every > 0 && (version.0.is_multiple_of(self.eval_every) || version.0 == self.steps)
+    }
+}
+
+/// One connection of one rollout server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ServerId(pub u64);
+
+/// A lease, before its prompt is filled in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Grant {
+    pub server: ServerId,
+    pub task: Task,
+    /// The oldest version that may sample the group or, when pinned, the only one.
+    pub version: Version,
+    pub pinned: bool,
+}
+
+/// A finished training group.
+#[derive(Clone, Debug)]
+pub struct Entry<G> {
+    pub slot: Slot,
+    pub attempt: u32,
+    pub oldest: Version,
+    /// Too stale to train on, and out of attempts.
+    pub masked: bool,
+    pub group: G,
+}
+
+/// What became of a result.
+#[derive(Debug, PartialEq)]
+pub enum Outcome<G> {
+    Kept,
+    /// Another result for this task came first, or there never was such a task.
+    Ignored,
+    /// No lease allowed these versions.
+    WrongVersions,
+    /// A whole evaluation ended with this result.
+    Evaluated(Version, Vec<G>),
+}
+
+#[derive(Default)]
+struct Server {
+    version: Option<Version>,
+    credit: u64,
+    granted: u64,
+    progress: u64,
+    /// When each of its leases expires.
+    leases: BTreeMap<Task, f64>,
+    expiries: u64,
+}
+
+pub struct Ledger<G> {
+    rules: Rules,
+    /// The next step to be taken, and the newest published version.
+    step: u64,
+    latest: Version,
+    /// Slots from this one on are untouched.
+    opened: u64,
+    /// Tasks that lack a result: those that nobody holds, and the holder of each other.
+    unleased: BTreeSet<Task>,
+    leased: BTreeMap<Task, ServerId>,
+    /// In order of arrival.
+    ready: Vec<Entry<G>>,
+    evaluation: Option<(Version, BTreeMap<u64, G>)>,
+    servers: BTreeMap<ServerId, Server>,
+    joined: u64,
+    replaced: u64,
+}
+
+impl<G> Ledger<G> {
+    /// A ledger for which version 0 is published.
+    pub fn new(rules: Rules) -> Self {
+        let mut ledger = Self {
+            rules,
+            step: 0,
+            latest: Version(0),
+            opened: 0,
+            unleased: BTreeSet::new(),
+            leased: BTreeMap::new(),
+            ready: Vec::new(),
+            evaluation: None,
+            servers: BTreeMap::new(),
+            joined: 0,
+            replaced: 0,
+        };
+        ledger.publish(Version(0));
+        ledger
+    }
+
+    pub fn join(&mut self) -> ServerId {
+        self.joined += 1;
+        self.servers.insert(ServerId(self.joined), Server::default());
+        ServerId(self.joined)
+    }
+
+    pub fn leave(&mut self, id: ServerId) {
+        for task in self.servers.remove(&id).unwrap_or_default().leases.into_keys() {
+            self.leased.remove(&task);
+            self.unleased.insert(task);
+        }
+    }
+
+    /// Takes in a heartbeat. Returns whether the server has made progress, which is what renews its leases.
+    pub fn heartbeat(&mut self, id: ServerId, status: &Status, now: f64) -> bool {
+        let Some(server) = self.servers.get_mut(&id) else { return false };
+        let moved = std::mem::replace(&mut server.progress, status.progress) != status.progress;
+        (server.version, server.credit) = (status.version.filter(|version| *version <= self.latest), status.credit);
+        for task in status.held.iter().filter(|_| moved) {
+            server.leases.entry(*task).and_modify(|expiry| *expiry = now + self.rules.lease_timeout_s);
+        }
+        moved
+    }
+
+    /// Frees the tasks of expired leases. Their holders are not told, and may still deliver first.
+    pub fn expire(&mut self, now: f64) {
+        for server in self.servers.values_mut() {
+            for (task, _) in server.leases.extract_if(.., |_, expiry| *expiry <= now) {
+                self.leased.remove(&task);
+                self.unleased.insert(task);
+                // It gets nothing more until it is heard from, and then only after the others.
+                (server.credit, server.expiries) = (0, server.expiries + 1);
+            }
+        }
+    }
+
+    /// Deals out every lease that may start now: lowest task first, and to each server at most an even share.
+    pub fn grant(&mut self, now: f64) -> Vec<Grant> {
+        let mut grants = Vec::new();
+        if self.unleased.is_empty() {
+            return grants;
+        }
+        let share = (self.unleased.len() + self.leased.len()).div_ceil(self.servers.len().max(1));
+        let has_room = |server: &Server| server.granted < server.credit && server.leases.len() < share;
+        let turn = |id: ServerId, server: &Server| (server.leases.len(), server.expiries, id);
+        let eager = self.servers.iter().filter(|(_, server)| has_room(server));
+        let mut turns: BTreeSet<_> = eager.map(|(id, server)| turn(*id, server)).collect();
+        while let (Some(&task), Some((.., id))) = (self.unleased.first(), turns.pop_first()) {
+            let (version, pinned) = self.terms(task);
+            let server = self.servers.get_mut(&id).expect("turns are for known servers");
+            // A server that is too far behind for this task is so for every later one.
+            if pinned || server.version >= Some(version) {
+                self.unleased.remove(&task);
+                self.leased.insert(task, id);
+                server.leases.insert(task, now + self.rules.lease_timeout_s);
+                server.granted += 1;
+                grants.push(Grant { server: id, task, version, pinned });
+                turns.extend(has_room(server).then(|| turn(id, server)));
+            }
+        }
+        grants
+    }
+
+    /// Takes in a group whose tokens came from `versions`. The first result for a task wins, whoever sends it.
+    pub fn finish(&mut self, task: Task, versions: RangeInclusive<Version>, group: G) -> Outcome<G> {
+        if !self.unleased.contains(&task) && !self.leased.contains_key(&task) {
+            return Outcome::Ignored;
+        }
+        let (version, pinned) = self.terms(task);
+        if *versions.end() > self.latest || (pinned && versions != (version..=version)) {
+            return Outcome::WrongVersions;
+        }
+        self.unleased.remove(&task);
+        if let Some(holder) = self.leased.remove(&task).and_then(|id| self.servers.get_mut(&id)) {
+            holder.leases.remove(&task);
+        }
+        match task {
+            Task::Train { slot, attempt } => {
+                self.ready.push(Entry { slot, attempt, oldest: *versions.start(), masked: false, group });
+                self.replace_stale(self.ready.len() - 1);
+            }
+            Task::Eval { index, .. } => {
+                self.evaluation.as_mut().expect("its task was open").1.insert(index, group);
+                let whole = self.evaluation.take_if(|(_, groups)| groups.len() as u64 == self.rules.eval_prompts);
+                if let Some((version, groups)) = whole {
+                    return Outcome::Evaluated(version, groups.into_values().collect());
+                }
+            }
+        }
+        Outcome::Kept
+    }
+
+    /// The next step's groups in order of slot, once they are ready and the last step's version is published.
+    pub fn take(&mut self) -> Option<Vec<Entry<G>>> {
+        let (step, batch) = (self.step, self.rules.batch);
+        // Evaluations go one at a time.
+        let held_up = self.evaluation.is_some() && self.rules.evaluates(Version(step + 1));
+        let wait = self.rules.late == Late::Wait;
+        let eligible = |entry: &Entry<G>| !wait || entry.slot.0 / batch == step;
+        if held_up || self.latest.0 < step || (self.ready.iter().filter(|entry| eligible(entry)).count() as u64) < batch
+        {
+            return None;
+        }
+        let mut taken: Vec<_> = self.ready.extract_if(.., |entry| eligible(entry)).take(batch as usize).collect();
+        taken.sort_by_key(|entry| entry.slot);
+        self.step += 1;
+        self.replace_stale(0);
+        Some(taken)
+    }
+
+    pub fn publish(&mut self, version: Version) {
+        self.latest = version;
+        if self.rules.evaluates(version) {
+            self.evaluation = Some((version, BTreeMap::new()));
+            self.unleased.extend((0..self.rules.eval_prompts).map(|index| Task::Eval { version, index }));
+        }
+        let ahead = if let Staleness::Bounded(k) = self.rules.staleness { k } else { self.rules.run_ahead };
+        let end = (version.0 + ahead + 1).min(self.rules.steps) * self.rules.batch;
+        self.unleased.extend((self.opened..end).map(|slot| Task::Train { slot: Slot(slot), attempt: 0 }));
+        self.opened = self.opened.max(end);
+    }
+
+    /// Whether a lease may still name this version.
+    pub fn needs(&self, version: Version) -> bool {
+        version == self.latest
+            || self.evaluation.as_ref().is_some_and(|(under_test, _)| *under_test == version)
+            || (self.rules.deterministic && version >= self.rules.oldest_for(self.step))
+    }
+
+    /// Whether every step is trained and every evaluation done.
+    pub fn is_over(&self) -> bool {
+        self.latest.0 >= self.rules.steps && self.evaluation.is_none()
+    }
+
+    /// How many groups were thrown away since the last call.
+    pub fn take_replaced(&mut self) -> u64 {
+        std::mem::take(&mut self.replaced)
+    }
+
+    /// A lease's version, and whether it is pinned to it.
+    fn terms(&self, task: Task) -> (Version, bool) {
+        match task {
+            Task::Eval { version, .. } => (version, true),
+            Task::Train { slot, .. } => {
+                (self.rules.oldest_for((slot.0 / self.rules.batch).max(self.step)), self.rules.deterministic)
+            }
+        }
+    }
+
+    /// Reopens the slots of ready groups, from index `first` on, that are too stale for the earliest step that
+    /// could take them.
+    fn replace_stale(&mut self, first: usize) {
+        let stale = self.ready.extract_if(first.., |entry| {
+            let own_step = if self.rules.late == Late::Wait { entry.slot.0 / self.rules.batch } else { 0 };
+            entry.masked = entry.oldest < self.rules.oldest_for(own_step.max(self.step));
+            entry.masked && entry.attempt < LAST_ATTEMPT
+        });
+        for Entry { slot, attempt, .. } in stale {
+            self.unleased.insert(Task::Train { slot, attempt: attempt + 1 });
+            self.replaced += 1;
+        }
+    }
+}

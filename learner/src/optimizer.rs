@@ -1,0 +1,68 @@
+//! AdamW over flat fp32 slices, and the learning-rate schedule.
+
+use stagger_common::Config;
+use stagger_common::config::{Optimizer, Schedule};
+use stagger_model::{AdamStep, adamw};
+use tch::{Kind, Tensor};
+
+/// The whole state is in the public fields, so saving them and making another from them changes no bit.
+pub struct AdamW {
+    /// The fp32 master weights.
+    pub weights: Vec<Tensor>,
+    pub moments: Vec<[Tensor; 2]>,
+    pub updates: u64,
+}
+
+impl AdamW {
+    pub fn new(weights: Vec<Tensor>) -> Self {
+        let moments = weights.iter().map(|weights| [weights.zeros_like(), weights.zeros_like()]).collect();
+        Self { weights, moments, updates: 0 }
+    }
+
+    /// One update, with the gradients scaled down if `norm`, that of all ranks' together, is above the limit.
+    pub fn update(&mut self, settings: &Optimizer, lr: f64, gradients: &[Tensor], norm: f64) {
+        self.updates += 1;
+        let &Optimizer { beta1, beta2, eps, weight_decay, max_grad_norm, .. } = settings;
+        let scalar = |value: f64| Tensor::scalar_tensor(value, (Kind::Float, gradients[0].device()));
+        let (count, divisor) = (scalar(self.updates as f64), scalar(((norm + 1e-6) / max_grad_norm).max(1.0)));
+        for ((weights, moments), gradient) in self.weights.iter().zip(&self.moments).zip(gradients) {
+            adamw(weights, gradient, moments, [&count, &divisor], AdamStep { lr, beta1, beta2, weight_decay, eps });
+        }
+    }
+}
+
+/// The rate of `step`, counted from 0. It is never 0, so no step is wasted.
+pub fn learning_rate(config: &Config, step: u64) -> f64 {
+    let warmup = config.optimizer.warmup_steps;
+    if step < warmup {
+        return config.lr * (step + 1) as f64 / warmup as f64;
+    }
+    let done = (step - warmup) as f64 / (config.steps - warmup) as f64;
+    config.lr
+        * match config.optimizer.schedule {
+            Schedule::Constant => 1.0,
+            Schedule::Linear => 1.0 - done,
+            Schedule::Cosine => 0.5 + 0.5 * (std::f64::consts::PI * done).cos(),
+        }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rate_warms_up_and_then_falls() {
+        for (schedule, expected) in [
+            ("constant", [0.5, 1.0, 1.0, 1.0, 1.0]),
+            ("linear", [0.5, 1.0, 1.0, 2.0 / 3.0, 1.0 / 3.0]),
+            ("cosine", [0.5, 1.0, 1.0, 0.75, 0.25]),
+        ] {
+            let toml = format!("lr = 1\nsteps = 5\n[optimizer]\nwarmup_steps = 2\nschedule = '{schedule}'");
+            let config = Config::from_toml(&toml).unwrap();
+            assert!(
+                (0..5).all(|step| (learning_rate(&config, step) - expected[step as usize]).abs() < 1e-12),
+                "{schedule}"
+            );
+        }
+    }
+}

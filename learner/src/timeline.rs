@@ -1,0 +1,53 @@
+//! When each rollout server worked, pieced together from the effort in its heartbeats.
+
+use std::collections::BTreeMap;
+
+use stagger_common::messages::Effort;
+use stagger_common::records::{Span, Work};
+
+#[derive(Default)]
+pub struct Timeline {
+    /// Each server's stretches of work: start, end, and what was done.
+    stretches: BTreeMap<u32, Vec<(f64, f64, Effort)>>,
+}
+
+pub fn busy_s(effort: &Effort) -> f64 {
+    effort.decode_s + effort.prefill_s + effort.swap_s
+}
+
+impl Timeline {
+    /// Servers report as soon as they run out of work, so the effort is taken to have ended `now`.
+    pub fn add(&mut self, rank: u32, effort: Effort, now: f64) {
+        if busy_s(&effort) == 0.0 {
+            return;
+        }
+        let (stretches, start) = (self.stretches.entry(rank).or_default(), (now - busy_s(&effort)).max(0.0));
+        match stretches.last_mut() {
+            // A pause far shorter than the work around it is not worth a row.
+            Some((began, end, total)) if start - *end < 0.05 * (now - *began) => {
+                *end = now;
+                total.decode_steps = total.decode_steps.saturating_add(effort.decode_steps);
+                total.decode_tokens = total.decode_tokens.saturating_add(effort.decode_tokens);
+                total.prefill_tokens = total.prefill_tokens.saturating_add(effort.prefill_tokens);
+                total.decode_s += effort.decode_s;
+                total.prefill_s += effort.prefill_s;
+                total.swap_s += effort.swap_s;
+            }
+            _ => stretches.push((start, now, effort)),
+        }
+    }
+
+    /// The spans since the last call, and the seconds of work in them.
+    pub fn take(&mut self) -> (Vec<Span>, f64) {
+        let (mut spans, mut busy) = (Vec::new(), 0.0);
+        for (rank, stretches) in std::mem::take(&mut self.stretches) {
+            for (start_s, end_s, effort) in stretches {
+                busy += busy_s(&effort);
+                let Effort { decode_steps, decode_tokens, decode_s, prefill_tokens, prefill_s, swap_s } = effort;
+                let work = Work::Rollout { decode_steps, decode_tokens, decode_s, prefill_tokens, prefill_s, swap_s };
+                spans.push(Span { rank, start_s, end_s, work });
+            }
+        }
+        (spans, busy)
+    }
+}

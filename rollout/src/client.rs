@@ -1,0 +1,165 @@
+//! The gRPC shell around a [`Server`]. Tensors stay on the calling thread; tokio only moves bytes.
+
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use stagger_common::messages::Checker;
+use stagger_common::weights::Download;
+use stagger_common::{Config, Order, Report, Snapshot, Version};
+use stagger_model::{Compute, ModelFiles};
+use stagger_proto::wire::{self, order, report};
+use stagger_proto::{Client, PROTOCOL, Token};
+use tch::Device;
+use tokio::runtime::Runtime;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Code, Streaming};
+use tracing::{info, warn};
+
+use crate::Server;
+
+const RETRY: Duration = Duration::from_millis(200);
+
+/// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
+/// unless the learner stays out of reach for `patience`.
+pub fn serve(address: &str, token: &Token, rank: u32, device: Device, patience: Duration) -> Result<()> {
+    loop {
+        // Dropping the runtime ends whatever the last connection left running.
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let (client, run) = runtime.block_on(join(address, token, patience))?;
+        match work(&runtime, client, run, rank, device)? {
+            None => return Ok(()),
+            Some(cause) => warn!("lost the learner, and will join again: {cause:#}"),
+        }
+        std::thread::sleep(RETRY);
+    }
+}
+
+async fn join(address: &str, token: &Token, patience: Duration) -> Result<(Client, wire::Run)> {
+    let deadline = Instant::now() + patience;
+    loop {
+        let cause = match stagger_proto::connect(address, token.clone(), patience).await {
+            Err(error) => anyhow!(error),
+            Ok(mut client) => match client.describe(wire::DescribeRequest { protocol: PROTOCOL }).await {
+                Ok(run) => return Ok((client, run.into_inner())),
+                Err(status) if matches!(status.code(), Code::Unauthenticated | Code::FailedPrecondition) => {
+                    bail!("the learner at {address} refused this server: {}", status.message())
+                }
+                Err(status) => anyhow!("{}", status.message()),
+            },
+        };
+        ensure!(Instant::now() < deadline, "cannot reach the learner at {address}: {}", cause.root_cause());
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+/// Returns why the connection was lost, or nothing when the run is over. An error is this server's own.
+fn work(runtime: &Runtime, client: Client, run: wire::Run, rank: u32, device: Device) -> Result<Option<anyhow::Error>> {
+    let (config, epoch) = (Config::from_toml(&run.config)?, run.epoch);
+    let files = ModelFiles(run.model_files.into_iter().collect());
+    let compute = Compute { device, ..Compute::choose(config.device, config.precision)? };
+    let mut server = Server::new(&config, &files, compute, rank)?;
+    let checker = Checker { config, vocabulary: files.architecture()?.vocabulary as u32 };
+    info!("joined epoch {epoch} on {device:?}");
+
+    let (inbox, orders) = mpsc::channel();
+    // Never more than the leases held and a status for each turn, so the queue is short.
+    let (outbox, reports) = tokio::sync::mpsc::unbounded_channel();
+    let (mut caller, listener) = (client.clone(), inbox.clone());
+    runtime.spawn(async move {
+        let ended = async {
+            listen(caller.work(UnboundedReceiverStream::new(reports)).await?.into_inner(), epoch, &checker, &listener)
+                .await
+        };
+        listener.send(ended.await)
+    });
+    let fetcher = Fetcher { client, epoch, total_bytes: server.weight_bytes(), base: Arc::default() };
+
+    loop {
+        for report in server.turn()? {
+            let kind = match report {
+                Report::Status(status) => report::Kind::Status(status.into()),
+                Report::Group(group) => report::Kind::Group(group.into()),
+                Report::Fetch(version) => {
+                    let (fetcher, inbox) = (fetcher.clone(), inbox.clone());
+                    runtime.spawn(async move { inbox.send(fetcher.fetch(version).await.map(Order::Weights)) });
+                    continue;
+                }
+            };
+            // A closed stream shows up in the inbox, with its cause.
+            let _ = outbox.send(wire::Report { epoch, kind: Some(kind) });
+        }
+        let first = if server.is_busy() { None } else { orders.recv_timeout(server.heartbeat()).ok() };
+        for order in first.into_iter().chain(orders.try_iter()) {
+            match order {
+                Ok(Order::Stop) => return Ok(None),
+                Ok(order) => server.receive(order),
+                Err(cause) => return Ok(Some(cause)),
+            }
+        }
+    }
+}
+
+/// Passes orders on, and returns the last: the one to stop.
+async fn listen(
+    mut stream: Streaming<wire::Order>,
+    epoch: u64,
+    checker: &Checker,
+    inbox: &Sender<Result<Order>>,
+) -> Result<Order> {
+    loop {
+        let order = stream.message().await?.context("the learner closed the stream")?;
+        ensure!(order.epoch == epoch, "the learner has started again");
+        let order = match order.kind.context("an order is empty")? {
+            order::Kind::Lease(lease) => Order::Lease(checker.lease(lease)?),
+            order::Kind::Latest(version) => Order::Latest(Version(version)),
+            order::Kind::Stop(_) => return Ok(Order::Stop),
+        };
+        inbox.send(Ok(order)).map_err(|_| anyhow!("the server has stopped"))?;
+    }
+}
+
+#[derive(Clone)]
+struct Fetcher {
+    client: Client,
+    epoch: u64,
+    total_bytes: usize,
+    /// The weights fetched last, against which the next may be a delta.
+    base: Arc<Mutex<Option<Arc<Snapshot>>>>,
+}
+
+impl Fetcher {
+    /// Nothing, if the learner no longer keeps that version.
+    async fn fetch(mut self, version: Option<Version>) -> Result<Option<Arc<Snapshot>>> {
+        let base = self.base.lock().expect("nothing panics under this lock").take();
+        let snapshot = match self.download(version, base).await {
+            Err(cause) => {
+                warn!("a weight transfer failed, and will be repeated in full: {cause:#}");
+                self.download(version, None).await?
+            }
+            Ok(snapshot) => snapshot,
+        };
+        self.base.lock().expect("nothing panics under this lock").clone_from(&snapshot);
+        Ok(snapshot)
+    }
+
+    async fn download(
+        &mut self,
+        version: Option<Version>,
+        base: Option<Arc<Snapshot>>,
+    ) -> Result<Option<Arc<Snapshot>>> {
+        let base_checksum = base.as_ref().map(|base| base.checksum());
+        let request =
+            wire::WeightsRequest { epoch: self.epoch, version: version.map(|version| version.0), base_checksum };
+        let mut chunks = match self.client.weights(request).await {
+            Err(status) if status.code() == Code::NotFound => return Ok(None),
+            response => response?.into_inner(),
+        };
+        let mut download = Download::new(self.epoch, self.total_bytes, base);
+        while let Some(chunk) = chunks.message().await? {
+            download.add(chunk)?;
+        }
+        Ok(Some(Arc::new(download.finish()?)))
+    }
+}

@@ -1,0 +1,185 @@
+//! A rollout server without its I/O: orders go in, reports come out. gRPC and single-node mode both drive it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use stagger_common::random::Stream;
+use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version};
+use stagger_model::{Compute, Decoder, ModelFiles, Tokenizer, Weights};
+
+use crate::{Engine, Limits, Request, Reward};
+
+pub struct Server {
+    config: Config,
+    rank: u32,
+    engine: Engine<Task>,
+    tokenizer: Tokenizer,
+    reward: Reward,
+    weight_bytes: usize,
+    /// The version in the engine, and the newest on offer.
+    version: Option<Version>,
+    latest: Option<Version>,
+    /// The request on its way, and weights that arrived but cannot go in yet.
+    fetching: Option<Option<Version>>,
+    fetched: Option<Arc<Snapshot>>,
+    /// Leases that wait for the right weights, and those in the engine.
+    queued: BTreeMap<Task, Lease>,
+    started: BTreeMap<Task, Lease>,
+    received: u64,
+    progress: u64,
+    /// The version and credit in the last status, and when it was sent.
+    reported: Option<(Option<Version>, u64, Instant)>,
+}
+
+impl Server {
+    pub fn new(config: &Config, files: &ModelFiles, compute: Compute, rank: u32) -> Result<Self> {
+        let (architecture, tokenizer) = (files.architecture()?, Tokenizer::new(files)?);
+        let weights = Weights::zeros(&architecture, compute, 1);
+        let limits = Limits::new(config, &architecture, compute);
+        Ok(Self {
+            config: config.clone(),
+            rank,
+            weight_bytes: weights.byte_len(),
+            engine: Engine::new(Decoder::new(&architecture, weights), tokenizer.stop_ids(), limits),
+            tokenizer,
+            reward: Reward::named(&config.reward)?,
+            version: None,
+            latest: None,
+            fetching: None,
+            fetched: None,
+            queued: BTreeMap::new(),
+            started: BTreeMap::new(),
+            received: 0,
+            progress: 0,
+            reported: None,
+        })
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weight_bytes
+    }
+
+    /// The longest time that may pass between turns.
+    pub fn heartbeat(&self) -> Duration {
+        Duration::from_secs_f64((self.config.rollout.lease_timeout_s / 4.0).min(0.5))
+    }
+
+    /// Whether a turn would do anything before another order arrives.
+    pub fn is_busy(&self) -> bool {
+        !self.engine.is_idle()
+    }
+
+    pub fn receive(&mut self, order: Order) {
+        match order {
+            Order::Lease(lease) => {
+                self.received += 1;
+                if !self.started.contains_key(&lease.task) {
+                    self.queued.insert(lease.task, lease);
+                }
+            }
+            Order::Latest(version) => self.latest = Some(version),
+            Order::Weights(snapshot) => {
+                if let (Some(Some(gone)), None) = (self.fetching.take(), &snapshot) {
+                    // The learner keeps every version that is still needed, so others have served these leases.
+                    self.queued.retain(|_, lease| !lease.pinned || lease.version != gone);
+                }
+                self.fetched = snapshot;
+            }
+            Order::Stop => self.queued.clear(),
+        }
+    }
+
+    /// Runs one step of the engine, with the weights that its leases call for.
+    pub fn turn(&mut self) -> Result<Vec<Report>> {
+        let mut reports = Vec::new();
+        self.prepare(&mut reports);
+        if self.is_busy() {
+            self.progress += 1;
+            for (task, mut samples) in self.engine.step()? {
+                let lease = self.started.remove(&task).expect("the engine runs started leases");
+                for sample in &mut samples {
+                    sample.reward = self.reward.score(&self.tokenizer.decode(&sample.tokens), &lease.answer);
+                }
+                reports.push(Report::Group(Group { task, samples }));
+            }
+            // A lease that ended may have been all that held up a swap.
+            self.prepare(&mut reports);
+        }
+        self.report_status(&mut reports);
+        Ok(reports)
+    }
+
+    fn prepare(&mut self, reports: &mut Vec<Report>) {
+        self.swap_if_safe();
+        while let Some(next) = self.queued.first_entry()
+            && self.version.is_some_and(|version| suits(next.get(), version))
+        {
+            let lease = next.remove();
+            self.engine.submit(lease.task, self.request(&lease));
+            self.started.insert(lease.task, lease);
+        }
+        if let (Some(wanted), None, None) = (self.wanted(), self.fetching, &self.fetched) {
+            self.fetching = Some(wanted);
+            reports.push(Report::Fetch(wanted));
+        }
+    }
+
+    /// The weights to have next, if they are not those in use: an exact version, or the newest.
+    fn wanted(&self) -> Option<Option<Version>> {
+        match self.queued.values().next() {
+            Some(next) if next.pinned => (self.version != Some(next.version)).then_some(Some(next.version)),
+            _ => (!self.config.deterministic && self.latest > self.version).then_some(None),
+        }
+    }
+
+    fn swap_if_safe(&mut self) {
+        let Some(snapshot) = self.fetched.take() else { return };
+        let version = snapshot.version();
+        let useful = match self.wanted() {
+            Some(Some(exact)) => exact == version,
+            Some(None) => Some(version) > self.version,
+            None => false,
+        };
+        // Running sequences never move to older weights, and pinned ones never move at all.
+        let blocks = |lease: &Lease| lease.pinned || Some(version) < self.version;
+        if useful && self.started.values().any(blocks) {
+            self.fetched = Some(snapshot);
+        } else if useful {
+            self.engine.swap(&snapshot);
+            self.version = Some(version);
+        }
+    }
+
+    fn request(&self, lease: &Lease) -> Request {
+        let root = Stream::new(self.config.seed);
+        let (temperature, stream) = match lease.task {
+            Task::Eval { index, .. } => (self.config.eval.temperature, root.named("eval").branch(index)),
+            Task::Train { slot, attempt } => {
+                (self.config.temperature, root.named("train").branch(slot.0).branch(attempt.into()))
+            }
+        };
+        Request { prompt: lease.prompt.clone(), samples: lease.task.samples(&self.config), temperature, stream }
+    }
+
+    fn report_status(&mut self, reports: &mut Vec<Report>) {
+        let queued: usize = self.queued.keys().map(|task| task.samples(&self.config)).sum();
+        let credit = self.received + (self.engine.free_lanes().saturating_sub(queued) / self.config.group_size) as u64;
+        let current = |(version, reported, at): (_, _, Instant)| {
+            (version, reported) == (self.version, credit) && at.elapsed() < self.heartbeat()
+        };
+        if reports.is_empty() && self.reported.is_some_and(current) {
+            return;
+        }
+        self.reported = Some((self.version, credit, Instant::now()));
+        let held = self.started.keys().chain(self.queued.keys()).copied().collect();
+        let (rank, version, progress, effort) = (self.rank, self.version, self.progress, self.engine.take_effort());
+        // The effort goes first, so that it is counted in the step that its groups complete.
+        reports.insert(0, Report::Status(Status { rank, version, credit, held, progress, effort }));
+    }
+}
+
+fn suits(lease: &Lease, version: Version) -> bool {
+    if lease.pinned { version == lease.version } else { version >= lease.version }
+}
