@@ -20,6 +20,8 @@ fn main() {
         return;
     }
 
+    println!("cargo:rustc-env=STAGGER_LIBTORCH={LIBTORCH_VERSION} in {}", torch.display());
+
     let mut build = cc::Build::new();
     build.cpp(true).std("c++17").opt_level(1).files(["bridge/runtime.cpp", "bridge/collective.cpp"]);
     build.include("bridge").define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);

@@ -3,6 +3,7 @@
 pub mod config;
 pub mod files;
 pub mod messages;
+pub mod pulse;
 pub mod random;
 pub mod records;
 pub mod weights;

@@ -8,11 +8,13 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::files::read_text;
+use crate::files::write_atomically;
 
 pub const CONFIG_FILE: &str = "config.toml";
 pub const WORKERS_FILE: &str = "workers.json";
 pub const MODEL_FOLDER: &str = "model";
+pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
+pub const LOGS_FOLDER: &str = "logs";
 
 /// A row of the JSON Lines file with this name.
 pub trait Record: Serialize + DeserializeOwned {
@@ -21,12 +23,24 @@ pub trait Record: Serialize + DeserializeOwned {
     /// Every whole row. A last line that is still being written, or that a crash cut short, is left out.
     fn read_all(run: &Path) -> Result<Vec<Self>> {
         let path = run.join(Self::FILE);
-        let text = if path.exists() { read_text(&path)? } else { String::new() };
-        let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let bytes = if path.exists() { std::fs::read(&path) } else { Ok(Vec::new()) };
+        let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+        let lines = bytes.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
         let parse = |(index, line)| {
-            serde_json::from_str(line).with_context(|| format!("{}, line {}", path.display(), index + 1))
+            serde_json::from_slice(line).with_context(|| format!("{}, line {}", path.display(), index + 1))
         };
         lines.enumerate().map(parse).collect()
+    }
+
+    /// Removes the rows that `keep` refuses, and any that a crash cut short.
+    fn retain(run: &Path, keep: impl Fn(&Self) -> bool) -> Result<()> {
+        let path = run.join(Self::FILE);
+        if !path.exists() {
+            return Ok(());
+        }
+        let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let kept = |line: &&[u8]| line.ends_with(b"\n") && serde_json::from_slice(line).is_ok_and(|row| keep(&row));
+        write_atomically(&path, bytes.split_inclusive(|byte| *byte == b'\n').filter(kept).collect::<Vec<_>>().concat())
     }
 
     /// Adds rows in one write, so that a reader sees them as soon as this returns.

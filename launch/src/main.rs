@@ -1,1 +1,27 @@
-fn main() {}
+//! The `launch` binary: the command line, placement, and the supervision of a run's processes.
+
+mod cli;
+mod commands;
+mod failure;
+mod job;
+mod output;
+mod presets;
+mod run_folder;
+mod signals;
+mod train;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let Cli { command, train } = Cli::parse();
+    failure::exit_code(|| match command {
+        None => train::run(&train),
+        Some(Command::Sft(args)) => commands::sft::run(&args),
+        Some(Command::Generate(args)) => commands::generate::run(&args),
+        Some(Command::Doctor(args)) => commands::doctor::run(&args),
+        Some(Command::Worker { assignment }) => train::worker::run(&assignment),
+    })
+}

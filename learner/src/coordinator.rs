@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
 
 use crate::data::Data;
-use crate::ledger::{Entry, Grant, Ledger, Outcome, Rules, ServerId};
+use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
 use crate::timeline::Timeline;
 
 pub struct Coordinator {
@@ -31,11 +31,21 @@ struct State {
     outboxes: BTreeMap<ServerId, UnboundedSender<Order>>,
     /// When the first lease went out. Start-up is not training time.
     began: Option<Instant>,
+    /// The training time before a resume.
+    earlier_s: f64,
     last_progress: Instant,
     stopped: bool,
     timeline: Timeline,
     evaluations: Vec<Evaluation>,
     sync_bytes: u64,
+}
+
+/// The coordinator's part of a checkpoint.
+pub struct Standing {
+    pub(crate) position: Position,
+    pub(crate) time_s: f64,
+    /// The versions before the latest that leases may still name, and when each was published.
+    pub(crate) served: BTreeMap<Version, (Arc<Snapshot>, f64)>,
 }
 
 /// What happened on the servers' side since it was last asked for.
@@ -50,7 +60,7 @@ pub(crate) struct Activity {
 
 impl State {
     fn now(&self) -> f64 {
-        self.began.map_or(0.0, |began| began.elapsed().as_secs_f64())
+        self.earlier_s + self.began.map_or(0.0, |began| began.elapsed().as_secs_f64())
     }
 
     fn send(&self, id: ServerId, order: Order) {
@@ -64,15 +74,22 @@ impl State {
 }
 
 impl Coordinator {
-    pub fn new(config: &Config, data: Data, first: Snapshot) -> Self {
+    /// `latest` is version 0, or the version of `resumed`.
+    pub fn new(config: &Config, data: Data, latest: Snapshot, resumed: Option<Standing>) -> Self {
         let mut rules = Rules::new(config, data.held_out.len());
         if config.single_node {
             // The one server pauses whenever the learner works, and cannot be lost without it.
             rules.lease_timeout_s = f64::INFINITY;
         }
+        let (ledger, earlier_s, mut snapshots) = match resumed {
+            Some(Standing { position, time_s, served }) => (Ledger::resume(rules, &position), time_s, served),
+            None => (Ledger::new(rules), 0.0, BTreeMap::new()),
+        };
+        snapshots.insert(latest.version(), (Arc::new(latest), earlier_s));
         let state = State {
-            ledger: Ledger::new(rules),
-            snapshots: [(first.version(), (Arc::new(first), 0.0))].into(),
+            ledger,
+            snapshots,
+            earlier_s,
             outboxes: BTreeMap::new(),
             began: None,
             last_progress: Instant::now(),
@@ -173,6 +190,14 @@ impl Coordinator {
             state.outboxes.keys().for_each(|id| state.send(*id, Order::Latest(version)));
         }
         self.deal(&mut state);
+    }
+
+    /// With the evaluations that are done but not yet recorded, which the standing no longer covers.
+    pub(crate) fn standing(&self) -> (Standing, Vec<Evaluation>) {
+        let mut state = self.lock();
+        let (position, mut served) = (state.ledger.position(), state.snapshots.clone());
+        served.retain(|version, _| *version < position.version && state.ledger.needs(*version));
+        (Standing { position, time_s: state.now(), served }, std::mem::take(&mut state.evaluations))
     }
 
     /// Tells every server that the run is over.

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -10,9 +11,10 @@ use stagger_common::{Config, Sample, Snapshot, Task};
 use stagger_model::Tokenizer;
 use stagger_proto::wire::{Batch, batch::Entry};
 
+use crate::coordinator::Standing;
 use crate::step::is_masked;
 use crate::trainer::Command;
-use crate::{Coordinator, advantage};
+use crate::{Coordinator, Ending, advantage};
 
 /// Gives a rollout server on the learner's own thread one turn.
 type Turn<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
@@ -21,6 +23,8 @@ pub struct Leader<'a> {
     coordinator: Arc<Coordinator>,
     tokenizer: Tokenizer,
     folder: PathBuf,
+    fingerprint: u64,
+    interrupted: &'a AtomicBool,
     local_server: Option<Turn<'a>>,
     /// The tasks of the batch in training.
     tasks: Vec<Task>,
@@ -34,15 +38,33 @@ impl<'a> Leader<'a> {
         coordinator: Arc<Coordinator>,
         tokenizer: Tokenizer,
         folder: &Path,
+        interrupted: &'a AtomicBool,
         local_server: Option<Turn<'a>>,
     ) -> Self {
         let now = coordinator.now();
-        let folder = folder.to_owned();
-        Self { coordinator, tokenizer, folder, local_server, tasks: Vec::new(), taken_s: now, published_s: now }
+        let (folder, fingerprint) = (folder.to_owned(), coordinator.data.fingerprint());
+        Self {
+            coordinator,
+            tokenizer,
+            folder,
+            fingerprint,
+            interrupted,
+            local_server,
+            tasks: Vec::new(),
+            taken_s: now,
+            published_s: now,
+        }
     }
 
     pub(crate) fn next(&mut self) -> Result<Command> {
         let Coordinator { config, data, .. } = &*self.coordinator;
+        let (over, interrupted) = (self.coordinator.is_over(), self.interrupted.load(Ordering::Relaxed));
+        if over || interrupted {
+            self.coordinator.stop();
+            let activity = self.coordinator.take_activity();
+            self.record(&activity.spans, &activity.evaluations)?;
+            return Ok(Command::End(if over { Ending::Finished } else { Ending::Interrupted }));
+        }
         let mut patience = Duration::from_secs_f64((config.learner.timeout_s / 4.0).min(0.25));
         if self.local_server.is_some() {
             patience = Duration::ZERO;
@@ -56,12 +78,6 @@ impl<'a> Leader<'a> {
                 masked: entry.masked,
             });
             return Ok(Command::Train(Batch { groups: groups.collect() }));
-        }
-        if self.coordinator.is_over() {
-            self.coordinator.stop();
-            let activity = self.coordinator.take_activity();
-            self.record(&activity.spans, &activity.evaluations)?;
-            return Ok(Command::Stop);
         }
         if let Some(turn) = &mut self.local_server {
             turn()?;
@@ -95,6 +111,13 @@ impl<'a> Leader<'a> {
         self.record(&activity.spans, &activity.evaluations)?;
         SampleRecord::append(&self.folder, &self.samples(metrics.step, batch))?;
         StepMetrics::append(&self.folder, &[metrics])
+    }
+
+    /// The leader's part of a checkpoint: where the run stands, and the fingerprint of its data.
+    pub(crate) fn standing(&mut self) -> Result<(Standing, u64)> {
+        let (standing, evaluations) = self.coordinator.standing();
+        self.record(&[], &evaluations)?;
+        Ok((standing, self.fingerprint))
     }
 
     fn record(&self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
 use stagger_common::config::{Late, Staleness};
 use stagger_common::{Config, Slot, Status, Task, Version};
 
@@ -90,6 +91,18 @@ pub enum Outcome<G> {
     Evaluated(Version, Vec<G>),
 }
 
+/// All of a ledger that outlives a restart. Groups that were not trained on are sampled again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    pub version: Version,
+    /// Slots from this one on are untouched.
+    opened: u64,
+    /// The slots before that which are not trained, each with its attempt.
+    untrained: Vec<(Slot, u32)>,
+    /// The version whose evaluation is under way.
+    pub evaluating: Option<Version>,
+}
+
 #[derive(Default)]
 struct Server {
     version: Option<Version>,
@@ -122,12 +135,17 @@ pub struct Ledger<G> {
 impl<G> Ledger<G> {
     /// A ledger for which version 0 is published.
     pub fn new(rules: Rules) -> Self {
+        let evaluating = Some(Version(0)).filter(|version| rules.evaluates(*version));
+        Self::resume(rules, &Position { evaluating, ..Position::default() })
+    }
+
+    pub fn resume(rules: Rules, position: &Position) -> Self {
         let mut ledger = Self {
             rules,
-            step: 0,
-            latest: Version(0),
-            opened: 0,
-            unleased: BTreeSet::new(),
+            step: position.version.0,
+            latest: position.version,
+            opened: position.opened,
+            unleased: position.untrained.iter().map(|&(slot, attempt)| Task::Train { slot, attempt }).collect(),
             leased: BTreeMap::new(),
             ready: Vec::new(),
             evaluation: None,
@@ -135,8 +153,19 @@ impl<G> Ledger<G> {
             joined: 0,
             replaced: 0,
         };
-        ledger.publish(Version(0));
+        ledger.open(position.evaluating);
         ledger
+    }
+
+    /// Where a resumed run would begin. Ask between a publication and the next take.
+    pub fn position(&self) -> Position {
+        let open = self.unleased.iter().chain(self.leased.keys()).filter_map(|task| match *task {
+            Task::Train { slot, attempt } => Some((slot, attempt)),
+            Task::Eval { .. } => None,
+        });
+        let untrained: BTreeSet<_> = open.chain(self.ready.iter().map(|entry| (entry.slot, entry.attempt))).collect();
+        let evaluating = self.evaluation.as_ref().map(|(version, _)| *version);
+        Position { version: self.latest, opened: self.opened, untrained: untrained.into_iter().collect(), evaluating }
     }
 
     pub fn join(&mut self) -> ServerId {
@@ -251,12 +280,17 @@ impl<G> Ledger<G> {
 
     pub fn publish(&mut self, version: Version) {
         self.latest = version;
-        if self.rules.evaluates(version) {
+        self.open(Some(version).filter(|version| self.rules.evaluates(*version)));
+    }
+
+    /// Opens an evaluation, if one is given, and the slots that the latest version may sample.
+    fn open(&mut self, evaluation: Option<Version>) {
+        if let Some(version) = evaluation {
             self.evaluation = Some((version, BTreeMap::new()));
             self.unleased.extend((0..self.rules.eval_prompts).map(|index| Task::Eval { version, index }));
         }
         let ahead = if let Staleness::Bounded(k) = self.rules.staleness { k } else { self.rules.run_ahead };
-        let end = (version.0 + ahead + 1).min(self.rules.steps) * self.rules.batch;
+        let end = (self.latest.0 + ahead + 1).min(self.rules.steps) * self.rules.batch;
         self.unleased.extend((self.opened..end).map(|slot| Task::Train { slot: Slot(slot), attempt: 0 }));
         self.opened = self.opened.max(end);
     }

@@ -1,6 +1,7 @@
 //! Groups to new weights: the ledger, prompt data, the objective, the optimizer, and the loops around them.
 
 mod advantage;
+pub mod checkpoint;
 mod coordinator;
 pub mod data;
 mod leader;
@@ -20,4 +21,4 @@ pub use leader::Leader;
 pub use optimizer::AdamW;
 pub use policy::Policy;
 pub use service::Service;
-pub use trainer::Trainer;
+pub use trainer::{Ending, Trainer};

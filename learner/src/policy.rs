@@ -1,7 +1,7 @@
 //! A model in training on one rank: its weights, its gradients, and this rank's slice of the optimizer.
 
 use anyhow::Result;
-use stagger_common::Config;
+use stagger_common::{Config, pulse};
 use stagger_model::{Collective, Compute, Decoder, Packed, Source, Weights};
 use tch::{Kind, Tensor};
 
@@ -44,6 +44,7 @@ impl Policy {
     ) -> Result<()> {
         let Self { decoder, gradients, collective, .. } = self;
         for (index, packed) in micro_batches.iter().enumerate() {
+            pulse::beat();
             let (log_probs, tape) =
                 decoder.forward(packed, config.temperature, !config.learner.activation_checkpointing);
             let log_probs = log_probs.set_requires_grad(true);
@@ -77,7 +78,7 @@ impl Policy {
     }
 
     /// Brings every rank's working weights up to date with all ranks' master weights.
-    fn spread_masters(&mut self) -> Result<()> {
+    pub(crate) fn spread_masters(&mut self) -> Result<()> {
         for (bucket, master) in self.decoder.weights.buckets().zip(&self.optimizer.weights) {
             // In fp32 the two are one tensor.
             if bucket.kind() != Kind::Float {

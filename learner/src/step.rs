@@ -3,7 +3,7 @@
 use anyhow::Result;
 use stagger_common::config::Aggregation;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, Sample};
+use stagger_common::{Config, Sample, pulse};
 use stagger_model::{Collective, Decoder, Packed};
 use stagger_proto::wire::{Batch, batch::Entry};
 use tch::{Kind, Tensor};
@@ -97,6 +97,7 @@ fn prepare(
     reference: Option<&Decoder>,
     needs_old: bool,
 ) -> (Packed, Tokens) {
+    pulse::beat();
     let device = policy.compute().device;
     let packed = Packed::new(&continuations(examples), device);
     let per_token = |value: &dyn Fn(usize, &Scored, usize) -> f32| {

@@ -40,7 +40,7 @@ impl View for Stored<'_> {
     }
 }
 
-/// `folder` must not exist. It appears only once it is whole.
+/// `folder` appears, or is replaced, only once the new one is whole.
 pub fn export(files: &ModelFiles, weights: &Weights, folder: &Path) -> Result<()> {
     let partial = folder.with_extension("partial");
     let write = || -> Result<()> {
@@ -54,6 +54,9 @@ pub fn export(files: &ModelFiles, weights: &Weights, folder: &Path) -> Result<()
         // Transformers 5 reads the first, and 4 the second.
         (config["dtype"], config["torch_dtype"]) = (dtype.into(), dtype.into());
         std::fs::write(partial.join("config.json"), format!("{config:#}\n"))?;
+        if folder.exists() {
+            std::fs::remove_dir_all(folder)?;
+        }
         Ok(std::fs::rename(&partial, folder)?)
     };
     write().with_context(|| format!("cannot write {}", folder.display()))

@@ -12,7 +12,7 @@ mod tokenizer;
 mod weights;
 
 pub use architecture::Architecture;
-pub use bridge::{AdamStep, Collective, Rendezvous, adamw};
+pub use bridge::{AdamStep, Collective, Rendezvous, adamw, copy_in, copy_out};
 pub use decoder::{Decoder, Draw, Drawn, KvCache, Lane, Tape};
 pub use export::export;
 pub use packing::{Continuations, Packed};

@@ -8,6 +8,9 @@ use tch::{Cuda, Device, Kind};
 
 use crate::bridge;
 
+/// The release that this build is linked to, and its folder.
+pub const LIBTORCH: &str = env!("STAGGER_LIBTORCH");
+
 /// Where a model's weights live, and the type in which they are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Compute {

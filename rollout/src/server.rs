@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use stagger_common::random::Stream;
-use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version};
+use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
 use stagger_model::{Compute, Decoder, ModelFiles, Tokenizer, Weights};
 
 use crate::{Engine, Limits, Request, Reward};
@@ -93,6 +93,7 @@ impl Server {
 
     /// Runs one step of the engine, with the weights that its leases call for.
     pub fn turn(&mut self) -> Result<Vec<Report>> {
+        pulse::beat();
         let mut reports = Vec::new();
         self.prepare(&mut reports);
         if self.is_busy() {

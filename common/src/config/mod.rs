@@ -57,6 +57,8 @@ settings! {
         temperature: f64 = 1.0,
         /// Decides the order of prompts and every sampled token
         seed: u64 = 0,
+        /// Steps between checkpoints, with one more at the end; 0 saves one only when interrupted
+        checkpoint_every: u64 = 50,
         /// Pin each step to one version, so that timing changes no bit of the result
         deterministic: bool = false;
 
@@ -121,6 +123,10 @@ settings! {
         activation_checkpointing: bool = false,
         /// Completions from each step to keep in samples.jsonl
         logged_samples: usize = 4,
+        /// How many checkpoints to keep
+        keep_checkpoints: usize = 2,
+        /// How often a run starts again from its last checkpoint after losing a learner
+        max_restarts: usize = 2,
         /// Seconds that a learner waits for another learner, or for any sign of progress from the servers
         timeout_s: f64 = 600.0;
     }
@@ -132,7 +138,9 @@ settings! {
         cache_gb: f64 = 8.0,
         /// With `staleness = inf`, how many steps generation may run ahead
         run_ahead: u64 = 16,
-        /// Seconds without progress after which a server's leases are issued again
+        /// How often each server is started again after it dies or hangs
+        max_restarts: usize = 5,
+        /// Seconds of silence after which a server's leases are issued again, and any worker counts as hung
         lease_timeout_s: f64 = 60.0;
     }
 

@@ -31,6 +31,7 @@ impl Config {
             ("learner.epochs", self.learner.epochs, 1..=1000),
             ("learner.minibatches", self.learner.minibatches, 1..=MANY),
             ("learner.micro_batch_tokens", self.learner.micro_batch_tokens, 1..=MANY),
+            ("learner.keep_checkpoints", self.learner.keep_checkpoints, 1..=MANY),
             ("rollout.lanes", self.rollout.lanes, 0..=MANY),
             ("eval.prompts", self.eval.prompts, 1..=MANY),
             ("eval.samples", self.eval.samples, 1..=4096),

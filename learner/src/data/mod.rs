@@ -9,7 +9,7 @@ use serde_json::json;
 use stagger_common::config::{Chat, OverLong};
 use stagger_common::random::Stream;
 use stagger_common::{Config, Task};
-use stagger_model::{Prompt, Tokenizer};
+use stagger_model::{Architecture, Prompt, Tokenizer};
 
 pub const ADDITION: &str = "addition";
 /// Of the 10,000 sums. The built-in model was never trained on these.
@@ -44,11 +44,21 @@ pub struct Data {
 pub struct Reader<'a> {
     pub config: &'a Config,
     pub tokenizer: &'a Tokenizer,
-    /// The model's longest sequence.
-    pub context: usize,
+    pub architecture: &'a Architecture,
 }
 
 impl Data {
+    /// Differs whenever a prompt, an answer or their order does.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        for row in self.train.iter().chain(&self.held_out) {
+            let lengths = [row.prompt.len() as u32, row.answer.len() as u32];
+            lengths.iter().chain(&row.prompt).for_each(|number| hash.update(&number.to_le_bytes()));
+            hash.update(row.answer.as_bytes());
+        }
+        hash.digest()
+    }
+
     /// The row of a task. First attempts walk through the data in a fresh order on each pass.
     pub fn row(&self, task: Task, seed: u64) -> &Row {
         match task {
@@ -87,12 +97,12 @@ impl Reader<'_> {
     /// The rows of `addition` or of a file, in order, and how many were skipped.
     pub fn read(&self, name: &str, needs_answers: bool) -> Result<(Vec<Row>, usize)> {
         let Config { prompts, max_new_tokens, .. } = self.config;
+        let &Architecture { context, vocabulary, .. } = self.architecture;
         ensure!(
-            *max_new_tokens < self.context,
-            "`max_new_tokens` is {max_new_tokens}, and the model holds only {} tokens with its prompt",
-            self.context
+            *max_new_tokens < context,
+            "`max_new_tokens` is {max_new_tokens}, and the model holds only {context} tokens with its prompt"
         );
-        let (limit, remedy) = match self.context - max_new_tokens {
+        let (limit, remedy) = match context - max_new_tokens {
             room if room < prompts.max_tokens => {
                 (room, "lower `max_new_tokens` to leave it room in the model's context")
             }
@@ -105,6 +115,8 @@ impl Reader<'_> {
             let place = || format!("{name}, line {line}");
             ensure!(answer.is_some() || !needs_answers, "{}: the row has no answer; add an `answer`", place());
             let prompt = self.tokenizer.encode(&self.dress(prompt, is_question)).with_context(place)?;
+            let fits = prompt.iter().all(|id| i64::from(*id) < vocabulary);
+            ensure!(fits, "{}: the tokenizer gives ids beyond the model's {vocabulary}; use the model's own", place());
             if prompt.len() <= limit {
                 rows.push(Row { line, prompt, answer: answer.unwrap_or_default() });
             } else if prompts.over_long == OverLong::Error {

@@ -52,6 +52,9 @@ pub struct Collective {
 }
 
 impl Collective {
+    /// Begins the error of a rank that is not itself at fault.
+    pub const LOST: &str = "lost touch with another learner";
+
     pub fn alone() -> Self {
         Self { group: null_mut(), rank: 0, size: 1, device: Device::Cpu, staged: Vec::new() }
     }
@@ -95,7 +98,7 @@ impl Collective {
     pub fn wait(&mut self) -> Result<()> {
         if !self.group.is_null() {
             // SAFETY: the group lives until `drop`, and `&mut self` keeps other calls out.
-            check(unsafe { stagger_group_wait(self.group) }).context("lost touch with another learner")?;
+            check(unsafe { stagger_group_wait(self.group) }).context(Self::LOST)?;
         }
         self.staged.drain(..).for_each(|(mut tensor, copy)| tensor.copy_(&copy));
         Ok(())

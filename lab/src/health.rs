@@ -1,0 +1,100 @@
+//! Watches a run's metrics for the ways in which RL goes wrong without failing.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use stagger_common::records::StepMetrics;
+
+use crate::run::mean;
+
+/// Single steps are too noisy to judge.
+const WINDOW: usize = 10;
+
+#[derive(Default)]
+pub struct Health {
+    recent: VecDeque<StepMetrics>,
+    best_reward: f64,
+    first_gap: Option<f64>,
+    warned: BTreeSet<&'static str>,
+}
+
+impl Health {
+    /// The warnings that this step brings. Each kind comes once in a run.
+    pub fn observe(&mut self, step: &StepMetrics) -> Vec<String> {
+        let mut found = Vec::new();
+        if step.skipped_updates > 0 {
+            found.push(("skipped", "the gradient was not finite, so the update was skipped".to_owned()));
+        }
+        if step.lag_max.is_none() && step.masked_samples > 0 {
+            found.push(("masked", "every sample was masked, so nothing was learned; raise `max_new_tokens`".into()));
+        }
+        self.recent.push_back(step.clone());
+        if self.recent.len() == WINDOW {
+            self.judge_window(&mut found);
+            self.recent.pop_front();
+        }
+        found.retain(|(kind, _)| self.warned.insert(kind));
+        found.into_iter().map(|(_, warning)| format!("step {}: {warning}", step.step)).collect()
+    }
+
+    fn judge_window(&mut self, found: &mut Vec<(&'static str, String)>) {
+        let reward = mean(self.recent.iter().map(|step| step.reward)).unwrap_or_default();
+        let best = self.best_reward.max(reward);
+        self.best_reward = best;
+        if reward < 0.5 * best && best - reward > 0.15 {
+            found.push((
+                "collapse",
+                format!("the reward has collapsed from {best:.2} to {reward:.2}; lower `lr` or `staleness`"),
+            ));
+        }
+        if let Some(gap) = mean(self.recent.iter().filter_map(|step| step.logprob_gap_mean)) {
+            let first = *self.first_gap.get_or_insert(gap);
+            if gap > 0.25 && gap > 3.0 * first {
+                let growth = format!(
+                    "the sampler's and the learner's log-probabilities now differ by {gap:.2}, up from {first:.2}"
+                );
+                found.push(("mismatch", growth + "; lower `lr` or `staleness`"));
+            }
+        }
+        if self.recent.iter().all(|step| step.zero_variance_share == 1.0) {
+            let fact = format!(
+                "for {WINDOW} steps each group's rewards were all equal (mean {reward:.2}), which gives no signal"
+            );
+            found.push(("flat", fact + "; read samples.jsonl, and check `reward` and `max_new_tokens`"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Twenty healthy steps, then twenty that `spoil` has changed.
+    fn warnings(spoil: fn(&mut StepMetrics)) -> Vec<String> {
+        let mut health = Health::default();
+        let observe = |step: u64| {
+            let reward = 0.4 + 0.4 * (step % 2) as f64;
+            let mut metrics =
+                StepMetrics { step, reward, logprob_gap_mean: Some(0.02), lag_max: Some(1), ..Default::default() };
+            if step > 20 {
+                spoil(&mut metrics);
+            }
+            health.observe(&metrics)
+        };
+        (1..=40).flat_map(observe).collect()
+    }
+
+    #[test]
+    fn each_fault_is_reported_once_and_noise_never() {
+        assert_eq!(warnings(|_| ()), [""; 0]);
+        for (spoil, expected) in [
+            ((|step| step.reward = 0.1) as fn(&mut StepMetrics), "collapsed from 0.60"),
+            (|step| step.logprob_gap_mean = Some(0.5), "up from 0.02"),
+            (|step| step.zero_variance_share = 1.0, "step 30: for 10 steps"),
+            (|step| (step.lag_max, step.masked_samples) = (None, 8), "step 21: every sample was masked"),
+            (|step| step.skipped_updates = 1, "step 21: the gradient was not finite"),
+        ] {
+            let warnings = warnings(spoil);
+            assert!(warnings.len() == 1 && warnings[0].contains(expected), "{warnings:?}");
+        }
+    }
+}

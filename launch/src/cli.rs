@@ -1,0 +1,126 @@
+//! The command line. The flags for settings are made from their declarations.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
+use stagger_common::Config;
+use stagger_common::config::{Overrides, Setting};
+
+use crate::commands::{doctor, generate};
+
+const EXAMPLES: &str = "Examples:
+  launch --rollouts 4 --learners 2       Train the built-in model, with no download
+  launch --single-node --model HuggingFaceTB/SmolLM2-135M-Instruct --data prompts.jsonl
+  launch --out runs/first --resume       Go on from the newest checkpoint
+
+Defaults adapt to the model and the data: --dry-run shows them, with every setting that --set takes.";
+
+/// Post-trains a language model with reinforcement learning, under a staleness bound
+#[derive(Parser)]
+#[command(name = "launch", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub train: RunArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Fine-tune a model on prompts and their answers
+    Sft(RunArgs),
+    /// Complete each prompt of a file
+    Generate(generate::Arguments),
+    /// Check libtorch and the devices, and run a collective between processes
+    Doctor(doctor::Arguments),
+    #[command(hide = true)]
+    Worker { assignment: String },
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// The run's folder, which is never overwritten [default: runs/DATE-TIME]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Go on with the run in --out, from its newest whole checkpoint
+    #[arg(long, requires = "out")]
+    pub resume: bool,
+    /// Print the resolved settings, the placement and the first prompt, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+/// `--config`, `--set`, and a flag for each top-level setting.
+#[derive(Clone, Default)]
+pub struct Settings {
+    file: Option<PathBuf>,
+    /// `key=value`, in the order given.
+    assignments: Vec<String>,
+}
+
+impl Settings {
+    pub fn overrides(&self) -> Result<Overrides> {
+        let mut overrides = self.file.as_deref().map(Overrides::from_file).transpose()?.unwrap_or_default();
+        for assignment in &self.assignments {
+            let parts = assignment.split_once('=');
+            let (key, value) = parts.with_context(|| format!("`--set {assignment}` has no value; write key=value"))?;
+            overrides.set(key, value)?;
+        }
+        Ok(overrides)
+    }
+}
+
+fn flags() -> impl Iterator<Item = Setting> {
+    Config::settings().into_iter().filter(|setting| !setting.key.contains('.'))
+}
+
+impl Args for Settings {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let flag = |Setting { key, help, default }| {
+            let flag = Arg::new(&key).long(key.replace('_', "-")).action(ArgAction::Append);
+            match default {
+                toml::Value::Boolean(_) => flag.help(help).num_args(0).default_missing_value("true"),
+                toml::Value::String(text) => flag.help(format!("{help} [{text}]")).value_name("NAME"),
+                number => flag.help(format!("{help} [{number}]")).value_name("N").allow_negative_numbers(true),
+            }
+        };
+        let file = Arg::new("config").long("config").value_name("FILE").value_parser(clap::value_parser!(PathBuf));
+        let set = Arg::new("set").long("set").value_name("KEY=VALUE").action(ArgAction::Append);
+        let general = [
+            file.help("A TOML file of settings, over which flags win"),
+            set.help("Any setting, such as learner.epochs=2"),
+        ];
+        command.args(general.into_iter().chain(flags().map(flag)).map(|arg| arg.help_heading("Settings")))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Settings {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut given = Vec::new();
+        for id in flags().map(|setting| setting.key).chain(["set".to_owned()]) {
+            let (places, values) = (matches.indices_of(&id), matches.get_many::<String>(&id));
+            for (place, value) in places.into_iter().flatten().zip(values.into_iter().flatten()) {
+                given.push((place, if id == "set" { value.clone() } else { format!("{id}={value}") }));
+            }
+        }
+        given.sort();
+        Ok(Self {
+            file: matches.get_one("config").cloned(),
+            assignments: given.into_iter().map(|(_, text)| text).collect(),
+        })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|settings| *self = settings)
+    }
+}

@@ -1,0 +1,94 @@
+//! `launch doctor`: what this machine has, and whether a collective really runs on it.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use stagger_model::{Collective, Compute, Rendezvous, runtime};
+use tch::{Cuda, Device, Kind, Tensor};
+
+use crate::cli::Settings;
+use crate::failure::preflight;
+use crate::output;
+use crate::train::placement::{self, Machine};
+
+const VALUES: i64 = 1 << 22;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Be one rank of the check: the rendezvous file, the rank and the number of ranks, as JSON.
+    #[arg(long, hide = true)]
+    rank: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    if let Some(rank) = &arguments.rank {
+        return output::line(be_rank(serde_json::from_str(rank)?)?);
+    }
+    let (config, compute) = preflight(|| {
+        let config = arguments.settings.overrides()?.resolve()?;
+        Compute::choose(config.device, config.precision).map(|compute| (config, compute))
+    })?;
+    let machine = Machine::detect(compute);
+    let nccl = machine.gpus >= config.learners;
+    let ranks = if nccl { machine.gpus } else { config.learners.max(2) };
+
+    let private = tempfile::tempdir()?;
+    let start = |rank: usize| {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["doctor", "--rank", &json!([private.path().join("store"), rank, ranks, nccl]).to_string()]);
+        command.envs(placement::LOOPBACK).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
+    };
+    let mut seconds: f64 = 0.0;
+    let children = (0..ranks).map(start).collect::<Result<Vec<_>, _>>()?;
+    let results = children.into_iter().map(|child| child.wait_with_output()).collect::<Result<Vec<_>, _>>()?;
+    for (rank, result) in results.iter().enumerate() {
+        let last_line = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_owned();
+        ensure!(
+            result.status.success(),
+            "rank {rank} of the collective failed ({}): {}",
+            result.status,
+            last_line(&result.stderr)
+        );
+        seconds = seconds.max(last_line(&result.stdout).parse()?);
+    }
+    let report = json!({
+        "stagger": env!("CARGO_PKG_VERSION"),
+        "libtorch": runtime::LIBTORCH,
+        "libtorch_has_cuda": tch::utils::has_cuda(),
+        "gpus": Cuda::device_count(),
+        "cores": machine.cores.len(),
+        "cpu_has_bf16": runtime::cpu_has_bf16(),
+        "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
+        "precision": compute.precision(),
+        "collective": if nccl { "nccl" } else { "gloo" },
+        "ranks": ranks,
+        "collective_gb_per_s": 4e-9 * VALUES as f64 / seconds,
+        "status": "ok",
+    });
+    output::fields(arguments.json, &report)
+}
+
+/// Reduces and gathers as a training step does, and checks every value. Returns the seconds taken.
+fn be_rank((file, rank, size, nccl): (PathBuf, usize, usize, bool)) -> Result<f64> {
+    runtime::start(1, false);
+    let device = if nccl { Device::Cuda(rank) } else { Device::Cpu };
+    let mut collective = Collective::join(&Rendezvous { file, rank, size, device, timeout: Duration::from_secs(60) })?;
+    let pattern = Tensor::arange(VALUES / size as i64 * size as i64, (Kind::Float, device)).remainder(1000);
+    let values = &pattern * (rank + 1) as f64;
+    ensure!(collective.broadcast(vec![rank as u8 + 7; 3])? == [7; 3], "a broadcast gave the wrong bytes");
+    let start = Instant::now();
+    collective.start_sum_slices(&values)?;
+    collective.wait()?;
+    collective.start_gather_slices(&values)?;
+    collective.wait()?;
+    ensure!(values.equal(&(pattern * (size * (size + 1) / 2) as f64)), "a sum over the ranks gave the wrong values");
+    Ok(start.elapsed().as_secs_f64())
+}

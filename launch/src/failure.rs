@@ -1,0 +1,47 @@
+//! How a command ends: one line on standard error, and an exit code that tells the kinds of failure apart.
+
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+pub const INTERRUPTED: u8 = 130;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// Bad usage or input, found before any work began.
+    #[error("{0:#}")]
+    Input(anyhow::Error),
+    #[error("{0}")]
+    Interrupted(String),
+}
+
+/// Runs the checks that come before a command's work, so that whatever fails in them counts as bad input.
+pub fn preflight<T>(checks: impl FnOnce() -> Result<T>) -> Result<T> {
+    checks().map_err(|error| Failure::Input(error).into())
+}
+
+pub fn exit_code(command: impl FnOnce() -> Result<()>) -> ExitCode {
+    // The main thread's panics become errors below. Another thread's would leave a process that looks alive.
+    std::panic::set_hook(Box::new(|panic| {
+        let backtrace = Backtrace::capture();
+        if backtrace.status() == BacktraceStatus::Captured {
+            eprintln!("{panic}\n{backtrace}");
+        }
+        if std::thread::current().name() != Some("main") {
+            eprintln!("error: {}", panic.to_string().replace('\n', " "));
+            std::process::exit(1);
+        }
+    }));
+    let Err(error) = stagger_model::runtime::guard(command) else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return ExitCode::FAILURE;
+    }
+    let (label, code) = match error.downcast_ref() {
+        Some(Failure::Input(_)) => ("error", 2),
+        Some(Failure::Interrupted(_)) => ("interrupted", INTERRUPTED),
+        None => ("error", 1),
+    };
+    eprintln!("{label}: {}", format!("{error:#}").replace('\n', " "));
+    code.into()
+}

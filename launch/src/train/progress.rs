@@ -1,0 +1,83 @@
+//! Live progress on standard error, read from the run's metrics as they are written.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use stagger_common::records::{Record, StepMetrics, tokens_per_s};
+use stagger_lab::Health;
+
+/// A bar on a terminal, and a line every few seconds anywhere else.
+pub struct Bar {
+    bar: ProgressBar,
+    printed: Option<Instant>,
+}
+
+impl Bar {
+    pub fn new(steps: u64) -> Self {
+        let style = ProgressStyle::with_template("{bar:20} step {pos}/{len}  {wide_msg}").expect("a valid template");
+        Self { bar: ProgressBar::new(steps).with_style(style), printed: None }
+    }
+
+    pub fn show(&mut self, step: u64, message: String) {
+        let steps = self.bar.length().unwrap_or_default();
+        if self.bar.is_hidden() && (step == steps || self.printed.is_none_or(|at| at.elapsed().as_secs() >= 2)) {
+            eprintln!("step {step}/{steps}  {message}");
+            self.printed = Some(Instant::now());
+        }
+        self.bar.set_position(step);
+        self.bar.set_message(message);
+    }
+
+    pub fn say(&self, line: &str) {
+        self.bar.suspend(|| eprintln!("{line}"));
+    }
+}
+
+pub struct Progress {
+    pub bar: Bar,
+    steps: u64,
+    path: PathBuf,
+    reader: Option<BufReader<File>>,
+    /// A line that is not yet whole.
+    line: Vec<u8>,
+    recent: VecDeque<StepMetrics>,
+    health: Health,
+}
+
+impl Progress {
+    pub fn new(run: &Path, steps: u64) -> Self {
+        let (bar, path) = (Bar::new(steps), run.join(StepMetrics::FILE));
+        Self { bar, steps, path, reader: None, line: Vec::new(), recent: VecDeque::new(), health: Health::default() }
+    }
+
+    pub fn poll(&mut self) {
+        self.reader = self.reader.take().or_else(|| File::open(&self.path).ok().map(BufReader::new));
+        let shown = self.recent.back().map(|last| last.step);
+        while let Some(reader) = &mut self.reader
+            && reader.read_until(b'\n', &mut self.line).is_ok()
+            && self.line.ends_with(b"\n")
+            && let Ok(step) = serde_json::from_slice::<StepMetrics>(&std::mem::take(&mut self.line))
+        {
+            self.health.observe(&step).iter().for_each(|warning| self.bar.say(&format!("warning: {warning}")));
+            self.recent.push_back(step);
+            self.recent.drain(..self.recent.len().saturating_sub(10));
+        }
+        let recent = &*self.recent.make_contiguous();
+        let (Some(first), Some(last)) = (recent.first(), recent.last().filter(|last| Some(last.step) != shown)) else {
+            return;
+        };
+        let reward = recent.iter().map(|step| step.reward).sum::<f64>() / recent.len() as f64;
+        let pace =
+            if recent.len() > 1 { (last.time_s - first.time_s) / (recent.len() - 1) as f64 } else { last.time_s };
+        let left = Duration::try_from_secs_f64(pace * self.steps.saturating_sub(last.step) as f64).unwrap_or_default();
+        let (rate, lag) = (tokens_per_s(recent).unwrap_or_default(), last.lag_mean.unwrap_or_default());
+        self.bar.show(
+            last.step,
+            format!("reward {reward:.3}  {rate:.0} tokens/s  lag {lag:.1}  {:#} left", HumanDuration(left)),
+        );
+    }
+}

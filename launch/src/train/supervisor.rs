@@ -1,0 +1,182 @@
+//! Starts a run's processes, starts again those that are lost, and takes all of them down when it ends.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+use stagger_common::files::write_atomically;
+use stagger_common::records::{Role, WORKERS_FILE};
+use stagger_learner::Ending;
+use stagger_learner::checkpoint::{self, Checkpoint};
+use stagger_model::Collective;
+
+use super::placement::{Placement, Seat};
+use super::process::{Fate, Process};
+use super::progress::Progress;
+use super::resume;
+use super::worker::{Assignment, TOKEN_FILE};
+use crate::job::Job;
+use crate::run_folder::RunFolder;
+
+const TICK: Duration = Duration::from_millis(25);
+
+pub fn write_workers<'a>(out: &Path, workers: impl Iterator<Item = (&'a Seat, u32)>) -> Result<()> {
+    let workers: Vec<_> =
+        workers.map(|(seat, pid)| json!({"role": seat.role, "rank": seat.rank, "pid": pid})).collect();
+    write_atomically(&out.join(WORKERS_FILE), format!("{:#}\n", json!(workers)))
+}
+
+pub fn supervise(
+    job: &Job,
+    placement: &Placement,
+    folder: &RunFolder,
+    mut checkpoint: Option<Checkpoint>,
+    interrupted: &AtomicBool,
+) -> Result<Ending> {
+    let mut restarts = 0;
+    loop {
+        // Made first and so dropped last, after the processes that use it.
+        let private =
+            tempfile::Builder::new().prefix("stagger-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
+        let loss = match Crew::start(job, placement, folder, private.path(), checkpoint.as_ref())?.watch(interrupted)? {
+            Ok(ending) => return Ok(ending),
+            Err(loss) => loss,
+        };
+        ensure!(
+            restarts < job.config.learner.max_restarts,
+            "{loss}; the {restarts} restarts of `learner.max_restarts` are used up"
+        );
+        restarts += 1;
+        checkpoint = resume::newest(&folder.path)?;
+        checkpoint::rewind(&folder.path, checkpoint.as_ref())?;
+        eprintln!(
+            "warning: {loss}; starting again after step {}",
+            checkpoint.as_ref().map(Checkpoint::version).unwrap_or_default()
+        );
+    }
+}
+
+/// The processes of one start of the learners.
+struct Crew<'a> {
+    job: &'a Job,
+    folder: &'a RunFolder,
+    learners: Vec<Process>,
+    /// Each server, and how often it was started again.
+    servers: Vec<(Process, usize)>,
+    progress: Progress,
+}
+
+impl<'a> Crew<'a> {
+    fn start(
+        job: &'a Job,
+        placement: &Placement,
+        folder: &'a RunFolder,
+        private: &Path,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Self> {
+        let secret: String =
+            (0..4).map(|_| getrandom::u64().map(|bits| format!("{bits:016x}"))).collect::<Result<_, _>>()?;
+        std::fs::write(private.join(TOKEN_FILE), secret)?;
+        let progress = Progress::new(&folder.path, job.config.steps);
+        let mut crew = Self { job, folder, learners: Vec::new(), servers: Vec::new(), progress };
+        for seat in &placement.seats {
+            let assignment = Assignment {
+                seat: seat.clone(),
+                nccl: placement.nccl,
+                out: folder.path.clone(),
+                private: private.to_owned(),
+                model: job
+                    .source
+                    .folder
+                    .as_ref()
+                    .map_or(job.config.model.clone(), |path| path.to_string_lossy().into()),
+                checkpoint: checkpoint.map(|checkpoint| checkpoint.folder.clone()),
+            };
+            let process = Process::start(assignment, folder)?;
+            if seat.role == Role::Learner { crew.learners.push(process) } else { crew.servers.push((process, 0)) }
+        }
+        crew.write_workers()?;
+        Ok(crew)
+    }
+
+    /// The inner error tells of a lost learner, after which the run may start again.
+    fn watch(&mut self, interrupted: &AtomicBool) -> Result<Result<Ending, String>> {
+        let mut stopping = false;
+        loop {
+            std::thread::sleep(TICK);
+            self.poll_learners()?;
+            self.progress.poll();
+            if !stopping && interrupted.load(Ordering::Relaxed) {
+                stopping = true;
+                self.progress.bar.say("saving a checkpoint; interrupt again to stop at once");
+                self.learners[0].ask_to_stop();
+            }
+            match self.learners[0].fate {
+                Some(Fate::Done) => return Ok(Ok(Ending::Finished)),
+                Some(Fate::Interrupted) => return Ok(Ok(Ending::Interrupted)),
+                _ => {}
+            }
+            if self.learners.iter().any(|learner| learner.fate.as_ref().is_some_and(|fate| *fate != Fate::Done)) {
+                let loss = self.blame()?;
+                return Ok(if interrupted.load(Ordering::Relaxed) { Ok(Ending::Interrupted) } else { Err(loss) });
+            }
+            if !stopping {
+                self.tend_servers()?;
+            }
+        }
+    }
+
+    fn poll_learners(&mut self) -> Result<()> {
+        self.learners.iter_mut().try_for_each(|learner| learner.poll(&self.job.config))
+    }
+
+    /// One learner's end takes the others with it, so this looks for the first cause. An error of a learner's own
+    /// would only come again, and ends the run.
+    fn blame(&mut self) -> Result<String> {
+        for _ in 0..10 {
+            std::thread::sleep(TICK);
+            self.poll_learners()?;
+        }
+        let guilt = |learner: &&Process| match &learner.fate {
+            Some(Fate::Lost(_)) => 0,
+            Some(Fate::Failed(error)) if !error.contains(Collective::LOST) => 1,
+            Some(Fate::Failed(_) | Fate::Interrupted) => 2,
+            Some(Fate::Done) | None => 3,
+        };
+        let culprit = self.learners.iter().min_by_key(guilt).expect("there is a learner");
+        if guilt(&culprit) == 1 { bail!(culprit.obituary()) } else { Ok(culprit.obituary()) }
+    }
+
+    fn tend_servers(&mut self) -> Result<()> {
+        let config = &self.job.config;
+        for index in (0..self.servers.len()).rev() {
+            let (server, restarts) = &mut self.servers[index];
+            server.poll(config)?;
+            if server.fate.as_ref().is_none_or(|fate| *fate == Fate::Done) {
+                continue;
+            }
+            let obituary = server.obituary();
+            if *restarts < config.rollout.max_restarts {
+                self.progress.bar.say(&format!("warning: {obituary}; starting it again"));
+                (*server, *restarts) = (Process::start(server.assignment.clone(), self.folder)?, *restarts + 1);
+            } else {
+                self.servers.remove(index);
+                ensure!(
+                    !self.servers.is_empty(),
+                    "{obituary}; no server is left, and `rollout.max_restarts` is used up"
+                );
+                self.progress.bar.say(&format!("warning: {obituary}; going on without it"));
+            }
+            self.write_workers()?;
+        }
+        Ok(())
+    }
+
+    fn write_workers(&self) -> Result<()> {
+        let all = self.learners.iter().chain(self.servers.iter().map(|(server, _)| server));
+        write_workers(&self.folder.path, all.map(|process| (&process.assignment.seat, process.id())))
+    }
+}

@@ -1,0 +1,212 @@
+//! Checkpoints: a folder for each, which gets its name only once all of it is on disk. `docs/run-folder.md` gives
+//! the format.
+
+mod shard;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use stagger_common::files::{read_text, write_atomically};
+use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics};
+use stagger_common::{Snapshot, Version, pulse};
+use stagger_model::Collective;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::Policy;
+use crate::coordinator::Standing;
+use crate::ledger::Position;
+
+const FORMAT: u32 = 1;
+const STATE_FILE: &str = "state.json";
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    format: u32,
+    ledger: Position,
+    time_s: f64,
+    /// Optimizer updates so far.
+    updates: u64,
+    /// How many ranks saved, and the length of each one's slice of each bucket.
+    learners: usize,
+    slices: Vec<usize>,
+    data_fingerprint: u64,
+    /// When each stored older version was published.
+    served: BTreeMap<u64, f64>,
+    /// The XXH3 of every other file.
+    checksums: BTreeMap<String, u64>,
+}
+
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    state: State,
+}
+
+fn served_file(version: u64) -> String {
+    format!("served-{version}.bin")
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let state = serde_json::from_str(&read_text(&folder.join(STATE_FILE))?).context(STATE_FILE)?;
+        Ok(Self { folder: folder.to_owned(), state })
+    }
+
+    /// The newest checkpoint of a run whose every byte is as it was written. `damaged` hears of each newer one.
+    /// Having none is no error, but having only damaged ones is.
+    pub fn newest(run: &Path, mut damaged: impl FnMut(&str)) -> Result<Option<Self>> {
+        let mut last_damage = None;
+        for (_, folder) in list(run)?.iter().rev() {
+            let stored: Option<serde_json::Value> =
+                read_text(&folder.join(STATE_FILE)).ok().and_then(|text| serde_json::from_str(&text).ok());
+            if let Some(format) =
+                stored.and_then(|state| state["format"].as_u64()).filter(|format| *format > FORMAT.into())
+            {
+                bail!("{} has format {format}, and this Stagger reads format {FORMAT}; upgrade it", folder.display());
+            }
+            match Self::open(folder).and_then(Self::verified) {
+                Ok(checkpoint) => {
+                    last_damage.inspect(|damage: &String| damaged(damage));
+                    return Ok(Some(checkpoint));
+                }
+                Err(cause) => {
+                    let damage = format!("the checkpoint {} is damaged: {cause:#}", folder.display());
+                    last_damage.replace(damage).inspect(|newer| damaged(newer));
+                }
+            }
+        }
+        last_damage.map_or(Ok(None), |damage| bail!("{damage}; there is no other, so start a new run"))
+    }
+
+    pub fn version(&self) -> Version {
+        self.state.ledger.version
+    }
+
+    pub fn data_fingerprint(&self) -> u64 {
+        self.state.data_fingerprint
+    }
+
+    pub fn standing(&self) -> Result<Standing> {
+        let load = |(&version, &time_s): (&u64, &f64)| {
+            let bytes = std::fs::read(self.folder.join(served_file(version))).with_context(|| served_file(version))?;
+            Ok((Version(version), (Arc::new(Snapshot::new(Version(version), bytes)), time_s)))
+        };
+        let served = self.state.served.iter().map(load).collect::<Result<_>>()?;
+        Ok(Standing { position: self.state.ledger.clone(), time_s: self.state.time_s, served })
+    }
+
+    pub(crate) fn restore(&self, policy: &mut Policy) -> Result<()> {
+        let State { learners, slices, updates, .. } = &self.state;
+        shard::read(&self.folder, *learners, slices, policy.collective.rank(), &policy.optimizer)
+            .with_context(|| format!("cannot read {}", self.folder.display()))?;
+        policy.optimizer.updates = *updates;
+        policy.spread_masters()
+    }
+
+    fn verified(self) -> Result<Self> {
+        for (name, expected) in &self.state.checksums {
+            let found = checksum(&self.folder.join(name)).with_context(|| name.clone())?;
+            ensure!(found == *expected, "{name} was changed or cut short");
+        }
+        Ok(self)
+    }
+}
+
+/// Takes a run's records back to a checkpoint, or to the start, so that each step will stand in them once.
+pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
+    let state = checkpoint.map(|checkpoint| &checkpoint.state);
+    let done = |step: u64| state.is_some_and(|state| step <= state.ledger.version.0);
+    let evaluating = state.and_then(|state| state.ledger.evaluating);
+    StepMetrics::retain(run, |row| done(row.step))?;
+    SampleRecord::retain(run, |row| done(row.step))?;
+    Evaluation::retain(run, |row| done(row.step) && evaluating != Some(Version(row.step)))?;
+    Span::retain(run, |row| state.is_some_and(|state| row.end_s <= state.time_s))
+}
+
+/// Every rank calls this. Rank 0 brings the run's standing and its data's fingerprint.
+pub(crate) fn save(
+    run: &Path,
+    version: Version,
+    policy: &mut Policy,
+    lead: Option<(Standing, u64)>,
+    keep: usize,
+) -> Result<()> {
+    let (all, Policy { collective, optimizer, .. }) = (run.join(CHECKPOINTS_FOLDER), policy);
+    let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", version.0)));
+    let learners = collective.size();
+    let mut write = || -> Result<()> {
+        if lead.is_some() {
+            remove(&partial)?;
+            std::fs::create_dir_all(&partial)?;
+        }
+        barrier(collective)?;
+        shard::write(&partial, collective.rank(), optimizer)?;
+        barrier(collective)?;
+        let Some((Standing { position, time_s, served }, data_fingerprint)) = &lead else { return Ok(()) };
+
+        for (version, (snapshot, _)) in served {
+            let mut file = File::create(partial.join(served_file(version.0)))?;
+            file.write_all(snapshot.bytes())?;
+            file.sync_all()?;
+        }
+        let names = (0..learners).map(shard::file).chain(served.keys().map(|version| served_file(version.0)));
+        let state = State {
+            format: FORMAT,
+            ledger: position.clone(),
+            time_s: *time_s,
+            updates: optimizer.updates,
+            learners,
+            slices: optimizer.weights.iter().map(|slice| slice.numel()).collect(),
+            data_fingerprint: *data_fingerprint,
+            served: served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
+            checksums: names.map(|name| Ok((name.clone(), checksum(&partial.join(name))?))).collect::<Result<_>>()?,
+        };
+        write_atomically(&partial.join(STATE_FILE), serde_json::to_vec(&state)?)?;
+        // The records of the steps that the checkpoint stands for must be as durable as it is.
+        let records = [StepMetrics::FILE, SampleRecord::FILE, Evaluation::FILE, Span::FILE].map(|name| run.join(name));
+        records
+            .iter()
+            .filter(|path| path.exists())
+            .chain([&partial])
+            .try_for_each(|path| File::open(path)?.sync_all())?;
+
+        // Any from this step on were found damaged, or the run would have resumed from them.
+        list(run)?.range(version.0..).try_for_each(|(_, folder)| remove(folder))?;
+        std::fs::rename(&partial, &whole)?;
+        [&all, run].into_iter().try_for_each(|folder: &Path| File::open(folder)?.sync_all())?;
+        Ok(list(run)?.values().rev().skip(keep).try_for_each(|folder| remove(folder))?)
+    };
+    write().with_context(|| format!("cannot write the checkpoint {}", whole.display()))
+}
+
+fn barrier(collective: &mut Collective) -> Result<()> {
+    collective.sum([0.0]).map(drop)
+}
+
+/// A run's checkpoint folders, by step.
+fn list(run: &Path) -> Result<BTreeMap<u64, PathBuf>> {
+    let (all, mut folders) = (run.join(CHECKPOINTS_FOLDER), BTreeMap::new());
+    for entry in all.exists().then(|| all.read_dir()).transpose()?.into_iter().flatten() {
+        let path = entry?.path();
+        let step = path.file_name().and_then(|name| name.to_str()?.strip_prefix("step-")?.parse::<u64>().ok());
+        folders.extend(step.map(|step| (step, path)));
+    }
+    Ok(folders)
+}
+
+fn remove(folder: &Path) -> std::io::Result<()> {
+    if folder.exists() { std::fs::remove_dir_all(folder) } else { Ok(()) }
+}
+
+fn checksum(path: &Path) -> std::io::Result<u64> {
+    let (mut file, mut hash, mut buffer) = (File::open(path)?, Xxh3::new(), vec![0; 1 << 20]);
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hash.update(&buffer[..read]);
+        pulse::beat();
+    }
+    Ok(hash.digest())
+}

@@ -1,0 +1,58 @@
+//! One rank's optimizer state as a file of little-endian fp32: for each bucket, its slice of the master weights,
+//! of the first moments and of the second moments.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use stagger_common::pulse;
+use stagger_model::{copy_in, copy_out};
+use tch::Tensor;
+
+use crate::AdamW;
+
+pub fn file(rank: usize) -> String {
+    format!("optimizer-{rank}.bin")
+}
+
+fn tensors(optimizer: &AdamW) -> impl Iterator<Item = &Tensor> {
+    optimizer.weights.iter().zip(&optimizer.moments).flat_map(|(weights, [first, second])| [weights, first, second])
+}
+
+pub fn write(folder: &Path, rank: usize, optimizer: &AdamW) -> Result<()> {
+    let (mut out, mut bytes) = (File::create(folder.join(file(rank)))?, Vec::new());
+    for part in tensors(optimizer).flat_map(|tensor| tensor.split(1 << 22, 0)) {
+        bytes.resize(4 * part.numel(), 0);
+        copy_out(&part, &mut bytes);
+        out.write_all(&bytes)?;
+        pulse::beat();
+    }
+    Ok(out.sync_all()?)
+}
+
+/// Fills this rank's slices from the files of `savers` ranks, whose own slices had the lengths `saved`.
+pub fn read(folder: &Path, savers: usize, saved: &[usize], rank: usize, optimizer: &AdamW) -> Result<()> {
+    ensure!(saved.len() == optimizer.weights.len(), "it was saved from another model");
+    let files = (0..savers).map(|saver| File::open(folder.join(file(saver)))).collect::<Result<Vec<_>, _>>()?;
+    let mut offset = 0;
+    for (tensor, saved) in tensors(optimizer).zip(saved.iter().flat_map(|len| [4 * len; 3])) {
+        // Byte ranges within the whole bucket. What no file covers is padding.
+        let mut bytes = vec![0; 4 * tensor.numel()];
+        let own = rank * bytes.len()..(rank + 1) * bytes.len();
+        for (saver, file) in files.iter().enumerate() {
+            let (start, end) = (own.start.max(saver * saved), own.end.min((saver + 1) * saved));
+            if start < end {
+                file.read_exact_at(
+                    &mut bytes[start - own.start..end - own.start],
+                    (offset + start - saver * saved) as u64,
+                )?;
+            }
+        }
+        copy_in(tensor, &bytes);
+        offset += saved;
+        pulse::beat();
+    }
+    Ok(())
+}
