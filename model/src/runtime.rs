@@ -25,7 +25,7 @@ impl Compute {
             DeviceChoice::Cpu => Device::Cpu,
             DeviceChoice::Auto => Device::cuda_if_available(),
             DeviceChoice::Cuda if Cuda::is_available() => Device::Cuda(0),
-            DeviceChoice::Cuda if tch::utils::has_cuda() => {
+            DeviceChoice::Cuda if tch::utils::has_cudart() => {
                 bail!("`--device cuda` needs a GPU, and CUDA sees none; check nvidia-smi, or use `--device cpu`")
             }
             DeviceChoice::Cuda => bail!("`--device cuda` needs a libtorch built with CUDA; use `--device cpu`"),

@@ -62,7 +62,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let report = json!({
         "stagger": env!("CARGO_PKG_VERSION"),
         "libtorch": runtime::LIBTORCH,
-        "libtorch_has_cuda": tch::utils::has_cuda(),
+        "libtorch_has_cuda": tch::utils::has_cudart(),
         "gpus": Cuda::device_count(),
         "cores": machine.cores.len(),
         "cpu_has_bf16": runtime::cpu_has_bf16(),
