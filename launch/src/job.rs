@@ -41,7 +41,8 @@ impl Job {
         let compute = Compute::choose(config.device, config.precision)?;
         config.precision = compute.precision();
         config.device = if compute.device.is_cuda() { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
-        for path in [&mut config.model, &mut config.data, &mut config.eval.data] {
+        let Config { model, data, eval, tls, .. } = &mut config;
+        for path in [model, data, &mut eval.data, &mut tls.certificate, &mut tls.key, &mut tls.authority] {
             if ![Source::TINY, ADDITION].contains(&path.as_str()) && Path::new(path).exists() {
                 *path = std::path::absolute(&path)?.to_string_lossy().into_owned();
             }

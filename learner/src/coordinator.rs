@@ -164,7 +164,7 @@ impl Coordinator {
     }
 
     /// The next step's groups, if they are ready within `patience`. Gives up at once when the run is over.
-    pub(crate) fn take(&self, patience: Duration) -> Option<Vec<Entry<Vec<Sample>>>> {
+    pub fn take(&self, patience: Duration) -> Option<Vec<Entry<Vec<Sample>>>> {
         let mut taken = None;
         let waiting = |state: &mut State| {
             taken = state.ledger.take();

@@ -10,7 +10,7 @@ use stagger_common::messages::{Checker, Invalid};
 use stagger_common::{Order, Report, Version};
 use stagger_model::ModelFiles;
 use stagger_proto::wire::{self, learner_server::Learner, order, report};
-use stagger_proto::{PROTOCOL, Token};
+use stagger_proto::{Access, PROTOCOL};
 use tokio::runtime::Runtime;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_stream::{Stream, StreamExt};
@@ -35,7 +35,7 @@ impl Service {
         coordinator: Arc<Coordinator>,
         files: &ModelFiles,
         listener: TcpListener,
-        token: Token,
+        access: Access,
     ) -> Result<Runtime> {
         let config = coordinator.config.clone();
         let patience = Duration::from_secs_f64(config.rollout.lease_timeout_s);
@@ -46,7 +46,7 @@ impl Service {
         let service = Self { coordinator, checker, files: Arc::new(files.clone()), epoch };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         runtime.spawn(async move {
-            if let Err(cause) = stagger_proto::serve(listener, service, token, patience).await {
+            if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
                 error!("the gRPC service failed: {cause}");
             }
         });

@@ -1,4 +1,4 @@
-//! Both ends of a channel: the token, keepalive, flow-control windows and size limits.
+//! Both ends of a channel: the token, TLS, keepalive, flow-control windows and size limits.
 
 use std::net::TcpListener;
 use std::time::Duration;
@@ -6,7 +6,8 @@ use std::time::Duration;
 use subtle::ConstantTimeEq;
 use tonic::metadata::{AsciiMetadataValue, errors::InvalidMetadataValue};
 use tonic::service::{Interceptor, interceptor::InterceptedService};
-use tonic::transport::{Channel, Endpoint, Server, server::TcpIncoming};
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
 use crate::wire::learner_client::LearnerClient;
@@ -21,38 +22,57 @@ const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 const FRAME_BYTES: u32 = 1 << 20;
 const AUTHORIZATION: &str = "authorization";
 
-pub type Client = LearnerClient<InterceptedService<Channel, Token>>;
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Client = LearnerClient<InterceptedService<Channel, Access>>;
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// The run's secret. As an interceptor it signs a client's calls. It has no `Debug`, to keep it out of logs.
+/// What an end needs to take part: the run's token and, for TLS, its certificates. As an interceptor it signs a
+/// client's calls. It has no `Debug`, to keep it out of logs.
 #[derive(Clone)]
-pub struct Token(AsciiMetadataValue);
+pub struct Access {
+    token: AsciiMetadataValue,
+    server_tls: Option<ServerTlsConfig>,
+    client_tls: Option<ClientTlsConfig>,
+}
 
-impl Token {
+impl Access {
     pub fn new(secret: &str) -> Result<Self, InvalidMetadataValue> {
-        let mut value: AsciiMetadataValue = format!("Bearer {secret}").parse()?;
-        value.set_sensitive(true);
-        Ok(Self(value))
+        let mut token: AsciiMetadataValue = format!("Bearer {secret}").parse()?;
+        token.set_sensitive(true);
+        Ok(Self { token, server_tls: None, client_tls: None })
+    }
+
+    /// Adds TLS, from PEM: the learner's certificate and key, and the authority that servers trust to vouch for `name`.
+    pub fn with_tls(self, [certificate, key, authority]: [&str; 3], name: &str) -> Result<Self, Error> {
+        let server = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
+        let client = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)).domain_name(name);
+        // Files that cannot be used are refused now, not at the first call.
+        Server::builder().tls_config(server.clone())?;
+        Endpoint::from_static("https://localhost").tls_config(client.clone())?;
+        Ok(Self { server_tls: Some(server), client_tls: Some(client), ..self })
     }
 
     fn check(&self, request: Request<()>) -> Result<Request<()>, Status> {
         match request.metadata().get(AUTHORIZATION) {
-            Some(given) if given.as_bytes().ct_eq(self.0.as_bytes()).into() => Ok(request),
+            Some(given) if given.as_bytes().ct_eq(self.token.as_bytes()).into() => Ok(request),
             _ => Err(Status::unauthenticated("this call needs the run's token")),
         }
     }
 }
 
-impl Interceptor for Token {
+impl Interceptor for Access {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert(AUTHORIZATION, self.0.clone());
+        request.metadata_mut().insert(AUTHORIZATION, self.token.clone());
         Ok(request)
     }
 }
 
 /// Dials `host:port`. Calls fail once the peer has been silent for about `patience`.
-pub async fn connect(address: &str, token: Token, patience: Duration) -> Result<Client, tonic::transport::Error> {
-    let channel = Endpoint::from_shared(format!("http://{address}"))?
+pub async fn connect(address: &str, access: &Access, patience: Duration) -> Result<Client, tonic::transport::Error> {
+    let endpoint = match &access.client_tls {
+        Some(tls) => Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.clone())?,
+        None => Endpoint::from_shared(format!("http://{address}"))?,
+    };
+    let channel = endpoint
         .connect_timeout(patience)
         .tcp_nodelay(true)
         .http2_keep_alive_interval(patience / 4)
@@ -63,27 +83,27 @@ pub async fn connect(address: &str, token: Token, patience: Duration) -> Result<
         .max_frame_size(FRAME_BYTES)
         .connect()
         .await?;
-    Ok(LearnerClient::with_interceptor(channel, token).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    Ok(LearnerClient::with_interceptor(channel, access.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 /// Serves on `listener` until the future is dropped, closing connections that stay silent for about `patience`.
 pub async fn serve(
     listener: TcpListener,
     service: impl Learner,
-    token: Token,
+    access: Access,
     patience: Duration,
-) -> Result<(), BoxError> {
+) -> Result<(), Error> {
     listener.set_nonblocking(true)?;
     // The builder's own `tcp_nodelay` does not apply to a listener that it is handed.
     let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true));
     let service = LearnerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    Server::builder()
+    (access.server_tls.clone().into_iter().try_fold(Server::builder(), Server::tls_config)?)
         .http2_keepalive_interval(Some(patience / 4))
         .http2_keepalive_timeout(Some(patience * 3 / 4))
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(FRAME_BYTES)
-        .add_service(InterceptedService::new(service, move |request| token.check(request)))
+        .add_service(InterceptedService::new(service, move |request| access.check(request)))
         .serve_with_incoming(incoming)
         .await?;
     Ok(())

@@ -2,7 +2,7 @@
 
 mod channel;
 
-pub use channel::{Client, Token, connect, serve};
+pub use channel::{Access, Client, connect, serve};
 
 /// The messages and stubs generated from `stagger.proto`.
 pub mod wire {

@@ -10,7 +10,7 @@ use stagger_common::weights::Download;
 use stagger_common::{Config, Order, Report, Snapshot, Version};
 use stagger_model::{Compute, ModelFiles};
 use stagger_proto::wire::{self, order, report};
-use stagger_proto::{Client, PROTOCOL, Token};
+use stagger_proto::{Access, Client, PROTOCOL};
 use tch::Device;
 use tokio::runtime::Runtime;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -23,11 +23,11 @@ const RETRY: Duration = Duration::from_millis(200);
 
 /// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
 /// unless the learner stays out of reach for `patience`.
-pub fn serve(address: &str, token: &Token, rank: u32, device: Device, patience: Duration) -> Result<()> {
+pub fn serve(address: &str, access: &Access, rank: u32, device: Device, patience: Duration) -> Result<()> {
     loop {
         // Dropping the runtime ends whatever the last connection left running.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let (client, run) = runtime.block_on(join(address, token, patience))?;
+        let (client, run) = runtime.block_on(join(address, access, patience))?;
         match work(&runtime, client, run, rank, device)? {
             None => return Ok(()),
             Some(cause) => warn!("lost the learner, and will join again: {cause:#}"),
@@ -36,10 +36,10 @@ pub fn serve(address: &str, token: &Token, rank: u32, device: Device, patience: 
     }
 }
 
-async fn join(address: &str, token: &Token, patience: Duration) -> Result<(Client, wire::Run)> {
+async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Client, wire::Run)> {
     let deadline = Instant::now() + patience;
     loop {
-        let cause = match stagger_proto::connect(address, token.clone(), patience).await {
+        let cause = match stagger_proto::connect(address, access, patience).await {
             Err(error) => anyhow!(error),
             Ok(mut client) => match client.describe(wire::DescribeRequest { protocol: PROTOCOL }).await {
                 Ok(run) => return Ok((client, run.into_inner())),

@@ -68,6 +68,7 @@ settings! {
         learner: Learner,
         rollout: Rollout,
         eval: Eval,
+        tls: Tls,
         sft: Sft,
     }
 
@@ -155,6 +156,17 @@ settings! {
         samples: usize = 1,
         /// The temperature of evaluation; 0 is greedy
         temperature: f64 = 0.0;
+    }
+
+    Tls {
+        /// The learner's certificate, as a PEM file; when given, all gRPC traffic uses TLS
+        certificate: String = String::new(),
+        /// The file of that certificate's private key
+        key: String = String::new(),
+        /// The certificate that rollout servers trust; when empty, the learner's own
+        authority: String = String::new(),
+        /// The name that the learner's certificate is for
+        name: String = "localhost".into();
     }
 
     Sft {

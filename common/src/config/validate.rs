@@ -91,6 +91,10 @@ impl Config {
             "`--deterministic` needs `--late wait` and a finite `--staleness`"
         );
         ensure!(
+            self.tls.certificate.is_empty() == self.tls.key.is_empty(),
+            "TLS needs both `tls.certificate` and `tls.key`"
+        );
+        ensure!(
             !self.single_node || (self.rollouts, self.learners) == (1, 1),
             "`--single-node` is one process; leave out `--rollouts` and `--learners`"
         );

@@ -39,6 +39,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(given: &Overrides) -> Result<Self> {
         let mut job = Job::resolve(Purpose::Reinforce, given)?;
+        worker::access(&job.config, "")?;
         let machine = Machine::detect(job.compute);
         if job.config.deterministic && job.config.threads == 0 {
             // Threads change rounding, so their number must not follow that of the servers.

@@ -60,7 +60,7 @@ fn check_meaning(before: &Config, now: &Config) -> Result<()> {
     let extended = now.steps > before.steps && now.optimizer.schedule == Schedule::Constant;
     for ((key, old), (_, new)) in before.values().into_iter().zip(now.values()) {
         ensure!(
-            old == new || FREE.contains(&key) || (key == "steps" && extended),
+            old == new || FREE.contains(&key) || key.starts_with("tls.") || (key == "steps" && extended),
             "`{key}` was {old} and cannot become {new} in a resumed run; leave it out, or start a new run"
         );
     }

@@ -7,15 +7,16 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
+use stagger_common::config::Tls;
 use stagger_common::files::{read_text, write_atomically};
 use stagger_common::records::{CONFIG_FILE, Role};
 use stagger_common::{Config, pulse};
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_learner::{Ending, Leader, Service};
 use stagger_model::{Collective, Compute, Rendezvous, Source, Tokenizer, runtime};
-use stagger_proto::Token;
+use stagger_proto::Access;
 use tch::Device;
 
 use super::placement::{self, Seat};
@@ -48,10 +49,10 @@ pub fn run(assignment: &str) -> Result<()> {
     tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
     tracing::info!("{seat}, process {}", std::process::id());
     let config = Config::from_file(&out.join(CONFIG_FILE))?;
-    let token = Token::new(&read_text(&private.join(TOKEN_FILE))?)?;
+    let access = access(&config, &read_text(&private.join(TOKEN_FILE))?)?;
     runtime::start(seat.threads, config.deterministic);
     if seat.role == Role::Learner {
-        return learn(&assignment, config, token);
+        return learn(&assignment, config, access);
     }
     while !private.join(ADDRESS_FILE).exists() {
         pulse::beat();
@@ -59,12 +60,23 @@ pub fn run(assignment: &str) -> Result<()> {
     }
     let (address, patience) =
         (read_text(&private.join(ADDRESS_FILE))?, Duration::from_secs_f64(config.learner.timeout_s));
-    stagger_rollout::serve(&address, &token, seat.rank as u32, seat.device(), patience)
+    stagger_rollout::serve(&address, &access, seat.rank as u32, seat.device(), patience)
+}
+
+pub fn access(config: &Config, token: &str) -> Result<Access> {
+    let (access, Tls { certificate, key, authority, name }) = (Access::new(token)?, &config.tls);
+    if certificate.is_empty() {
+        return Ok(access);
+    }
+    let authority = if authority.is_empty() { certificate } else { authority };
+    let [certificate, key, authority] = [certificate, key, authority].map(|path| read_text(path.as_ref()));
+    let access = access.with_tls([&certificate?, &key?, &authority?], name).map_err(anyhow::Error::from_boxed);
+    access.context("cannot use the `tls` files; give a matching certificate and key, as PEM")
 }
 
 /// Standard input is a socket to the launcher. A byte on it says that this process lives, and whether its work
 /// moves. Once the launcher is gone, however it went, the write fails and the process ends.
-pub fn stay_tethered(private: PathBuf) -> Result<()> {
+fn stay_tethered(private: PathBuf) -> Result<()> {
     let mut launcher = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     std::thread::spawn(move || {
         while launcher.write_all(&[pulse::take().into()]).is_ok() {
@@ -77,7 +89,7 @@ pub fn stay_tethered(private: PathBuf) -> Result<()> {
     Ok(())
 }
 
-fn learn(assignment: &Assignment, config: Config, token: Token) -> Result<()> {
+fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> {
     let Assignment { seat, nccl, out, private, model, checkpoint } = assignment;
     let interrupted = signals::interruption()?;
     let collective = match config.learners {
@@ -99,7 +111,7 @@ fn learn(assignment: &Assignment, config: Config, token: Token) -> Result<()> {
     let coordinator = roles::coordinator(&job, job.reader().for_training()?, &trainer, checkpoint.as_ref())?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
-    let _service = Service::start(coordinator.clone(), &job.source.files, listener, token)?;
+    let _service = Service::start(coordinator.clone(), &job.source.files, listener, access)?;
     write_atomically(&private.join(ADDRESS_FILE), address.to_string())?;
     tracing::info!("listening on {address}");
     let leader = Leader::new(coordinator, Tokenizer::new(&job.source.files)?, out, &interrupted, None);

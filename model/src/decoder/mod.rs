@@ -14,6 +14,8 @@ use crate::{Architecture, Compute, Packed, Weights};
 pub struct Decoder {
     pub architecture: Architecture,
     pub weights: Weights,
+    /// The most logits that training holds at once. Only the last chunk is kept for the backward pass.
+    pub chunk_logits: i64,
     ops: &'static dyn Ops,
     frequencies: Tensor,
 }
@@ -41,7 +43,13 @@ impl Decoder {
     pub fn new(architecture: &Architecture, weights: Weights) -> Self {
         let device = weights.embedding.device();
         let frequencies = Tensor::from_slice(&architecture.frequencies).to_device(device);
-        Self { architecture: architecture.clone(), weights, ops: ops::for_device(device), frequencies }
+        Self {
+            architecture: architecture.clone(),
+            weights,
+            chunk_logits: 1 << 26,
+            ops: ops::for_device(device),
+            frequencies,
+        }
     }
 
     pub fn compute(&self) -> Compute {

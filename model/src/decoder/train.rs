@@ -8,9 +8,6 @@ use super::{Activations, Angles, Decoder};
 use crate::weights::{Block, Linear};
 use crate::{Packed, Weights};
 
-/// The most logits that exist at once. Only the last chunk is kept for the backward pass.
-const CHUNK_LOGITS: i64 = 1 << 26;
-
 /// What a forward pass leaves for its backward pass.
 pub struct Tape<'a> {
     packed: &'a Packed,
@@ -80,7 +77,7 @@ impl Decoder {
     }
 
     fn chunks(&self, rows: &Tensor) -> Vec<Tensor> {
-        rows.split((CHUNK_LOGITS / self.architecture.vocabulary).max(1), 0)
+        rows.split((self.chunk_logits / self.architecture.vocabulary).max(1), 0)
     }
 
     /// Returns the gradient of the rows that predict a token.

@@ -1,0 +1,24 @@
+//! The learner's tests, as one binary so that libtorch is linked once.
+
+mod data;
+mod ledger;
+mod objective;
+mod step;
+mod wire;
+
+use serde_json::Value;
+use tch::Tensor;
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch");
+
+fn fixture(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/{name}.json")).unwrap()).unwrap()
+}
+
+fn tensor(numbers: &Value) -> Tensor {
+    Tensor::from_slice(&serde_json::from_value::<Vec<f32>>(numbers.clone()).unwrap())
+}
+
+fn distance(a: &Tensor, b: &Tensor) -> f64 {
+    (a - b).abs().max().double_value(&[])
+}

@@ -1,0 +1,172 @@
+//! Each family against what transformers computes for it. scripts/make_fixtures.py makes the answers.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use stagger_model::{Architecture, Compute, Continuations, Decoder, Lane, Packed, Prompt, Source, Tokenizer, Weights};
+use tch::{Device, Kind, Tensor};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch");
+const TEMPERATURE: f64 = 0.7;
+
+#[derive(Deserialize)]
+struct Inputs {
+    groups: Vec<(Vec<u32>, Vec<Vec<u32>>)>,
+    chats: Vec<(Vec<Value>, Vec<u32>)>,
+    text: (String, Vec<u32>),
+}
+
+struct Case {
+    name: String,
+    source: Source,
+    decoder: Decoder,
+    inputs: Inputs,
+    expected: HashMap<String, Tensor>,
+    tolerance: f64,
+}
+
+/// Every family in both precisions, on every device at hand.
+fn cases() -> Vec<Case> {
+    let devices = [Device::Cpu].into_iter().chain(tch::Cuda::is_available().then_some(Device::Cuda(0)));
+    let computes = devices.flat_map(|device| [Kind::Float, Kind::BFloat16].map(|kind| Compute { device, kind }));
+    let case = |family: &str, compute: Compute| {
+        let source = Source::open(&format!("{FIXTURES}/{family}")).unwrap();
+        Case {
+            name: format!("{family} on {compute:?}"),
+            decoder: Decoder::new(&source.architecture, Weights::load(&source, compute, 1).unwrap()),
+            inputs: serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/{family}.json")).unwrap()).unwrap(),
+            expected: Tensor::read_safetensors(format!("{FIXTURES}/{family}.safetensors"))
+                .unwrap()
+                .into_iter()
+                .collect(),
+            tolerance: if compute.kind == Kind::Float { 2e-5 } else { 6e-2 },
+            source,
+        }
+    };
+    computes.flat_map(|compute| ["llama", "qwen2", "qwen3"].map(|family| case(family, compute))).collect()
+}
+
+impl Case {
+    fn check(&self, what: &str, ours: &Tensor) {
+        let (ours, expected) = (ours.to_device(Device::Cpu).to_kind(Kind::Float), &self.expected[what]);
+        assert_eq!(ours.size(), expected.size(), "{what} of {}", self.name);
+        let error = ((ours - expected).norm() / expected.norm()).double_value(&[]);
+        assert!(error < self.tolerance, "{what} of {} is off by {error}", self.name);
+    }
+
+    fn packed(&self) -> Packed {
+        let groups = self.inputs.groups.iter();
+        let groups =
+            groups.map(|(prompt, all)| Continuations { prompt, completions: all.iter().map(|c| &c[..]).collect() });
+        Packed::new(&groups.collect::<Vec<_>>(), self.decoder.compute().device)
+    }
+}
+
+#[test]
+fn logits_match_with_the_cache_and_without() {
+    for mut case in cases() {
+        case.decoder.weights.prepack(8);
+        let (decoder, (prompt, completions)) = (&case.decoder, &case.inputs.groups[0]);
+        let whole = [&prompt[..], &completions[2]].concat();
+        let mut cache = decoder.new_cache(1000);
+        let prefixes: Vec<_> = (0..8).map(|extra| (&whole[..prompt.len() + extra], 100 * extra)).collect();
+        case.check("logits", &decoder.prefill(&mut cache, &prefixes));
+
+        let mut logits = vec![decoder.prefill(&mut cache, &[(prompt, 905)])];
+        for (index, &token) in completions[2][..7].iter().enumerate() {
+            let lane =
+                |token, start: usize| Lane { token, prompt: 905..905 + prompt.len(), own: start..start + index + 1 };
+            logits.push(decoder.decode(&mut cache, &[lane(5, 30), lane(token, 3)]).narrow(0, 1, 1));
+        }
+        case.check("logits", &Tensor::cat(&logits, 0));
+    }
+}
+
+#[test]
+fn packed_gradients_match_whether_chunked_recomputed_or_neither() {
+    for mut case in cases() {
+        for (keep_activations, rows_in_a_chunk) in [(true, 1000), (false, 7)] {
+            case.decoder.chunk_logits = rows_in_a_chunk * case.source.architecture.vocabulary;
+            let (packed, compute) = (case.packed(), Compute { kind: Kind::Float, ..case.decoder.compute() });
+            assert_eq!(packed.rows(), 40 + 2 + 36 + 1 + 16, "each prompt is computed once");
+            let (log_probs, tape) = case.decoder.forward(&packed, TEMPERATURE, keep_activations);
+            case.check("log_probs", &log_probs);
+            let gradients = Weights::zeros(&case.source.architecture, compute, 3);
+            let upstream = case.expected["upstream"].to_device(compute.device);
+            let mut sent = Vec::new();
+            let finished = |bucket: &Tensor| {
+                sent.insert(0, bucket.copy());
+                Ok(())
+            };
+            case.decoder.backward(tape, &upstream, &gradients, finished).unwrap();
+            gradients.named().iter().for_each(|(name, gradient)| case.check(name, gradient));
+            assert!(gradients.buckets().zip(&sent).all(|(bucket, sent)| bucket.equal(sent)), "a bucket was sent early");
+        }
+    }
+}
+
+#[test]
+fn prompts_get_the_same_ids_with_one_bos_or_none() {
+    for Case { name, source, inputs, .. } in cases() {
+        let tokenizer = Tokenizer::new(&source.files).unwrap();
+        for (messages, ids) in inputs.chats {
+            assert_eq!(tokenizer.encode(&Prompt::Chat(messages)).unwrap(), ids, "{name}");
+        }
+        let (text, ids) = inputs.text;
+        assert_eq!(ids.iter().filter(|id| **id == 0).count(), usize::from(name.starts_with("llama")));
+        assert_eq!(tokenizer.encode(&Prompt::Text(tokenizer.show(&ids))).unwrap(), ids, "{name}");
+        assert_eq!(tokenizer.encode(&Prompt::Text(text)).unwrap(), ids, "{name}");
+        let refusal = tokenizer.encode(&Prompt::Chat(vec![json!({"role": "robot", "content": ""})])).unwrap_err();
+        assert!(format!("{refusal:#}").contains("unknown role robot"));
+    }
+}
+
+#[test]
+fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
+    for mut case in cases() {
+        let (architecture, compute) = (&case.source.architecture, case.decoder.compute());
+        let logits =
+            |decoder: &Decoder| decoder.prefill(&mut decoder.new_cache(3), &[(&[7, 8, 9], 0)]).to_kind(Kind::Float);
+        let (before, mut learner) = (logits(&case.decoder), Weights::load(&case.source, compute, 3).unwrap());
+        learner.randomize(1);
+        case.decoder.weights.set_bytes(&learner.to_bytes());
+        let folder = tempfile::tempdir().unwrap();
+        stagger_model::export(&case.source.files, &learner, &folder.path().join("model")).unwrap();
+        let exported = Source::open(folder.path().join("model").to_str().unwrap()).unwrap();
+        assert_eq!(&exported.architecture, architecture);
+        assert_eq!(exported.files.0["tokenizer.json"], case.source.files.0["tokenizer.json"]);
+
+        let expected = logits(&Decoder::new(architecture, learner));
+        assert!(
+            logits(&case.decoder).allclose(&expected, 0.0, 1e-6, false) && !before.allclose(&expected, 0.0, 0.1, false)
+        );
+        let reloaded = Decoder::new(architecture, Weights::load(&exported, compute, 1).unwrap());
+        assert!(logits(&reloaded).allclose(&expected, 0.0, 1e-6, false));
+    }
+}
+
+#[test]
+fn a_model_that_would_be_computed_wrongly_is_refused() {
+    let config: Value =
+        serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/qwen2/config.json")).unwrap()).unwrap();
+    for (key, value, expected) in [
+        ("model_type", json!("gpt2"), "`gpt2` is not supported"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 4.0}), "`yarn` is not supported"),
+        ("use_sliding_window", json!(true), "sliding-window"),
+        ("quantization_config", json!({}), "quantized"),
+        ("num_key_value_heads", json!(3), "cannot share"),
+    ] {
+        let mut config = config.clone();
+        config[key] = value;
+        assert!(Architecture::from_json(config.to_string().as_bytes()).unwrap_err().to_string().contains(expected));
+    }
+}
+
+#[test]
+fn a_libtorch_error_becomes_one_line_and_leaves_autograd_working() {
+    let x = Tensor::ones([2, 3], (Kind::Float, Device::Cpu)).set_requires_grad(true);
+    let error = stagger_model::runtime::guard(|| Ok(x.mm(&x))).unwrap_err().to_string();
+    assert_eq!(error, "mat1 and mat2 shapes cannot be multiplied (2x3 and 2x3)");
+    assert!(Tensor::run_backward(&[x.sum(Kind::Float)], &[&x], false, false)[0].equal(&x.ones_like()));
+}

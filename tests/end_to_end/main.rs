@@ -1,0 +1,7 @@
+//! The binary as users run it, with real processes and sockets.
+
+mod commands;
+mod faults;
+mod harness;
+mod resume;
+mod training;
