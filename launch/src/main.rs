@@ -15,6 +15,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use cli::{Cli, Command};
 
+/// The allocator that libtorch uses too, so that snapshots and tensors reuse each other's pages.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Cli { command, train } = Cli::parse();
     failure::exit_code(|| match command {

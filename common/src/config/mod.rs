@@ -117,7 +117,7 @@ settings! {
         /// Optimizer updates in each pass
         minibatches: usize = 1,
         /// Tokens in one forward and backward pass; changes memory and speed, never the result
-        micro_batch_tokens: usize = 1024,
+        micro_batch_tokens: usize = 1280,
         /// Skip the passes of samples that can give no gradient
         skip_zero_advantage: bool = true,
         /// Recompute each block in the backward pass instead of keeping its activations

@@ -48,6 +48,7 @@ unsafe extern "C" {
         release: unsafe extern "C" fn(*mut c_void),
     );
     fn stagger_on_each_thread(work: extern "C" fn(*const c_void), context: *const c_void);
+    safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
     fn stagger_prepack(weight: In, rows: i64, packed: Out) -> Error;
     fn stagger_prepacked_linear(x: In, packed: In, bias: In, y: Out) -> Error;
@@ -76,6 +77,9 @@ fn tensors<const N: usize>(call: impl FnOnce([Out; N]) -> Error) -> [Tensor; N] 
 /// Makes libtorch take CPU memory from mimalloc. The system allocator maps each large tensor afresh, and so pays
 /// a fault for every page of every temporary.
 pub fn use_mimalloc() {
+    // mimalloc's `mi_option_purge_delay`, in milliseconds. A step needs again all that the step before it freed.
+    const PURGE_DELAY: i32 = 15;
+    mi_option_set(PURGE_DELAY, 120_000);
     // SAFETY: the two functions are a matching pair, and each tensor remembers the one that frees it.
     unsafe { stagger_set_allocator(libmimalloc_sys::mi_malloc_aligned, libmimalloc_sys::mi_free) }
 }

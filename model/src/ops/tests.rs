@@ -63,8 +63,11 @@ fn cached_attention_matches_two_spans_merged_by_logsumexp() {
     agree(|ops, kind| {
         let prompts = Spans::new(vec![50..90, 50..90, 3..4], Device::Cpu);
         let own = Spans::new(vec![90..91, 100..119, 10..45], Device::Cpu);
-        let (q, k, v) = (random(0, &[3, 120], kind), random(1, &[120, 40], kind), random(2, &[120, 40], kind));
-        vec![ops.attend_cached(Qkv { q: &q, k: &k, v: &v, head_size: 20 }, [&prompts, &own])]
+        let attend = |head_size: i64| {
+            let [q, k, v] = [(0, 3, 6), (1, 120, 2), (2, 120, 2)].map(|(seed, rows, heads)| random(seed, &[rows, heads * head_size], kind));
+            ops.attend_cached(Qkv { q: &q, k: &k, v: &v, head_size }, [&prompts, &own])
+        };
+        [20, 48, 64, 128].map(attend).into()
     });
 }
 

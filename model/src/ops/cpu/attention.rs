@@ -13,6 +13,8 @@ use crate::packing::Spans;
 
 /// Queries go in blocks of this many tokens, which bounds memory and skips most of the masked scores.
 const BLOCK: usize = 32;
+/// Cached keys and values are widened this many tokens at a time, which stays in the first-level cache.
+const TILE: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Heads<'a> {
@@ -149,42 +151,58 @@ pub fn backward(dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor
 
 pub fn cached(qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
     let heads = Heads::new(qkv);
-    let Heads { size, shared, kv_heads, .. } = heads;
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
     let (out, longest) = (Rows::new(&result), (spans[0].longest + spans[1].longest) as usize);
     let (prompts, own) = (&spans[0].ranges, &spans[1].ranges);
     // A task takes all the heads of a row, so that it reads the cache in whole rows.
-    let lengths = [heads.q.width, heads.k.width, kv_heads * shared * longest];
-    parallel(
-        out.count,
-        lengths,
-        #[inline(always)]
-        |row, [q, cached, p]| {
-            let (keys, count) = (prompts[row].clone().chain(own[row].clone()), prompts[row].len() + own[row].len());
-            heads.q.read(row, 0, q);
-            for (index, key) in keys.clone().enumerate() {
-                heads.k.read(key, 0, cached);
-                for (group, k) in cached.chunks_exact(size).enumerate() {
-                    for head in group * shared..(group + 1) * shared {
-                        p[head * count + index] = dot(&q[head * size..][..size], k);
-                    }
-                }
-            }
-            for scores in p.chunks_exact_mut(count).take(kv_heads * shared) {
-                softmax(scores, heads.scale);
-            }
-            q.fill(0.0);
-            for (index, key) in keys.enumerate() {
-                heads.v.read(key, 0, cached);
-                for (group, v) in cached.chunks_exact(size).enumerate() {
-                    for head in group * shared..(group + 1) * shared {
-                        let p = p[head * count + index];
-                        zip(&mut q[head * size..][..size], v, |total, v| total + p * v);
-                    }
-                }
-            }
-            out.write(row, 0, q);
-        },
-    );
+    let lengths = [heads.q.width, TILE * heads.k.width, heads.kv_heads * heads.shared * longest];
+    parallel(out.count, lengths, #[inline(always)] |row, [q, tile, scores]| {
+        heads.q.read(row, 0, q);
+        let spans = [&prompts[row], &own[row]];
+        // With a fixed size, a head stays in registers.
+        match heads.size {
+            size if size.is_multiple_of(64) => attend_row::<64>(heads, spans, q, tile, scores),
+            size if size.is_multiple_of(16) => attend_row::<16>(heads, spans, q, tile, scores),
+            _ => attend_row::<2>(heads, spans, q, tile, scores),
+        }
+        out.write(row, 0, q);
+    });
     result
+}
+
+/// Replaces one token's queries by their attention over `spans`, working on `PIECE` values of a head at a time.
+#[inline(always)]
+fn attend_row<const PIECE: usize>(heads: Heads, spans: [&Range<usize>; 2], q: &mut [f32], tile: &mut [f32], scores: &mut [f32]) {
+    let (count, width, pieces) = (spans[0].len() + spans[1].len(), heads.k.width, heads.size / PIECE);
+    let scores = &mut scores[..heads.kv_heads * heads.shared * count];
+    // Each tile's cache rows, and the place of its first key among the scores.
+    let tiles = [(spans[0], 0), (spans[1], spans[0].len())].into_iter().flat_map(|(span, first)| {
+        span.clone().step_by(TILE).map(move |row| (row..span.end.min(row + TILE), first + row - span.start))
+    });
+    let column = |piece: usize| piece / pieces / heads.shared * pieces + piece % pieces;
+
+    scores.fill(0.0);
+    for (rows, first) in tiles.clone() {
+        gather(heads.k, rows.clone(), 0, width, tile);
+        for (piece, q) in q.as_chunks::<PIECE>().0.iter().enumerate() {
+            let (scores, column) = (&mut scores[piece / pieces * count + first..][..rows.len()], column(piece));
+            for (score, key) in scores.iter_mut().zip(tile.chunks_exact(width)) {
+                *score += dot(q, &key.as_chunks::<PIECE>().0[column]);
+            }
+        }
+    }
+    for scores in scores.chunks_exact_mut(count) {
+        softmax(scores, heads.scale);
+    }
+    q.fill(0.0);
+    for (rows, first) in tiles {
+        gather(heads.v, rows.clone(), 0, width, tile);
+        for (piece, out) in q.as_chunks_mut::<PIECE>().0.iter_mut().enumerate() {
+            let (mut total, column) = (*out, column(piece));
+            for (weight, value) in scores[piece / pieces * count + first..][..rows.len()].iter().zip(tile.chunks_exact(width)) {
+                zip(&mut total, &value.as_chunks::<PIECE>().0[column], |total, value| total + weight * value);
+            }
+            *out = total;
+        }
+    }
 }
