@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use stagger_common::records::StepMetrics;
 
-use crate::run::mean;
+use crate::statistics::mean;
 
 /// Single steps are too noisy to judge.
 const WINDOW: usize = 10;

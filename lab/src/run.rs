@@ -3,19 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::records::{CONFIG_FILE, Evaluation, Record, StepMetrics, tokens_per_s};
+use stagger_learner::supervised::SftMetrics;
+
+use crate::statistics::mean;
 
 pub struct Run {
     pub folder: PathBuf,
     pub config: Config,
     pub steps: Vec<StepMetrics>,
     pub evaluations: Vec<Evaluation>,
+    /// A supervised run has these in place of `steps`.
+    pub supervised: Vec<SftMetrics>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Summary {
     pub steps: u64,
     /// The mean over the first tenth of the steps, and over the last; at most 20 steps each.
@@ -27,19 +31,22 @@ pub struct Summary {
     pub lag_mean: Option<f64>,
     pub lag_max: Option<u64>,
     pub time_s: Option<f64>,
-}
-
-pub(crate) fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let (count, total) = values.into_iter().fold((0.0, 0.0), |(count, total), value| (count + 1.0, total + value));
-    (count > 0.0).then_some(total / count)
+    /// Of a supervised run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<f64>,
 }
 
 impl Run {
     pub fn open(folder: &Path) -> Result<Self> {
+        let steps = StepMetrics::read_all(folder)?;
+        let is_supervised = steps.first().is_some_and(|step| step.completion_tokens == 0);
         Ok(Self {
             folder: folder.to_owned(),
             config: Config::from_file(&folder.join(CONFIG_FILE))?,
-            steps: StepMetrics::read_all(folder)?,
+            steps: if is_supervised { Vec::new() } else { steps },
+            supervised: if is_supervised { SftMetrics::read_all(folder)? } else { Vec::new() },
             evaluations: Evaluation::read_all(folder)?,
         })
     }
@@ -47,15 +54,18 @@ impl Run {
     pub fn summary(&self) -> Summary {
         let (steps, window) = (&self.steps, self.steps.len().div_ceil(10).min(20));
         let rewards = || steps.iter().map(|step| step.reward);
+        let last_supervised = self.supervised.last();
         Summary {
-            steps: steps.len() as u64,
+            steps: (steps.len() + self.supervised.len()) as u64,
             first_reward: mean(rewards().take(window)),
             reward: mean(rewards().rev().take(window)),
             held_out_reward: self.evaluations.last().map(|evaluation| evaluation.reward),
             tokens_per_s: tokens_per_s(steps).filter(|rate| *rate > 0.0),
             lag_mean: mean(steps.iter().filter_map(|step| step.lag_mean)),
             lag_max: steps.iter().filter_map(|step| step.lag_max).max(),
-            time_s: steps.last().map(|step| step.time_s),
+            time_s: steps.last().map(|step| step.time_s).or(last_supervised.map(|step| step.time_s)),
+            loss: last_supervised.and_then(|step| step.loss),
+            accuracy: last_supervised.and_then(|step| step.accuracy),
         }
     }
 }

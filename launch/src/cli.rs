@@ -7,11 +7,13 @@ use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand}
 use stagger_common::Config;
 use stagger_common::config::{Overrides, Setting};
 
-use crate::commands::{doctor, generate};
+use crate::commands::{doctor, generate, plan, simulate, study};
+use crate::sweep;
 
 const EXAMPLES: &str = "Examples:
   launch --rollouts 4 --learners 2       Train the built-in model, with no download
   launch --single-node --model HuggingFaceTB/SmolLM2-135M-Instruct --data prompts.jsonl
+  launch sweep --grid staleness=0,1,4 --seeds 1,2,3 --out runs/k
   launch --out runs/first --resume       Go on from the newest checkpoint
 
 Defaults adapt to the model and the data: --dry-run shows them, with every setting that --set takes.";
@@ -28,6 +30,21 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Train once for each row of a CSV or each point of a grid, and report
+    Sweep(sweep::Arguments),
+    /// Run a ready-made experiment, and report what it shows
+    Study(study::Arguments),
+    /// Draw the report of a run or a sweep again
+    Report {
+        dir: PathBuf,
+        /// Print the result as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Predict throughput and lag for each staleness bound
+    Simulate(simulate::Arguments),
+    /// Predict the memory that each role needs
+    Plan(plan::Arguments),
     /// Fine-tune a model on prompts and their answers
     Sft(RunArgs),
     /// Complete each prompt of a file
@@ -52,6 +69,9 @@ pub struct RunArgs {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
+    /// End when the sweep at the other end of standard input does.
+    #[arg(long, hide = true)]
+    pub tethered: bool,
     #[command(flatten)]
     pub settings: Settings,
 }
@@ -82,7 +102,7 @@ fn flags() -> impl Iterator<Item = Setting> {
 
 impl Args for Settings {
     fn augment_args(command: clap::Command) -> clap::Command {
-        let flag = |Setting { key, help, default }| {
+        let flag = |Setting { key, help, default, .. }| {
             let flag = Arg::new(&key).long(key.replace('_', "-")).action(ArgAction::Append);
             match default {
                 toml::Value::Boolean(_) => flag.help(help).num_args(0).default_missing_value("true"),

@@ -21,6 +21,11 @@ pub fn preflight<T>(checks: impl FnOnce() -> Result<T>) -> Result<T> {
     checks().map_err(|error| Failure::Input(error).into())
 }
 
+/// The error with which the process that wrote this log ended.
+pub fn last_error(log: &std::path::Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read(log).ok()?).lines().last()?.strip_prefix("error: ")?.to_owned())
+}
+
 pub fn exit_code(command: impl FnOnce() -> Result<()>) -> ExitCode {
     // The main thread's panics become errors below. Another thread's would leave a process that looks alive.
     std::panic::set_hook(Box::new(|panic| {

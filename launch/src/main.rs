@@ -8,6 +8,7 @@ mod output;
 mod presets;
 mod run_folder;
 mod signals;
+mod sweep;
 mod train;
 
 use std::process::ExitCode;
@@ -23,6 +24,14 @@ fn main() -> ExitCode {
     let Cli { command, train } = Cli::parse();
     failure::exit_code(|| match command {
         None => train::run(&train),
+        Some(Command::Sweep(args)) => sweep::run(&args),
+        Some(Command::Study(args)) => commands::study::run(&args),
+        Some(Command::Report { dir, json }) => {
+            let report = failure::preflight(|| stagger_lab::report::write(&dir))?;
+            output::fields(json, &serde_json::json!({"report": report}))
+        }
+        Some(Command::Simulate(args)) => commands::simulate::run(&args),
+        Some(Command::Plan(args)) => commands::plan::run(&args),
         Some(Command::Sft(args)) => commands::sft::run(&args),
         Some(Command::Generate(args)) => commands::generate::run(&args),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),

@@ -18,11 +18,13 @@ pub fn fields(json: bool, object: &Value) -> Result<()> {
     columns(&known.map(|(name, value)| vec![name.replace('_', " "), cell(value)]).collect::<Vec<_>>())
 }
 
-/// Objects with the same fields, as a row each.
+/// Objects with the same fields, as a row each, without the columns that are empty throughout.
 pub fn table(rows: &[Value]) -> Result<()> {
     let objects = || rows.iter().filter_map(Value::as_object);
-    let header = objects().take(1).map(|row| row.keys().cloned().collect());
-    columns(&header.chain(objects().map(|row| row.values().map(cell).collect())).collect::<Vec<_>>())
+    let is_used = |name: &&String| rows.iter().any(|row| !row[name].is_null() && row[name] != "");
+    let names: Vec<String> = objects().take(1).flat_map(|row| row.keys()).filter(is_used).cloned().collect();
+    let cells = rows.iter().map(|row| names.iter().map(|name| cell(&row[name])).collect());
+    columns(&[names.clone()].into_iter().chain(cells).collect::<Vec<_>>())
 }
 
 fn cell(value: &Value) -> String {
@@ -31,6 +33,7 @@ fn cell(value: &Value) -> String {
         (Value::String(text), _) => printable(text),
         (_, Some(number)) if number.abs() >= 1000.0 => format!("{number:.0}"),
         (_, Some(number)) if number.abs() >= 100.0 => format!("{number:.1}"),
+        (_, Some(number)) if number != 0.0 && number.abs() < 0.01 => format!("{number:.2e}"),
         (_, Some(number)) => format!("{number:.3}"),
         _ => value.to_string(),
     }

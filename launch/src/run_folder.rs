@@ -8,7 +8,7 @@ use stagger_common::Config;
 use stagger_common::files::write_atomically;
 use stagger_common::records::{self, CONFIG_FILE, Evaluation, LOGS_FOLDER, Record, SampleRecord, Span, StepMetrics};
 
-const OURS: [&str; 9] = [
+const OURS: [&str; 10] = [
     CONFIG_FILE,
     StepMetrics::FILE,
     SampleRecord::FILE,
@@ -17,7 +17,8 @@ const OURS: [&str; 9] = [
     records::WORKERS_FILE,
     records::MODEL_FOLDER,
     records::CHECKPOINTS_FOLDER,
-    "report.html",
+    stagger_lab::report::REPORT_FILE,
+    stagger_lab::sweep::MANIFEST_FILE,
 ];
 
 pub struct RunFolder {

@@ -1,15 +1,26 @@
-//! Ctrl-C and SIGTERM: the first asks for an orderly stop, and the second ends the process at once.
+//! How a process learns that it should end: by a signal, or by its parent going away.
 
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
+use stagger_common::pulse;
 
 use crate::failure::INTERRUPTED;
 
-/// The flag that the first signal sets.
+pub const PULSE: Duration = Duration::from_millis(100);
+
+/// The flag that a first Ctrl-C or SIGTERM sets, to ask for an orderly stop. A second ends the process at once.
 pub fn interruption() -> Result<Arc<AtomicBool>> {
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -17,4 +28,24 @@ pub fn interruption() -> Result<Arc<AtomicBool>> {
         flag::register(signal, interrupted.clone())?;
     }
     Ok(interrupted)
+}
+
+/// Sends SIGTERM. The child must not have been waited for, so that its id is still its own.
+pub fn ask_to_stop(child: &Child) {
+    let _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
+}
+
+/// Standard input is a socket to the parent. A byte on it says that this process lives, and whether its work
+/// moves. Once the parent is gone, however it went, the write fails, and the process removes `leftovers` and ends.
+pub fn stay_tethered(leftovers: Option<PathBuf>) -> Result<()> {
+    let mut parent = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    std::thread::spawn(move || {
+        while parent.write_all(&[pulse::take().into()]).is_ok() {
+            std::thread::sleep(PULSE);
+        }
+        let _ = leftovers.map(std::fs::remove_dir_all);
+        // Ordinary exit would run libtorch's destructors under the working thread's feet.
+        signal_hook::low_level::exit(1);
+    });
+    Ok(())
 }

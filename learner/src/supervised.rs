@@ -18,7 +18,8 @@ use crate::optimizer::learning_rate;
 pub struct SftMetrics {
     pub step: u64,
     pub time_s: f64,
-    pub loss: f64,
+    /// Null in the file when it is not finite.
+    pub loss: Option<f64>,
     pub grad_norm: Option<f64>,
     pub lr: f64,
     /// The chance that a sampled answer to a held-out prompt is exactly right.
@@ -58,7 +59,7 @@ pub fn train(
 
         let due = config.eval.every > 0 && (step % config.eval.every == 0 || step == config.steps);
         let accuracy = due.then(|| accuracy(policy, config, &held_out)).transpose()?;
-        record(SftMetrics { step, time_s: start.elapsed().as_secs_f64(), loss, grad_norm, lr, accuracy })?;
+        record(SftMetrics { step, time_s: start.elapsed().as_secs_f64(), loss: Some(loss), grad_norm, lr, accuracy })?;
         if config.sft.target_accuracy > 0.0 && accuracy >= Some(config.sft.target_accuracy) {
             break;
         }

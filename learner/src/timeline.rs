@@ -23,8 +23,9 @@ impl Timeline {
         }
         let (stretches, start) = (self.stretches.entry(rank).or_default(), (now - busy_s(&effort)).max(0.0));
         match stretches.last_mut() {
-            // A pause far shorter than the work around it is not worth a row.
-            Some((began, end, total)) if start - *end < 0.05 * (now - *began) => {
+            // A pause far shorter than the work around it is not worth a row. Rows stay short enough to show
+            // how the time of a decode step varies with its size.
+            Some((began, end, total)) if start - *end < 0.05 * (now - *began) && now - *began < 0.5 => {
                 *end = now;
                 total.decode_steps = total.decode_steps.saturating_add(effort.decode_steps);
                 total.decode_tokens = total.decode_tokens.saturating_add(effort.decode_tokens);

@@ -5,6 +5,9 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <c10/core/CPUAllocator.h>
+#ifdef USE_C10D_NCCL
+#include <ATen/cuda/CUDAContextLight.h>
+#endif
 
 #include "bridge.h"
 
@@ -48,6 +51,14 @@ void stagger_on_each_thread(void (*work)(void*), void* context) {
 void stagger_prefer_deterministic_kernels() {
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
+Error stagger_gpu_bytes([[maybe_unused]] int32_t gpu, [[maybe_unused]] uint64_t* bytes) {
+  return guarded([&] {
+#ifdef USE_C10D_NCCL
+    *bytes = at::cuda::getDeviceProperties(static_cast<c10::DeviceIndex>(gpu))->totalGlobalMem;
+#endif
+  });
 }
 
 Error stagger_prepack(const at::Tensor* weight, int64_t rows, at::Tensor** packed) {

@@ -7,6 +7,7 @@ use stagger_common::config::{DeviceChoice, Precision};
 use tch::{Cuda, Device, Kind};
 
 use crate::bridge;
+pub use crate::bridge::gpu_bytes;
 
 /// The release that this build is linked to, and its folder.
 pub const LIBTORCH: &str = env!("STAGGER_LIBTORCH");
@@ -40,6 +41,11 @@ impl Compute {
 
     pub fn precision(self) -> Precision {
         if self.kind == Kind::BFloat16 { Precision::Bf16 } else { Precision::Fp32 }
+    }
+
+    /// Whether decoding keeps a second copy of the weights, in oneDNN's layout.
+    pub fn prepacks(self) -> bool {
+        self.options() == (Kind::BFloat16, Device::Cpu) && cpu_has_bf16()
     }
 
     pub fn options(self) -> (Kind, Device) {

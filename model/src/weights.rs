@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
 use crate::{Architecture, Compute, Source, bridge};
 
@@ -149,9 +149,7 @@ impl Weights {
 
     /// Speeds up products of about `rows` rows where oneDNN has a faster layout. Call it again after any change.
     pub fn prepack(&mut self, rows: usize) {
-        if (self.embedding.kind(), self.embedding.device()) != (Kind::BFloat16, Device::Cpu)
-            || !crate::runtime::cpu_has_bf16()
-        {
+        if !(Compute { device: self.embedding.device(), kind: self.embedding.kind() }).prepacks() {
             return;
         }
         let blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.qkv, &mut b.out, &mut b.gate_up, &mut b.down]);

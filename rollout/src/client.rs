@@ -40,7 +40,17 @@ async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Cli
     let deadline = Instant::now() + patience;
     loop {
         let cause = match stagger_proto::connect(address, access, patience).await {
-            Err(error) => anyhow!(error),
+            Err(error) => {
+                let error = anyhow!(error);
+                // This is how TLS says that it will not trust the peer, which waiting does not mend.
+                let distrust = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::InvalidData;
+                if let Some(cause) =
+                    error.chain().filter_map(|cause| cause.downcast_ref()).find(|cause| distrust(cause))
+                {
+                    bail!("cannot trust the learner at {address}: {cause}; check `tls.authority` and `tls.name`");
+                }
+                error
+            }
             Ok(mut client) => match client.describe(wire::DescribeRequest { protocol: PROTOCOL }).await {
                 Ok(run) => return Ok((client, run.into_inner())),
                 Err(status) if matches!(status.code(), Code::Unauthenticated | Code::FailedPrecondition) => {

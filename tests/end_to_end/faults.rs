@@ -29,10 +29,7 @@ fn a_deterministic_run_gives_the_same_bytes_whatever_happens_to_its_processes() 
     run.reach("wild", 10);
     let servers = place.workers("wild", "rollout");
     signal(servers[0], SIGKILL);
-    signal(servers[1], SIGSTOP);
-    until("both servers to be replaced", || {
-        (!place.workers("wild", "").iter().any(|pid| servers[..2].contains(pid))).then_some(())
-    });
+    signal(servers[1], SIGKILL);
     run.reach("wild", 45);
     signal(place.workers("wild", "learner")[1], SIGKILL);
     until("the learners to be replaced", || (!place.workers("wild", "").contains(&servers[2])).then_some(()));
@@ -51,6 +48,18 @@ fn a_deterministic_run_gives_the_same_bytes_whatever_happens_to_its_processes() 
         column(&place.metrics("wild"), "lag_max"),
         (0..150).map(|step| f64::from(step).min(3.0)).collect::<Vec<_>>()
     );
+}
+
+#[test]
+fn a_frozen_server_is_replaced_and_training_goes_on() {
+    let place = Place::new();
+    let mut run = place.start("--rollouts 2 --steps 1000000 --set rollout.lease_timeout_s=3 --out run");
+    run.reach("run", 20);
+    let frozen = place.workers("run", "rollout")[1];
+    signal(frozen, SIGSTOP);
+    until("its replacement", || (!place.workers("run", "rollout").contains(&frozen)).then_some(()));
+    run.reach("run", place.metrics("run").len() + 20);
+    assert!(!is_alive(frozen) && column(&place.metrics("run"), "lag_max").iter().all(|lag| *lag <= 1.0));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
 /// Far beyond any honest run, so that it catches only hangs.
-const DEADLINE: Duration = Duration::from_secs(400);
+const DEADLINE: Duration = Duration::from_secs(180);
 
 pub struct Place(TempDir);
 

@@ -4,4 +4,5 @@ mod commands;
 mod faults;
 mod harness;
 mod resume;
+mod sweeps;
 mod training;

@@ -87,6 +87,7 @@ fn a_run_folder_of_format_1_resumes() {
         .map(|name| format!("checkpoints/step-00000002/{name}"));
     for name in checkpoint.iter().map(String::as_str).chain([
         "config.toml",
+        "prompts.jsonl",
         "metrics.jsonl",
         "samples.jsonl",
         "timeline.jsonl",

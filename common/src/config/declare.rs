@@ -11,6 +11,8 @@ pub struct Setting {
     pub key: String,
     pub help: &'static str,
     pub default: toml::Value,
+    /// Free text, such as a path, in which letter case matters.
+    pub is_text: bool,
 }
 
 /// Declares structs of documented settings, each followed by its sections, with `Default` and a list of settings.
@@ -39,6 +41,7 @@ macro_rules! settings {
                 let own = [$(Setting {
                     key: stringify!($field).into(),
                     help: $help.trim(),
+                    is_text: stringify!($type) == "String",
                     default: toml::Value::try_from(&defaults.$field).expect("settings are plain values"),
                 }),*];
                 own.into_iter()
@@ -72,7 +75,7 @@ macro_rules! choices {
 pub(super) use {choices, settings};
 
 /// The bound `k` on a trained token's lag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Staleness {
     Bounded(u64),
     Unbounded,

@@ -67,8 +67,9 @@ impl Overrides {
 
     /// Sets a value as it is typed in a flag or a cell: text needs no quotes.
     pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
-        let value = match Self::setting(key)?.default {
-            Value::String(_) => text.into(),
+        let value = match Self::setting(key)? {
+            Setting { is_text: true, .. } => text.into(),
+            Setting { default: Value::String(_), .. } => text.to_lowercase().into(),
             _ => (text.parse().map(Value::Integer).ok())
                 .or_else(|| text.parse().map(Value::Float).ok())
                 .or_else(|| text.to_lowercase().parse().map(Value::Boolean).ok())

@@ -1,5 +1,6 @@
 //! `launch`: one training run, from its checks to its summary.
 
+pub mod fit;
 pub mod placement;
 mod process;
 pub mod progress;
@@ -16,7 +17,7 @@ use serde_json::json;
 use stagger_common::config::Overrides;
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Slot, Task};
-use stagger_lab::Run;
+use stagger_lab::{Run, report};
 use stagger_learner::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
 use stagger_learner::data::Data;
@@ -38,6 +39,12 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(given: &Overrides) -> Result<Self> {
+        let plan = Self::of_any_size(given)?;
+        fit::check(&plan).map(|()| plan)
+    }
+
+    /// With every check but that of memory.
+    pub fn of_any_size(given: &Overrides) -> Result<Self> {
         let mut job = Job::resolve(Purpose::Reinforce, given)?;
         worker::access(&job.config, "")?;
         let machine = Machine::detect(job.compute);
@@ -50,6 +57,9 @@ impl Plan {
 }
 
 pub fn run(arguments: &RunArgs) -> Result<()> {
+    if arguments.tethered {
+        signals::stay_tethered(None)?;
+    }
     let out = run_folder::choose(arguments.out.as_deref());
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();
@@ -76,7 +86,8 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
     } else {
         supervisor::supervise(&plan.job, &plan.placement, &folder, checkpoint, &interrupted)
     };
-    let run = Run::open(&out);
+    // A run that failed has a report too, and its own error matters more than the report's.
+    let (run, reported) = (Run::open(&out), report::write(&out));
     if ending? == Ending::Interrupted {
         let step = run?.steps.len();
         bail!(Failure::Interrupted(format!(
@@ -84,6 +95,7 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
             out.display()
         )));
     }
+    reported?;
     let mut summary = serde_json::to_value(run?.summary())?;
     (summary["status"], summary["out"]) = ("done".into(), json!(out));
     output::fields(arguments.json, &summary)

@@ -49,7 +49,7 @@ impl Machine {
 /// As many cores as this process can keep busy.
 pub fn cores() -> Vec<usize> {
     let count = std::thread::available_parallelism().map_or(1, usize::from);
-    Some(allowed_cores()).filter(|allowed| allowed.len() == count).unwrap_or_else(|| (0..count).collect())
+    allowed_cores().into_iter().chain(0..).take(count).collect()
 }
 
 #[cfg(target_os = "linux")]

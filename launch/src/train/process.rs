@@ -9,14 +9,13 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use stagger_common::Config;
 
 use super::placement::LOOPBACK;
-use super::worker::{Assignment, PULSE};
-use crate::failure::INTERRUPTED;
+use super::worker::Assignment;
+use crate::failure::{INTERRUPTED, last_error};
 use crate::run_folder::RunFolder;
+use crate::signals::{self, PULSE};
 
 /// Loading libtorch comes before a worker's first sign of life.
 const START_UP_S: f64 = 30.0;
@@ -64,8 +63,7 @@ impl Process {
 
     pub fn ask_to_stop(&self) {
         if self.fate.is_none() {
-            // Not yet waited for, so the id is still this child's.
-            let _ = kill(Pid::from_raw(self.id() as i32), Signal::SIGTERM);
+            signals::ask_to_stop(&self.child);
         }
     }
 
@@ -87,7 +85,7 @@ impl Process {
             Some(status) if status.success() => Some(Fate::Done),
             Some(status) if status.code() == Some(INTERRUPTED.into()) => Some(Fate::Interrupted),
             Some(status) if status.signal().is_some() => Some(Fate::Lost(format!("was killed ({status})"))),
-            Some(status) => Some(Fate::Failed(self.last_error().unwrap_or(status.to_string()))),
+            Some(status) => Some(Fate::Failed(last_error(&self.log).unwrap_or(status.to_string()))),
             None if self.silent_s > patience.min(timeout) => {
                 Some(Fate::Lost(format!("was frozen for {:.0} s", self.silent_s)))
             }
@@ -109,11 +107,6 @@ impl Process {
             _ => "stopped".into(),
         };
         format!("{} {} {cause} (see {})", self.assignment.seat.role, self.assignment.seat.rank, self.log.display())
-    }
-
-    fn last_error(&self) -> Option<String> {
-        let log = std::fs::read(&self.log).ok()?;
-        Some(String::from_utf8_lossy(&log).lines().last()?.strip_prefix("error: ")?.to_owned())
     }
 
     fn kill(&mut self) {

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Overrides, Schedule};
 use stagger_common::records::CONFIG_FILE;
+use stagger_lab::Run;
 use stagger_learner::checkpoint::Checkpoint;
 
 use super::Plan;
@@ -31,6 +32,11 @@ const FREE: [&str; 16] = [
 ];
 
 pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)> {
+    ensure!(
+        Run::open(out)?.supervised.is_empty(),
+        "{} holds a supervised run; resume it with `launch sft`",
+        out.display()
+    );
     let mut stored = Overrides::from_file(&out.join(CONFIG_FILE))?;
     let before = stored.resolve()?;
     // Asking for one layout takes back the other.

@@ -1,9 +1,6 @@
 //! One process of a run, as the launcher starts it.
 
-use std::io::Write;
 use std::net::TcpListener;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -27,7 +24,6 @@ use crate::signals;
 
 pub const TOKEN_FILE: &str = "token";
 const ADDRESS_FILE: &str = "address";
-pub const PULSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Assignment {
@@ -45,7 +41,7 @@ pub fn run(assignment: &str) -> Result<()> {
     let assignment: Assignment = serde_json::from_str(assignment)?;
     let Assignment { seat, out, private, .. } = &assignment;
     placement::pin(&seat.cores)?;
-    stay_tethered(private.clone())?;
+    signals::stay_tethered(Some(private.clone()))?;
     tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
     tracing::info!("{seat}, process {}", std::process::id());
     let config = Config::from_file(&out.join(CONFIG_FILE))?;
@@ -72,21 +68,6 @@ pub fn access(config: &Config, token: &str) -> Result<Access> {
     let [certificate, key, authority] = [certificate, key, authority].map(|path| read_text(path.as_ref()));
     let access = access.with_tls([&certificate?, &key?, &authority?], name).map_err(anyhow::Error::from_boxed);
     access.context("cannot use the `tls` files; give a matching certificate and key, as PEM")
-}
-
-/// Standard input is a socket to the launcher. A byte on it says that this process lives, and whether its work
-/// moves. Once the launcher is gone, however it went, the write fails and the process ends.
-fn stay_tethered(private: PathBuf) -> Result<()> {
-    let mut launcher = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    std::thread::spawn(move || {
-        while launcher.write_all(&[pulse::take().into()]).is_ok() {
-            std::thread::sleep(PULSE);
-        }
-        let _ = std::fs::remove_dir_all(private);
-        // Ordinary exit would run libtorch's destructors under the working thread's feet.
-        signal_hook::low_level::exit(1);
-    });
-    Ok(())
 }
 
 fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> {

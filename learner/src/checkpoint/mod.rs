@@ -120,6 +120,11 @@ impl Checkpoint {
 pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
     let state = checkpoint.map(|checkpoint| &checkpoint.state);
     let done = |step: u64| state.is_some_and(|state| step <= state.ledger.version.0);
+    // Later checkpoints were found damaged. Set aside, they no longer count among those to keep.
+    for (_, folder) in list(run)?.iter().filter(|(step, _)| !done(**step)) {
+        remove(&folder.with_extension("damaged"))?;
+        std::fs::rename(folder, folder.with_extension("damaged"))?;
+    }
     let evaluating = state.and_then(|state| state.ledger.evaluating);
     StepMetrics::retain(run, |row| done(row.step))?;
     SampleRecord::retain(run, |row| done(row.step))?;
@@ -174,8 +179,6 @@ pub(crate) fn save(
             .chain([&partial])
             .try_for_each(|path| File::open(path)?.sync_all())?;
 
-        // Any from this step on were found damaged, or the run would have resumed from them.
-        list(run)?.range(version.0..).try_for_each(|(_, folder)| remove(folder))?;
         std::fs::rename(&partial, &whole)?;
         [&all, run].into_iter().try_for_each(|folder: &Path| File::open(folder)?.sync_all())?;
         Ok(list(run)?.values().rev().skip(keep).try_for_each(|folder| remove(folder))?)

@@ -50,6 +50,7 @@ unsafe extern "C" {
     fn stagger_on_each_thread(work: extern "C" fn(*const c_void), context: *const c_void);
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
+    fn stagger_gpu_bytes(gpu: i32, bytes: &mut u64) -> Error;
     fn stagger_prepack(weight: In, rows: i64, packed: Out) -> Error;
     fn stagger_prepacked_linear(x: In, packed: In, bias: In, y: Out) -> Error;
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
@@ -86,6 +87,14 @@ pub fn use_mimalloc() {
 
 pub fn prefer_deterministic_kernels() {
     stagger_prefer_deterministic_kernels();
+}
+
+/// A GPU's whole memory, or 0 if that cannot be found.
+pub fn gpu_bytes(gpu: usize) -> u64 {
+    let mut bytes = 0;
+    // SAFETY: see the module's note.
+    unsafe { stagger_gpu_bytes(gpu as i32, &mut bytes) };
+    bytes
 }
 
 /// Runs `work` once on each of libtorch's threads, so that our kernels need no second pool.

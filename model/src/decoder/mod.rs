@@ -11,6 +11,8 @@ use crate::ops::{self, Ops, Qkv};
 use crate::weights::Block;
 use crate::{Architecture, Compute, Packed, Weights};
 
+pub const CHUNK_LOGITS: i64 = 1 << 26;
+
 pub struct Decoder {
     pub architecture: Architecture,
     pub weights: Weights,
@@ -46,7 +48,7 @@ impl Decoder {
         Self {
             architecture: architecture.clone(),
             weights,
-            chunk_logits: 1 << 26,
+            chunk_logits: CHUNK_LOGITS,
             ops: ops::for_device(device),
             frequencies,
         }

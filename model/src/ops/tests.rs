@@ -64,7 +64,8 @@ fn cached_attention_matches_two_spans_merged_by_logsumexp() {
         let prompts = Spans::new(vec![50..90, 50..90, 3..4], Device::Cpu);
         let own = Spans::new(vec![90..91, 100..119, 10..45], Device::Cpu);
         let attend = |head_size: i64| {
-            let [q, k, v] = [(0, 3, 6), (1, 120, 2), (2, 120, 2)].map(|(seed, rows, heads)| random(seed, &[rows, heads * head_size], kind));
+            let [q, k, v] = [(0, 3, 6), (1, 120, 2), (2, 120, 2)]
+                .map(|(seed, rows, heads)| random(seed, &[rows, heads * head_size], kind));
             ops.attend_cached(Qkv { q: &q, k: &k, v: &v, head_size }, [&prompts, &own])
         };
         [20, 48, 64, 128].map(attend).into()

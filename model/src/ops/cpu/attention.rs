@@ -156,23 +156,34 @@ pub fn cached(qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
     let (prompts, own) = (&spans[0].ranges, &spans[1].ranges);
     // A task takes all the heads of a row, so that it reads the cache in whole rows.
     let lengths = [heads.q.width, TILE * heads.k.width, heads.kv_heads * heads.shared * longest];
-    parallel(out.count, lengths, #[inline(always)] |row, [q, tile, scores]| {
-        heads.q.read(row, 0, q);
-        let spans = [&prompts[row], &own[row]];
-        // With a fixed size, a head stays in registers.
-        match heads.size {
-            size if size.is_multiple_of(64) => attend_row::<64>(heads, spans, q, tile, scores),
-            size if size.is_multiple_of(16) => attend_row::<16>(heads, spans, q, tile, scores),
-            _ => attend_row::<2>(heads, spans, q, tile, scores),
-        }
-        out.write(row, 0, q);
-    });
+    parallel(
+        out.count,
+        lengths,
+        #[inline(always)]
+        |row, [q, tile, scores]| {
+            heads.q.read(row, 0, q);
+            let spans = [&prompts[row], &own[row]];
+            // With a fixed size, a head stays in registers.
+            match heads.size {
+                size if size.is_multiple_of(64) => attend_row::<64>(heads, spans, q, tile, scores),
+                size if size.is_multiple_of(16) => attend_row::<16>(heads, spans, q, tile, scores),
+                _ => attend_row::<2>(heads, spans, q, tile, scores),
+            }
+            out.write(row, 0, q);
+        },
+    );
     result
 }
 
 /// Replaces one token's queries by their attention over `spans`, working on `PIECE` values of a head at a time.
 #[inline(always)]
-fn attend_row<const PIECE: usize>(heads: Heads, spans: [&Range<usize>; 2], q: &mut [f32], tile: &mut [f32], scores: &mut [f32]) {
+fn attend_row<const PIECE: usize>(
+    heads: Heads,
+    spans: [&Range<usize>; 2],
+    q: &mut [f32],
+    tile: &mut [f32],
+    scores: &mut [f32],
+) {
     let (count, width, pieces) = (spans[0].len() + spans[1].len(), heads.k.width, heads.size / PIECE);
     let scores = &mut scores[..heads.kv_heads * heads.shared * count];
     // Each tile's cache rows, and the place of its first key among the scores.
@@ -199,7 +210,9 @@ fn attend_row<const PIECE: usize>(heads: Heads, spans: [&Range<usize>; 2], q: &m
         gather(heads.v, rows.clone(), 0, width, tile);
         for (piece, out) in q.as_chunks_mut::<PIECE>().0.iter_mut().enumerate() {
             let (mut total, column) = (*out, column(piece));
-            for (weight, value) in scores[piece / pieces * count + first..][..rows.len()].iter().zip(tile.chunks_exact(width)) {
+            for (weight, value) in
+                scores[piece / pieces * count + first..][..rows.len()].iter().zip(tile.chunks_exact(width))
+            {
                 zip(&mut total, &value.as_chunks::<PIECE>().0[column], |total, value| total + weight * value);
             }
             *out = total;

@@ -1,0 +1,115 @@
+//! How much memory training needs: by parameter count alone, and for each role of a real run.
+
+use serde::Serialize;
+use stagger_common::Config;
+use stagger_common::config::{Precision, Staleness};
+use stagger_model::{Architecture, CHUNK_LOGITS};
+
+/// bf16 weights and gradients, and fp32 master weights with two moments.
+const TRAINED_BYTES: f64 = 16.0;
+const FROZEN_BYTES: f64 = 2.0;
+/// libtorch's code, the tokenizer and the data.
+const PROCESS_GB: f64 = 0.45;
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct SetUp {
+    pub set_up: &'static str,
+    pub gb: f64,
+    pub gpus: u64,
+}
+
+/// Model state alone, for the usual set-ups.
+pub fn set_ups(parameters: f64, lora_parameters: f64, gpu_gb: f64) -> [SetUp; 4] {
+    [
+        ("PPO: policy, critic, reference, reward model", 2.0 * parameters, 2.0 * parameters),
+        ("GRPO with a reference", parameters, parameters),
+        ("GRPO, no reference", parameters, 0.0),
+        ("GRPO with LoRA (the base is the reference)", lora_parameters, parameters),
+    ]
+    .map(|(set_up, trained, frozen)| {
+        let gb = (trained * TRAINED_BYTES + frozen * FROZEN_BYTES) / 1e9;
+        SetUp { set_up, gb, gpus: (gb / gpu_gb).ceil() as u64 }
+    })
+}
+
+/// One process's need, in GB.
+#[derive(Clone, Debug, Serialize)]
+pub struct Need {
+    pub role: &'static str,
+    pub processes: usize,
+    /// Weights, gradients and optimizer state, which no batch size changes.
+    pub state_gb: f64,
+    pub activations_gb: f64,
+    pub kv_cache_gb: f64,
+    /// Never on a GPU: published weights, and the program itself.
+    pub host_gb: f64,
+    pub total_gb: f64,
+}
+
+/// For learner 0, each other learner, and each rollout server. `prepacked` servers hold their weights twice.
+pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize, prepacked: bool) -> [Need; 3] {
+    let bf16 = config.precision == Precision::Bf16;
+    let (size, parameters) = (if bf16 { 2.0 } else { 4.0 }, model.parameters() as f64);
+    let weights = size * parameters;
+    let [hidden, inner, vocabulary] = [model.hidden, model.intermediate, model.vocabulary].map(|width| width as f64);
+    let (queries, keys) = model.attention_widths();
+    // What a block keeps for each token: the fp32 residual twice, and the input of each product.
+    let block = 8.0 * hidden + size * (2.0 * hidden + 3.0 * inner + 2.0 * (queries + keys) as f64);
+    let group = |samples: usize| longest_prompt + samples * config.max_new_tokens;
+
+    let optimizer = parameters * if bf16 { 12.0 } else { 8.0 } / config.learners as f64;
+    let learner = weights + 4.0 * parameters + optimizer + if config.kl_beta > 0.0 { weights } else { 0.0 };
+    let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
+    let tokens = config.learner.micro_batch_tokens.min(own_share).max(group(1)) as f64;
+    let layers = model.layers as f64;
+    let kept = if config.learner.activation_checkpointing { 4.0 * hidden * layers + block } else { block * layers };
+    let passes =
+        tokens * (kept + block) + size * ((tokens * vocabulary).min(CHUNK_LOGITS as f64) + vocabulary * hidden);
+    let served = match config.staleness {
+        Staleness::Bounded(k) if config.deterministic => k as f64 + 2.0,
+        _ => 2.0,
+    };
+
+    let (lanes, token) = (config.lanes(), size * model.cached_per_token() as f64);
+    let cache = token * (lanes.div_ceil(config.group_size) * group(config.group_size)) as f64;
+    let cache = cache.min(config.rollout.cache_gb * 1e9).max(token * group(config.group_size) as f64);
+    let sampler = weights * if prepacked { 2.0 } else { 1.0 };
+    let sampling = 2.0 * size * lanes as f64 * vocabulary + block * longest_prompt as f64;
+
+    let apart = f64::from(!config.single_node);
+    let need = |role, processes, bytes: [f64; 4], own_process: f64| {
+        let [state_gb, activations_gb, kv_cache_gb, copies_gb] = bytes.map(|bytes| bytes / 1e9);
+        let host_gb = copies_gb + own_process * PROCESS_GB;
+        let total_gb = state_gb + activations_gb + kv_cache_gb + host_gb;
+        Need { role, processes, state_gb, activations_gb, kv_cache_gb, host_gb, total_gb }
+    };
+    [
+        need("learner 0", 1, [learner, passes, 0.0, (served + apart) * weights], 1.0),
+        need("other learners", config.learners - 1, [learner, passes, 0.0, 0.0], 1.0),
+        need("rollout servers", config.rollouts, [sampler, sampling, cache, 2.0 * apart * weights], apart),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn seven_billion_parameters_need_what_the_arithmetic_says() {
+        assert_eq!(
+            set_ups(7e9, 4e7, 80.0).map(|row| (row.gb, row.gpus)),
+            [(252.0, 4), (126.0, 2), (112.0, 2), (14.64, 1)]
+        );
+    }
+
+    #[test]
+    fn a_7b_model_s_cache_and_sharded_state_match_a_calculation_by_hand() {
+        let json = r#"{"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
+            "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}"#;
+        let model = Architecture::from_json(json.as_bytes()).unwrap();
+        assert_eq!((model.parameters(), 2 * model.cached_per_token()), (7_615_616_512, 57_344));
+        let settings = "precision = 'bf16'\nlearners = 4\nmax_new_tokens = 16384\n[rollout]\nlanes = 64\ncache_gb = 80";
+        let [learner, _, server] = needs(&Config::from_toml(settings).unwrap(), &model, 0, false);
+        assert!((learner.state_gb - 7.6156 * 9.0).abs() < 0.01 && (server.kv_cache_gb - 60.13).abs() < 0.01);
+    }
+}

@@ -1,0 +1,161 @@
+//! The page of one run.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use stagger_common::records::{Evaluation, Record, Role, SampleRecord, Span, StepMetrics};
+
+use super::chart::{self, Chart, Figure, Point};
+use super::{Page, Section, curve};
+use crate::Run;
+
+/// A metric's label, and how to read it.
+pub(super) type Metric = (&'static str, fn(&StepMetrics) -> Option<f64>);
+
+pub(super) fn by_step(runs: &[Run], metric: Metric) -> Vec<Point> {
+    curve(runs.iter().map(|run| run.steps.iter().map(|step| (step.step as f64, metric.1(step))).collect()))
+}
+
+pub(super) fn reward_by_time(runs: &[Run]) -> Vec<Point> {
+    curve(runs.iter().map(|run| run.steps.iter().map(|step| (step.time_s, Some(step.reward))).collect()))
+}
+
+pub(super) fn held_out(runs: &[Run], x: fn(&Evaluation) -> f64) -> Vec<Point> {
+    curve(
+        runs.iter()
+            .map(|run| run.evaluations.iter().map(|evaluation| (x(evaluation), Some(evaluation.reward))).collect()),
+    )
+}
+
+pub(super) fn supervised(runs: &[Run], accuracy: bool) -> Vec<Point> {
+    let of = |run: &Run| {
+        run.supervised.iter().map(|s| (s.step as f64, if accuracy { s.accuracy } else { s.loss })).collect()
+    };
+    curve(runs.iter().map(of))
+}
+
+pub fn page(run: &Run) -> Result<Page> {
+    let (config, summary, runs) = (&run.config, run.summary(), std::slice::from_ref(run));
+    let chart = |name, title, x, series: Vec<(&str, Vec<Point>)>| {
+        let series = series.into_iter().map(|(label, points)| (label.to_owned(), points)).collect();
+        Chart { name, title, x, series, from_zero: !name.starts_with("reward"), ..Chart::default() }.draw()
+    };
+    let steps = |name, title, metrics: &[Metric]| {
+        chart(name, title, "step", metrics.iter().map(|m| (m.0, by_step(runs, *m))).collect())
+    };
+    let section = |title: &str, note: &str, plots: Vec<Option<Figure>>| Section {
+        title: title.into(),
+        note: note.into(),
+        plots: plots.into_iter().flatten().collect(),
+        table: Vec::new(),
+    };
+    let rewards = |training, x| vec![("training", training), ("held out", held_out(runs, x))];
+    let learning = vec![
+        chart(
+            "reward",
+            "Reward against steps",
+            "step",
+            rewards(by_step(runs, ("", |s| Some(s.reward))), |e| e.step as f64),
+        )?,
+        chart("reward-time", "Reward against wall time", "seconds", rewards(reward_by_time(runs), |e| e.time_s))?,
+        steps("entropy", "Entropy, nats a token", &[("", |s| Some(s.entropy))])?,
+        steps("length", "Completion length, tokens", &[("", |s| Some(s.length))])?,
+        steps("kl", "KL to the starting model, nats a token", &[("", |s| s.kl)])?,
+        chart("loss", "Loss, nats a token", "step", vec![("", supervised(runs, false))])?,
+        chart("accuracy", "Held-out accuracy", "step", vec![("", supervised(runs, true))])?,
+    ];
+    let staleness = vec![
+        steps("lag", "Lag, versions", &[("mean", |s| s.lag_mean), ("largest", |s| s.lag_max.map(|lag| lag as f64))])?,
+        steps(
+            "mismatch",
+            "Sampler-learner mismatch, nats",
+            &[("mean", |s| s.logprob_gap_mean), ("largest", |s| s.logprob_gap_max)],
+        )?,
+    ];
+    let time = vec![
+        timeline(run)?,
+        steps(
+            "idle",
+            "Share of time spent waiting",
+            &[("learners", |s| Some(s.learner_idle)), ("rollout servers", |s| s.rollout_idle)],
+        )?,
+        steps(
+            "sync",
+            "Weights sent in a step, MB",
+            &[("", |s| s.sync_bytes.filter(|sent| *sent > 0).map(|sent| sent as f64 / 1e6))],
+        )?,
+    ];
+    let figures = [
+        ("steps", Some(summary.steps as f64), 0),
+        ("first reward", summary.first_reward, 3),
+        ("final reward", summary.reward, 3),
+        ("held-out reward", summary.held_out_reward, 3),
+        ("held-out accuracy", summary.accuracy, 3),
+        ("tokens a second", summary.tokens_per_s, 0),
+        ("mean lag", summary.lag_mean, 2),
+        ("seconds", summary.time_s, 1),
+    ];
+    let layout = match (run.supervised.is_empty(), config.single_node) {
+        (false, _) => "supervised".into(),
+        (_, true) => format!("one process, k = {}", config.staleness),
+        _ => format!("rollout servers {}, learners {}, k = {}", config.rollouts, config.learners, config.staleness),
+    };
+    Ok(Page {
+        title: format!("Run {}", run.folder.canonicalize()?.file_name().unwrap_or_default().display()),
+        subtitle: format!("{} on {}: {layout}, {} on {}", config.model, config.data, config.precision, config.device),
+        figures: figures
+            .into_iter()
+            .filter_map(|(label, value, places)| Some((label, format!("{:.places$}", value?))))
+            .collect(),
+        findings: Vec::new(),
+        sections: vec![
+            section("Learning", "Long curves are averaged over stretches of steps.", learning),
+            section(
+                "Staleness",
+                "Mismatch is the gap between a token's log-probability as drawn and under the learner.",
+                staleness,
+            ),
+            section("Where the time went", "The learners move in step, so they share a row. Grey is waiting.", time),
+            Section {
+                table: samples(run)?,
+                ..section("Samples", "From the first step, the middle one and the last.", Vec::new())
+            },
+        ],
+        config: Some(config.to_toml()),
+    })
+}
+
+/// A dozen steps from the middle of the run, since more would blur.
+fn timeline(run: &Run) -> Result<Option<Figure>> {
+    let first = run.steps.len().saturating_sub(12) / 2;
+    let Some(last) = run.steps.iter().skip(first).take(12).next_back() else { return Ok(None) };
+    let window = [first.checked_sub(1).map_or(0.0, |before| run.steps[before].time_s), last.time_s];
+    let mut rows: BTreeMap<(Role, u32), Vec<[f64; 2]>> = BTreeMap::new();
+    for span in Span::read_all(&run.folder)? {
+        let visible = span.end_s > window[0] && span.start_s < window[1];
+        rows.entry((span.role(), span.rank)).or_default().extend(visible.then_some([span.start_s, span.end_s]));
+    }
+    let row = |((role, rank), stretches)| match role {
+        Role::Learner => ("learners".to_owned(), 0, stretches),
+        Role::Rollout => (format!("rollout {rank}"), 1, stretches),
+    };
+    let (rows, title) = (
+        rows.into_iter().map(row).collect::<Vec<_>>(),
+        format!("Who worked when, steps {} to {}", first + 1, last.step),
+    );
+    (!rows.is_empty()).then(|| chart::timeline(&title, &rows, window)).transpose()
+}
+
+fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
+    let (all, last) = (SampleRecord::read_all(&run.folder)?, run.steps.len() as u64);
+    let mut steps = vec![1, last.div_ceil(2), last];
+    steps.dedup();
+    let shown = steps.into_iter().flat_map(|step| all.iter().filter(move |sample| sample.step == step).take(4));
+    let rows = shown.map(|s| {
+        vec![s.step.to_string(), s.prompt.clone(), s.completion.clone(), s.answer.clone(), s.reward.to_string()]
+    });
+    Ok([["step", "prompt", "completion", "answer", "reward"].map(String::from).into()]
+        .into_iter()
+        .chain(rows)
+        .collect())
+}

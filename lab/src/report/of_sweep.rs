@@ -1,0 +1,179 @@
+//! The page of a sweep: results against k, then learning curves for each family of settings.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::chart::{Chart, Figure, Point};
+use super::of_run::{by_step, held_out, reward_by_time, supervised};
+use super::{Page, Section};
+use crate::statistics::{Spread, mean};
+use crate::sweep::{Arm, Status, Sweep};
+use crate::{Run, Summary, sync_vs_async};
+
+const RANGES: &str = "Lines and dots are means across seeds. Bands and bars reach from the lowest seed to the highest.";
+
+/// Arms that differ only in their staleness.
+struct Family<'a> {
+    label: String,
+    arms: Vec<&'a Arm>,
+}
+
+fn families(arms: &[Arm]) -> Vec<Family<'_>> {
+    let mut seen = BTreeSet::new();
+    let family = |first: &Arm| {
+        let mut own: Vec<&Arm> = arms.iter().filter(|arm| arm.family == first.family).collect();
+        own.sort_by_key(|arm| arm.config.staleness);
+        let named =
+            !first.name.is_empty() && arms.iter().all(|arm| (arm.name == first.name) == (arm.family == first.family));
+        Family { label: if named { first.name.clone() } else { first.family.clone() }, arms: own }
+    };
+    arms.iter().filter(|arm| seen.insert(&arm.family)).map(family).collect()
+}
+
+pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
+    let arms = sweep.arms(folder)?;
+    let families = families(&arms);
+    let bounds: Vec<_> = arms.iter().map(|arm| arm.config.staleness).collect::<BTreeSet<_>>().into_iter().collect();
+    let mut sections = Vec::new();
+    if bounds.len() > 1 {
+        sections.push(against_k(&families, &bounds)?);
+    }
+    sections.push(Section {
+        title: "Results".into(),
+        note: "The mean across seeds, and their range.".into(),
+        table: table(&families),
+        plots: Vec::new(),
+    });
+    if bounds.len() > 1 {
+        for (index, Family { label, arms }) in families.iter().enumerate() {
+            // Each bound has the same colour in every family.
+            let runs = |bound| arms.iter().find(|arm| arm.config.staleness == bound).map_or(&[][..], |arm| &arm.runs);
+            let lines: Vec<_> = bounds.iter().map(|bound| (format!("k = {bound}"), runs(*bound))).collect();
+            sections.push(curves(
+                if label.is_empty() { "Learning" } else { label },
+                &format!("-{}", index + 1),
+                &lines,
+            )?);
+        }
+    } else {
+        let lines: Vec<_> = families.iter().map(|family| (family.label.clone(), &family.arms[0].runs[..])).collect();
+        sections.push(curves("Learning", "", &lines)?);
+    }
+    let unfinished = sweep.experiments.iter().filter(|experiment| experiment.status != Status::Done);
+    let unfinished = unfinished
+        .map(|e| vec![e.id.clone(), format!("{:?}", e.status).to_lowercase(), e.error.clone().unwrap_or_default()]);
+    let table = [["id", "status", "error"].map(String::from).into()].into_iter().chain(unfinished).collect();
+    sections.push(Section {
+        title: "Unfinished runs".into(),
+        note: "These are in no plot.".into(),
+        table,
+        plots: Vec::new(),
+    });
+
+    let done: usize = arms.iter().map(|arm| arm.runs.len()).sum();
+    let models: Vec<_> = arms
+        .iter()
+        .map(|arm| format!("{} on {}. ", arm.config.model, arm.config.data))
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect();
+    let study = sweep.study.as_deref() == Some(sync_vs_async::NAME);
+    Ok(Page {
+        title: match study {
+            true => "Synchronous against asynchronous training".into(),
+            false => format!("Sweep {}", folder.canonicalize()?.file_name().unwrap_or_default().display()),
+        },
+        subtitle: format!(
+            "{}{done} of {} runs are done. Each has its own report, with its timeline and samples, under runs/.",
+            models.concat(),
+            sweep.experiments.len()
+        ),
+        findings: if study { sync_vs_async::analyse(&arms).findings } else { Vec::new() },
+        sections,
+        ..Page::default()
+    })
+}
+
+fn against_k(families: &[Family], bounds: &[stagger_common::config::Staleness]) -> Result<Section> {
+    let categories: Vec<String> = bounds.iter().map(ToString::to_string).collect();
+    let chart = |name, title, figure: fn(&Run) -> Option<f64>| {
+        let point = |arm: &&Arm| {
+            Some((
+                bounds.binary_search(&arm.config.staleness).ok()? as f64,
+                Spread::of(arm.runs.iter().filter_map(figure))?,
+            ))
+        };
+        let series = families
+            .iter()
+            .map(|family| (family.label.clone(), family.arms.iter().filter_map(point).collect()))
+            .collect();
+        Chart { name, title, x: "staleness bound k", categories: &categories, series, from_zero: true }.draw()
+    };
+    let held_out = chart("reward-k", "Final held-out reward", |run| run.summary().held_out_reward)?;
+    let plots = [
+        if held_out.is_some() {
+            held_out
+        } else {
+            chart("reward-k", "Final training reward", |run| run.summary().reward)?
+        },
+        chart("throughput-k", "Throughput, tokens a second", |run| run.summary().tokens_per_s)?,
+        chart("lag-k", "Measured lag, versions", |run| run.summary().lag_mean)?,
+        chart("mismatch-k", "Sampler-learner mismatch, nats", |run| {
+            mean(run.steps.iter().filter_map(|s| s.logprob_gap_mean))
+        })?,
+    ];
+    Ok(Section {
+        title: "What k buys, and what it costs".into(),
+        note: RANGES.into(),
+        plots: plots.into_iter().flatten().collect(),
+        table: Vec::new(),
+    })
+}
+
+fn curves(title: &str, suffix: &str, lines: &[(String, &[Run])]) -> Result<Section> {
+    let chart = |name: &str, title, x, points: fn(&[Run]) -> Vec<Point>| -> Result<Option<Figure>> {
+        let series = lines.iter().map(|(label, runs)| (label.clone(), points(runs))).collect();
+        Chart { name: &format!("{name}{suffix}"), title, x, series, ..Chart::default() }.draw()
+    };
+    let plots = [
+        chart("reward", "Training reward against steps", "step", |runs| by_step(runs, ("", |s| Some(s.reward))))?,
+        chart("reward-time", "Training reward against wall time", "seconds", reward_by_time)?,
+        chart("held-out", "Held-out reward", "step", |runs| held_out(runs, |evaluation| evaluation.step as f64))?,
+        chart("mismatch", "Sampler-learner mismatch, nats", "step", |runs| {
+            by_step(runs, ("", |s| s.logprob_gap_mean))
+        })?,
+        chart("loss", "Loss, nats a token", "step", |runs| supervised(runs, false))?,
+        chart("accuracy", "Held-out accuracy", "step", |runs| supervised(runs, true))?,
+    ];
+    Ok(Section {
+        title: title.into(),
+        note: RANGES.into(),
+        plots: plots.into_iter().flatten().collect(),
+        table: Vec::new(),
+    })
+}
+
+fn table(families: &[Family]) -> Vec<Vec<String>> {
+    type Column = (&'static str, fn(&Summary) -> Option<f64>, usize);
+    let mut columns: Vec<Column> = vec![
+        ("final reward", |run| run.reward, 2),
+        ("held out", |run| run.held_out_reward.or(run.accuracy), 2),
+        ("loss", |run| run.loss, 3),
+        ("tokens a second", |run| run.tokens_per_s, 0),
+        ("mean lag", |run| run.lag_mean, 1),
+        ("seconds", |run| run.time_s, 1),
+    ];
+    let arms = || families.iter().flat_map(|family| family.arms.iter().map(|arm| (&family.label, *arm)));
+    columns.retain(|(_, figure, _)| arms().any(|(_, arm)| arm.spread(figure).is_some()));
+    let header =
+        ["settings", "k", "seeds"].into_iter().chain(columns.iter().map(|column| column.0)).map(String::from).collect();
+    let rows = arms().map(|(label, arm)| {
+        let cells = columns
+            .iter()
+            .map(|(_, figure, places)| arm.spread(figure).map(|s| format!("{s:.places$}")).unwrap_or_default());
+        [label.clone(), arm.config.staleness.to_string(), arm.runs.len().to_string()].into_iter().chain(cells).collect()
+    });
+    [header].into_iter().chain(rows).collect()
+}

@@ -1,0 +1,265 @@
+//! `launch sweep`: many runs from a grid or a file, all checked before the first one starts.
+
+mod pool;
+mod rows;
+mod sheet;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+pub use rows::{Row, expand};
+use serde_json::{Value, json};
+pub use sheet::parse;
+use stagger_common::Config;
+use stagger_common::config::Overrides;
+use stagger_lab::report;
+use stagger_lab::sweep::{Experiment, MANIFEST_FILE, Status, Sweep};
+
+use crate::cli::Settings;
+use crate::failure::{Failure, preflight};
+use crate::train::Plan;
+use crate::{commands, output, run_folder};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A CSV with one experiment a row: id, name, phase, then settings by name
+    file: Option<PathBuf>,
+    /// A setting and its values, such as staleness=0,1,4; several grids multiply
+    #[arg(long, value_name = "KEY=A,B")]
+    grid: Vec<String>,
+    /// The command of each run
+    #[arg(long, value_parser = ["train", "sft"], default_value = "train")]
+    command: String,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// What sweeps and studies have in common.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run each experiment with each of these seeds
+    #[arg(long, value_delimiter = ',')]
+    pub seeds: Vec<u32>,
+    /// The sweep's folder [default: runs/DATE-TIME]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Run only these experiments
+    #[arg(long, value_delimiter = ',')]
+    ids: Vec<String>,
+    /// Run only the experiments of these phases
+    #[arg(long, value_delimiter = ',')]
+    phase: Vec<String>,
+    /// List the experiments, and run nothing
+    #[arg(long)]
+    list: bool,
+    /// Check every experiment, say which would run, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Stop a run after this long, keeping its checkpoint
+    #[arg(long, value_name = "SECONDS", value_parser = |text: &str| text.parse().ok().filter(|s: &f64| *s > 0.0).ok_or("give seconds above 0"))]
+    timeout: Option<f64>,
+    /// Go on with the sweep in --out: run only what is unfinished or changed
+    #[arg(long, requires = "out")]
+    resume: bool,
+    /// Runs at a time, each on its own cores and GPUs
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    parallel: u16,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+/// The experiments that a command asks for.
+pub struct Request {
+    pub rows: Vec<Row>,
+    /// Lies under each row's own settings.
+    pub base: Overrides,
+    pub command: String,
+    pub study: Option<String>,
+}
+
+pub fn run(Arguments { file, grid, command, options }: &Arguments) -> Result<()> {
+    let request = preflight(|| {
+        let base = options.settings.overrides()?;
+        if file.is_none() && grid.is_empty() && options.seeds.is_empty() {
+            ensure!(options.resume, "there is nothing to sweep; give a CSV file, `--grid key=a,b` or `--seeds`");
+            ensure!(base == Overrides::default(), "to change a sweep's settings, give its file or its grid again too");
+            return Ok(None);
+        }
+        let rows = file.as_deref().map_or(Ok(vec![Row::default()]), sheet::read)?;
+        Ok(Some(Request {
+            rows: rows::expand(rows, grid, &options.seeds)?,
+            base,
+            command: command.clone(),
+            study: None,
+        }))
+    })?;
+    execute(request, options, |sweep, folder| {
+        let mut rows: Vec<Value> = sweep.rows(folder)?.into_iter().map(Value::from).collect();
+        if options.json {
+            return output::line(json!(rows));
+        }
+        rows.iter_mut().filter_map(Value::as_object_mut).for_each(|row| drop(row.shift_remove("error")));
+        output::table(&rows)
+    })
+}
+
+/// Runs what is asked or, with no request, what the folder lists. Then `conclude` prints the results.
+pub fn execute(
+    request: Option<Request>,
+    options: &Options,
+    conclude: impl FnOnce(&Sweep, &Path) -> Result<()>,
+) -> Result<()> {
+    let out = run_folder::choose(options.out.as_deref());
+    if let Some(Request { rows, .. }) = request.as_ref().filter(|_| options.list) {
+        let chosen = preflight(|| options.select(rows.iter().map(|row| (&row.id, &row.phase))))?;
+        let listed = |&index: &usize| {
+            let Row { id, name, phase, cells, .. } = &rows[index];
+            let settings: Vec<_> = cells.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            json!({"id": id, "name": name, "phase": phase, "settings": settings.join(" ")})
+        };
+        return options.print(&chosen.iter().map(listed).collect::<Vec<_>>());
+    }
+    let (mut sweep, changed, chosen, shares) = preflight(|| {
+        let earlier = out.join(MANIFEST_FILE).exists().then(|| Sweep::open(&out)).transpose()?;
+        ensure!(
+            earlier.is_none() || options.resume,
+            "{} already holds a sweep; choose another `--out`, or add `--resume`",
+            out.display()
+        );
+        if earlier.is_none() {
+            run_folder::check_unused(&out)?;
+        }
+        let (sweep, changed) = match request {
+            Some(request) => carry_over(check(request)?, earlier.as_ref(), &out),
+            None => (
+                earlier.with_context(|| format!("{} holds no sweep to resume; check `--out`", out.display()))?,
+                Vec::new(),
+            ),
+        };
+        let chosen = options.select(sweep.experiments.iter().map(|experiment| (&experiment.id, &experiment.phase)))?;
+        let shares = pool::shares(&sweep, options.parallel.into())?;
+        Ok((sweep, changed, chosen, shares))
+    })?;
+    if options.dry_run || options.list {
+        let planned = |&index: &usize| {
+            let Experiment { id, name, phase, status, .. } = &sweep.experiments[index];
+            json!({"id": id, "name": name, "phase": phase, "status": status, "would_run": *status != Status::Done})
+        };
+        return options.print(&chosen.iter().map(planned).collect::<Vec<_>>());
+    }
+
+    let _lock = preflight(|| run_folder::lock(&out))?;
+    for folder in changed {
+        let mut names = (1..).map(|count| PathBuf::from(format!("{}~{count}", folder.display())));
+        let aside = names.find(|path| !path.exists()).expect("the names are endless");
+        eprintln!("{} was run with other settings, and is kept as {}", folder.display(), aside.display());
+        std::fs::rename(folder, aside)?;
+    }
+    sweep.save(&out)?;
+    let interrupted = pool::run(&mut sweep, &out, &chosen, shares, options.timeout)?;
+    eprintln!("report: {}", report::write(&out)?.display());
+    conclude(&sweep, &out)?;
+    if interrupted {
+        bail!(Failure::Interrupted(format!("go on with `--resume --out {}`", out.display())));
+    }
+    let failed = chosen.iter().filter(|index| sweep.experiments[**index].status != Status::Done).count();
+    ensure!(
+        failed == 0,
+        "{failed} of {} runs did not finish; results.csv has their errors, and `--resume` tries them again",
+        chosen.len()
+    );
+    Ok(())
+}
+
+/// Puts every row through the checks of its own command.
+fn check(Request { rows, base, command, study }: Request) -> Result<Sweep> {
+    let (mut experiments, mut varied, mut checked) =
+        (Vec::<Experiment>::new(), Vec::new(), Vec::<(Overrides, Config, u64)>::new());
+    let mut folders = HashMap::new();
+    for row in rows {
+        let mut given = base.clone().then(&row.overrides()?);
+        let seed = given.resolve().with_context(|| row.origin.clone())?.seed;
+        // No check depends on the seed.
+        given.insert("seed", 0)?;
+        if !checked.iter().any(|(earlier, ..)| *earlier == given) {
+            let prepared = if command == "sft" {
+                commands::sft::prepare(&given)
+            } else {
+                Plan::new(&given).map(|plan| (plan.job, plan.data))
+            };
+            let (job, data) = prepared.with_context(|| row.origin.clone())?;
+            checked.push((given.clone(), job.config, data.fingerprint()));
+        }
+        let (_, config, data_fingerprint) =
+            checked.iter().find(|(earlier, ..)| *earlier == given).cloned().expect("it is checked");
+        let Row { id, name, phase, cells, origin } = row;
+        for (key, _) in cells {
+            varied.extend((key != "seed" && !varied.contains(&key)).then_some(key));
+        }
+        let config = Config { seed, ..config }.to_toml();
+        let experiment = Experiment { id, name, phase, config, data_fingerprint, status: Status::Pending, error: None };
+        if let Some(first) =
+            folders.insert(experiment.folder(Path::new("")).to_string_lossy().to_lowercase(), origin.clone())
+        {
+            bail!("{origin}: the id `{}` is too like that of {first}; give each its own", experiment.id);
+        }
+        experiments.push(experiment);
+    }
+    Ok(Sweep::new(command, study, varied, experiments))
+}
+
+/// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.
+fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> (Sweep, Vec<PathBuf>) {
+    let (earlier, mut changed) = (earlier.filter(|earlier| earlier.command == sweep.command), Vec::new());
+    for new in sweep.experiments.iter_mut().filter(|new| new.folder(out).exists()) {
+        // Read as settings, a config from an earlier release gains the defaults of any added since.
+        let meaning =
+            |experiment: &Experiment| (Config::from_toml(&experiment.config).ok(), experiment.data_fingerprint);
+        match earlier
+            .iter()
+            .flat_map(|earlier| &earlier.experiments)
+            .find(|old| old.id == new.id && meaning(old) == meaning(new))
+        {
+            Some(old) => (new.status, new.error) = (old.status, old.error.clone()),
+            None => changed.push(new.folder(out)),
+        }
+    }
+    (sweep, changed)
+}
+
+impl Options {
+    /// The places of the chosen among experiments given as (id, phase).
+    fn select<'a>(&self, experiments: impl Iterator<Item = (&'a String, &'a String)> + Clone) -> Result<Vec<usize>> {
+        // An id also names the runs that `--grid` and `--seeds` make of its row.
+        let names = |wanted: &String, id: &String| {
+            id.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with(rows::JOINT))
+        };
+        for wanted in &self.ids {
+            ensure!(
+                experiments.clone().any(|(id, _)| names(wanted, id)),
+                "no experiment has the id `{wanted}`; see `--list`"
+            );
+        }
+        for wanted in &self.phase {
+            ensure!(
+                experiments.clone().any(|(_, phase)| phase.eq_ignore_ascii_case(wanted)),
+                "no experiment has the phase `{wanted}`; see `--list`"
+            );
+        }
+        let chosen = experiments.enumerate().filter(|(_, (id, phase))| {
+            (self.ids.is_empty() || self.ids.iter().any(|wanted| names(wanted, id)))
+                && (self.phase.is_empty() || self.phase.iter().any(|wanted| phase.eq_ignore_ascii_case(wanted)))
+        });
+        let chosen: Vec<usize> = chosen.map(|(index, _)| index).collect();
+        ensure!(!chosen.is_empty(), "no experiment has both one of those ids and one of those phases; see `--list`");
+        Ok(chosen)
+    }
+
+    fn print(&self, rows: &[Value]) -> Result<()> {
+        if self.json { output::line(json!(rows)) } else { output::table(rows) }
+    }
+}

@@ -1,0 +1,181 @@
+//! Reads experiments from a CSV, as a person or a spreadsheet saves it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use csv::{ReaderBuilder, StringRecord, Trim};
+use stagger_common::config::{Overrides, Setting};
+use stagger_common::files::read_text;
+
+use super::Row;
+
+#[derive(Clone, Copy)]
+enum Column {
+    Id,
+    Name,
+    Phase,
+    Setting(&'static Setting),
+    Unnamed,
+}
+
+pub fn read(path: &Path) -> Result<Vec<Row>> {
+    parse(&read_text(path)?, &path.display().to_string())
+}
+
+pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
+    // The header is the first row with an `id` cell, and the separator is the one that finds it first.
+    let candidates = [b',', b';', b'\t'].into_iter().filter_map(|separator| {
+        let mut records = records(text, separator);
+        records
+            .drain(..records.iter().position(|(_, cells)| cells.iter().any(|cell| cell.eq_ignore_ascii_case("id")))?);
+        Some((separator, records))
+    });
+    let Some((separator, records)) = candidates.min_by_key(|(_, records)| records[0].0) else {
+        bail!("{file} has no `id` column; begin it with a header such as id,name,phase,staleness");
+    };
+    let (header_line, header) = &records[0];
+    let place = |line: usize, index: usize| match header.get(index).filter(|name| !name.is_empty()) {
+        Some(name) => format!("{file}, row {line}, column `{name}`"),
+        None => format!("{file}, row {line}, column {}", index + 1),
+    };
+    let mut columns = Vec::new();
+    for (index, name) in header.iter().enumerate() {
+        let column = column(name).with_context(|| place(*header_line, index))?;
+        let twin = |earlier: &Column| match (earlier, column) {
+            (Column::Setting(a), Column::Setting(b)) => a.key == b.key,
+            (Column::Id, Column::Id) | (Column::Name, Column::Name) | (Column::Phase, Column::Phase) => true,
+            _ => false,
+        };
+        ensure!(!columns.iter().any(twin), "{}: the header has this column twice", place(*header_line, index));
+        columns.push(column);
+    }
+
+    let id_column = columns.iter().position(|column| matches!(column, Column::Id)).expect("the header was found by it");
+    let mut rows = Vec::new();
+    for (line, cells) in
+        records[1..].iter().filter(|(_, cells)| !cells.get(id_column).is_some_and(|id| id.starts_with("##")))
+    {
+        let mut row = Row { origin: format!("{file}, row {line}"), ..Row::default() };
+        for (index, cell) in cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+            let place = || place(*line, index);
+            // Only an unclosed quote runs to the end of the file.
+            let swallowed = text.trim_end().ends_with(cell) && cell.contains('\n');
+            ensure!(!swallowed, "{}: a quote is never closed", place());
+            match columns.get(index).unwrap_or(&Column::Unnamed) {
+                Column::Id => row.id = cell.into(),
+                Column::Name => row.name = cell.into(),
+                Column::Phase => row.phase = cell.into(),
+                Column::Setting(setting) => {
+                    row.cells.push((setting.key.clone(), value(setting, cell, separator).with_context(place)?))
+                }
+                Column::Unnamed => bail!(
+                    "{}: `{cell}` has no header above it; put quotes around a cell that holds a separator",
+                    place()
+                ),
+            }
+        }
+        ensure!(
+            !row.id.is_empty(),
+            "{}: the id is empty; give one, or begin it with ## for a comment",
+            place(*line, id_column)
+        );
+        rows.push(row);
+    }
+    ensure!(!rows.is_empty(), "{file} has a header but no experiment under it");
+    Ok(rows)
+}
+
+/// The rows that have anything in them, each with the number of its first line.
+fn records(text: &str, separator: u8) -> Vec<(usize, StringRecord)> {
+    let reader = ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .trim(Trim::All)
+        .from_reader(text.as_bytes());
+    let (mut line, mut counted) = (1, 0);
+    let numbered = reader.into_records().map(|record| {
+        let record = record.expect("text in memory, in rows of any length, always reads");
+        // A record's position lies before any blank lines above it.
+        let start = record.position().map_or(0, |position| position.byte() as usize);
+        let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
+        line += text[counted..start].replace("\r\n", "\n").matches(['\r', '\n']).count();
+        counted = start;
+        (line, record)
+    });
+    numbered.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty())).collect()
+}
+
+fn column(name: &str) -> Result<Column> {
+    Ok(match name.to_lowercase().as_str() {
+        "" => Column::Unnamed,
+        "id" => Column::Id,
+        "name" => Column::Name,
+        "phase" => Column::Phase,
+        key => Column::Setting(Overrides::setting(&key.replace(' ', "_"))?),
+    })
+}
+
+/// The cell as a flag would give it, checked by itself.
+fn value(setting: &Setting, cell: &str, separator: u8) -> Result<String> {
+    let mut text = cell.to_owned();
+    if !setting.default.is_str() {
+        let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
+        let grouped =
+            |(head, tail): (&str, &str)| !head.is_empty() && !head.starts_with('0') && tail.len() == 3 && digits(tail);
+        ensure!(
+            !cell.split_once(',').filter(|_| separator != b';').is_some_and(grouped),
+            "the comma in `{cell}` could mark thousands or decimals; write the number without it"
+        );
+        text = text.replace(',', ".");
+        // A column with empty cells often comes back as decimals. With three zeros they could be thousands.
+        if let Some(whole) = text.strip_suffix(".0").or(text.strip_suffix(".00")).filter(|whole| digits(whole)) {
+            text = whole.to_owned();
+        }
+    }
+    let mut alone = Overrides::default();
+    alone.set(&setting.key, &text)?;
+    alone.resolve()?;
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn meaning(text: &str) -> Vec<(String, String, stagger_common::Config)> {
+        let rows = parse(text, "f.csv").unwrap().into_iter();
+        rows.map(|row| (row.id.clone(), row.name.clone(), row.overrides().unwrap().resolve().unwrap())).collect()
+    }
+
+    #[test]
+    fn a_spreadsheet_s_file_means_what_a_clean_one_does() {
+        let clean = meaning("id,name,phase,lr,tis,steps,single_node\na,\"x, y\",1,0.0003,seq-tis,20,true\nb,,1,,,,\n");
+        assert_eq!((clean[0].2.lr, clean[0].2.steps, &clean[1].2), (3e-4, 20, &stagger_common::Config::default()));
+        for saved in [
+            "Plan, December;;;\r\n;;;\r\nID;Name;Phase;LR;TIS;Steps;Single node\r\n\r\na;x, y;1;0,0003;Seq-TIS;20,0;TRUE\r\n## later;;;oops\r\nb;;1\r\n;;;;\r\n",
+            "sep=\t\r\tid\tname\tphase\tlr\ttis\tsteps\tsingle-node\t\r\t a \tx, y\t1\t3,00E-04\tseq-tis\t20\tTrue\r\tb\t\t1",
+        ] {
+            assert_eq!(meaning(saved), clean);
+        }
+    }
+
+    #[test]
+    fn a_bad_file_is_named_by_row_column_and_cause() {
+        for (text, expected) in [
+            ("id,lr\r\na,1e-3\r\n\r\nb,fast\r\n", "row 4, column `lr`: `lr` cannot be \"fast\""),
+            ("title\nid,stalenes\n", "row 2, column `stalenes`: unknown setting `stalenes`; did you mean `staleness`?"),
+            ("id,steps\na,\"1,000\"", "could mark thousands or decimals"),
+            ("id;steps\na;1.000", "row 2, column `steps`: `steps` cannot be 1.0"),
+            ("id,lr\na,0,5", "row 2, column 3: `5` has no header"),
+            ("id,lr,LR\na,1,1", "this column twice"),
+            ("id,lr\n,1", "row 2, column `id`: the id is empty"),
+            ("id,name,lr\na,\"open,1\nb,x,1\n", "row 2, column `name`: a quote is never closed"),
+            ("name,lr\na,1", "no `id` column"),
+            ("id,lr\n", "no experiment"),
+        ] {
+            let message = format!("{:#}", parse(text, "f.csv").unwrap_err());
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

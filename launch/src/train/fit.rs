@@ -1,0 +1,48 @@
+//! Whether a run can fit this machine at all.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use stagger_common::records::Role;
+use stagger_lab::memory::{self, Need};
+use stagger_model::runtime;
+
+use super::Plan;
+
+/// For learner 0, each other learner, and each rollout server.
+pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
+    let longest_prompt = data.train.iter().map(|row| row.prompt.len()).max().unwrap_or(0);
+    memory::needs(&job.config, &job.source.architecture, longest_prompt, job.compute.prepacks())
+}
+
+/// Counts only what no batch size changes, so that a run which might fit is never refused.
+pub fn check(plan: &Plan) -> Result<()> {
+    let ([first, other, server], mut loads) = (needs(plan), BTreeMap::<Option<usize>, f64>::new());
+    for seat in &plan.placement.seats {
+        let need = if seat.role == Role::Rollout {
+            &server
+        } else if seat.rank == 0 {
+            &first
+        } else {
+            &other
+        };
+        *loads.entry(seat.gpu).or_default() += need.state_gb;
+    }
+    for (gpu, needed) in loads {
+        let (place, bytes) =
+            gpu.map_or(("this machine".into(), host_bytes()), |gpu| (format!("GPU {gpu}"), runtime::gpu_bytes(gpu)));
+        let present = bytes as f64 / 1e9;
+        ensure!(
+            needed <= present || bytes == 0,
+            "weights and optimizer state alone need {needed:.1} GB, and {place} has {present:.1} GB; \
+             use a smaller model, fewer processes on each device, or more GPUs (see `launch plan`)"
+        );
+    }
+    Ok(())
+}
+
+fn host_bytes() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) + system.total_swap()
+}

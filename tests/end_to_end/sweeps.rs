@@ -1,0 +1,141 @@
+use nix::sys::signal::Signal::SIGKILL;
+use serde_json::Value;
+
+use crate::harness::{Place, column, is_alive, signal, until};
+
+fn statuses(rows: &Value) -> Vec<&str> {
+    rows.as_array().unwrap().iter().map(|row| row["status"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_grid_runs_every_combination_and_its_report_stands_alone() {
+    let place = Place::new();
+    let parallel = std::thread::available_parallelism().unwrap().get().min(2);
+    let grid =
+        "--grid staleness=0,3 --grid tis=none,token-tis --seeds 1,2 --deterministic --steps 6 --prompts-per-step 4";
+    let rows = place.run(&format!("sweep {grid} --parallel {parallel} --out sweep --json")).json();
+    assert_eq!(statuses(&rows), ["done"; 8]);
+    assert_eq!(column(rows.as_array().unwrap(), "lag_max"), [0.0, 0.0, 3.0, 3.0].repeat(2));
+    assert_eq!(column(rows.as_array().unwrap(), "seed"), [[1.0; 4], [2.0; 4]].concat());
+    let results = place.text("sweep/results.csv");
+    assert!(
+        results.starts_with(
+            "id,name,phase,staleness,tis,seed,status,reward,held_out_reward,tokens_per_s,lag_mean,lag_max"
+        )
+    );
+    assert_eq!(results.lines().count(), 9);
+    let report = place.text("sweep/report.html");
+    assert!(
+        report.contains(&place.text("sweep/plots/lag-k.svg")) && !report.contains("src=") && !report.contains("href=")
+    );
+    std::fs::remove_file(place.path("sweep/report.html")).unwrap();
+    place.run("report sweep").ok();
+    assert_eq!(place.text("sweep/report.html"), report);
+    place.refuses(&format!("sweep {grid} --out sweep"), "already holds a sweep");
+}
+
+#[test]
+fn a_file_s_runs_fail_alone_and_a_resume_repeats_only_the_unfinished_and_the_changed() {
+    let place = Place::new();
+    let sheet =
+        |rows: &str| place.write("plan.csv", format!("\u{feff}id,name,phase,steps,lr,optimizer.weight_decay\n{rows}"));
+    let sweep = "sweep plan.csv --single-node --threads 1 --prompts-per-step 2 --out sweep --json";
+    sheet("good,=1+1,a,2\nlast,,a,2,-1\n");
+    place.refuses(sweep, "plan.csv, row 3, column `lr`");
+    assert!(!place.path("sweep").exists());
+
+    // A decay above 2 / lr makes the weights overflow.
+    sheet("good,=1+1,a,2\n../boom,,a,500,1,100\nslow,<b>x</b>,b,100000000\nchanged,,a,2\n");
+    let ended = place.run(&format!("{sweep} --phase a"));
+    assert_eq!(
+        (ended.code, statuses(&serde_json::from_str(&ended.stdout).unwrap())),
+        (Some(1), vec!["done", "failed", "pending", "done"])
+    );
+    assert!(
+        place.text("sweep/results.csv").contains("good,'=1+1,")
+            && place.text("sweep/results.csv").contains("not finite")
+    );
+    let ended = place.run(&format!("{sweep} --resume --ids slow --timeout 1"));
+    assert_eq!((ended.code, statuses(&serde_json::from_str(&ended.stdout).unwrap())[2]), (Some(1), "timeout"));
+    assert!(
+        place.text("sweep/runs/slow/config.toml").contains("steps = 100000000")
+            && place.path("sweep/runs/slow/logs/launch.log").exists()
+    );
+
+    sheet("good,=1+1,a,2\nslow,<b>x</b>,b,2,1e-5\nchanged,,a,3\n");
+    let [results, good] = ["results.csv", "runs/good/logs/launch.log"].map(|name| place.text(&format!("sweep/{name}")));
+    assert_eq!(statuses(&place.run(&format!("{sweep} --resume --dry-run")).json()), ["done", "pending", "pending"]);
+    assert_eq!((place.text("sweep/results.csv"), place.metrics("sweep/runs/changed").len()), (results, 2));
+    assert_eq!(statuses(&place.run(&format!("{sweep} --resume")).json()), ["done"; 3]);
+    assert_eq!(place.text("sweep/runs/good/logs/launch.log"), good);
+    assert_eq!([place.metrics("sweep/runs/changed").len(), place.metrics("sweep/runs/changed~1").len()], [3, 2]);
+    assert!(
+        place.text("sweep/report.html").contains("&lt;b&gt;x") && !place.text("sweep/report.html").contains("<b>x")
+    );
+}
+
+#[test]
+fn a_killed_sweep_leaves_no_process_and_goes_on_from_its_folder_alone() {
+    let place = Place::new();
+    let mut sweep = place.start("sweep --seeds 1 --steps 400 --prompts-per-step 4 --checkpoint-every 20 --out sweep");
+    sweep.reach("sweep/runs/seed-1", 30);
+    signal(sweep.pid(), SIGKILL);
+    until("the workers to end", || (!place.workers("sweep/runs/seed-1", "").into_iter().any(is_alive)).then_some(()));
+    assert_eq!(statuses(&place.run("sweep --resume --out sweep --json").json()), ["done"]);
+    assert!(place.text("sweep/runs/seed-1/logs/launch.log").contains("resuming after step"));
+    assert_eq!(place.metrics("sweep/runs/seed-1").len(), 400);
+}
+
+#[test]
+fn sft_can_be_swept() {
+    let rows = Place::new()
+        .run("sweep --command sft --grid lr=0,3e-3 --steps 40 --threads 1 --set sft.from_scratch=true --json")
+        .json();
+    let losses = column(rows.as_array().unwrap(), "loss");
+    assert!(losses[0] > 2.5 && losses[1] < 2.0, "{losses:?}");
+}
+
+#[test]
+fn the_study_finds_that_a_long_lag_hurts_unless_it_is_corrected() {
+    let place = Place::new();
+    let small =
+        "--seeds 1 --ids none-16,token-16,sync-single --deterministic --threads 1 --steps 60 --set eval.every=60";
+    let found =
+        place.run(&format!("study sync-vs-async {small} --lr 2e-4 --set eval.prompts=200 --out study --json")).json();
+    let reward = |arm: usize| found["arms"][arm]["held_out_reward"]["mean"].as_f64().unwrap();
+    assert!(found["uncorrected_degrades"] == true && reward(0) + 0.15 < reward(1), "{found}");
+    assert_eq!(serde_json::from_slice::<Value>(&place.read("study/summary.json")).unwrap(), found);
+    assert!(place.text("study/report.html").contains("Uncorrected training degrades"));
+}
+
+#[test]
+fn a_run_s_report_escapes_its_text_and_its_timings_feed_the_simulator() {
+    let place = Place::new();
+    place.write("tags.jsonl", r#"{"prompt": "<script>alert(1)</script>", "answer": "1"}"#);
+    let summary =
+        place.run("--model FIXTURES/pytorch/qwen2 --data tags.jsonl --steps 4 --staleness 0 --out run --json").json();
+    let report = place.text("run/report.html");
+    assert!(report.contains("&lt;script&gt;alert(1)") && !report.contains("<script") && report.contains("rollout 0"));
+    let predicted = place.run("simulate --run run --staleness 0,1 --json").json();
+    assert_eq!(column(predicted["predictions"].as_array().unwrap(), "lag_mean")[0], summary["lag_mean"]);
+    assert!(predicted["predictions"][1]["speed_up"].as_f64() > Some(1.0));
+}
+
+#[test]
+fn a_run_that_cannot_fit_is_told_so() {
+    let place = Place::new();
+    let layer = |name: &str, shape: &[i64]| (name.to_owned(), tch::Tensor::zeros(shape, tch::kind::FLOAT_CPU));
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        place.write(
+            &format!("wide/{name}"),
+            std::fs::read(format!("{}/../../model/tiny/{name}", crate::harness::FIXTURES)).unwrap(),
+        );
+    }
+    let shape = r#""vocab_size": 500000, "hidden_size": 64, "intermediate_size": 1, "num_hidden_layers": 0, "num_attention_heads": 1"#;
+    place.write("wide/config.json", format!(r#"{{"model_type": "llama", "tie_word_embeddings": true, {shape}}}"#));
+    let tensors = [layer("model.embed_tokens.weight", &[500_000, 64]), layer("model.norm.weight", &[64])];
+    tch::Tensor::write_safetensors(&tensors, place.path("wide/model.safetensors")).unwrap();
+    let crowd = "--model wide --device cpu --precision fp32 --rollouts 4096 --learners 4096 --kl-beta 1";
+    place.refuses(&format!("{crowd} --dry-run"), "weights and optimizer state alone need 2097.4 GB");
+    assert!(place.run(&format!("plan {crowd} --json")).json()["problem"].as_str().unwrap().contains("2097.4 GB"));
+}
