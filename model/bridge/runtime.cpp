@@ -1,7 +1,6 @@
 // Threads, memory, and the kernels that tch has no binding for.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <c10/core/CPUAllocator.h>
@@ -26,11 +25,6 @@ class ForeignAllocator final : public c10::Allocator {
   c10::DeleterFnPtr raw_deleter() const override { return release; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
-
-at::Tensor* call(const char* name, std::vector<c10::IValue> arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&arguments);
-  return new at::Tensor(arguments.at(0).toTensor());
-}
 
 }  // namespace
 
@@ -58,17 +52,6 @@ Error stagger_gpu_bytes([[maybe_unused]] int32_t gpu, [[maybe_unused]] uint64_t*
 #ifdef USE_C10D_NCCL
     *bytes = at::cuda::getDeviceProperties(static_cast<c10::DeviceIndex>(gpu))->totalGlobalMem;
 #endif
-  });
-}
-
-Error stagger_prepack(const at::Tensor* weight, int64_t rows, at::Tensor** packed) {
-  return guarded([&] { *packed = call("mkldnn::_reorder_linear_weight", {*weight, rows}); });
-}
-
-Error stagger_prepacked_linear(const at::Tensor* x, const at::Tensor* packed, const at::Tensor* bias, at::Tensor** y) {
-  return guarded([&] {
-    c10::List<std::optional<at::Scalar>> no_scalars;
-    *y = call("mkldnn::_linear_pointwise", {*x, *packed, bias ? *bias : c10::IValue(), "none", no_scalars, ""});
   });
 }
 

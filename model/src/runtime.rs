@@ -43,7 +43,7 @@ impl Compute {
         if self.kind == Kind::BFloat16 { Precision::Bf16 } else { Precision::Fp32 }
     }
 
-    /// Whether decoding keeps a second copy of the weights, in oneDNN's layout.
+    /// Whether decoding keeps a second copy of the weights, in the CPU kernel's layout.
     pub fn prepacks(self) -> bool {
         self.options() == (Kind::BFloat16, Device::Cpu) && cpu_has_bf16()
     }

@@ -4,24 +4,44 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
+use crate::ops::{Ops, product};
 use crate::{Architecture, Compute, Source, bridge};
 
 /// `y = x weight^T + bias`, with `weight` `[out, in]`.
 pub(crate) struct Linear {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
-    /// A copy of `weight` in oneDNN's layout, for decoding.
+    /// A copy of `weight` in the CPU kernel's layout, for decoding.
     packed: Option<Tensor>,
 }
 
 impl Linear {
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        match &self.packed {
-            Some(packed) => bridge::prepacked_linear(x, packed, self.bias.as_ref()),
-            None => x.linear(&self.weight, self.bias.as_ref()),
+        let y = match &self.packed {
+            Some(packed) => product::packed(x, packed),
+            None if product::suits(&self.weight) => product::forward(x, &self.weight),
+            None => return x.linear(&self.weight, self.bias.as_ref()),
+        };
+        self.bias.iter().fold(y, |y, bias| y + bias)
+    }
+
+    /// Adds to the layer's fp32 `gradient`, and returns that of its input `x`.
+    pub fn backward(&self, ops: &dyn Ops, gradient: &Self, x: &Tensor, dy: &Tensor) -> Tensor {
+        if let Some(bias) = &gradient.bias {
+            ops.accumulate(bias, &dy.sum_dim_intlist(0, false, Kind::Float));
         }
+        if product::suits(&self.weight) {
+            product::accumulate(&gradient.weight, dy, x);
+            return product::backward(dy, &self.weight);
+        }
+        if x.kind() == Kind::Float {
+            let _ = gradient.weight.shallow_clone().addmm_(&dy.tr(), x);
+        } else {
+            ops.accumulate(&gradient.weight, &dy.tr().mm(x));
+        }
+        dy.mm(&self.weight)
     }
 }
 
@@ -147,15 +167,12 @@ impl Weights {
         self.unpadded().for_each(|(bucket, range)| bridge::copy_in(&bucket, &bytes[range]));
     }
 
-    /// Speeds up products of about `rows` rows where oneDNN has a faster layout. Call it again after any change.
-    pub fn prepack(&mut self, rows: usize) {
-        if !(Compute { device: self.embedding.device(), kind: self.embedding.kind() }).prepacks() {
-            return;
-        }
+    /// Speeds up decoding where the CPU has a kernel for it. Call it again after any change to the weights.
+    pub fn prepack(&mut self) {
         let blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.qkv, &mut b.out, &mut b.gate_up, &mut b.down]);
         for linear in blocks.chain([&mut self.head]) {
             linear.packed = None;
-            linear.packed = Some(bridge::prepack(&linear.weight, rows as i64));
+            linear.packed = product::suits(&linear.weight).then(|| product::pack(&linear.weight));
         }
     }
 

@@ -65,8 +65,7 @@ impl Case {
 
 #[test]
 fn logits_match_with_the_cache_and_without() {
-    for mut case in cases() {
-        case.decoder.weights.prepack(8);
+    for case in cases() {
         let (decoder, (prompt, completions)) = (&case.decoder, &case.inputs.groups[0]);
         let whole = [&prompt[..], &completions[2]].concat();
         let mut cache = decoder.new_cache(1000);

@@ -71,7 +71,7 @@ pub struct Engine<Id> {
 
 impl<Id> Engine<Id> {
     pub fn new(mut decoder: Decoder, stop_ids: &[u32], limits: Limits) -> Self {
-        decoder.weights.prepack(limits.lanes);
+        decoder.weights.prepack();
         Self {
             cache: decoder.new_cache(limits.cache_rows),
             arena: Arena::new(limits.cache_rows),
@@ -104,7 +104,7 @@ impl<Id> Engine<Id> {
     pub fn swap(&mut self, snapshot: &Snapshot) {
         let start = Instant::now();
         self.decoder.weights.set_bytes(snapshot.bytes());
-        self.decoder.weights.prepack(self.limits.lanes);
+        self.decoder.weights.prepack();
         self.version = snapshot.version();
         self.effort.swap_s += start.elapsed().as_secs_f64();
     }

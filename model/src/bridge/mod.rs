@@ -51,8 +51,6 @@ unsafe extern "C" {
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
     fn stagger_gpu_bytes(gpu: i32, bytes: &mut u64) -> Error;
-    fn stagger_prepack(weight: In, rows: i64, packed: Out) -> Error;
-    fn stagger_prepacked_linear(x: In, packed: In, bias: In, y: Out) -> Error;
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
     -> Error;
     fn stagger_flash(q: In, k: In, v: In, spans: FlashSpans, causal: bool, out: Out, logsumexp: Out) -> Error;
@@ -114,20 +112,6 @@ pub fn on_each_thread(work: &(dyn Fn() + Sync)) {
     if let Ok(Some(panic)) = panicked.into_inner() {
         resume_unwind(panic);
     }
-}
-
-/// `weight` `[out, in]` in the blocked layout in which oneDNN multiplies about `rows` rows fastest.
-pub fn prepack(weight: &Tensor, rows: i64) -> Tensor {
-    // SAFETY: see the module's note.
-    let [packed] = tensors(|[packed]| unsafe { stagger_prepack(weight.as_ptr(), rows, packed) });
-    packed
-}
-
-pub fn prepacked_linear(x: &Tensor, packed: &Tensor, bias: Option<&Tensor>) -> Tensor {
-    let bias = bias.map_or(null(), Tensor::as_ptr);
-    // SAFETY: see the module's note; the bias may be null.
-    let [y] = tensors(|[y]| unsafe { stagger_prepacked_linear(x.as_ptr(), packed.as_ptr(), bias, y) });
-    y
 }
 
 /// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use super::{Activations, Angles, Decoder};
-use crate::weights::{Block, Linear};
+use crate::weights::Block;
 use crate::{Packed, Weights};
 
 /// What a forward pass leaves for its backward pass.
@@ -88,7 +88,7 @@ impl Decoder {
         for chunk in (0..rows.len()).rev() {
             let logits = tape.last_logits.take().unwrap_or_else(|| head.forward(&rows[chunk]));
             let d_logits = self.ops.log_probs_backward(&dy[chunk], logits, &targets[chunk], tape.temperature);
-            d_normed.insert(0, self.linear_backward([head, &gradients.head], &rows[chunk], &d_logits));
+            d_normed.insert(0, head.backward(self.ops, &gradients.head, &rows[chunk], &d_logits));
         }
         let (d_predictors, eps) = (predictors.zeros_like(), self.architecture.norm_eps);
         let totals = [&d_predictors, &gradients.norm];
@@ -101,12 +101,12 @@ impl Decoder {
         let (ops, eps, kind, packed) = (self.ops, self.architecture.norm_eps, self.compute().kind, tape.packed);
         let (queries, keys) = self.architecture.attention_widths();
 
-        let d_gated = self.linear_backward([&block.down, &gradient.down], &kept.gated, &dx.to_kind(kind));
+        let d_gated = block.down.backward(self.ops, &gradient.down, &kept.gated, &dx.to_kind(kind));
         let d_gate_up = ops.swiglu_backward(&d_gated, &kept.gate_up);
-        let d_input = self.linear_backward([&block.gate_up, &gradient.gate_up], &kept.mlp_input, &d_gate_up);
+        let d_input = block.gate_up.backward(self.ops, &gradient.gate_up, &kept.mlp_input, &d_gate_up);
         ops.rms_norm_backward(&d_input, &kept.middle, &block.mlp_norm, eps, [dx, &gradient.mlp_norm]);
 
-        let d_attended = self.linear_backward([&block.out, &gradient.out], &kept.attended[0], &dx.to_kind(kind));
+        let d_attended = block.out.backward(self.ops, &gradient.out, &kept.attended[0], &dx.to_kind(kind));
         let kv = kept.qkv.narrow(1, queries, 2 * keys).index_select(0, &packed.key_rows);
         let [dq, dk, dv] = self.with_qkv(&kept.qkv.narrow(1, 0, queries), &kv, |qkv| {
             ops.attend_backward(&d_attended, qkv, &packed.queries, &packed.keys, &kept.attended)
@@ -126,20 +126,7 @@ impl Decoder {
                 dy.copy_(&d_heads.view_as(&dy));
             }
         }
-        let d_input = self.linear_backward([&block.qkv, &gradient.qkv], &kept.attention_input, &d_qkv);
+        let d_input = block.qkv.backward(self.ops, &gradient.qkv, &kept.attention_input, &d_qkv);
         ops.rms_norm_backward(&d_input, x, &block.attention_norm, eps, [dx, &gradient.attention_norm]);
-    }
-
-    /// Adds to the layer's `gradient`, and returns that of its input `x`.
-    fn linear_backward(&self, [linear, gradient]: [&Linear; 2], x: &Tensor, dy: &Tensor) -> Tensor {
-        if x.kind() == Kind::Float {
-            let _ = gradient.weight.shallow_clone().addmm_(&dy.tr(), x);
-        } else {
-            self.ops.accumulate(&gradient.weight, &dy.tr().mm(x));
-        }
-        if let Some(bias) = &gradient.bias {
-            self.ops.accumulate(bias, &dy.sum_dim_intlist(0, false, Kind::Float));
-        }
-        dy.mm(&linear.weight)
     }
 }

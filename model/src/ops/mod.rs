@@ -1,4 +1,4 @@
-//! Everything in the decoder that is not a matrix product, each with its backward pass.
+//! The operations that the decoder is made of, each with its backward pass.
 //!
 //! [`portable`] says it in libtorch calls, which is what GPUs run and what the CPU kernels are tested against.
 //! Every matrix is `[rows, width]` with contiguous rows. Unless stated, results have their first input's type.
@@ -8,6 +8,7 @@ mod portable;
 #[cfg(test)]
 mod tests;
 
+pub use cpu::product;
 use tch::{Device, Tensor};
 
 use crate::packing::Spans;

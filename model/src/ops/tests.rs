@@ -96,3 +96,26 @@ fn evenly_spread_uniforms_draw_each_token_in_proportion() {
         assert_eq!(counts, [0, 51, 30, 15, 6, 0]);
     }
 }
+
+#[test]
+fn bf16_products_match_fp32_ones_across_every_block_boundary() {
+    use super::product;
+
+    for (rows, outputs, inputs) in [(1, 64, 64), (29, 192, 1600), (1601, 128, 64), (14, 1664, 128)] {
+        let [x, dy, weight] = [[rows, inputs], [rows, outputs], [outputs, inputs]]
+            .map(|s| random(s[0] as u64 + 7 * s[1] as u64, &s, Kind::BFloat16));
+        assert_eq!(product::suits(&weight), crate::runtime::cpu_has_bf16());
+        if !product::suits(&weight) {
+            continue;
+        }
+        let total = random(3, &[outputs, inputs], Kind::Float);
+        let [x32, dy32, weight32] = [&x, &dy, &weight].map(|tensor| tensor.to_kind(Kind::Float));
+        let expected = &total + dy32.tr().mm(&x32);
+        product::accumulate(&total, &dy, &x);
+        assert!(total.allclose(&expected, 1e-4, 1e-3, false));
+        let y = product::forward(&x, &weight);
+        assert!(y.equal(&product::packed(&x, &product::pack(&weight))));
+        assert!(y.to_kind(Kind::Float).allclose(&x32.mm(&weight32.tr()), 4e-3, 1e-3, false));
+        assert!(product::backward(&dy, &weight).to_kind(Kind::Float).allclose(&dy32.mm(&weight32), 4e-3, 1e-3, false));
+    }
+}

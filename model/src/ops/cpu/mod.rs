@@ -4,6 +4,7 @@
 
 mod attention;
 mod logits;
+pub mod product;
 mod rows;
 mod vector;
 

@@ -56,6 +56,36 @@ impl<'a> Rows<'a> {
         }
     }
 
+    /// Cells of a bf16 matrix that no task is writing.
+    #[inline(always)]
+    pub fn cells(self, row: usize, column: usize, len: usize) -> &'a [u16] {
+        assert!(self.bf16);
+        // SAFETY: `offset` checks the range, and the cells have this type.
+        unsafe { std::slice::from_raw_parts(self.data.cast::<u16>().add(self.offset(row, column, len)), len) }
+    }
+
+    /// A row of an fp32 matrix that no task is writing.
+    #[inline(always)]
+    pub fn floats(self, row: usize) -> &'a [f32] {
+        assert!(!self.bf16);
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts(self.data.cast::<f32>().add(self.offset(row, 0, self.width)), self.width) }
+    }
+
+    /// Such a bf16 matrix as 32-bit words, from pair `first` of the first of `rows` to the end of the last.
+    #[inline(always)]
+    pub fn pairs(self, rows: std::ops::Range<usize>, first: usize) -> &'a [f32] {
+        let (start, end) = (self.offset(rows.start, 2 * first, 0), self.offset(rows.end - 1, self.width, 0));
+        let data = self.data.cast::<u16>().wrapping_add(start).cast::<f32>();
+        assert!(self.bf16 && data.is_aligned() && self.stride.is_multiple_of(2) && start <= end);
+        // SAFETY: both ends lie within the tensor, and any bits are an f32.
+        unsafe { std::slice::from_raw_parts(data, (end - start) / 2) }
+    }
+
+    pub fn pair_stride(self) -> usize {
+        self.stride / 2
+    }
+
     #[inline(always)]
     pub fn write(self, row: usize, column: usize, values: &[f32]) {
         let (offset, len) = (self.offset(row, column, values.len()), values.len());
@@ -78,10 +108,25 @@ impl<'a> Rows<'a> {
 #[inline(always)]
 pub fn parallel<const N: usize>(count: usize, lengths: [usize; N], task: impl Fn(usize, [&mut [f32]; N]) + Sync) {
     const VALUES_A_TURN: usize = 16_384;
-    let turn = VALUES_A_TURN.div_ceil(lengths.iter().sum::<usize>().max(1));
+    in_turns(count, VALUES_A_TURN.div_ceil(lengths.iter().sum::<usize>().max(1)), lengths, task);
+}
+
+/// As [`parallel`], with each thread taking `turn` tasks at a time.
+#[inline(always)]
+pub fn in_turns<const N: usize>(
+    count: usize,
+    turn: usize,
+    lengths: [usize; N],
+    task: impl Fn(usize, [&mut [f32]; N]) + Sync,
+) {
     let next = AtomicUsize::new(0);
     let work = || {
-        let mut buffers = lengths.map(|len| vec![0.0; len]);
+        // Each buffer starts on a cache line.
+        let mut storage = lengths.map(|len| vec![0f32; len + 15]);
+        let mut buffers = storage.each_mut().map(|values| {
+            let (start, len) = (values.as_ptr().align_offset(64).min(15), values.len() - 15);
+            &mut values[start..start + len]
+        });
         widest(
             #[inline(always)]
             || {
@@ -91,7 +136,7 @@ pub fn parallel<const N: usize>(count: usize, lengths: [usize; N], task: impl Fn
                         break;
                     }
                     for index in start..count.min(start + turn) {
-                        task(index, buffers.each_mut().map(Vec::as_mut_slice));
+                        task(index, buffers.each_mut().map(|buffer| &mut **buffer));
                     }
                 }
             },

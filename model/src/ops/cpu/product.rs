@@ -1,0 +1,254 @@
+//! bf16 matrix products for processors with AVX-512 BF16.
+//!
+//! Unlike libtorch's, they fetch the next weights while they multiply, add a weight's gradient straight into fp32,
+//! and share out work as threads come free. Each result is summed in a fixed order, whatever the threads and the
+//! number of rows.
+
+use std::ops::Range;
+
+use tch::{Device, Kind, Tensor};
+
+use super::empty;
+use super::rows::{Rows, in_turns};
+use super::vector::zip;
+
+/// A *panel* is this many columns of the right operand, stored for each *pair* of its rows in turn as 32-bit
+/// words that hold both rows' values.
+const PANEL: usize = 64;
+/// The most pairs of a panel, and the most rows, that are worked on at once. Both then stay in the second-level cache.
+const PAIRS: usize = 768;
+const ROWS: usize = 576;
+/// The rows whose sums fit in registers.
+const TILE: usize = 6;
+
+/// Whether these kernels can multiply by `weight` `[out, in]`.
+pub fn suits(weight: &Tensor) -> bool {
+    let usable = (weight.kind(), weight.device()) == (Kind::BFloat16, Device::Cpu) && crate::runtime::cpu_has_bf16();
+    usable && weight.size().iter().all(|size| size % PANEL as i64 == 0)
+}
+
+/// The panels of `weight`'s transpose, a row each, for [`packed`].
+pub fn pack(weight: &Tensor) -> Tensor {
+    let weight = Rows::new(weight);
+    panels(weight.count / PANEL, weight.width / 2, |panel, words| transpose(weight, panel, 0..weight.width / 2, words))
+}
+
+/// `x weight^T` for a few rows, where reading the weights is half the work.
+pub fn packed(x: &Tensor, panels: &Tensor) -> Tensor {
+    let (x, panels) = (Rows::new(x), Rows::new(panels));
+    let result = empty(x.count, panels.count * PANEL, Kind::BFloat16);
+    let (out, threads) = (Rows::new(&result), tch::get_num_threads() as usize);
+    // Each thread reads one long stretch of memory.
+    in_turns(
+        panels.count,
+        panels.count.div_ceil(threads),
+        [x.count * PANEL],
+        #[inline(always)]
+        |panel, [sums]| {
+            sums.fill(0.0);
+            multiply(x.pairs(0..x.count, 0), [x.pair_stride(), 1], panels.floats(panel), sums);
+            store(out, 0..x.count, panel, sums);
+        },
+    );
+    result
+}
+
+/// `x weight^T`.
+pub fn forward(x: &Tensor, weight: &Tensor) -> Tensor {
+    let weight = Rows::new(weight);
+    blocked(
+        Rows::new(x),
+        weight.count,
+        #[inline(always)]
+        |panel, pairs, words| transpose(weight, panel, pairs, words),
+    )
+}
+
+/// `dy weight`.
+pub fn backward(dy: &Tensor, weight: &Tensor) -> Tensor {
+    let weight = Rows::new(weight);
+    blocked(
+        Rows::new(dy),
+        weight.width,
+        #[inline(always)]
+        |panel, pairs, words| interleave(weight, panel, pairs, words),
+    )
+}
+
+/// `total += dy^T x`, where `total` is fp32.
+pub fn accumulate(total: &Tensor, dy: &Tensor, x: &Tensor) {
+    let (total, dy, x) = (Rows::new(total), Rows::new(dy), Rows::new(x));
+    let pairs = x.count.div_ceil(2);
+    let right = panels(
+        x.width / PANEL,
+        pairs,
+        #[inline(always)]
+        |panel, words| interleave(x, panel, 0..pairs, words),
+    );
+    let (right, blocks) = (Rows::new(&right), dy.width / PANEL);
+    let parts = enough_tasks().div_ceil(blocks).min(right.count);
+    let lengths = [pairs.min(PAIRS) * PANEL, PANEL * PANEL, PANEL];
+    in_turns(
+        blocks * parts,
+        1,
+        lengths,
+        #[inline(always)]
+        |task, [left, sums, row]| {
+            let (block, part) = (task / parts, task % parts);
+            for pairs in steps(pairs, PAIRS) {
+                interleave(dy, block, pairs.clone(), left);
+                for panel in part * right.count / parts..(part + 1) * right.count / parts {
+                    sums.fill(0.0);
+                    multiply(left, [1, PANEL], &right.floats(panel)[pairs.start * PANEL..pairs.end * PANEL], sums);
+                    for (index, sums) in sums.chunks_exact(PANEL).enumerate() {
+                        total.read(block * PANEL + index, panel * PANEL, row);
+                        zip(row, sums, |total, sum| total + sum);
+                        total.write(block * PANEL + index, panel * PANEL, row);
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// So many that the last one leaves no thread waiting long.
+fn enough_tasks() -> usize {
+    9 * tch::get_num_threads() as usize
+}
+
+fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(step).map(move |start| start..len.min(start + step))
+}
+
+#[inline(always)]
+fn panels(count: usize, pairs: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
+    let result = empty(count, pairs * PANEL, Kind::Float);
+    let out = Rows::new(&result);
+    in_turns(
+        count,
+        1,
+        [out.width],
+        #[inline(always)]
+        |panel, [words]| {
+            fill(panel, words);
+            out.write(panel, 0, words);
+        },
+    );
+    result
+}
+
+/// `left` times the matrix of `columns` columns whose panels `fill` makes, each just before it is used.
+#[inline(always)]
+fn blocked(left: Rows, columns: usize, fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync) -> Tensor {
+    let result = empty(left.count, columns, Kind::BFloat16);
+    let (out, panels, pairs) = (Rows::new(&result), columns / PANEL, left.width / 2);
+    let height = left.count.div_ceil(left.count.div_ceil(ROWS).max(enough_tasks().div_ceil(panels)));
+    let blocks: Vec<_> = steps(left.count, height.max(ROWS / 8).next_multiple_of(TILE)).collect();
+    let lengths = [pairs.min(PAIRS) * PANEL, blocks[0].len() * PANEL];
+    in_turns(
+        blocks.len() * panels,
+        1,
+        lengths,
+        #[inline(always)]
+        |task, [words, sums]| {
+            let (rows, panel) = (&blocks[task / panels], task % panels);
+            let sums = &mut sums[..rows.len() * PANEL];
+            sums.fill(0.0);
+            for pairs in steps(pairs, PAIRS) {
+                fill(panel, pairs.clone(), words);
+                multiply(
+                    left.pairs(rows.clone(), pairs.start),
+                    [left.pair_stride(), 1],
+                    &words[..pairs.len() * PANEL],
+                    sums,
+                );
+            }
+            store(out, rows.clone(), panel, sums);
+        },
+    );
+    result
+}
+
+#[inline(always)]
+fn store(out: Rows, rows: Range<usize>, panel: usize, sums: &[f32]) {
+    for (row, sums) in rows.zip(sums.chunks_exact(PANEL)) {
+        out.write(row, panel * PANEL, sums);
+    }
+}
+
+/// Some pairs of a panel of `matrix`. A last row with no partner gets zeros.
+#[inline(always)]
+fn interleave(matrix: Rows, panel: usize, pairs: Range<usize>, words: &mut [f32]) {
+    for (pair, words) in pairs.zip(words.chunks_exact_mut(PANEL)) {
+        let cells = |row: usize| if row < matrix.count { matrix.cells(row, panel * PANEL, PANEL) } else { &[0; PANEL] };
+        for ((word, low), high) in words.iter_mut().zip(cells(2 * pair)).zip(cells(2 * pair + 1)) {
+            *word = f32::from_bits(u32::from(*low) | u32::from(*high) << 16);
+        }
+    }
+}
+
+/// Some pairs of a panel of `matrix`'s transpose.
+#[inline(always)]
+fn transpose(matrix: Rows, panel: usize, pairs: Range<usize>, words: &mut [f32]) {
+    for first in (0..PANEL).step_by(8) {
+        let rows: [&[f32]; 8] = std::array::from_fn(|index| {
+            let row = panel * PANEL + first + index;
+            &matrix.pairs(row..row + 1, pairs.start)[..pairs.len()]
+        });
+        for (pair, words) in words.chunks_exact_mut(PANEL).take(pairs.len()).enumerate() {
+            words[first..first + 8].copy_from_slice(&rows.map(|row| row[pair]));
+        }
+    }
+}
+
+/// Adds to `sums` `[rows, PANEL]` the product of `left` and `panel`. `steps` are `left`'s, between rows and pairs.
+#[cfg(target_arch = "x86_64")]
+fn multiply(left: &[f32], steps: [usize; 2], panel: &[f32], sums: &mut [f32]) {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    /// # Safety
+    /// `left` must hold every pair of `R` rows.
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    unsafe fn tile<const R: usize>(
+        left: *const f32,
+        steps: [usize; 2],
+        panel: &[f32],
+        sums: &mut [f32],
+        ahead: *const f32,
+    ) {
+        let sums = &mut sums.as_chunks_mut::<PANEL>().0[..R];
+        // SAFETY: vectors of one size convert freely, and the caller vouches for `left`.
+        unsafe {
+            let mut totals: [[__m512; 4]; R] = std::array::from_fn(|row| transmute(sums[row]));
+            for (pair, words) in panel.as_chunks::<PANEL>().0.iter().enumerate() {
+                _mm_prefetch::<_MM_HINT_T1>(ahead.wrapping_add(16 * pair).cast());
+                let words: [__m512bh; 4] = transmute(*words);
+                for (row, totals) in totals.iter_mut().enumerate() {
+                    let both: __m512bh = transmute(_mm512_set1_ps(*left.add(row * steps[0] + pair * steps[1])));
+                    for (total, words) in totals.iter_mut().zip(words) {
+                        *total = _mm512_dpbf16_ps(*total, both, words);
+                    }
+                }
+            }
+            for (sums, totals) in sums.iter_mut().zip(totals) {
+                *sums = transmute::<[__m512; 4], [f32; PANEL]>(totals);
+            }
+        }
+    }
+
+    let (rows, pairs) = (sums.len() / PANEL, panel.len() / PANEL);
+    assert!(crate::runtime::cpu_has_bf16() && (rows - 1) * steps[0] + (pairs - 1) * steps[1] < left.len());
+    for (index, sums) in sums.chunks_mut(TILE * PANEL).enumerate() {
+        // Each of the first four tiles fetches a quarter of what follows this panel in memory.
+        let ahead = panel.as_ptr().wrapping_add(if index < 4 { panel.len() + index * panel.len() / 4 } else { 0 });
+        let tile = [tile::<1>, tile::<2>, tile::<3>, tile::<4>, tile::<5>, tile::<6>][sums.len() / PANEL - 1];
+        // SAFETY: the assertion checked the processor, and the last word that is read from `left`.
+        unsafe { tile(left[index * TILE * steps[0]..].as_ptr(), steps, panel, sums, ahead) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn multiply(_: &[f32], _: [usize; 2], _: &[f32], _: &mut [f32]) {
+    unreachable!("no weight suits these kernels on this processor");
+}
