@@ -23,7 +23,7 @@ fn main() {
     println!("cargo:rustc-env=STAGGER_LIBTORCH={LIBTORCH_VERSION} in {}", torch.display());
 
     let mut build = cc::Build::new();
-    build.cpp(true).std("c++17").opt_level(1).files(["bridge/runtime.cpp", "bridge/collective.cpp"]);
+    build.cpp(true).std("c++17").opt_level(1).files(["bridge/runtime.cpp", "bridge/collective.cpp", "bridge/gpu.cpp"]);
     build.include("bridge").define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
     let mut system_headers = vec![include.join("torch/csrc/api/include"), include];
     if lib.join("libtorch_cuda.so").exists() {

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Runs seeded fault schedules against real processes, and checks that every run still keeps its promises.
 
 Linux only. The runs live on a small tmpfs, in a mount namespace of this script's own, so that it can fill their disk.

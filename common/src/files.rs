@@ -4,15 +4,15 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-/// Reads UTF-8 text, without the byte-order mark that Windows editors add.
+/// Reads UTF-8, or whatever a byte-order mark names.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let line = || text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();
+    ensure!(!malformed, "{}, line {}: this is not UTF-8; save the file as UTF-8", path.display(), line());
+    Ok(text.into_owned())
 }
 
 /// Replaces `path` in one step, so that a reader sees the old contents or the new, never a part.

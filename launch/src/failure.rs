@@ -31,10 +31,10 @@ pub fn exit_code(command: impl FnOnce() -> Result<()>) -> ExitCode {
     std::panic::set_hook(Box::new(|panic| {
         let backtrace = Backtrace::capture();
         if backtrace.status() == BacktraceStatus::Captured {
-            eprintln!("{panic}\n{backtrace}");
+            say!("{panic}\n{backtrace}");
         }
         if std::thread::current().name() != Some("main") {
-            eprintln!("error: {}", panic.to_string().replace('\n', " "));
+            say!("error: {}", panic.to_string().replace('\n', " "));
             std::process::exit(1);
         }
     }));
@@ -47,6 +47,6 @@ pub fn exit_code(command: impl FnOnce() -> Result<()>) -> ExitCode {
         Some(Failure::Interrupted(_)) => ("interrupted", INTERRUPTED),
         None => ("error", 1),
     };
-    eprintln!("{label}: {}", format!("{error:#}").replace('\n', " "));
+    say!("{label}: {}", format!("{error:#}").replace('\n', " "));
     code.into()
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{DeviceChoice, Overrides};
-use stagger_learner::data::{ADDITION, Data, Reader};
+use stagger_learner::data::{ADDITION, Answers, Data, Reader};
 use stagger_model::{Compute, Source, Tokenizer};
 use stagger_rollout::Reward;
 
@@ -17,6 +17,7 @@ pub struct Job {
     pub source: Source,
     pub tokenizer: Tokenizer,
     pub compute: Compute,
+    purpose: Purpose,
 }
 
 impl Job {
@@ -47,24 +48,29 @@ impl Job {
                 *path = std::path::absolute(&path)?.to_string_lossy().into_owned();
             }
         }
-        Self::new(config, source, compute)
+        Self::new(purpose, config, source, compute)
     }
 
-    pub fn new(config: Config, source: Source, compute: Compute) -> Result<Self> {
+    pub fn new(purpose: Purpose, config: Config, source: Source, compute: Compute) -> Result<Self> {
         let tokenizer = Tokenizer::new(&source.files)
             .map_err(|error| error.context(format!("cannot load the model `{}`", config.model)))?;
-        Ok(Self { config, source, tokenizer, compute })
+        Ok(Self { config, source, tokenizer, compute, purpose })
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { config: &self.config, tokenizer: &self.tokenizer, architecture: &self.source.architecture }
+        let answers = match self.purpose {
+            Purpose::Reinforce => Answers::Scored,
+            Purpose::Supervise => Answers::Imitated,
+            Purpose::Generate => Answers::Unused,
+        };
+        Reader { config: &self.config, tokenizer: &self.tokenizer, architecture: &self.source.architecture, answers }
     }
 
     /// Reads the training data, and says so if rows were skipped.
     pub fn data(&self) -> Result<Data> {
         let data = self.reader().for_training()?;
         if data.skipped > 0 {
-            eprintln!("warning: skipped {} over-long prompts, and kept {}", data.skipped, data.train.len());
+            say!("warning: skipped {} over-long prompts, and kept {}", data.skipped, data.train.len());
         }
         Ok(data)
     }

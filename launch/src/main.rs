@@ -1,4 +1,14 @@
 //! The `launch` binary: the command line, placement, and the supervision of a run's processes.
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
+/// A line on standard error. `eprintln!` would panic once nobody reads it, as after Ctrl-C under `| tee`, and so
+/// lose the checkpoint.
+macro_rules! say {
+    ($($text:tt)+) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($text)+);
+    }};
+}
 
 mod cli;
 mod commands;

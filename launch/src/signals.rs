@@ -3,8 +3,9 @@
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -22,12 +23,31 @@ pub const PULSE: Duration = Duration::from_millis(100);
 
 /// The flag that a first Ctrl-C or SIGTERM sets, to ask for an orderly stop. A second ends the process at once.
 pub fn interruption() -> Result<Arc<AtomicBool>> {
+    listen(true)
+}
+
+/// A worker may be asked twice, by a scheduler that signals every process and then by its launcher.
+pub fn stop_request() -> Result<Arc<AtomicBool>> {
+    listen(false)
+}
+
+fn listen(second_ends: bool) -> Result<Arc<AtomicBool>> {
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_shutdown(signal, INTERRUPTED.into(), interrupted.clone())?;
+        if second_ends {
+            flag::register_conditional_shutdown(signal, INTERRUPTED.into(), interrupted.clone())?;
+        }
         flag::register(signal, interrupted.clone())?;
     }
     Ok(interrupted)
+}
+
+/// A command that starts this very program, even after a rebuild has replaced its file.
+pub fn this_program() -> std::io::Result<Command> {
+    let path = std::env::current_exe()?;
+    let mut command = Command::new(if cfg!(target_os = "linux") { "/proc/self/exe".as_ref() } else { path.as_path() });
+    command.arg0(path);
+    Ok(command)
 }
 
 /// Sends SIGTERM. The child must not have been waited for, so that its id is still its own.

@@ -87,6 +87,7 @@ impl Trainer {
                 saved = self.version;
             }
             if let Some(ending) = ending {
+                self.policy.collective.part();
                 return Ok(ending);
             }
         }

@@ -74,10 +74,11 @@ Error stagger_group_wait(Group* group) {
   });
 }
 
-Error stagger_group_leave(Group* group) {
+Error stagger_group_leave(Group* group, bool together) {
   return guarded([&] {
     std::unique_ptr<Group> owned(group);
-    if (owned->nccl) owned->backend->shutdown();
+    // An orderly shutdown waits for collectives that a lost peer will never finish.
+    if (owned->nccl) together ? owned->backend->shutdown() : owned->backend->abort();
   });
 }
 

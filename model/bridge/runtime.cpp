@@ -4,9 +4,8 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <c10/core/CPUAllocator.h>
-#ifdef USE_C10D_NCCL
-#include <ATen/cuda/CUDAContextLight.h>
-#endif
+
+#include <cstdlib>
 
 #include "bridge.h"
 
@@ -43,16 +42,9 @@ void stagger_on_each_thread(void (*work)(void*), void* context) {
 }
 
 void stagger_prefer_deterministic_kernels() {
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
-}
-
-Error stagger_gpu_bytes([[maybe_unused]] int32_t gpu, [[maybe_unused]] uint64_t* bytes) {
-  return guarded([&] {
-#ifdef USE_C10D_NCCL
-    *bytes = at::cuda::getDeviceProperties(static_cast<c10::DeviceIndex>(gpu))->totalGlobalMem;
-#endif
-  });
 }
 
 struct AdamStep {

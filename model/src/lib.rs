@@ -13,7 +13,7 @@ mod weights;
 
 pub use architecture::Architecture;
 pub use bridge::{AdamStep, Collective, Rendezvous, adamw, copy_in, copy_out};
-pub use decoder::{CHUNK_LOGITS, Decoder, Draw, Drawn, KvCache, Lane, Tape};
+pub use decoder::{CHUNK_LOGITS, Decoder, Draw, Drawn, KvCache, Lane, Replay, Tape};
 pub use export::export;
 pub use packing::{Continuations, Packed};
 pub use runtime::Compute;

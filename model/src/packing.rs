@@ -31,6 +31,11 @@ impl Spans {
             ranges,
         }
     }
+
+    /// Spans that only the device knows, for the portable operations. `longest` may be any upper bound.
+    pub fn on_device(starts: &Tensor, lengths: Tensor, longest: i64) -> Self {
+        Self { ranges: Vec::new(), starts: starts.shallow_clone(), lengths, longest }
+    }
 }
 
 /// The input of one pass. A completion's last token predicts nothing, so it has no row.

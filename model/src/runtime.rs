@@ -8,6 +8,7 @@ use tch::{Cuda, Device, Kind};
 
 use crate::bridge;
 pub use crate::bridge::gpu_bytes;
+use crate::bridge::gpu_has_bf16;
 
 /// The release that this build is linked to, and its folder.
 pub const LIBTORCH: &str = env!("STAGGER_LIBTORCH");
@@ -33,7 +34,7 @@ impl Compute {
         };
         let kind = match precision {
             Precision::Bf16 => Kind::BFloat16,
-            Precision::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
+            Precision::Auto if gpu_has_bf16(device) || (device == Device::Cpu && cpu_has_bf16()) => Kind::BFloat16,
             Precision::Auto | Precision::Fp32 => Kind::Float,
         };
         Ok(Self { device, kind })
@@ -45,12 +46,23 @@ impl Compute {
 
     /// Whether decoding keeps a second copy of the weights, in the CPU kernel's layout.
     pub fn prepacks(self) -> bool {
-        self.options() == (Kind::BFloat16, Device::Cpu) && cpu_has_bf16()
+        self.options() == (Kind::BFloat16, Device::Cpu) && cpu_has_avx512()
+    }
+
+    pub(crate) fn has_flash(self, head_size: i64) -> bool {
+        self.kind == Kind::BFloat16 && gpu_has_bf16(self.device) && head_size % 8 == 0 && head_size <= 256
     }
 
     pub fn options(self) -> (Kind, Device) {
         (self.kind, self.device)
     }
+}
+
+pub(crate) fn cpu_has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 pub fn cpu_has_bf16() -> bool {

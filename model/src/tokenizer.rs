@@ -130,8 +130,9 @@ fn compile(template: &str) -> Result<Environment<'static>> {
     environment.add_function("raise_exception", |message: String| -> Result<(), _> {
         Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
+    // A prompt must not change at midnight, or no resume could. This is the date that Llama 3 falls back on.
     environment.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        jiff::fmt::strtime::format(format, jiff::civil::date(2024, 7, 26).at(0, 0, 0, 0))
             .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
     });
     // Transformers' own `generation` block only marks text, and renders it unchanged.

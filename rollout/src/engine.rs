@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Sample, Snapshot, Version};
-use stagger_model::{Architecture, Compute, Decoder, Draw, KvCache, Lane};
+use stagger_model::{Architecture, Compute, Decoder, Draw, Drawn, KvCache, Lane, Replay};
 use tch::Tensor;
 
 use crate::arena::Arena;
@@ -24,6 +24,8 @@ pub struct Limits {
     pub max_new_tokens: usize,
     /// Decode one group at a time, so that its numbers cannot depend on its neighbours.
     pub alone: bool,
+    /// The longest prompt, if decode steps should be CUDA graphs wherever they can.
+    pub replay: Option<usize>,
 }
 
 impl Limits {
@@ -35,7 +37,9 @@ impl Limits {
         let affordable = (config.rollout.cache_gb * 1e9 / row_bytes as f64) as usize;
         let one_group = rows(1, config.group_size.max(config.eval.samples));
         let cache_rows = rows(lanes.div_ceil(config.group_size), lanes).min(affordable).max(one_group);
-        Self { lanes, cache_rows, max_new_tokens: config.max_new_tokens, alone: config.deterministic }
+        // Deterministic scatter kernels read from the device, which a graph cannot.
+        let replay = (config.rollout.cuda_graphs && !config.deterministic).then_some(prompt);
+        Self { lanes, cache_rows, max_new_tokens: config.max_new_tokens, alone: config.deterministic, replay }
     }
 }
 
@@ -62,6 +66,7 @@ pub struct Engine<Id> {
     stop_ids: Vec<u32>,
     limits: Limits,
     cache: KvCache,
+    replay: Option<Replay>,
     arena: Arena,
     version: Version,
     waiting: VecDeque<(Id, Request)>,
@@ -74,6 +79,7 @@ impl<Id> Engine<Id> {
         decoder.weights.prepack();
         Self {
             cache: decoder.new_cache(limits.cache_rows),
+            replay: limits.replay.and_then(|prompt| Replay::new(&decoder, [prompt, limits.max_new_tokens])),
             arena: Arena::new(limits.cache_rows),
             decoder,
             stop_ids: stop_ids.to_vec(),
@@ -172,7 +178,8 @@ impl<Id> Engine<Id> {
         let logits = self.decoder.prefill(&mut self.cache, &prompts);
         let sequences = self.unfinished(first);
         let groups: Vec<i64> = sequences.iter().map(|(group, _)| (group - first) as i64).collect();
-        self.extend(&sequences, &logits.index_select(0, &Tensor::from_slice(&groups).to_device(logits.device())))
+        let logits = logits.index_select(0, &Tensor::from_slice(&groups).to_device(logits.device()));
+        self.extend(&sequences, self.decoder.sample(&logits, &self.draws(&sequences)))
     }
 
     fn decode(&mut self) -> Result<()> {
@@ -183,20 +190,27 @@ impl<Id> Engine<Id> {
             Some(Lane { token: *tokens.last()?, prompt: group.prompt_rows.clone(), own: start..start + tokens.len() })
         };
         let lanes: Option<Vec<Lane>> = sequences.iter().map(lane).collect();
-        let logits = self.decoder.decode(&mut self.cache, &lanes.expect("a running sequence has rows and a token"));
+        let (lanes, draws) = (lanes.expect("a running sequence has rows and a token"), self.draws(&sequences));
+        let drawn = match &mut self.replay {
+            Some(replay) => replay.step(&self.decoder, &mut self.cache, &lanes, &draws)?,
+            None => self.decoder.sample(&self.decoder.decode(&mut self.cache, &lanes), &draws),
+        };
         self.effort.decode_steps += 1;
         self.effort.decode_tokens += sequences.len() as u64;
-        self.extend(&sequences, &logits)
+        self.extend(&sequences, drawn)
     }
 
-    /// Draws the next token of each sequence from its row of `logits`.
-    fn extend(&mut self, sequences: &[(usize, usize)], logits: &Tensor) -> Result<()> {
+    fn draws(&self, sequences: &[(usize, usize)]) -> Vec<Draw> {
         let draw = |&(group, sample): &(usize, usize)| {
             let Running { request, samples, .. } = &self.running[group];
             let uniform = request.stream.branch(sample as u64).uniform(samples[sample].tokens.len() as u64);
             Draw { temperature: request.temperature as f32, uniform: uniform as f32 }
         };
-        let drawn = self.decoder.sample(logits, &sequences.iter().map(draw).collect::<Vec<_>>());
+        sequences.iter().map(draw).collect()
+    }
+
+    /// Gives each sequence its next token.
+    fn extend(&mut self, sequences: &[(usize, usize)], drawn: Vec<Drawn>) -> Result<()> {
         for (&(group, index), drawn) in sequences.iter().zip(drawn) {
             ensure!(
                 drawn.logprob.is_finite(),

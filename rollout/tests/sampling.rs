@@ -41,7 +41,7 @@ fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Sample> {
 }
 
 fn roomy() -> Limits {
-    Limits { lanes: 24, cache_rows: 10_000, max_new_tokens: 40, alone: false }
+    Limits { lanes: 24, cache_rows: 10_000, max_new_tokens: 40, alone: false, replay: None }
 }
 
 fn largest_gap(decoder: &Decoder, samples: &[Sample], temperature: f64) -> f32 {

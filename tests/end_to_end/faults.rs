@@ -83,3 +83,17 @@ fn with_restarts_off_a_loss_ends_the_run_and_is_named() {
         assert!(!place.workers("run", "").into_iter().any(is_alive));
     }
 }
+
+#[test]
+fn a_scheduler_that_signals_every_process_still_gets_a_checkpoint() {
+    let place = Place::new();
+    let mut run = place.start("--learners 2 --steps 100000 --checkpoint-every 0 --out run");
+    run.reach("run", 3);
+    [run.pid()].into_iter().chain(place.workers("run", "")).for_each(|pid| signal(pid, SIGTERM));
+    let (ended, steps) = (run.wait(), place.metrics("run").len());
+    assert!(
+        ended.code == Some(130) && ended.stderr.contains(&format!("saved up to step {steps};")),
+        "{}",
+        ended.stderr
+    );
+}

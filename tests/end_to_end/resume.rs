@@ -106,3 +106,13 @@ fn a_run_folder_of_format_1_resumes() {
         assert!((ours / expected - 1.0).abs() < 1e-3, "{name}: {ours} against {expected}");
     }
 }
+
+#[test]
+fn resuming_a_run_that_finished_without_a_checkpoint_erases_nothing() {
+    let place = Place::new();
+    place.run(&format!("{SMALL} --single-node --steps 3 --checkpoint-every 0 --out run")).ok();
+    let before = place.read("run/metrics.jsonl");
+    assert!(place.run("--resume --out run").ok().stderr.contains("already finished"));
+    place.refuses("--resume --steps 9 --out run", "--model run/model");
+    assert!(place.read("run/metrics.jsonl") == before);
+}

@@ -137,6 +137,8 @@ settings! {
         lanes: usize = 0,
         /// The most memory, in GB, for a server's KV cache; requests wait when it is full
         cache_gb: f64 = 8.0,
+        /// On a GPU in bf16, replay each decode step as a CUDA graph
+        cuda_graphs: bool = true,
         /// With `staleness = inf`, how many steps generation may run ahead
         run_ahead: u64 = 16,
         /// How often each server is started again after it dies or hangs

@@ -1,7 +1,7 @@
 //! `launch doctor`: what this machine has, and whether a collective really runs on it.
 
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -11,8 +11,8 @@ use tch::{Cuda, Device, Kind, Tensor};
 
 use crate::cli::Settings;
 use crate::failure::preflight;
-use crate::output;
 use crate::train::placement::{self, Machine};
+use crate::{output, signals};
 
 const VALUES: i64 = 1 << 22;
 
@@ -42,7 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     let private = tempfile::tempdir()?;
     let start = |rank: usize| {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = signals::this_program()?;
         command.args(["doctor", "--rank", &json!([private.path().join("store"), rank, ranks, nccl]).to_string()]);
         command.envs(placement::LOOPBACK).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
     };
@@ -90,5 +90,6 @@ fn be_rank((file, rank, size, nccl): (PathBuf, usize, usize, bool)) -> Result<f6
     collective.start_gather_slices(&values)?;
     collective.wait()?;
     ensure!(values.equal(&(pattern * (size * (size + 1) / 2) as f64)), "a sum over the ranks gave the wrong values");
+    collective.part();
     Ok(start.elapsed().as_secs_f64())
 }

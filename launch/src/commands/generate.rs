@@ -27,14 +27,14 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (job, (rows, skipped)) = preflight(|| {
         let job = Job::resolve(Purpose::Generate, &arguments.settings.overrides()?)?;
-        let rows = job.reader().read(&job.config.data, false)?;
+        let rows = job.reader().read(&job.config.data)?;
         Ok((job, rows))
     })?;
     if skipped > 0 {
-        eprintln!("warning: skipped {skipped} over-long prompts");
+        say!("warning: skipped {skipped} over-long prompts");
     }
     job.start_runtime();
-    let Job { config, source, tokenizer, compute } = &job;
+    let Job { config, source, tokenizer, compute, .. } = &job;
     let mut singles = Config { group_size: 1, ..config.clone() };
     singles.rollout.lanes = if config.rollout.lanes == 0 { 64 } else { config.rollout.lanes };
     let decoder = Decoder::new(&source.architecture, Weights::load(source, *compute, 1)?);
@@ -67,6 +67,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 printable(&text)
             ))?;
         }
+    }
+    let effort = engine.take_effort();
+    if effort.decode_tokens > 0 {
+        say!(
+            "decoded {} tokens at {:.1} tokens/s",
+            effort.decode_tokens,
+            effort.decode_tokens as f64 / effort.decode_s
+        );
     }
     Ok(())
 }

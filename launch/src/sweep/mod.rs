@@ -15,10 +15,13 @@ use stagger_common::Config;
 use stagger_common::config::Overrides;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, Status, Sweep};
+use stagger_learner::data::Data;
 
 use crate::cli::Settings;
 use crate::failure::{Failure, preflight};
-use crate::train::Plan;
+use crate::job::Job;
+use crate::presets::Purpose;
+use crate::train::{Plan, placement};
 use crate::{commands, output, run_folder};
 
 #[derive(clap::Args)]
@@ -134,7 +137,7 @@ pub fn execute(
             run_folder::check_unused(&out)?;
         }
         let (sweep, changed) = match request {
-            Some(request) => carry_over(check(request)?, earlier.as_ref(), &out),
+            Some(request) => carry_over(check(request, options.parallel.into())?, earlier.as_ref(), &out),
             None => (
                 earlier.with_context(|| format!("{} holds no sweep to resume; check `--out`", out.display()))?,
                 Vec::new(),
@@ -156,12 +159,12 @@ pub fn execute(
     for folder in changed {
         let mut names = (1..).map(|count| PathBuf::from(format!("{}~{count}", folder.display())));
         let aside = names.find(|path| !path.exists()).expect("the names are endless");
-        eprintln!("{} was run with other settings, and is kept as {}", folder.display(), aside.display());
+        say!("{} was run with other settings, and is kept as {}", folder.display(), aside.display());
         std::fs::rename(folder, aside)?;
     }
     sweep.save(&out)?;
     let interrupted = pool::run(&mut sweep, &out, &chosen, shares, options.timeout)?;
-    eprintln!("report: {}", report::write(&out)?.display());
+    say!("report: {}", report::write(&out)?.display());
     conclude(&sweep, &out)?;
     if interrupted {
         bail!(Failure::Interrupted(format!("go on with `--resume --out {}`", out.display())));
@@ -176,22 +179,22 @@ pub fn execute(
 }
 
 /// Puts every row through the checks of its own command.
-fn check(Request { rows, base, command, study }: Request) -> Result<Sweep> {
+fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Result<Sweep> {
     let (mut experiments, mut varied, mut checked) =
         (Vec::<Experiment>::new(), Vec::new(), Vec::<(Overrides, Config, u64)>::new());
     let mut folders = HashMap::new();
     for row in rows {
         let mut given = base.clone().then(&row.overrides()?);
-        let seed = given.resolve().with_context(|| row.origin.clone())?.seed;
+        let Config { seed, threads, deterministic, single_node, .. } =
+            given.resolve().with_context(|| row.origin.clone())?;
+        if threads == 0 && deterministic && single_node {
+            // Such a run writes its threads into its config, and has only its share of the cores.
+            given.insert("threads", (placement::cores().len() / parallel).max(1) as i64)?;
+        }
         // No check depends on the seed.
         given.insert("seed", 0)?;
         if !checked.iter().any(|(earlier, ..)| *earlier == given) {
-            let prepared = if command == "sft" {
-                commands::sft::prepare(&given)
-            } else {
-                Plan::new(&given).map(|plan| (plan.job, plan.data))
-            };
-            let (job, data) = prepared.with_context(|| row.origin.clone())?;
+            let (job, data) = prepare(&command, given.clone()).with_context(|| row.origin.clone())?;
             checked.push((given.clone(), job.config, data.fingerprint()));
         }
         let (_, config, data_fingerprint) =
@@ -210,6 +213,18 @@ fn check(Request { rows, base, command, study }: Request) -> Result<Sweep> {
         experiments.push(experiment);
     }
     Ok(Sweep::new(command, study, varied, experiments))
+}
+
+/// Unless told otherwise, each run is evaluated at its start and its end, which takes nothing from its throughput.
+fn prepare(command: &str, mut given: Overrides) -> Result<(Job, Data)> {
+    let purpose = if command == "sft" { Purpose::Supervise } else { Purpose::Reinforce };
+    if !given.contains("eval.every") {
+        given.insert("eval.every", Job::resolve(purpose, &given)?.config.steps as i64)?;
+    }
+    match purpose {
+        Purpose::Supervise => commands::sft::prepare(&given),
+        _ => Plan::new(&given).map(|plan| (plan.job, plan.data)),
+    }
 }
 
 /// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Child;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -116,7 +116,7 @@ pub fn run(
                 (format!("{:?}", experiment.status).to_lowercase(), started.elapsed().as_secs_f64());
             let cause = experiment.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
             let id = crate::output::printable(&experiment.id);
-            eprintln!("[{}/{total}] {id}: {status} after {seconds:.1} s{cause}", total - queue.len() - jobs.len());
+            say!("[{}/{total}] {id}: {status} after {seconds:.1} s{cause}", total - queue.len() - jobs.len());
             sweep.save(out)?;
         }
     }
@@ -129,7 +129,7 @@ fn start(sweep: &Sweep, out: &Path, index: usize, share: Share) -> Result<Job> {
     write_atomically(&folder.join(CONFIG_FILE), &sweep.experiments[index].config)?;
     let log = File::options().append(true).create(true).open(folder.join(LOGS_FOLDER).join(LOG_FILE))?;
     let (tether, theirs) = UnixStream::pair()?;
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = signals::this_program()?;
     command
         .args((sweep.command != "train").then_some(&sweep.command))
         .args(["--tethered", "--resume", "--out"])

@@ -52,15 +52,20 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
 
     let id_column = columns.iter().position(|column| matches!(column, Column::Id)).expect("the header was found by it");
     let mut rows = Vec::new();
-    for (line, cells) in
-        records[1..].iter().filter(|(_, cells)| !cells.get(id_column).is_some_and(|id| id.starts_with("##")))
-    {
+    for (line, cells) in &records[1..] {
+        // A cell may have several lines, but a stray quote, in a comment too, swallows whole rows.
+        let is_row = |line: &str| line.split(char::from(separator)).count() >= header.len().max(2);
+        let swallows =
+            |cell: &str| cell.contains('\n') && (text.trim_end().ends_with(cell) || cell.lines().skip(1).any(is_row));
+        if let Some(index) = cells.iter().position(swallows) {
+            bail!("{}: a quote is never closed, and takes in the rows below", place(*line, index));
+        }
+        if cells.get(id_column).is_some_and(|id| id.starts_with("##")) {
+            continue;
+        }
         let mut row = Row { origin: format!("{file}, row {line}"), ..Row::default() };
         for (index, cell) in cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
             let place = || place(*line, index);
-            // Only an unclosed quote runs to the end of the file.
-            let swallowed = text.trim_end().ends_with(cell) && cell.contains('\n');
-            ensure!(!swallowed, "{}: a quote is never closed", place());
             match columns.get(index).unwrap_or(&Column::Unnamed) {
                 Column::Id => row.id = cell.into(),
                 Column::Name => row.name = cell.into(),
@@ -171,6 +176,7 @@ mod tests {
             ("id,lr,LR\na,1,1", "this column twice"),
             ("id,lr\n,1", "row 2, column `id`: the id is empty"),
             ("id,name,lr\na,\"open,1\nb,x,1\n", "row 2, column `name`: a quote is never closed"),
+            ("id,name,lr\n## note,\"5 inch\nb,x,1\nc,\"y\",1\n", "row 2, column `name`: a quote is never closed"),
             ("name,lr\na,1", "no `id` column"),
             ("id,lr\n", "no experiment"),
         ] {

@@ -19,7 +19,7 @@ use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Slot, Task};
 use stagger_lab::{Run, report};
 use stagger_learner::Ending;
-use stagger_learner::checkpoint::{self, Checkpoint};
+use stagger_learner::checkpoint;
 use stagger_learner::data::Data;
 
 use crate::cli::RunArgs;
@@ -77,8 +77,17 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
         return describe(&plan, arguments.json);
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
+    if resumed && resume::finished_unsaved(&out, &plan.job.config, checkpoint.as_ref())? {
+        say!("{} is already finished", out.display());
+        return conclude(&out, arguments.json);
+    }
     checkpoint::rewind(&out, checkpoint.as_ref())?;
-    announce(&plan, &out, checkpoint.as_ref());
+    announce(&plan, &out);
+    match &checkpoint {
+        Some(checkpoint) => say!("resuming after step {}", checkpoint.version()),
+        None if resumed && !arguments.tethered => say!("there is no checkpoint, so the run starts from step 0"),
+        None => {}
+    }
 
     let interrupted = signals::interruption()?;
     let ending = if plan.job.config.single_node {
@@ -86,34 +95,33 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
     } else {
         supervisor::supervise(&plan.job, &plan.placement, &folder, checkpoint, &interrupted)
     };
-    // A run that failed has a report too, and its own error matters more than the report's.
-    let (run, reported) = (Run::open(&out), report::write(&out));
-    if ending? == Ending::Interrupted {
-        let step = run?.steps.len();
-        bail!(Failure::Interrupted(format!(
-            "stopped after step {step}; go on with `launch --resume --out {}`",
-            out.display()
-        )));
+    if !matches!(ending, Ok(Ending::Finished)) {
+        // A run that failed has a report too, and its own error matters more than the report's.
+        let _ = report::write(&out);
+        ending?;
+        let (step, out) = (checkpoint::saved_step(&out)?, out.display());
+        bail!(Failure::Interrupted(format!("saved up to step {step}; go on with `launch --resume --out {out}`")));
     }
-    reported?;
-    let mut summary = serde_json::to_value(run?.summary())?;
-    (summary["status"], summary["out"]) = ("done".into(), json!(out));
-    output::fields(arguments.json, &summary)
+    conclude(&out, arguments.json)
 }
 
-fn announce(Plan { job, data, placement }: &Plan, out: &Path, checkpoint: Option<&Checkpoint>) {
+fn conclude(out: &Path, json: bool) -> Result<()> {
+    report::write(out)?;
+    let mut summary = serde_json::to_value(Run::open(out)?.summary())?;
+    (summary["status"], summary["out"]) = ("done".into(), json!(out));
+    output::fields(json, &summary)
+}
+
+fn announce(Plan { job, data, placement }: &Plan, out: &Path) {
     let (config, parameters) = (&job.config, job.source.architecture.parameters());
-    eprintln!(
+    say!(
         "{} ({parameters} parameters, {}) on {} prompts, into {}",
         config.model,
         config.precision,
         data.train.len(),
         out.display()
     );
-    eprintln!("{}; staleness {}", placement.headline(), config.staleness);
-    if let Some(checkpoint) = checkpoint {
-        eprintln!("resuming after step {}", checkpoint.version());
-    }
+    say!("{}; staleness {}", placement.headline(), config.staleness);
 }
 
 /// The plain form is a valid config file, with the rest as comments.

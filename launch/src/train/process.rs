@@ -5,11 +5,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use stagger_common::Config;
+use stagger_common::records::Role;
 
 use super::placement::LOOPBACK;
 use super::worker::Assignment;
@@ -48,7 +49,7 @@ impl Process {
         let name = format!("{}-{}", assignment.seat.role, assignment.seat.rank);
         let ((tether, theirs), log) = (UnixStream::pair()?, folder.log(&name)?);
         tether.set_nonblocking(true)?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = signals::this_program()?;
         command.args(["worker", &serde_json::to_string(&assignment)?]).envs(LOOPBACK);
         // In a group of its own it gets no Ctrl-C from the terminal, so the launcher decides how it stops.
         command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log);
@@ -81,6 +82,9 @@ impl Process {
 
         let (patience, timeout) =
             (config.rollout.lease_timeout_s.max(10.0 * PULSE.as_secs_f64()), config.learner.timeout_s);
+        // A stuck server must be replaced before the learner gives up on it. A learner that only waits for another
+        // gets the time to report that itself.
+        let stuck_limit = timeout * if self.assignment.seat.role == Role::Rollout { 0.5 } else { 2.0 };
         self.fate = match self.child.try_wait()? {
             Some(status) if status.success() => Some(Fate::Done),
             Some(status) if status.code() == Some(INTERRUPTED.into()) => Some(Fate::Interrupted),
@@ -89,8 +93,7 @@ impl Process {
             None if self.silent_s > patience.min(timeout) => {
                 Some(Fate::Lost(format!("was frozen for {:.0} s", self.silent_s)))
             }
-            // Twice the timeout lets a learner that only waits for another report that itself.
-            None if self.stuck_s > 2.0 * timeout => {
+            None if self.stuck_s > stuck_limit.max(patience.min(timeout)) => {
                 Some(Fate::Lost(format!("made no progress for {:.0} s", self.stuck_s)))
             }
             None => return Ok(()),

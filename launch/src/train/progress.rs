@@ -25,7 +25,7 @@ impl Bar {
     pub fn show(&mut self, step: u64, message: String) {
         let steps = self.bar.length().unwrap_or_default();
         if self.bar.is_hidden() && (step == steps || self.printed.is_none_or(|at| at.elapsed().as_secs() >= 2)) {
-            eprintln!("step {step}/{steps}  {message}");
+            say!("step {step}/{steps}  {message}");
             self.printed = Some(Instant::now());
         }
         self.bar.set_position(step);
@@ -33,7 +33,7 @@ impl Bar {
     }
 
     pub fn say(&self, line: &str) {
-        self.bar.suspend(|| eprintln!("{line}"));
+        self.bar.suspend(|| say!("{line}"));
     }
 }
 

@@ -5,14 +5,15 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Overrides, Schedule};
-use stagger_common::records::CONFIG_FILE;
+use stagger_common::records::{CONFIG_FILE, MODEL_FOLDER};
 use stagger_lab::Run;
 use stagger_learner::checkpoint::Checkpoint;
+use stagger_learner::data::Data;
 
 use super::Plan;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: [&str; 16] = [
+const FREE: [&str; 17] = [
     "rollouts",
     "learners",
     "single_node",
@@ -27,6 +28,7 @@ const FREE: [&str; 16] = [
     "learner.timeout_s",
     "rollout.lanes",
     "rollout.cache_gb",
+    "rollout.cuda_graphs",
     "rollout.max_restarts",
     "rollout.lease_timeout_s",
 ];
@@ -49,16 +51,32 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)>
     let plan = Plan::new(&stored.then(given))?;
     check_meaning(&before, &plan.job.config)?;
     let checkpoint = newest(out)?;
+    check_data(&before, &plan.data, checkpoint.as_ref())?;
     ensure!(
-        checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.data_fingerprint() == plan.data.fingerprint()),
-        "the rows of {} have changed since the run began; put them back, or start a new run",
-        before.data
+        plan.job.config.steps == before.steps || !finished_unsaved(out, &before, checkpoint.as_ref())?,
+        "{0} finished with no checkpoint to go on from; start a new run with `--model {0}/model`",
+        out.display()
     );
     Ok((plan, checkpoint))
 }
 
+/// Whether the run reached its end and kept no checkpoint of it, so that resuming would only erase its records.
+pub fn finished_unsaved(out: &Path, config: &Config, checkpoint: Option<&Checkpoint>) -> Result<bool> {
+    let unsaved = checkpoint.is_none_or(|saved| config.checkpoint_every == 0 && saved.version().0 < config.steps);
+    Ok(unsaved && out.join(MODEL_FOLDER).exists() && Run::open(out)?.steps.len() as u64 == config.steps)
+}
+
+pub fn check_data(config: &Config, data: &Data, checkpoint: Option<&Checkpoint>) -> Result<()> {
+    ensure!(
+        checkpoint.is_none_or(|checkpoint| checkpoint.data_fingerprint() == data.fingerprint()),
+        "the rows of {} have changed since the run began; put them back, or start a new run",
+        config.data
+    );
+    Ok(())
+}
+
 pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
-    Checkpoint::newest(out, |damage| eprintln!("warning: {damage}; using an older one"))
+    Checkpoint::newest(out, |damage| say!("warning: {damage}; using an older one"))
 }
 
 fn check_meaning(before: &Config, now: &Config) -> Result<()> {

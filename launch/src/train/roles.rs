@@ -15,7 +15,7 @@ use stagger_rollout::Server;
 use tracing::info;
 
 use super::progress::Progress;
-use super::{Plan, supervisor};
+use super::{Plan, resume, supervisor};
 use crate::job::Job;
 use crate::run_folder::RunFolder;
 
@@ -32,6 +32,7 @@ pub fn coordinator(
     trainer: &Trainer,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Arc<Coordinator>> {
+    resume::check_data(&job.config, &data, checkpoint)?;
     let standing = checkpoint.map(Checkpoint::standing).transpose()?;
     Ok(Arc::new(Coordinator::new(&job.config, data, trainer.snapshot(), standing)))
 }

@@ -52,7 +52,7 @@ pub fn supervise(
         restarts += 1;
         checkpoint = resume::newest(&folder.path)?;
         checkpoint::rewind(&folder.path, checkpoint.as_ref())?;
-        eprintln!(
+        say!(
             "warning: {loss}; starting again after step {}",
             checkpoint.as_ref().map(Checkpoint::version).unwrap_or_default()
         );

@@ -20,6 +20,7 @@ use super::placement::{self, Seat};
 use super::roles;
 use crate::failure::Failure;
 use crate::job::Job;
+use crate::presets::Purpose;
 use crate::signals;
 
 pub const TOKEN_FILE: &str = "token";
@@ -72,7 +73,7 @@ pub fn access(config: &Config, token: &str) -> Result<Access> {
 
 fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> {
     let Assignment { seat, nccl, out, private, model, checkpoint } = assignment;
-    let interrupted = signals::interruption()?;
+    let interrupted = signals::stop_request()?;
     let collective = match config.learners {
         1 => Collective::alone(),
         size => {
@@ -82,7 +83,7 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
         }
     };
     let compute = Compute { device: seat.device(), ..Compute::choose(config.device, config.precision)? };
-    let job = Job::new(config, Source::open(model)?, compute)?;
+    let job = Job::new(Purpose::Reinforce, config, Source::open(model)?, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let mut trainer = roles::trainer(&job, collective, checkpoint.as_ref())?;
     if seat.rank > 0 {

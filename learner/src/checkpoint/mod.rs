@@ -116,6 +116,11 @@ impl Checkpoint {
     }
 }
 
+/// The step of a run's newest checkpoint, which is not verified.
+pub fn saved_step(run: &Path) -> Result<u64> {
+    Ok(list(run)?.into_keys().next_back().unwrap_or(0))
+}
+
 /// Takes a run's records back to a checkpoint, or to the start, so that each step will stand in them once.
 pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
     let state = checkpoint.map(|checkpoint| &checkpoint.state);

@@ -9,20 +9,21 @@ use serde_json::value::RawValue;
 use stagger_common::files::read_text;
 use stagger_model::Prompt;
 
-use super::Raw;
+use super::{Answers, Raw};
 
-/// The first of each list that a row has is used, in any letter case.
+/// The first of these that a row has is used, in any letter case.
 const PROMPT_COLUMNS: [&str; 4] = ["prompt", "messages", "question", "problem"];
-const ANSWER_COLUMNS: [&str; 2] = ["answer", "completion"];
 
-pub(super) fn read(path: &Path) -> Result<Vec<Raw>> {
+pub(super) fn read(path: &Path, answers: Answers) -> Result<Vec<Raw>> {
     ensure!(path.exists(), "there is no file {}; give `addition`, or a JSONL file of prompts", path.display());
     let text = read_text(path)?;
     let lines = (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty());
-    lines.map(|(line, text)| row(line, text).with_context(|| format!("{}, line {line}", path.display()))).collect()
+    lines
+        .map(|(line, text)| row(line, text, answers).with_context(|| format!("{}, line {line}", path.display())))
+        .collect()
 }
 
-fn row(line: usize, text: &str) -> Result<Raw> {
+fn row(line: usize, text: &str, answers: Answers) -> Result<Raw> {
     let columns: BTreeMap<String, &RawValue> = serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column", " at column");
         anyhow!("{cause}; each line must be one JSON object")
@@ -37,13 +38,14 @@ fn row(line: usize, text: &str) -> Result<Raw> {
     let Some((name, prompt)) = find(&PROMPT_COLUMNS) else {
         bail!("the row has no prompt among {:?}; name its column one of {PROMPT_COLUMNS:?}", columns.keys());
     };
-    let mut answer = match find(&ANSWER_COLUMNS) {
-        None => None,
-        Some((_, json)) if json.starts_with('"') => Some(serde_json::from_str(json)?),
-        Some((name, json)) if json.starts_with(['[', '{']) => bail!("`{name}` must be text or a number"),
-        // A number keeps the digits that it was written with.
-        Some((_, json)) => Some(json.to_owned()),
-    };
+    let mut answer =
+        match find(if answers == Answers::Imitated { &["completion", "answer"] } else { &["answer", "completion"] }) {
+            None => None,
+            Some((_, json)) if json.starts_with('"') => Some(serde_json::from_str(json)?),
+            Some((name, json)) if json.starts_with(['[', '{']) => bail!("`{name}` must be text or a number"),
+            // A number keeps the digits that it was written with.
+            Some((_, json)) => Some(json.to_owned()),
+        };
     let prompt = match serde_json::from_str(prompt)? {
         Value::String(text) if text.trim().is_empty() => bail!("`{name}` is empty"),
         Value::String(text) => Prompt::Text(text),
@@ -59,7 +61,8 @@ fn row(line: usize, text: &str) -> Result<Raw> {
                     name == "messages" && !messages.is_empty(),
                     "`{name}` ends with the assistant; end it with the user"
                 );
-                answer = answer.or(reply["content"].as_str().map(str::to_owned));
+                answer =
+                    answer.filter(|_| answers != Answers::Imitated).or(reply["content"].as_str().map(str::to_owned));
             }
             Prompt::Chat(messages)
         }

@@ -40,11 +40,21 @@ pub struct Data {
     pub skipped: usize,
 }
 
+/// What a command does with a row's answer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Answers {
+    Unused,
+    Scored,
+    /// A written-out completion then wins over a bare final answer.
+    Imitated,
+}
+
 /// Reads rows for one model.
 pub struct Reader<'a> {
     pub config: &'a Config,
     pub tokenizer: &'a Tokenizer,
     pub architecture: &'a Architecture,
+    pub answers: Answers,
 }
 
 impl Data {
@@ -75,19 +85,21 @@ impl Reader<'_> {
     /// The training rows and the held-out rows, all with answers.
     pub fn for_training(&self) -> Result<Data> {
         let Config { data, eval, .. } = self.config;
-        let (rows, mut skipped) = self.read(data, true)?;
+        let (rows, mut skipped) = self.read(data)?;
         let wanted = if eval.every > 0 { eval.prompts } else { 0 };
         let (train, mut held_out) = match data.as_str() {
             ADDITION => hold_out(rows, ADDITION_HELD_OUT),
             _ if wanted == 0 || !eval.data.is_empty() => (rows, Vec::new()),
-            _ if rows.len() == 1 => bail!("{data} has one row, so none can be held out; set `eval.data`"),
+            _ if rows.len() == 1 => {
+                bail!("{data} has one row, so none can be held out; set `eval.data`, or `eval.every=0`")
+            }
             _ => {
                 let count = wanted.min(rows.len().div_ceil(10));
                 hold_out(rows, count)
             }
         };
         if wanted > 0 && !eval.data.is_empty() {
-            let (rows, more) = self.read(&eval.data, true)?;
+            let (rows, more) = self.read(&eval.data)?;
             (held_out, skipped) = (rows, skipped + more);
         }
         held_out.truncate(wanted);
@@ -95,7 +107,7 @@ impl Reader<'_> {
     }
 
     /// The rows of `addition` or of a file, in order, and how many were skipped.
-    pub fn read(&self, name: &str, needs_answers: bool) -> Result<(Vec<Row>, usize)> {
+    pub fn read(&self, name: &str) -> Result<(Vec<Row>, usize)> {
         let Config { prompts, max_new_tokens, .. } = self.config;
         let &Architecture { context, vocabulary, .. } = self.architecture;
         ensure!(
@@ -108,12 +120,16 @@ impl Reader<'_> {
             }
             _ => (prompts.max_tokens, "raise `prompts.max_tokens`"),
         };
-        let raw = if name == ADDITION { self.addition() } else { jsonl::read(Path::new(name))? };
+        let raw = if name == ADDITION { self.addition() } else { jsonl::read(Path::new(name), self.answers)? };
         let (total, mut rows) = (raw.len(), Vec::new());
         ensure!(total > 0, "{name} has 0 rows; give a JSON object on each line");
         for Raw { line, prompt, is_question, answer } in raw {
             let place = || format!("{name}, line {line}");
-            ensure!(answer.is_some() || !needs_answers, "{}: the row has no answer; add an `answer`", place());
+            ensure!(
+                answer.is_some() || self.answers == Answers::Unused,
+                "{}: the row has no answer; add an `answer`",
+                place()
+            );
             let prompt = self.tokenizer.encode(&self.dress(prompt, is_question)).with_context(place)?;
             let fits = prompt.iter().all(|id| i64::from(*id) < vocabulary);
             ensure!(fits, "{}: the tokenizer gives ids beyond the model's {vocabulary}; use the model's own", place());

@@ -16,7 +16,12 @@ fn read(contents: Option<&str>, settings: &str) -> Result<(Data, Vec<String>), S
     }
     let source = Source::open(&config.model).unwrap();
     let tokenizer = Tokenizer::new(&source.files).unwrap();
-    let reader = Reader { config: &config, tokenizer: &tokenizer, architecture: &source.architecture };
+    let reader = Reader {
+        config: &config,
+        tokenizer: &tokenizer,
+        architecture: &source.architecture,
+        answers: stagger_learner::data::Answers::Scored,
+    };
     let data = reader.for_training().map_err(|error| format!("{error:#}"))?;
     let prompts = data.train.iter().map(|row| tokenizer.show(&row.prompt)).collect();
     Ok((data, prompts))

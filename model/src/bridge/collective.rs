@@ -25,7 +25,7 @@ unsafe extern "C" {
     -> Error;
     fn stagger_group_start(group: *mut c_void, operation: Operation, tensor: In) -> Error;
     fn stagger_group_wait(group: *mut c_void) -> Error;
-    fn stagger_group_leave(group: *mut c_void) -> Error;
+    fn stagger_group_leave(group: *mut c_void, together: bool) -> Error;
 }
 
 /// How the learners of one host find each other.
@@ -49,6 +49,7 @@ pub struct Collective {
     device: Device,
     /// Tensors of another device, each with the copy that stands in for it until the next wait.
     staged: Vec<(Tensor, Tensor)>,
+    parted: bool,
 }
 
 impl Collective {
@@ -56,7 +57,7 @@ impl Collective {
     pub const LOST: &str = "lost touch with another learner";
 
     pub fn alone() -> Self {
-        Self { group: null_mut(), rank: 0, size: 1, device: Device::Cpu, staged: Vec::new() }
+        Self { group: null_mut(), rank: 0, size: 1, device: Device::Cpu, staged: Vec::new(), parted: false }
     }
 
     /// Blocks until all ranks have joined.
@@ -68,7 +69,12 @@ impl Collective {
         // SAFETY: `file` is a C string, and `group` is written only on success.
         check(unsafe { stagger_group_join(file.as_ptr(), rank as i32, size as i32, gpu, ms, &mut group) })
             .context("cannot join the other learners")?;
-        Ok(Self { group, rank, size, device, staged: Vec::new() })
+        Ok(Self { group, rank, size, device, staged: Vec::new(), parted: false })
+    }
+
+    /// Says that every rank has made its last call. Without it, dropping aborts whatever is under way.
+    pub fn part(&mut self) {
+        self.parted = true;
     }
 
     pub fn rank(&self) -> usize {
@@ -153,7 +159,7 @@ impl Drop for Collective {
     fn drop(&mut self) {
         if !self.group.is_null() {
             // SAFETY: the group came from `join`, and is not used again. An error while leaving changes nothing.
-            unsafe { stagger_group_leave(self.group) };
+            unsafe { stagger_group_leave(self.group, self.parted) };
         }
     }
 }

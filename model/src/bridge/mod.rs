@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod collective;
+mod gpu;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -13,6 +14,7 @@ use std::sync::Mutex;
 
 use anyhow::{Result, bail};
 pub use collective::{Collective, Rendezvous};
+pub use gpu::{Graph, gpu_bytes, gpu_has_bf16};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
@@ -21,6 +23,7 @@ use crate::packing::Spans;
 type In = *const C_tensor;
 type Out = *mut *mut C_tensor;
 type Error = *const c_char;
+type Callback = extern "C" fn(*const c_void);
 
 /// AdamW's settings for one update.
 #[repr(C)]
@@ -47,10 +50,9 @@ unsafe extern "C" {
         obtain: unsafe extern "C" fn(usize, usize) -> *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
     );
-    fn stagger_on_each_thread(work: extern "C" fn(*const c_void), context: *const c_void);
+    fn stagger_on_each_thread(work: Callback, context: *const c_void);
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
-    fn stagger_gpu_bytes(gpu: i32, bytes: &mut u64) -> Error;
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
     -> Error;
     fn stagger_flash(q: In, k: In, v: In, spans: FlashSpans, causal: bool, out: Out, logsumexp: Out) -> Error;
@@ -87,31 +89,29 @@ pub fn prefer_deterministic_kernels() {
     stagger_prefer_deterministic_kernels();
 }
 
-/// A GPU's whole memory, or 0 if that cannot be found.
-pub fn gpu_bytes(gpu: usize) -> u64 {
-    let mut bytes = 0;
-    // SAFETY: see the module's note.
-    unsafe { stagger_gpu_bytes(gpu as i32, &mut bytes) };
-    bytes
+/// Gives `call` a C callback that runs `work`. A panic in it goes on once `call` has returned.
+fn with_callback<T>(work: &dyn Fn(), call: impl FnOnce(Callback, *const c_void) -> T) -> T {
+    extern "C" fn trampoline(context: *const c_void) {
+        // SAFETY: `context` points to the reference below, which outlives the call.
+        unsafe { (*context.cast::<&dyn Fn()>())() }
+    }
+    let panicked = Mutex::new(None);
+    let caught: &dyn Fn() = &|| {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
+            panicked.lock().expect("nothing panics under this lock").get_or_insert(panic);
+        }
+    };
+    let result = call(trampoline, (&raw const caught).cast());
+    if let Ok(Some(panic)) = panicked.into_inner() {
+        resume_unwind(panic);
+    }
+    result
 }
 
 /// Runs `work` once on each of libtorch's threads, so that our kernels need no second pool.
 pub fn on_each_thread(work: &(dyn Fn() + Sync)) {
-    extern "C" fn trampoline(context: *const c_void) {
-        // SAFETY: `context` points to the reference below, which outlives the call.
-        unsafe { (*context.cast::<&(dyn Fn() + Sync)>())() }
-    }
-    let panicked = Mutex::new(None);
-    let caught: &(dyn Fn() + Sync) = &|| {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
-            *panicked.lock().expect("nothing panics under this lock") = Some(panic);
-        }
-    };
-    // SAFETY: the closure is `Sync` and never unwinds, and the call returns only when all threads are done.
-    unsafe { stagger_on_each_thread(trampoline, (&raw const caught).cast()) };
-    if let Ok(Some(panic)) = panicked.into_inner() {
-        resume_unwind(panic);
-    }
+    // SAFETY: `work` is `Sync`, and the call returns only when all threads are done.
+    with_callback(work, |call, context| unsafe { stagger_on_each_thread(call, context) });
 }
 
 /// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.
@@ -155,7 +155,7 @@ pub fn copy_out(tensor: &Tensor, bytes: &mut [u8]) {
     assert_eq!(bytes.len(), tensor.numel() * tensor.kind().elt_size_in_bytes());
     // SAFETY: the view covers exactly `bytes`, and is dropped before the borrow ends. Bytes need no alignment.
     let mut view = unsafe { byte_view(bytes.as_mut_ptr(), bytes.len()) };
-    view.copy_(&tensor.flatten(0, -1).view_dtype(tch::Kind::Uint8));
+    gpu::transfer(&mut view, &tensor.flatten(0, -1).view_dtype(tch::Kind::Uint8));
 }
 
 /// Overwrites a contiguous tensor on any device with `bytes`, which must be as long.
@@ -163,7 +163,7 @@ pub fn copy_in(tensor: &Tensor, bytes: &[u8]) {
     assert_eq!(bytes.len(), tensor.numel() * tensor.kind().elt_size_in_bytes());
     // SAFETY: the view covers exactly `bytes`, is only read, and is dropped before the borrow ends.
     let view = unsafe { byte_view(bytes.as_ptr(), bytes.len()) };
-    tensor.view(-1).view_dtype(tch::Kind::Uint8).copy_(&view);
+    gpu::transfer(&mut tensor.view(-1).view_dtype(tch::Kind::Uint8), &view);
 }
 
 /// # Safety

@@ -36,9 +36,25 @@ pub struct Drawn {
     pub entropy: f32,
 }
 
+impl Drawn {
+    /// Brings the rows that [`Ops::sample`](crate::ops::Ops::sample) made to the host.
+    pub(super) fn read(rows: &Tensor) -> Vec<Self> {
+        let values = Vec::<f32>::try_from(rows.view(-1)).expect("draws are fp32");
+        let drawn = |&[token, logprob, entropy]: &[f32; 3]| Self { token: token as u32, logprob, entropy };
+        values.as_chunks().0.iter().map(drawn).collect()
+    }
+}
+
+impl KvCache {
+    /// A row past those asked for, which the lanes that only pad a batch use.
+    pub(super) fn spare_row(&self) -> usize {
+        self.0[0].size()[0] as usize - 1
+    }
+}
+
 impl Decoder {
     pub fn new_cache(&self, rows: usize) -> KvCache {
-        let shape = [rows as i64, 2 * self.architecture.attention_widths().1];
+        let shape = [rows as i64 + 1, 2 * self.architecture.attention_widths().1];
         KvCache((0..self.architecture.layers).map(|_| Tensor::empty(shape, self.compute().options())).collect())
     }
 
@@ -64,8 +80,13 @@ impl Decoder {
         let rows = indices(lanes.iter().map(|lane| lane.own.end - 1), device);
         let prompts = Spans::new(lanes.iter().map(|lane| lane.prompt.clone()).collect(), device);
         let own = Spans::new(lanes.iter().map(|lane| lane.own.clone()).collect(), device);
-        let x = self.through_blocks(cache, [&tokens, &positions, &rows], |q, _, arena| {
-            self.with_qkv(q, arena, |qkv| self.ops.attend_cached(qkv, [&prompts, &own]))
+        self.decode_rows(cache, [&tokens, &positions, &rows], [&prompts, &own])
+    }
+
+    /// `inputs` are each lane's token, its position, and the cache row that it goes into.
+    pub(super) fn decode_rows(&self, cache: &KvCache, inputs: [&Tensor; 3], spans: [&Spans; 2]) -> Tensor {
+        let x = self.through_blocks(cache, inputs, |q, _, arena| {
+            self.with_qkv(q, arena, |qkv| self.ops.attend_cached(qkv, spans))
         });
         self.weights.head.forward(&self.final_norm(&x))
     }
@@ -74,26 +95,20 @@ impl Decoder {
     pub fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Vec<Drawn> {
         let draws: Vec<f32> = draws.iter().flat_map(|draw| [draw.temperature, draw.uniform]).collect();
         let drawn = self.ops.sample(logits, &Tensor::from_slice(&draws).view([-1, 2]).to_device(logits.device()));
-        let drawn = Vec::<f32>::try_from(drawn.view(-1)).expect("draws are fp32");
-        drawn
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&[token, logprob, entropy]| Drawn { token: token as u32, logprob, entropy })
-            .collect()
+        Drawn::read(&drawn)
     }
 
     /// `attend` gets the new queries, the new keys and values, and the layer's arena with those already in it.
     fn through_blocks(
         &self,
-        cache: &mut KvCache,
+        cache: &KvCache,
         [tokens, positions, rows]: [&Tensor; 3],
         attend: impl Fn(&Tensor, &Tensor, &Tensor) -> Tensor,
     ) -> Tensor {
         let (mut x, angles) = self.embed(tokens, positions);
-        for (block, arena) in self.weights.blocks.iter().zip(&mut cache.0) {
+        for (block, arena) in self.weights.blocks.iter().zip(&cache.0) {
             (x, _) = self.block(block, &x, &angles, |q, kv| {
-                let _ = arena.index_copy_(0, rows, kv);
+                let _ = arena.shallow_clone().index_copy_(0, rows, kv);
                 [attend(q, kv, arena), Tensor::new()]
             });
         }

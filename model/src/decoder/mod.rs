@@ -1,9 +1,11 @@
 //! One decoder for the Llama, Qwen2 and Qwen3 families. Training and sampling share its block.
 
 mod infer;
+mod replay;
 mod train;
 
 pub use infer::{Draw, Drawn, KvCache, Lane};
+pub use replay::Replay;
 use tch::{Kind, Tensor};
 pub use train::Tape;
 

@@ -9,6 +9,8 @@ mod portable;
 mod tests;
 
 pub use cpu::product;
+#[cfg(test)]
+pub use portable::Portable;
 use tch::{Device, Tensor};
 
 use crate::packing::Spans;

@@ -3,8 +3,8 @@
 use tch::{Kind, Tensor};
 
 use super::{Ops, Qkv};
-use crate::bridge;
 use crate::packing::Spans;
+use crate::{Compute, bridge};
 
 pub struct Portable;
 
@@ -91,8 +91,9 @@ impl Ops for Portable {
         let (rows, kv_heads) = (q.size()[0], k.size()[1]);
         let shared = q.size()[1] / kv_heads;
         let q = q.unflatten(1, [kv_heads, shared]).transpose(1, 2).flatten(0, 1);
-        let ranges = (0..rows as usize).map(|row| row * shared as usize..(row + 1) * shared as usize);
-        let queries = Spans::new(ranges.collect(), q.device());
+        // Made on the device, since a CUDA graph cannot copy from the host.
+        let starts = Tensor::arange_start_step(0, (rows + 1) * shared, shared, (Kind::Int, q.device()));
+        let queries = Spans::on_device(&starts, starts.narrow(0, 0, rows).full_like(shared), shared);
         let [[prompt, prompt_mass], [own, own_mass]] = spans.map(|keys| attention([&q, &k, &v], &queries, keys, false));
         let own_share = (own_mass - prompt_mass).sigmoid().tr().unsqueeze(2);
         let merged = float(&prompt).lerp_tensor(&float(&own), &own_share).to_kind(q.kind());
@@ -143,7 +144,7 @@ fn gradients<const N: usize>(
 }
 
 fn has_flash(q: &Tensor) -> bool {
-    q.device().is_cuda() && q.kind() == Kind::BFloat16
+    Compute { device: q.device(), kind: q.kind() }.has_flash(q.size()[2])
 }
 
 /// The output `[rows, heads, size]` and its logsumexp `[heads, rows]`.

@@ -104,7 +104,7 @@ fn bf16_products_match_fp32_ones_across_every_block_boundary() {
     for (rows, outputs, inputs) in [(1, 64, 64), (29, 192, 1600), (1601, 128, 64), (14, 1664, 128)] {
         let [x, dy, weight] = [[rows, inputs], [rows, outputs], [outputs, inputs]]
             .map(|s| random(s[0] as u64 + 7 * s[1] as u64, &s, Kind::BFloat16));
-        assert_eq!(product::suits(&weight), crate::runtime::cpu_has_bf16());
+        assert_eq!(product::suits(&weight), crate::runtime::cpu_has_avx512());
         if !product::suits(&weight) {
             continue;
         }

@@ -14,9 +14,10 @@ static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"(?<minus>\B[-−]\$?)?(?<top>{unsigned})(?:/(?<bottom>{unsigned}))?")).expect("a valid pattern")
 });
 static FRACTION: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\\[dt]?frac\{([0-9.]+)\}\{([0-9.]+)\}").expect("a valid pattern"));
+    LazyLock::new(|| Regex::new(r"([0-9]+ *)?\\[dt]?frac\{([0-9.]+)\}\{([0-9.]+)\}").expect("a valid pattern"));
 static DECORATION: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\\left|\\right|\\[!,;$%]|[\s$*%]|\.\s*$").expect("a valid pattern"));
+    LazyLock::new(|| Regex::new(r"\\left|\\right|\\[!,;$%]|[\s$%]|^\s*\*+|\**\.?\**\s*$").expect("a valid pattern"));
+static HEADING: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\**(?:\p{L}|[0-9]+[.)] )").expect("a valid pattern"));
 
 pub fn is_right(completion: &str, answer: &str) -> bool {
     let expected = tidy(boxed(answer).or(marked(answer)).unwrap_or(answer));
@@ -26,7 +27,7 @@ pub fn is_right(completion: &str, answer: &str) -> bool {
         (None, marked) if value.is_none() => marked.unwrap_or(completion).to_owned(),
         // In prose the last number is the answer. After a marker it is the only one, whatever words surround it.
         (None, marked) => {
-            let text = FRACTION.replace_all(marked.unwrap_or(completion), "$1/$2");
+            let text = slashed(marked.unwrap_or(completion));
             let numbers: Vec<&str> = NUMBER.find_iter(&text).map(|found| found.as_str()).collect();
             match numbers[..] {
                 [only] => only.to_owned(),
@@ -50,13 +51,26 @@ fn boxed(text: &str) -> Option<&str> {
     Some(&rest[..end])
 }
 
-/// The line after the last `####`.
+/// The line after the last `####`, unless that is a Markdown heading with more text under it.
 fn marked(text: &str) -> Option<&str> {
-    text.rsplit_once("####")?.1.trim_start().lines().next()
+    let mut lines = text.rsplit_once("####")?.1.trim().lines();
+    lines.next().filter(|line| lines.next().is_none() || !HEADING.is_match(line))
+}
+
+/// Writes LaTeX fractions with a slash. A mixed number becomes one fraction, or else no number at all.
+fn slashed(text: &str) -> String {
+    let rewrite = |parts: &regex::Captures| {
+        let Some(whole) = parts.get(1) else { return format!("{}/{}", &parts[2], &parts[3]) };
+        match [whole.as_str().trim(), &parts[2], &parts[3]].map(|digits| digits.parse::<u32>().map(u64::from)) {
+            [Ok(whole), Ok(top), Ok(bottom)] => format!("{}/{bottom}", whole * bottom + top),
+            _ => "?".into(),
+        }
+    };
+    FRACTION.replace_all(text, rewrite).into_owned()
 }
 
 fn tidy(text: &str) -> String {
-    FRACTION.replace_all(&DECORATION.replace_all(&text.replace("{,}", ","), ""), "$1/$2").into_owned()
+    slashed(&DECORATION.replace_all(&text.replace("{,}", ","), ""))
 }
 
 /// The value of a text that is one number and nothing else.
@@ -83,6 +97,8 @@ mod tests {
             ("Final answer: **1250**. I hope that this helps!", "1250"),
             ("37+48=85", "85"),
             ("90-5", "5"),
+            ("#### Step 2: add\nSo there are 7.", "7"),
+            ("\\boxed{1\\frac{1}{2}}", "1.5"),
             ("It falls to -$3.50.", "-3.5"),
             ("#### 18 dollars\nNext question 2", "18"),
             ("$\\boxed{-\\dfrac{1}{2}}$", "-.5"),
@@ -103,6 +119,9 @@ mod tests {
             ("\\boxed{1,2,3}", "2"),
             ("\\boxed{9^{9^{9^9}}}", "9"),
             ("1/0", "1"),
+            ("#### Step 2: add\nSo there are 7.", "2"),
+            ("\\boxed{2*3}", "23"),
+            ("\\boxed{1\\frac{1}{2}}", "11/2"),
             ("", ""),
         ] {
             assert!(!is_right(completion, answer), "{completion}");

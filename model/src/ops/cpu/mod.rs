@@ -6,6 +6,7 @@ mod attention;
 mod logits;
 pub mod product;
 mod rows;
+mod tile;
 mod vector;
 
 use rows::{Rows, parallel};

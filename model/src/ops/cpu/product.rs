@@ -1,4 +1,4 @@
-//! bf16 matrix products for processors with AVX-512 BF16.
+//! bf16 matrix products for processors with AVX-512.
 //!
 //! Unlike libtorch's, they fetch the next weights while they multiply, add a weight's gradient straight into fp32,
 //! and share out work as threads come free. Each result is summed in a fixed order, whatever the threads and the
@@ -10,20 +10,16 @@ use tch::{Device, Kind, Tensor};
 
 use super::empty;
 use super::rows::{Rows, in_turns};
+use super::tile::{PANEL, TILE, multiply};
 use super::vector::zip;
 
-/// A *panel* is this many columns of the right operand, stored for each *pair* of its rows in turn as 32-bit
-/// words that hold both rows' values.
-const PANEL: usize = 64;
 /// The most pairs of a panel, and the most rows, that are worked on at once. Both then stay in the second-level cache.
 const PAIRS: usize = 768;
 const ROWS: usize = 576;
-/// The rows whose sums fit in registers.
-const TILE: usize = 6;
 
 /// Whether these kernels can multiply by `weight` `[out, in]`.
 pub fn suits(weight: &Tensor) -> bool {
-    let usable = (weight.kind(), weight.device()) == (Kind::BFloat16, Device::Cpu) && crate::runtime::cpu_has_bf16();
+    let usable = (weight.kind(), weight.device()) == (Kind::BFloat16, Device::Cpu) && crate::runtime::cpu_has_avx512();
     usable && weight.size().iter().all(|size| size % PANEL as i64 == 0)
 }
 
@@ -199,56 +195,4 @@ fn transpose(matrix: Rows, panel: usize, pairs: Range<usize>, words: &mut [f32])
             words[first..first + 8].copy_from_slice(&rows.map(|row| row[pair]));
         }
     }
-}
-
-/// Adds to `sums` `[rows, PANEL]` the product of `left` and `panel`. `steps` are `left`'s, between rows and pairs.
-#[cfg(target_arch = "x86_64")]
-fn multiply(left: &[f32], steps: [usize; 2], panel: &[f32], sums: &mut [f32]) {
-    use std::arch::x86_64::*;
-    use std::mem::transmute;
-
-    /// # Safety
-    /// `left` must hold every pair of `R` rows.
-    #[target_feature(enable = "avx512f,avx512bf16")]
-    unsafe fn tile<const R: usize>(
-        left: *const f32,
-        steps: [usize; 2],
-        panel: &[f32],
-        sums: &mut [f32],
-        ahead: *const f32,
-    ) {
-        let sums = &mut sums.as_chunks_mut::<PANEL>().0[..R];
-        // SAFETY: vectors of one size convert freely, and the caller vouches for `left`.
-        unsafe {
-            let mut totals: [[__m512; 4]; R] = std::array::from_fn(|row| transmute(sums[row]));
-            for (pair, words) in panel.as_chunks::<PANEL>().0.iter().enumerate() {
-                _mm_prefetch::<_MM_HINT_T1>(ahead.wrapping_add(16 * pair).cast());
-                let words: [__m512bh; 4] = transmute(*words);
-                for (row, totals) in totals.iter_mut().enumerate() {
-                    let both: __m512bh = transmute(_mm512_set1_ps(*left.add(row * steps[0] + pair * steps[1])));
-                    for (total, words) in totals.iter_mut().zip(words) {
-                        *total = _mm512_dpbf16_ps(*total, both, words);
-                    }
-                }
-            }
-            for (sums, totals) in sums.iter_mut().zip(totals) {
-                *sums = transmute::<[__m512; 4], [f32; PANEL]>(totals);
-            }
-        }
-    }
-
-    let (rows, pairs) = (sums.len() / PANEL, panel.len() / PANEL);
-    assert!(crate::runtime::cpu_has_bf16() && (rows - 1) * steps[0] + (pairs - 1) * steps[1] < left.len());
-    for (index, sums) in sums.chunks_mut(TILE * PANEL).enumerate() {
-        // Each of the first four tiles fetches a quarter of what follows this panel in memory.
-        let ahead = panel.as_ptr().wrapping_add(if index < 4 { panel.len() + index * panel.len() / 4 } else { 0 });
-        let tile = [tile::<1>, tile::<2>, tile::<3>, tile::<4>, tile::<5>, tile::<6>][sums.len() / PANEL - 1];
-        // SAFETY: the assertion checked the processor, and the last word that is read from `left`.
-        unsafe { tile(left[index * TILE * steps[0]..].as_ptr(), steps, panel, sums, ahead) };
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn multiply(_: &[f32], _: [usize; 2], _: &[f32], _: &mut [f32]) {
-    unreachable!("no weight suits these kernels on this processor");
 }
