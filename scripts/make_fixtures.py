@@ -103,7 +103,7 @@ def log_probs(model: Any, prompt: list[int], completion: list[int]) -> torch.Ten
 
 
 def ids(count: int) -> list[int]:
-    return torch.randint(336, (count,)).tolist()
+    return list(torch.randint(336, (count,)).tolist())
 
 
 def make_family(name: str) -> Any:

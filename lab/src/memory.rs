@@ -46,8 +46,8 @@ pub struct Need {
     pub total_gb: f64,
 }
 
-/// For learner 0, each other learner, and each rollout server. `prepacked` servers hold their weights twice.
-pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize, prepacked: bool) -> [Need; 3] {
+/// For learner 0, each other learner, and each rollout server.
+pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [Need; 3] {
     let bf16 = config.precision == Precision::Bf16;
     let (size, parameters) = (if bf16 { 2.0 } else { 4.0 }, model.parameters() as f64);
     let weights = size * parameters;
@@ -73,7 +73,6 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize, prepa
     let (lanes, token) = (config.lanes(), size * model.cached_per_token() as f64);
     let cache = token * (lanes.div_ceil(config.group_size) * group(config.group_size)) as f64;
     let cache = cache.min(config.rollout.cache_gb * 1e9).max(token * group(config.group_size) as f64);
-    let sampler = weights * if prepacked { 2.0 } else { 1.0 };
     let sampling = 2.0 * size * lanes as f64 * vocabulary + block * longest_prompt as f64;
 
     let apart = f64::from(!config.single_node);
@@ -86,7 +85,7 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize, prepa
     [
         need("learner 0", 1, [learner, passes, 0.0, (served + apart) * weights], 1.0),
         need("other learners", config.learners - 1, [learner, passes, 0.0, 0.0], 1.0),
-        need("rollout servers", config.rollouts, [sampler, sampling, cache, 2.0 * apart * weights], apart),
+        need("rollout servers", config.rollouts, [weights, sampling, cache, 2.0 * apart * weights], apart),
     ]
 }
 
@@ -109,7 +108,7 @@ mod tests {
         let model = Architecture::from_json(json.as_bytes()).unwrap();
         assert_eq!((model.parameters(), 2 * model.cached_per_token()), (7_615_616_512, 57_344));
         let settings = "precision = 'bf16'\nlearners = 4\nmax_new_tokens = 16384\n[rollout]\nlanes = 64\ncache_gb = 80";
-        let [learner, _, server] = needs(&Config::from_toml(settings).unwrap(), &model, 0, false);
+        let [learner, _, server] = needs(&Config::from_toml(settings).unwrap(), &model, 0);
         assert!((learner.state_gb - 7.6156 * 9.0).abs() < 0.01 && (server.kv_cache_gb - 60.13).abs() < 0.01);
     }
 }

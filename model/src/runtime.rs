@@ -44,11 +44,6 @@ impl Compute {
         if self.kind == Kind::BFloat16 { Precision::Bf16 } else { Precision::Fp32 }
     }
 
-    /// Whether decoding keeps a second copy of the weights, in the CPU kernel's layout.
-    pub fn prepacks(self) -> bool {
-        self.options() == (Kind::BFloat16, Device::Cpu) && cpu_has_avx512()
-    }
-
     pub(crate) fn has_flash(self, head_size: i64) -> bool {
         self.kind == Kind::BFloat16 && gpu_has_bf16(self.device) && head_size % 8 == 0 && head_size <= 256
     }

@@ -13,7 +13,7 @@ use crate::{Architecture, Compute, Source, bridge};
 pub(crate) struct Linear {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
-    /// A copy of `weight` in the CPU kernel's layout, for decoding.
+    /// `weight` in the CPU kernel's layout, for decoding.
     packed: Option<Tensor>,
 }
 
@@ -167,12 +167,16 @@ impl Weights {
         self.unpadded().for_each(|(bucket, range)| bridge::copy_in(&bucket, &bytes[range]));
     }
 
-    /// Speeds up decoding where the CPU has a kernel for it. Call it again after any change to the weights.
+    /// Speeds up decoding where the CPU has a kernel for it, by rearranging the matrices in place. They are then
+    /// good for nothing else. Call it once, and once more each time that all the weights have been set again.
     pub fn prepack(&mut self) {
         let blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.qkv, &mut b.out, &mut b.gate_up, &mut b.down]);
-        for linear in blocks.chain([&mut self.head]) {
+        for linear in blocks.chain([&mut self.head]).filter(|linear| product::suits(&linear.weight)) {
             linear.packed = None;
-            linear.packed = product::suits(&linear.weight).then(|| product::pack(&linear.weight));
+            // A tied embedding is still looked up by row.
+            let tied = linear.weight.data_ptr() == self.embedding.data_ptr();
+            linear.packed =
+                Some(if tied { product::pack(&linear.weight.copy()) } else { product::pack(&linear.weight) });
         }
     }
 

@@ -96,7 +96,7 @@ fn a_run_folder_of_format_1_resumes() {
         place.write(&format!("run/{name}"), std::fs::read(format!("{FIXTURES}/format-1/{name}")).unwrap());
     }
     let config = place.text("run/config.toml").replace("FIXTURES", FIXTURES);
-    place.write("run/config.toml", config);
+    place.write("run/config.toml", config.replace("RUN", place.path("run").to_str().unwrap()));
     place.run("--resume --steps 3 --out run").ok();
     // What the run that wrote the fixture went on to.
     let expected: serde_json::Value =

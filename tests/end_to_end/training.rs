@@ -25,7 +25,7 @@ fn four_servers_and_two_learners_learn_within_the_bound_and_leave_a_whole_run_fo
     assert!(column(&evaluations, "reward")[2] > column(&evaluations, "reward")[0] + 0.05);
     for sample in place.rows("run/samples.jsonl") {
         let sum: u32 = sample["prompt"].as_str().unwrap().split(['+', '=']).filter_map(|n| n.parse::<u32>().ok()).sum();
-        assert_eq!(sample["reward"] == 1.0, sample["completion"] == sum.to_string(), "{sample}");
+        assert_eq!(sample["reward"] == 1.0, sample["completion"].as_str() == Some(&sum.to_string()), "{sample}");
     }
     assert_eq!(
         (place.workers("run", "rollout").len(), place.workers("run", "").into_iter().collect::<BTreeSet<_>>().len()),

@@ -21,6 +21,7 @@ const INK: RGBColor = RGBColor(28, 35, 48);
 const GRID: RGBColor = RGBColor(227, 230, 235);
 const WIDTH: u32 = 600;
 
+type Pixel = (i32, i32);
 pub type Point = (f64, Spread);
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
@@ -126,7 +127,7 @@ impl Chart<'_> {
     }
 
     /// Where each named series' entry goes, in rows under the title, and the height that title and rows take.
-    fn legend(&self) -> (Vec<(usize, (i32, i32))>, i32) {
+    fn legend(&self) -> (Vec<(usize, Pixel)>, i32) {
         let (mut entries, mut x, mut y) = (Vec::new(), 10, 36);
         for (index, (label, _)) in
             self.series.iter().enumerate().filter(|(_, (label, points))| !label.is_empty() && !points.is_empty())

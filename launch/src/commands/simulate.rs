@@ -58,9 +58,11 @@ pub struct Arguments {
     json: bool,
 }
 
+/// A workload, with its sigma if it has one.
+type Case = (Option<f64>, Workload);
+
 impl Arguments {
-    /// The layout, and each workload with its sigma.
-    fn cases(&self) -> Result<(Layout, Vec<(Option<f64>, Workload)>)> {
+    fn cases(&self) -> Result<(Layout, Vec<Case>)> {
         let run = self.run.as_deref().map(Run::open).transpose()?;
         let config = run.as_ref().map(|run| &run.config);
         let layout = Layout {

@@ -12,7 +12,7 @@ use super::Plan;
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
     let longest_prompt = data.train.iter().map(|row| row.prompt.len()).max().unwrap_or(0);
-    memory::needs(&job.config, &job.source.architecture, longest_prompt, job.compute.prepacks())
+    memory::needs(&job.config, &job.source.architecture, longest_prompt)
 }
 
 /// Counts only what no batch size changes, so that a run which might fit is never refused.

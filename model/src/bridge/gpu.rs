@@ -57,8 +57,8 @@ impl Graph {
     pub fn capture(device: Device, sibling: Option<&Self>, work: &dyn Fn()) -> Result<Self> {
         let Device::Cuda(gpu) = device else { bail!("only a GPU has graphs") };
         let (sibling, mut graph) = (sibling.map_or(null_mut(), |sibling| sibling.0), null_mut());
-        // SAFETY: the bridge calls back only on this thread, before it returns.
         with_callback(work, |call, context| {
+            // SAFETY: the bridge calls back only on this thread, before it returns.
             check(unsafe { stagger_graph_capture(gpu as i8, sibling, call, context, &mut graph) })
         })
         .context("cannot capture a CUDA graph; set `rollout.cuda_graphs=false`")?;

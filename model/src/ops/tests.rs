@@ -114,7 +114,7 @@ fn bf16_products_match_fp32_ones_across_every_block_boundary() {
         product::accumulate(&total, &dy, &x);
         assert!(total.allclose(&expected, 1e-4, 1e-3, false));
         let y = product::forward(&x, &weight);
-        assert!(y.equal(&product::packed(&x, &product::pack(&weight))));
+        assert!(y.equal(&product::packed(&x, &product::pack(&weight.copy()))));
         assert!(y.to_kind(Kind::Float).allclose(&x32.mm(&weight32.tr()), 4e-3, 1e-3, false));
         assert!(product::backward(&dy, &weight).to_kind(Kind::Float).allclose(&dy32.mm(&weight32), 4e-3, 1e-3, false));
     }

@@ -23,10 +23,13 @@ pub fn suits(weight: &Tensor) -> bool {
     usable && weight.size().iter().all(|size| size % PANEL as i64 == 0)
 }
 
-/// The panels of `weight`'s transpose, a row each, for [`packed`].
+/// Rearranges `weight`, in its own memory, into the panels of its transpose, a row each, for [`packed`].
 pub fn pack(weight: &Tensor) -> Tensor {
+    let result = weight.view_dtype(Kind::Float).view([weight.size()[0] / PANEL as i64, -1]);
     let weight = Rows::new(weight);
-    panels(weight.count / PANEL, weight.width / 2, |panel, words| transpose(weight, panel, 0..weight.width / 2, words))
+    // A panel takes the place of the very rows that it is made from.
+    fill_panels(&result, |panel, words| transpose(weight, panel, 0..weight.width / 2, words));
+    result
 }
 
 /// `x weight^T` for a few rows, where reading the weights is half the work.
@@ -75,9 +78,9 @@ pub fn backward(dy: &Tensor, weight: &Tensor) -> Tensor {
 pub fn accumulate(total: &Tensor, dy: &Tensor, x: &Tensor) {
     let (total, dy, x) = (Rows::new(total), Rows::new(dy), Rows::new(x));
     let pairs = x.count.div_ceil(2);
-    let right = panels(
-        x.width / PANEL,
-        pairs,
+    let right = empty(x.width / PANEL, pairs * PANEL, Kind::Float);
+    fill_panels(
+        &right,
         #[inline(always)]
         |panel, words| interleave(x, panel, 0..pairs, words),
     );
@@ -117,11 +120,10 @@ fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 #[inline(always)]
-fn panels(count: usize, pairs: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
-    let result = empty(count, pairs * PANEL, Kind::Float);
-    let out = Rows::new(&result);
+fn fill_panels(panels: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) {
+    let out = Rows::new(panels);
     in_turns(
-        count,
+        out.count,
         1,
         [out.width],
         #[inline(always)]
@@ -130,7 +132,6 @@ fn panels(count: usize, pairs: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -
             out.write(panel, 0, words);
         },
     );
-    result
 }
 
 /// `left` times the matrix of `columns` columns whose panels `fill` makes, each just before it is used.
