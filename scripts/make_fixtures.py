@@ -1,16 +1,22 @@
 """Makes tests/fixtures/pytorch: small models, and what PyTorch and transformers compute for them.
 
-Needs torch and transformers 5. Nothing here uses Stagger, so the answers are independent of it.
+Needs torch, transformers 5, peft and trl. Nothing here uses Stagger, so the answers are independent of it.
 """
 
 import copy
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import MagicMock
 
+import accelerate
+import pyarrow.parquet
+import reference_steps
 import torch
 import transformers
+import trl
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -69,6 +75,40 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
     "qwen3": {"head_dim": 10, "rms_norm_eps": 1e-3},
 }
+
+TRL_DEFAULTS: dict[str, Any] = {
+    "loss_type": "dapo",
+    "epsilon_low": 0.2,
+    "epsilon_high": 0.2,
+    "beta": 0.0,
+    "importance_sampling_level": "token",
+    "use_vllm": True,
+    "vllm_importance_sampling_mode": "token_truncate",
+    "vllm_importance_sampling_clip_min": None,
+    "vllm_importance_sampling_clip_max": 2.0,
+    "max_completion_length": 256,
+    "top_entropy_quantile": 1.0,
+    "off_policy_mask_threshold": None,
+    "current_gradient_accumulation_steps": 1,
+    "aux_loss_enabled": False,
+    "_entropy_bonus_enabled": False,
+}
+TRL_CASES: list[tuple[str, dict[str, Any]]] = [
+    ("tis = 'none'", {"use_vllm": False}),
+    ("tis = 'token'", {"vllm_importance_sampling_clip_max": 1e9}),
+    ("tis = 'seq'", {"vllm_importance_sampling_mode": "sequence_truncate", "vllm_importance_sampling_clip_max": 1e9}),
+    ("tis = 'seq-tis'", {"vllm_importance_sampling_mode": "sequence_truncate"}),
+    ("loss.tis_mask = true", {"vllm_importance_sampling_mode": "token_mask"}),
+    ("tis = 'seq-tis'\nloss.tis_mask = true", {"vllm_importance_sampling_mode": "sequence_mask"}),
+    ("recipe = 'grpo'", {"loss_type": "grpo", "beta": 0.04}),
+    ("recipe = 'dr-grpo'", {"loss_type": "dr_grpo"}),
+    ("recipe = 'dapo'", {"epsilon_high": 0.28}),
+    (
+        "recipe = 'gspo'",
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon_low": 3e-4, "epsilon_high": 4e-4},
+    ),
+    ("recipe = 'cispo'\nloss.clip_high = 0.3", {"loss_type": "cispo", "epsilon_high": 1.3}),
+]
 
 
 def make_tokenizer(bos: bool) -> Any:
@@ -135,21 +175,8 @@ def make_family(name: str) -> Any:
     return model
 
 
-def sequence_loss(tis: str, advantage: float, *log_probabilities: torch.Tensor) -> torch.Tensor:
-    """The summed loss of one completion, with clips of 0.2 and 0.28, a cap of 1.5 and a KL weight of 0.1."""
-    policy, old, sampler, reference = log_probabilities
-    rho = (old - sampler).exp()
-    weight = {"none": torch.ones(1), "token": rho, "seq": rho.prod()}[tis.removesuffix("-tis")]
-    if tis.endswith("-tis"):
-        weight = weight.clamp(max=1.5)
-    ratio = (policy - old).exp()
-    surrogate = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
-    kl = (reference - policy).exp() - (reference - policy) - 1
-    return (0.1 * kl - weight * surrogate).sum()
-
-
-def make_step(start: Any) -> None:
-    """One GRPO step of two epochs and two minibatches, in each TIS mode and each aggregation."""
+def make_batch(start: Any) -> None:
+    """Four groups, drawn by a sampler that differs from the model."""
     groups = []
     for rewards in [[1.0, 0.0, 0.0, 0.5], [0.35] * 4, [0.0, 1.0, 1.0, 1.0], [2.0, -1.0, 0.0, 0.0]]:
         prompt, samples = ids(9), []
@@ -158,49 +185,35 @@ def make_step(start: Any) -> None:
             drawn = log_probs(start, prompt, tokens).detach() + 0.8 * torch.randn(length) / length**0.5
             samples.append({"tokens": tokens, "logprobs": drawn.tolist(), "reward": reward})
         groups.append((prompt, samples))
-    cases = [(tis, "token") for tis in ["none", "token", "token-tis", "seq", "seq-tis"]]
-    results = [train(start, groups, *case) for case in [*cases, ("token-tis", "sequence"), ("token-tis", "constant")]]
-    (FOLDER / "step.json").write_text(json.dumps({"groups": groups, "results": results}))
-
-
-def train(start: Any, groups: list[Any], tis: str, aggregation: str) -> dict[str, Any]:
-    model = copy.deepcopy(start)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, eps=0.01, weight_decay=0.1)
-    losses, norms = [], []
-    for minibatch in [groups[:2], groups[2:]] * 2:
-        loss = torch.zeros(())
-        for prompt, samples in minibatch:
-            rewards = torch.tensor([sample["reward"] for sample in samples], dtype=torch.float64)
-            for sample, advantage in zip(samples, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
-                tokens, sampler = sample["tokens"], torch.tensor(sample["logprobs"])
-                old, policy = log_probs(start, prompt, tokens).detach(), log_probs(model, prompt, tokens)
-                count = {"token": 2 * 85, "sequence": 8 * len(tokens), "constant": 8 * 100}[aggregation]
-                loss = loss + sequence_loss(tis, advantage.item(), policy, old, sampler, old) / count
-        optimizer.zero_grad()
-        loss.backward()
-        losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
-        optimizer.step()
-    kept = ["model.norm.weight", "model.layers.0.self_attn.k_proj.bias", "model.layers.1.input_layernorm.weight"]
-    weights = {key: model.state_dict()[key].tolist() for key in kept}
-    means = {"loss": sum(losses) / 4, "grad_norm": sum(norms) / 4}
-    return {"tis": tis, "aggregation": aggregation, "weights": weights, **means}
+    (FOLDER / "batch.json").write_text(json.dumps(groups))
 
 
 def make_objective() -> None:
-    lengths, advantages = [1, 3, 17, 8], [1.5, -0.7, 0.4, -1.0]
+    """TRL's own loss on one batch of log-probabilities, for each loss that Stagger shares with it."""
+    lengths, advantages = [1, 3, 17, 8], torch.tensor([1.5, -0.7, 0.4, -1.0])
     old = -1 - torch.rand(29)
     policy, sampler, reference = (old + 0.35 * torch.randn(29) for _ in range(3))
     policy.requires_grad_()
-    parts = list(zip(advantages, *(values.split(lengths) for values in (policy, old, sampler, reference)), strict=True))
-    modes = {}
-    for tis in ["none", "token", "token-tis", "seq", "seq-tis"]:
-        loss = torch.stack([sequence_loss(tis, *part) for part in parts]).sum() / 29
-        modes[tis] = {"loss": loss.item(), "gradient": torch.autograd.grad(loss, policy, retain_graph=True)[0].tolist()}
+
+    def padded(values: torch.Tensor) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths)), batch_first=True)
+
+    mask, cases = padded(torch.ones(29)), []
+    batch = {"prompt_ids": mask, "prompt_mask": mask, "completion_ids": mask, "completion_mask": mask}
+    batch |= {"advantages": advantages, "num_items_in_batch": mask.sum(), "old_per_token_logps": padded(old)}
+    batch |= {"sampling_per_token_logps": padded(sampler), "ref_per_token_logps": padded(reference)}
+    for settings, theirs in TRL_CASES:
+        trainer = MagicMock(**(TRL_DEFAULTS | theirs))
+        trainer.args = SimpleNamespace(use_bias_correction_kl=False, delta=None, steps_per_generation=1)
+        trainer.accelerator = accelerate.Accelerator(cpu=True)
+        trainer._get_per_token_logps_and_entropies.return_value = padded(policy), mask, None
+        loss = trl.GRPOTrainer._compute_loss(trainer, None, batch)
+        gradient = torch.autograd.grad(loss, policy)[0].tolist()
+        cases.append({"settings": settings, "loss": loss.item(), "gradient": gradient})
     given = {"policy": policy, "old": old, "sampler": sampler, "reference": reference}
-    given["advantage"] = torch.tensor(advantages).repeat_interleave(torch.tensor(lengths))
+    given["advantage"] = advantages.repeat_interleave(torch.tensor(lengths))
     given["sequence"] = torch.repeat_interleave(torch.tensor(lengths))
-    (FOLDER / "objective.json").write_text(json.dumps({**{k: v.tolist() for k, v in given.items()}, "modes": modes}))
+    (FOLDER / "objective.json").write_text(json.dumps({**{k: v.tolist() for k, v in given.items()}, "cases": cases}))
 
 
 def make_adamw() -> None:
@@ -215,13 +228,30 @@ def make_adamw() -> None:
     (FOLDER / "adamw.json").write_text(json.dumps({"gradients": gradients.tolist(), "weights": history}))
 
 
+def make_parquet() -> None:
+    plain = {"prompt": ['a, "b"', "é\n2"], "answer": ["1.5", "007"]}
+    pyarrow.parquet.write_table(pyarrow.table(plain), FOLDER / "plain.parquet", compression="zstd")
+    verl = [
+        {
+            "data_source": "rare" if number == 5 else "sums",
+            "prompt": [{"role": "user", "content": f"{number}+1?"}],
+            "reward_model": {"style": "rule", "ground_truth": str(number + 1)},
+            "extra_info": {"index": number},
+        }
+        for number in range(8)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(verl), FOLDER / "verl.parquet")
+
+
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     torch.manual_seed(0)
     made = {name: make_family(name) for name in FAMILIES}
-    make_step(made["qwen2"])
+    make_batch(made["qwen2"])
     make_objective()
     make_adamw()
+    make_parquet()
+    reference_steps.make(FOLDER)
 
 
 if __name__ == "__main__":

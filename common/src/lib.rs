@@ -6,6 +6,7 @@ pub mod messages;
 pub mod pulse;
 pub mod random;
 pub mod records;
+pub mod sheet;
 pub mod weights;
 
 pub use config::Config;

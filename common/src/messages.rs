@@ -7,7 +7,11 @@ use serde::{Deserialize, Serialize};
 use stagger_proto::wire;
 pub use stagger_proto::wire::{Effort, Sample};
 
+use crate::config::Term;
 use crate::{Config, Snapshot};
+
+/// The longest text of a reward's error in a sample.
+pub const MAX_ERROR_BYTES: usize = 1000;
 
 /// The number of finished training steps behind a set of weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -45,6 +49,7 @@ pub struct Lease {
     pub task: Task,
     pub prompt: Vec<u32>,
     pub answer: String,
+    pub row: String,
     /// The oldest version that may sample this group or, when pinned, the only one.
     pub version: Version,
     pub pinned: bool,
@@ -118,8 +123,8 @@ pub struct Checker {
 impl Checker {
     pub fn lease(&self, lease: wire::Lease) -> Result<Lease, Invalid> {
         self.tokens("prompt", &lease.prompt, self.config.prompts.max_tokens)?;
-        let wire::Lease { task, prompt, answer, version, pinned } = lease;
-        Ok(Lease { task: required(task)?, prompt, answer, version: Version(version), pinned })
+        let wire::Lease { task, prompt, answer, row, version, pinned } = lease;
+        Ok(Lease { task: required(task)?, prompt, answer, row, version: Version(version), pinned })
     }
 
     pub fn group(&self, group: wire::Group) -> Result<Group, Invalid> {
@@ -137,6 +142,12 @@ impl Checker {
             let plausible = |logprob: &f32| logprob.is_finite() && *logprob < 1e-3;
             require!(sample.logprobs.iter().all(plausible), "a log-probability is positive or not finite");
             require!(sample.reward.is_finite() && sample.entropy.is_finite(), "a reward or an entropy is not finite");
+            let terms = self.config.reward.split(Term::JOINT).count();
+            require!(
+                sample.scores.len() <= terms && !sample.scores.iter().any(|score| score.is_infinite()),
+                "a sample has an infinite score, or more than {terms}"
+            );
+            require!(sample.error.len() <= MAX_ERROR_BYTES, "an error is longer than {MAX_ERROR_BYTES} bytes");
         }
         Ok(Group { task, samples: group.samples })
     }
@@ -191,8 +202,8 @@ impl From<Task> for wire::Task {
 }
 
 impl From<Lease> for wire::Lease {
-    fn from(Lease { task, prompt, answer, version, pinned }: Lease) -> Self {
-        Self { task: Some(task.into()), prompt, answer, version: version.0, pinned }
+    fn from(Lease { task, prompt, answer, row, version, pinned }: Lease) -> Self {
+        Self { task: Some(task.into()), prompt, answer, row, version: version.0, pinned }
     }
 }
 

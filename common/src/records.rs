@@ -1,5 +1,6 @@
 //! The rows of a run folder's files. Fields may be added, but never renamed or dropped.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use crate::files::write_atomically;
 pub const CONFIG_FILE: &str = "config.toml";
 pub const WORKERS_FILE: &str = "workers.json";
 pub const MODEL_FOLDER: &str = "model";
+pub const ADAPTER_FOLDER: &str = "adapter";
 pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
 pub const LOGS_FOLDER: &str = "logs";
 
@@ -67,12 +69,19 @@ pub struct StepMetrics {
     pub length: f64,
     pub entropy: f64,
     pub truncated_share: f64,
-    pub zero_variance_share: f64,
+    pub zero_variance_share: Option<f64>,
     pub loss: Option<f64>,
     pub grad_norm: Option<f64>,
     pub lr: f64,
     pub kl: Option<f64>,
     pub clip_share: Option<f64>,
+    pub clip_low_share: Option<f64>,
+    pub clip_high_share: Option<f64>,
+    pub clip_high_rare_share: Option<f64>,
+    pub clip_high_common_share: Option<f64>,
+    pub value_loss: Option<f64>,
+    pub explained_variance: Option<f64>,
+    pub pretrain_loss: Option<f64>,
     pub lag_mean: Option<f64>,
     pub lag_max: Option<u64>,
     pub logprob_gap_mean: Option<f64>,
@@ -87,6 +96,11 @@ pub struct StepMetrics {
     pub masked_samples: u64,
     pub replaced_groups: u64,
     pub skipped_updates: u64,
+    pub filtered_groups: u64,
+    pub unscored_samples: u64,
+    pub reward_failures: u64,
+    pub reward_error: Option<String>,
+    pub scores: BTreeMap<String, f64>,
 }
 
 impl Record for StepMetrics {
@@ -112,7 +126,7 @@ pub struct SampleRecord {
     pub prompt: String,
     pub completion: String,
     pub answer: String,
-    pub reward: f64,
+    pub reward: Option<f64>,
 }
 
 impl Record for SampleRecord {
@@ -128,6 +142,8 @@ pub struct Evaluation {
     pub reward: f64,
     pub length: f64,
     pub prompts: usize,
+    #[serde(default)]
+    pub scores: BTreeMap<String, f64>,
 }
 
 impl Record for Evaluation {

@@ -27,6 +27,22 @@ impl Health {
         if step.lag_max.is_none() && step.masked_samples > 0 {
             found.push(("masked", "every sample was masked, so nothing was learned; raise `max_new_tokens`".into()));
         }
+        if let Some(error) = &step.reward_error {
+            found.push((
+                "reward",
+                format!(
+                    "{error}; metrics.jsonl counts these as `reward_failures`, {} in this step",
+                    step.reward_failures
+                ),
+            ));
+        }
+        if step.filtered_groups > 0 && step.zero_variance_share == Some(1.0) {
+            let (count, reward) = (step.filtered_groups, step.reward);
+            let fact = format!(
+                "{count} groups were replaced for having equal rewards, and the rest have them too (mean {reward})"
+            );
+            found.push(("filtered", fact + "; check `reward`, or use prompts that the model sometimes gets right"));
+        }
         self.recent.push_back(step.clone());
         if self.recent.len() == WINDOW {
             self.judge_window(&mut found);
@@ -55,7 +71,7 @@ impl Health {
                 found.push(("mismatch", growth + "; lower `lr` or `staleness`"));
             }
         }
-        if self.recent.iter().all(|step| step.zero_variance_share == 1.0) {
+        if self.recent.iter().all(|step| step.zero_variance_share == Some(1.0)) {
             let fact = format!(
                 "for {WINDOW} steps each group's rewards were all equal (mean {reward:.2}), which gives no signal"
             );
@@ -89,7 +105,7 @@ mod tests {
         for (spoil, expected) in [
             ((|step| step.reward = 0.1) as fn(&mut StepMetrics), "collapsed from 0.60"),
             (|step| step.logprob_gap_mean = Some(0.5), "up from 0.02"),
-            (|step| step.zero_variance_share = 1.0, "step 30: for 10 steps"),
+            (|step| step.zero_variance_share = Some(1.0), "step 30: for 10 steps"),
             (|step| (step.lag_max, step.masked_samples) = (None, 8), "step 21: every sample was masked"),
             (|step| step.skipped_updates = 1, "step 21: the gradient was not finite"),
         ] {

@@ -1,13 +1,15 @@
 //! Runs to conclusions: summaries, the simulator, the memory plan, reports and studies.
 
+pub mod compare;
+pub mod evaluation;
 mod health;
 pub mod memory;
 pub mod report;
 mod run;
 pub mod simulate;
-mod statistics;
+pub mod statistics;
+pub mod study;
 pub mod sweep;
-pub mod sync_vs_async;
 
 pub use health::Health;
 pub use run::{Run, Summary};

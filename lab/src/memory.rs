@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 use stagger_common::Config;
-use stagger_common::config::{Precision, Staleness};
-use stagger_model::{Architecture, CHUNK_LOGITS};
+use stagger_common::config::{Algo, Judge, Precision, Staleness};
+use stagger_model::{Architecture, CHUNK_LOGITS, Lora};
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
 const TRAINED_BYTES: f64 = 16.0;
@@ -48,7 +48,7 @@ pub struct Need {
 
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [Need; 3] {
-    let bf16 = config.precision == Precision::Bf16;
+    let bf16 = config.precision != Precision::Fp32;
     let (size, parameters) = (if bf16 { 2.0 } else { 4.0 }, model.parameters() as f64);
     let weights = size * parameters;
     let [hidden, inner, vocabulary] = [model.hidden, model.intermediate, model.vocabulary].map(|width| width as f64);
@@ -57,8 +57,19 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let block = 8.0 * hidden + size * (2.0 * hidden + 3.0 * inner + 2.0 * (queries + keys) as f64);
     let group = |samples: usize| longest_prompt + samples * config.max_new_tokens;
 
-    let optimizer = parameters * if bf16 { 12.0 } else { 8.0 } / config.learners as f64;
-    let learner = weights + 4.0 * parameters + optimizer + if config.kl_beta > 0.0 { weights } else { 0.0 };
+    let optimizer = match config.precision {
+        Precision::Bf16 => 12.0,
+        Precision::Bf16Pure => 4.0,
+        _ => 8.0,
+    };
+    let (lora, to_train) = (Lora::of(config), size + 4.0 + optimizer / config.learners as f64);
+    let trained = lora.map_or(parameters, |lora| lora.parameters(model) as f64);
+    // A critic and any reward model are taken to be as large as the policy.
+    let critic = if config.algo == Algo::Ppo { parameters } else { 0.0 };
+    let learner = to_train * (trained + critic) + if lora.is_some() || config.has_reference() { weights } else { 0.0 };
+    let scorers =
+        config.reward_terms().iter().flatten().filter(|term| matches!(term.judge, Judge::Model(_))).count() as f64;
+    let (samples, sent) = (!config.algo.is_supervised(), size * trained);
     let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
     let tokens = config.learner.micro_batch_tokens.min(own_share).max(group(1)) as f64;
     let layers = model.layers as f64;
@@ -83,9 +94,24 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
         Need { role, processes, state_gb, activations_gb, kv_cache_gb, host_gb, total_gb }
     };
     [
-        need("learner 0", 1, [learner, passes, 0.0, (served + apart) * weights], 1.0),
+        need(
+            "learner 0",
+            1,
+            [
+                learner,
+                passes,
+                0.0,
+                f64::from(samples) * ((served + apart) * sent + if lora.is_some() { apart * weights } else { 0.0 }),
+            ],
+            1.0,
+        ),
         need("other learners", config.learners - 1, [learner, passes, 0.0, 0.0], 1.0),
-        need("rollout servers", config.rollouts, [weights, sampling, cache, 2.0 * apart * weights], apart),
+        need(
+            "rollout servers",
+            config.rollouts * usize::from(samples),
+            [(1.0 + scorers) * weights, sampling, cache, 2.0 * apart * sent],
+            apart,
+        ),
     ]
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::records::{CONFIG_FILE, Evaluation, Record, StepMetrics, tokens_per_s};
-use stagger_learner::supervised::SftMetrics;
+use stagger_learner::SupervisedMetrics;
 
 use crate::statistics::mean;
 
@@ -16,7 +16,7 @@ pub struct Run {
     pub steps: Vec<StepMetrics>,
     pub evaluations: Vec<Evaluation>,
     /// A supervised run has these in place of `steps`.
-    pub supervised: Vec<SftMetrics>,
+    pub supervised: Vec<SupervisedMetrics>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -35,6 +35,8 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_out_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub accuracy: Option<f64>,
 }
 
@@ -46,7 +48,7 @@ impl Run {
             folder: folder.to_owned(),
             config: Config::from_file(&folder.join(CONFIG_FILE))?,
             steps: if is_supervised { Vec::new() } else { steps },
-            supervised: if is_supervised { SftMetrics::read_all(folder)? } else { Vec::new() },
+            supervised: if is_supervised { SupervisedMetrics::read_all(folder)? } else { Vec::new() },
             evaluations: Evaluation::read_all(folder)?,
         })
     }
@@ -65,6 +67,7 @@ impl Run {
             lag_max: steps.iter().filter_map(|step| step.lag_max).max(),
             time_s: steps.last().map(|step| step.time_s).or(last_supervised.map(|step| step.time_s)),
             loss: last_supervised.and_then(|step| step.loss),
+            held_out_loss: last_supervised.and_then(|step| step.held_out_loss),
             accuracy: last_supervised.and_then(|step| step.accuracy),
         }
     }

@@ -1,6 +1,7 @@
 //! The little statistics that a handful of seeds supports.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use statrs::distribution::{ContinuousCDF, StudentsT};
 
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let (count, total) = values.into_iter().fold((0.0, 0.0), |(count, total), value| (count + 1.0, total + value));
@@ -8,7 +9,7 @@ pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 }
 
 /// A mean, with the lowest and the highest value behind it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Spread {
     pub mean: f64,
     pub low: f64,
@@ -34,22 +35,118 @@ impl std::fmt::Display for Spread {
     }
 }
 
-/// The non-negative `[a, b]` that best give `y = a x0 + b x1`, by least squares, from rows `[x0, x1, y]`.
-pub fn fit_two(rows: &[[f64; 3]]) -> [f64; 2] {
-    let dot = |i: usize, j: usize| rows.iter().map(|row| row[i] * row[j]).sum::<f64>();
+/// A mean, with its 95% confidence interval. One value gives no interval.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Estimate {
+    pub mean: f64,
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+}
+
+impl Estimate {
+    /// By Student's t.
+    pub fn of(values: &[f64]) -> Option<Self> {
+        let (count, mean) = (values.len() as f64, mean(values.iter().copied())?);
+        let reach = StudentsT::new(0.0, 1.0, count - 1.0)
+            .ok()
+            .map(|t| t.inverse_cdf(0.975) * (variance(values) / count).sqrt());
+        Some(Self { mean, low: reach.map(|reach| mean - reach), high: reach.map(|reach| mean + reach) })
+    }
+
+    /// By Wilson's method if every value is 0 or 1, since that holds near both ends too.
+    pub fn of_scores(values: &[f64]) -> Option<Self> {
+        let by_t = Self::of(values)?;
+        if values.iter().any(|value| ![0.0, 1.0].contains(value)) {
+            return Some(by_t);
+        }
+        let (share, weight) = (by_t.mean, 1.959_964_f64.powi(2) / values.len() as f64);
+        let reach = (weight * share * (1.0 - share) + weight * weight / 4.0).sqrt();
+        let [low, high] =
+            [-reach, reach].map(|reach| Some(((share + weight / 2.0 + reach) / (1.0 + weight)).clamp(0.0, 1.0)));
+        Some(Self { low, high, ..by_t })
+    }
+}
+
+impl std::fmt::Display for Estimate {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        Spread::from(*self).fmt(f)
+    }
+}
+
+impl From<Estimate> for Spread {
+    fn from(Estimate { mean, low, high }: Estimate) -> Self {
+        Self { mean, low: low.unwrap_or(mean), high: high.unwrap_or(mean) }
+    }
+}
+
+/// How two groups differ: Welch's test, and Cohen's d with the pooled deviation.
+pub struct Contrast {
+    pub difference: f64,
+    pub t: f64,
+    pub p: f64,
+    pub d: f64,
+}
+
+impl Contrast {
+    /// Nothing, unless both have two values and some vary.
+    pub fn of(a: &[f64], b: &[f64]) -> Option<Self> {
+        let difference = mean(a.iter().copied())? - mean(b.iter().copied())?;
+        let [(m, u), (n, v)] = [a, b].map(|values| (values.len() as f64, variance(values)));
+        let freedom = (u / m + v / n).powi(2) / ((u / m).powi(2) / (m - 1.0) + (v / n).powi(2) / (n - 1.0));
+        let (t, pooled) = (difference / (u / m + v / n).sqrt(), ((m - 1.0) * u + (n - 1.0) * v) / (m + n - 2.0));
+        Some(Self {
+            difference,
+            t,
+            p: 2.0 * StudentsT::new(0.0, 1.0, freedom).ok()?.sf(t.abs()),
+            d: difference / pooled.sqrt(),
+        })
+    }
+}
+
+fn variance(values: &[f64]) -> f64 {
+    statrs::statistics::Statistics::variance(values)
+}
+
+/// The `[a, b]` that best give `y = a x0 + b x1`, from rows `[x0, x1, y]`, if the rows decide them.
+pub fn least_squares(rows: &[[f64; 3]]) -> Option<[f64; 2]> {
+    let dot = |i, j| dot(rows, i, j);
     let determinant = dot(0, 0) * dot(1, 1) - dot(0, 1).powi(2);
     let a = (dot(0, 2) * dot(1, 1) - dot(1, 2) * dot(0, 1)) / determinant;
     let b = (dot(1, 2) * dot(0, 0) - dot(0, 2) * dot(0, 1)) / determinant;
-    match (determinant > 1e-9 * dot(0, 0) * dot(1, 1) && a >= 0.0, b >= 0.0) {
-        (true, true) => [a, b],
-        (true, false) => [dot(0, 2) / dot(0, 0), 0.0],
-        (false, _) => [0.0, dot(1, 2) / dot(1, 1).max(f64::MIN_POSITIVE)],
+    (determinant > 1e-9 * dot(0, 0) * dot(1, 1)).then_some([a, b])
+}
+
+/// The same, with neither below 0.
+pub fn fit_two(rows: &[[f64; 3]]) -> [f64; 2] {
+    match least_squares(rows) {
+        Some([a, b]) if a >= 0.0 && b >= 0.0 => [a, b],
+        Some([a, _]) if a >= 0.0 => [dot(rows, 0, 2) / dot(rows, 0, 0), 0.0],
+        _ => [0.0, dot(rows, 1, 2) / dot(rows, 1, 1).max(f64::MIN_POSITIVE)],
     }
+}
+
+fn dot(rows: &[[f64; 3]], i: usize, j: usize) -> f64 {
+    rows.iter().map(|row| row[i] * row[j]).sum()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::fit_two;
+    use super::*;
+
+    #[test]
+    fn welch_s_test_matches_a_case_with_two_degrees_of_freedom() {
+        // For two degrees of freedom, p = 1 - t / sqrt(2 + t^2).
+        let Contrast { t, p, d, .. } = Contrast::of(&[4.0, 5.0, 6.0], &[3.0, 3.0]).unwrap();
+        assert_eq!(format!("{t:.4} {p:.4} {d:.4}"), "3.4641 0.0742 2.4495");
+        assert!(Contrast::of(&[1.0], &[2.0, 3.0]).is_none() && Contrast::of(&[1.0; 2], &[1.0; 2]).is_none());
+    }
+
+    #[test]
+    fn intervals_match_the_tables() {
+        assert_eq!(format!("{:.4}", Estimate::of_scores(&[1.0, 2.0, 3.0, 4.0]).unwrap()), "2.5000 (0.4457 to 4.5543)");
+        assert_eq!(format!("{:.4}", Estimate::of_scores(&[0.0; 10]).unwrap()), "0.0000 (0.0000 to 0.2775)");
+        assert_eq!(Estimate::of(&[0.5]).unwrap().low, None);
+    }
 
     #[test]
     fn a_fit_finds_both_costs_and_never_a_negative_one() {

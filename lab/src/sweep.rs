@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use stagger_common::Config;
-use stagger_common::files::{read_text, write_atomically};
+use stagger_common::files::{read_json, write_atomically, write_json};
 
 use crate::statistics::Spread;
 use crate::{Run, Summary};
@@ -39,7 +39,7 @@ pub struct Experiment {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sweep {
     format: u32,
-    /// `train` or `sft`.
+    /// `train`, `sft` or `reward-model`.
     pub command: String,
     /// The study that this sweep belongs to, if any.
     pub study: Option<String>,
@@ -86,7 +86,7 @@ impl Sweep {
 
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST_FILE);
-        let stored: Value = serde_json::from_str(&read_text(&path)?).with_context(|| path.display().to_string())?;
+        let stored: Value = read_json(&path)?;
         let format = &stored["format"];
         ensure!(*format == FORMAT, "{} has format {format}, and this Stagger reads format {FORMAT}", path.display());
         serde_json::from_value(stored).with_context(|| path.display().to_string())
@@ -94,7 +94,7 @@ impl Sweep {
 
     /// Writes the list of runs and `results.csv`, each atomically.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        write_atomically(&folder.join(MANIFEST_FILE), serde_json::to_vec_pretty(self)?)?;
+        write_json(&folder.join(MANIFEST_FILE), self)?;
         let (rows, mut writer) = (self.rows(folder)?, csv::Writer::from_writer(Vec::new()));
         rows.iter().take(1).try_for_each(|row| writer.write_record(row.keys()))?;
         for row in &rows {

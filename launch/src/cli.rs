@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
 use stagger_common::Config;
-use stagger_common::config::{Overrides, Setting};
+use stagger_common::config::{Overrides, Setting, Term};
 
-use crate::commands::{doctor, generate, plan, simulate, study};
-use crate::sweep;
+use crate::commands::{compare, doctor, eval, generate, plan, score, simulate};
+use crate::{study, sweep};
 
 const EXAMPLES: &str = "Examples:
   launch --rollouts 4 --learners 2       Train the built-in model, with no download
@@ -45,8 +45,16 @@ pub enum Command {
     Simulate(simulate::Arguments),
     /// Predict the memory that each role needs
     Plan(plan::Arguments),
-    /// Fine-tune a model on prompts and their answers
+    /// Fine-tune a model on answers, conversations or plain text
     Sft(RunArgs),
+    /// Train a reward model on preferred and rejected answers, or on rankings
+    RewardModel(RunArgs),
+    /// Measure a model on tasks, with intervals, and against a base
+    Eval(eval::Arguments),
+    /// Measure how many weights changed between two models, and by how much
+    Compare(compare::Arguments),
+    /// Score the completions in a file with a reward
+    Score(score::Arguments),
     /// Complete each prompt of a file
     Generate(generate::Arguments),
     /// Check libtorch and the devices, and run a collective between processes
@@ -86,13 +94,13 @@ pub struct Settings {
 
 impl Settings {
     pub fn overrides(&self) -> Result<Overrides> {
-        let mut overrides = self.file.as_deref().map(Overrides::from_file).transpose()?.unwrap_or_default();
+        let (file, mut flags) = (self.file.as_deref().map(Overrides::from_file).transpose()?, Overrides::default());
         for assignment in &self.assignments {
             let parts = assignment.split_once('=');
             let (key, value) = parts.with_context(|| format!("`--set {assignment}` has no value; write key=value"))?;
-            overrides.set(key, value)?;
+            flags.set(key, value)?;
         }
-        Ok(overrides)
+        Ok(file.unwrap_or_default().then(&flags))
     }
 }
 
@@ -106,6 +114,7 @@ impl Args for Settings {
             let flag = Arg::new(&key).long(key.replace('_', "-")).action(ArgAction::Append);
             match default {
                 toml::Value::Boolean(_) => flag.help(help).num_args(0).default_missing_value("true"),
+                toml::Value::String(text) if text.is_empty() => flag.help(help).value_name("NAME"),
                 toml::Value::String(text) => flag.help(format!("{help} [{text}]")).value_name("NAME"),
                 number => flag.help(format!("{help} [{number}]")).value_name("N").allow_negative_numbers(true),
             }
@@ -132,6 +141,10 @@ impl FromArgMatches for Settings {
             for (place, value) in places.into_iter().flatten().zip(values.into_iter().flatten()) {
                 given.push((place, if id == "set" { value.clone() } else { format!("{id}={value}") }));
             }
+        }
+        if let (Some(place), Some(terms)) = (matches.index_of("reward"), matches.get_many::<String>("reward")) {
+            given.retain(|(at, _)| matches.indices_of("reward").into_iter().flatten().all(|own| own != *at));
+            given.push((place, format!("reward={}", terms.cloned().collect::<Vec<_>>().join(Term::JOINT))));
         }
         given.sort();
         Ok(Self {

@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
-use stagger_common::config::{DeviceChoice, Overrides};
-use stagger_learner::data::{ADDITION, Answers, Data, Reader};
+use stagger_common::config::{Algo, DeviceChoice, Judge, Overrides, Precision, Term};
+use stagger_learner::data::{Data, Reader, Use, is_built_in};
 use stagger_model::{Compute, Source, Tokenizer};
-use stagger_rollout::Reward;
 
-use crate::presets::{Purpose, presets};
+use crate::presets::presets;
 
 pub struct Job {
     /// With nothing left on `auto`, and paths that hold from any folder.
@@ -17,68 +16,101 @@ pub struct Job {
     pub source: Source,
     pub tokenizer: Tokenizer,
     pub compute: Compute,
-    purpose: Purpose,
 }
 
 impl Job {
-    pub fn resolve(purpose: Purpose, given: &Overrides) -> Result<Self> {
+    /// For a command that samples from its model, or trains it to be sampled from.
+    pub fn to_sample(given: &Overrides) -> Result<Self> {
+        let job = Self::resolve(given)?;
+        let model = &job.config.model;
+        ensure!(
+            !job.source.architecture.scorer,
+            "`{model}` is a reward model, and writes no text; use it as `--reward model:{model}`"
+        );
+        Ok(job)
+    }
+
+    pub fn resolve(given: &Overrides) -> Result<Self> {
         // What can be refused without the model is refused before any download.
         let plain = given.resolve()?;
-        Reward::named(&plain.reward)?;
-        Compute::choose(plain.device, plain.precision)?;
-        if purpose == Purpose::Reinforce {
-            plain.check_for_training()?;
-        }
-        ensure!(
-            !plain.sft.from_scratch || purpose == Purpose::Supervise,
-            "`sft.from_scratch` is for `launch sft` alone"
-        );
-
+        let compute = Compute::choose(plain.device, plain.precision)?;
         let source = Source::open(&plain.model)?;
-        let mut config = presets(purpose, &source.architecture, &plain.data).then(given).resolve()?;
-        if purpose == Purpose::Reinforce {
-            config.check_for_training()?;
+        let mut config = presets(&plain, &source.architecture).then(given).resolve()?;
+        let compute = compute.with(config.precision);
+        if config.precision == Precision::Auto {
+            config.precision = compute.precision();
         }
-        let compute = Compute::choose(config.device, config.precision)?;
-        config.precision = compute.precision();
         config.device = if compute.device.is_cuda() { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
-        let Config { model, data, eval, tls, .. } = &mut config;
-        for path in [model, data, &mut eval.data, &mut tls.certificate, &mut tls.key, &mut tls.authority] {
-            if ![Source::TINY, ADDITION].contains(&path.as_str()) && Path::new(path).exists() {
-                *path = std::path::absolute(&path)?.to_string_lossy().into_owned();
-            }
-        }
-        Self::new(purpose, config, source, compute)
+        anchor_paths(&mut config)?;
+        Self::new(config, source, compute)
     }
 
-    pub fn new(purpose: Purpose, config: Config, source: Source, compute: Compute) -> Result<Self> {
-        let tokenizer = Tokenizer::new(&source.files)
-            .map_err(|error| error.context(format!("cannot load the model `{}`", config.model)))?;
-        Ok(Self { config, source, tokenizer, compute, purpose })
+    pub fn new(config: Config, source: Source, compute: Compute) -> Result<Self> {
+        let tokenizer =
+            Tokenizer::new(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
+        let source = if config.algo == Algo::RewardModel { source.into_scorer()? } else { source };
+        Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables)?, config, source, compute })
     }
 
-    pub fn reader(&self) -> Reader<'_> {
-        let answers = match self.purpose {
-            Purpose::Reinforce => Answers::Scored,
-            Purpose::Supervise => Answers::Imitated,
-            Purpose::Generate => Answers::Unused,
+    pub fn reader(&self, usage: Use) -> Reader<'_> {
+        Reader { config: &self.config, tokenizer: &self.tokenizer, architecture: &self.source.architecture, usage }
+    }
+
+    /// Whether each token id means the same to that model.
+    pub fn shares_tokens_with(&self, other: &Source) -> Result<bool> {
+        let (size, theirs) = (self.source.architecture.vocabulary, Tokenizer::new(&other.files)?);
+        let ids = Vec::from_iter(0..size as u32);
+        Ok(other.architecture.vocabulary == size && theirs.show(&ids) == self.tokenizer.show(&ids))
+    }
+
+    pub fn training_data(&self) -> Result<Data> {
+        let usage = match self.config.algo {
+            Algo::Sft => Use::Imitate,
+            Algo::RewardModel => Use::Rank,
+            Algo::Grpo | Algo::Ppo => Use::Score,
         };
-        Reader { config: &self.config, tokenizer: &self.tokenizer, architecture: &self.source.architecture, answers }
-    }
-
-    /// Reads the training data, and says so if rows were skipped.
-    pub fn data(&self) -> Result<Data> {
-        let data = self.reader().for_training()?;
-        if data.skipped > 0 {
-            say!("warning: skipped {} over-long prompts, and kept {}", data.skipped, data.train.len());
-        }
-        Ok(data)
+        self.reader(usage).for_training()
     }
 
     /// Starts libtorch for a command that has the machine to itself.
     pub fn start_runtime(&self) {
         let threads =
             if self.config.threads == 0 { crate::train::placement::cores().len() } else { self.config.threads };
-        stagger_model::runtime::start(threads, self.config.deterministic);
+        static STARTED: std::sync::Once = std::sync::Once::new();
+        STARTED.call_once(|| stagger_model::runtime::start(threads, self.config.deterministic));
     }
+}
+
+pub fn warn_of_skipped(skipped: usize, kept: usize) {
+    if skipped > 0 {
+        say!("warning: skipped {skipped} over-long prompts, and kept {kept}");
+    }
+}
+
+fn anchor_paths(config: &mut Config) -> Result<()> {
+    let mut terms = config.reward_terms()?;
+    let Config { model, data, eval, tls, critic, pretrain, rewards, .. } = config;
+    let of_rewards = terms.iter_mut().filter_map(|term| match &mut term.judge {
+        Judge::Model(path) | Judge::Python { file: path, .. } => Some(path),
+        _ => None,
+    });
+    // A bare name is looked up on the PATH.
+    let python = Some(&mut rewards.python).filter(|python| python.contains('/'));
+    let own = [
+        model,
+        data,
+        &mut eval.data,
+        &mut critic.model,
+        &mut pretrain.data,
+        &mut tls.certificate,
+        &mut tls.key,
+        &mut tls.authority,
+    ];
+    for path in own.into_iter().chain(of_rewards).chain(python) {
+        if path != Source::TINY && !is_built_in(path) && Path::new(path).exists() {
+            *path = std::path::absolute(&path)?.to_string_lossy().into_owned();
+        }
+    }
+    config.reward = terms.iter().map(Term::to_string).collect::<Vec<_>>().join(Term::JOINT);
+    Ok(())
 }

@@ -12,12 +12,16 @@ macro_rules! say {
 
 mod cli;
 mod commands;
+mod evaluate;
 mod failure;
 mod job;
+mod judging;
 mod output;
 mod presets;
 mod run_folder;
+mod sampling;
 mod signals;
+mod study;
 mod sweep;
 mod train;
 
@@ -25,6 +29,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use cli::{Cli, Command};
+use stagger_common::config::Algo;
 
 /// The allocator that libtorch uses too, so that snapshots and tensors reuse each other's pages.
 #[global_allocator]
@@ -33,16 +38,20 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() -> ExitCode {
     let Cli { command, train } = Cli::parse();
     failure::exit_code(|| match command {
-        None => train::run(&train),
+        None => train::run(&train, None),
         Some(Command::Sweep(args)) => sweep::run(&args),
-        Some(Command::Study(args)) => commands::study::run(&args),
+        Some(Command::Study(args)) => study::run(&args),
         Some(Command::Report { dir, json }) => {
             let report = failure::preflight(|| stagger_lab::report::write(&dir))?;
             output::fields(json, &serde_json::json!({"report": report}))
         }
         Some(Command::Simulate(args)) => commands::simulate::run(&args),
         Some(Command::Plan(args)) => commands::plan::run(&args),
-        Some(Command::Sft(args)) => commands::sft::run(&args),
+        Some(Command::Sft(args)) => train::run(&args, Some(Algo::Sft)),
+        Some(Command::RewardModel(args)) => train::run(&args, Some(Algo::RewardModel)),
+        Some(Command::Eval(args)) => commands::eval::run(&args),
+        Some(Command::Compare(args)) => commands::compare::run(&args),
+        Some(Command::Score(args)) => commands::score::run(&args),
         Some(Command::Generate(args)) => commands::generate::run(&args),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),

@@ -1,31 +1,33 @@
-//! Defaults that depend on the model and the data. Whatever the user gives wins over them.
+//! Defaults that depend on the model, the data and the algorithm. Whatever the user gives wins over them.
 
-use stagger_common::config::Overrides;
-use stagger_learner::data::ADDITION;
+use stagger_common::Config;
+use stagger_common::config::{Algo, Overrides};
+use stagger_learner::data::is_built_in;
 use stagger_model::Architecture;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Reinforce,
-    Supervise,
-    Generate,
+/// Models of the built-in one's size, whatever folder they come from.
+pub fn is_tiny(architecture: &Architecture) -> bool {
+    architecture.parameters() < 1_000_000
 }
 
-/// Models of the built-in one's size, whatever folder they come from.
-const TINY_PARAMETERS: u64 = 1_000_000;
-
-pub fn presets(purpose: Purpose, architecture: &Architecture, data: &str) -> Overrides {
-    let (tiny, addition) = (architecture.parameters() < TINY_PARAMETERS, data == ADDITION);
-    let (reinforce, supervise) = (purpose == Purpose::Reinforce, purpose == Purpose::Supervise);
+pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
+    let (tiny, built_in, supervised) = (is_tiny(architecture), is_built_in(&plain.data), plain.algo.is_supervised());
+    let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
     let layers = [
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),
-        (tiny && addition, "reward = 'exact'\nmax_new_tokens = 6"),
-        (tiny && !addition, "max_new_tokens = 16"),
-        (tiny && reinforce, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
-        (!tiny && addition, "max_new_tokens = 16"),
-        (!tiny && addition && reinforce, "lr = 1e-5\nsteps = 60\nprompts_per_step = 4"),
-        (supervise, "lr = 2e-5\nprompts_per_step = 16\nmax_new_tokens = 1"),
-        (supervise && tiny, "lr = 3e-3\nsteps = 1000\nprompts_per_step = 64"),
+        (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),
+        (tiny != built_in, "max_new_tokens = 16"),
+        (lora, "lr = 1e-5"),
+        (built_in, "lr = 1e-5\nsteps = 60\nprompts_per_step = 4"),
+        (built_in && lora, "lr = 1e-4"),
+        (tiny, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
+        (tiny && ppo, "critic.lr = 1e-3"),
+        (supervised, "lr = 2e-5\nprompts_per_step = 16"),
+        (supervised && lora, "lr = 2e-4"),
+        (supervised && tiny, "lr = 3e-3\nprompts_per_step = 64"),
+        (plain.algo == Algo::RewardModel && tiny, "lr = 3e-4\nsteps = 200"),
+        (!plain.eval.data.is_empty(), "eval.every = 50"),
+        (plain.sft.target_accuracy > 0.0, "eval.every = 10"),
     ];
     let layers = layers.into_iter().filter(|(applies, _)| *applies);
     layers

@@ -8,7 +8,7 @@ use stagger_common::Config;
 use stagger_common::files::write_atomically;
 use stagger_common::records::{self, CONFIG_FILE, Evaluation, LOGS_FOLDER, Record, SampleRecord, Span, StepMetrics};
 
-const OURS: [&str; 10] = [
+const OURS: [&str; 11] = [
     CONFIG_FILE,
     StepMetrics::FILE,
     SampleRecord::FILE,
@@ -16,6 +16,7 @@ const OURS: [&str; 10] = [
     Span::FILE,
     records::WORKERS_FILE,
     records::MODEL_FOLDER,
+    records::ADAPTER_FOLDER,
     records::CHECKPOINTS_FOLDER,
     stagger_lab::report::REPORT_FILE,
     stagger_lab::sweep::MANIFEST_FILE,

@@ -13,6 +13,7 @@ use tracing::info;
 
 use crate::data::Data;
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
+use crate::scoring::{Incidents, Watch, flat_reward, mean_scores};
 use crate::timeline::Timeline;
 
 pub struct Coordinator {
@@ -38,6 +39,7 @@ struct State {
     timeline: Timeline,
     evaluations: Vec<Evaluation>,
     sync_bytes: u64,
+    rewards: Watch,
 }
 
 /// The coordinator's part of a checkpoint.
@@ -56,6 +58,7 @@ pub(crate) struct Activity {
     pub evaluations: Vec<Evaluation>,
     pub sync_bytes: u64,
     pub replaced_groups: u64,
+    pub rewards: Incidents,
 }
 
 impl State {
@@ -97,6 +100,7 @@ impl Coordinator {
             timeline: Timeline::default(),
             evaluations: Vec::new(),
             sync_bytes: 0,
+            rewards: Watch::default(),
         };
         Self { config: config.clone(), data, state: Mutex::new(state), arrived: Condvar::new() }
     }
@@ -130,23 +134,37 @@ impl Coordinator {
                 }
             }
             Report::Group(group) => {
-                let ((oldest, newest), Group { task, samples }) = (group.versions(), group);
-                match state.ledger.finish(task, oldest..=newest, samples) {
-                    Outcome::Kept => {}
-                    Outcome::Ignored => info!("ignored a second result for {task:?}"),
-                    Outcome::WrongVersions => {
-                        return Err(Invalid(format!("no lease allowed versions {oldest} to {newest} for {task:?}")));
-                    }
-                    Outcome::Evaluated(version, groups) => {
-                        let evaluation = summarize(version, state.snapshots[&version].1, &groups);
-                        state.evaluations.push(evaluation);
-                    }
-                }
+                self.take_in(&mut state, group)?;
                 self.arrived.notify_all();
             }
             Report::Fetch(version) => state.send(id, Order::Weights(find(&state, version))),
         }
         self.deal(&mut state);
+        Ok(())
+    }
+
+    fn take_in(&self, state: &mut State, group: Group) -> Result<(), Invalid> {
+        let ((oldest, newest), Group { task, samples }) = (group.versions(), group);
+        state.rewards.observe(&self.config, &samples);
+        let flat = flat_reward(&samples).filter(|_| self.config.advantage.filter_flat);
+        let useless = flat.is_some() || samples.iter().all(|sample| sample.unscored);
+        if state.rewards.fatal.is_some() {
+            return Ok(());
+        } else if useless && state.ledger.refuse(task) {
+            state.rewards.incidents.filtered.extend(flat);
+            return Ok(());
+        }
+        match state.ledger.finish(task, oldest..=newest, samples) {
+            Outcome::Kept => {}
+            Outcome::Ignored => info!("ignored a second result for {task:?}"),
+            Outcome::WrongVersions => {
+                return Err(Invalid(format!("no lease allowed versions {oldest} to {newest} for {task:?}")));
+            }
+            Outcome::Evaluated(version, groups) => {
+                let evaluation = summarize(&self.config, version, state.snapshots[&version].1, &groups);
+                state.evaluations.extend(evaluation);
+            }
+        }
         Ok(())
     }
 
@@ -207,6 +225,12 @@ impl Coordinator {
         state.outboxes.keys().for_each(|id| state.send(*id, Order::Stop));
     }
 
+    /// Why scoring has ended the run, if it has, and the last error of a reward.
+    pub(crate) fn reward_errors(&self) -> [Option<String>; 2] {
+        let state = self.lock();
+        [state.rewards.fatal.clone(), state.rewards.last_error.clone()]
+    }
+
     pub(crate) fn is_over(&self) -> bool {
         self.lock().ledger.is_over()
     }
@@ -232,6 +256,7 @@ impl Coordinator {
             evaluations: std::mem::take(&mut state.evaluations),
             sync_bytes: std::mem::take(&mut state.sync_bytes),
             replaced_groups: state.ledger.take_replaced(),
+            rewards: std::mem::take(&mut state.rewards.incidents),
         }
     }
 
@@ -239,7 +264,14 @@ impl Coordinator {
         for Grant { server, task, version, pinned } in state.ledger.grant(state.now()) {
             state.began.get_or_insert_with(Instant::now);
             let row = self.data.row(task, self.config.seed);
-            let lease = Lease { task, prompt: row.prompt.clone(), answer: row.answer.clone(), version, pinned };
+            let lease = Lease {
+                task,
+                prompt: row.prompt.clone(),
+                answer: row.answer.clone(),
+                row: row.context.clone(),
+                version,
+                pinned,
+            };
             state.send(server, Order::Lease(lease));
         }
     }
@@ -255,9 +287,11 @@ fn find(state: &State, version: Option<Version>) -> Option<Arc<Snapshot>> {
     version.map_or(Some(state.latest()), |version| Some(&state.snapshots.get(&version)?.0)).cloned()
 }
 
-fn summarize(version: Version, time_s: f64, groups: &[Vec<Sample>]) -> Evaluation {
-    let samples = || groups.iter().flatten();
+/// Nothing, if no sample was scored.
+fn summarize(config: &Config, version: Version, time_s: f64, groups: &[Vec<Sample>]) -> Option<Evaluation> {
+    let samples = || groups.iter().flatten().filter(|sample| !sample.unscored);
     let mean = |value: fn(&Sample) -> f64| samples().map(value).sum::<f64>() / samples().count() as f64;
     let (reward, length) = (mean(|sample| sample.reward), mean(|sample| sample.tokens.len() as f64));
-    Evaluation { step: version.0, time_s, reward, length, prompts: groups.len() }
+    let scores = mean_scores(config, samples());
+    samples().next().map(|_| Evaluation { step: version.0, time_s, reward, length, prompts: groups.len(), scores })
 }

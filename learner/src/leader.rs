@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, Work};
-use stagger_common::{Config, Sample, Snapshot, Task};
+use stagger_common::{Config, Sample, Task, Version};
 use stagger_model::Tokenizer;
 use stagger_proto::wire::{Batch, batch::Entry};
 
 use crate::coordinator::Standing;
+use crate::data::lessons;
+use crate::scoring::{Incidents, flat_reward, mean_scores};
 use crate::step::is_masked;
-use crate::trainer::Command;
-use crate::{Coordinator, Ending, advantage};
+use crate::trainer::{Command, Lead};
+use crate::{Coordinator, Ending, Trainer};
 
 /// Gives a rollout server on the learner's own thread one turn.
 type Turn<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
@@ -55,9 +57,14 @@ impl<'a> Leader<'a> {
             published_s: now,
         }
     }
+}
 
-    pub(crate) fn next(&mut self) -> Result<Command> {
+impl Lead for Leader<'_> {
+    fn next(&mut self, version: Version) -> Result<Command> {
         let Coordinator { config, data, .. } = &*self.coordinator;
+        if let [Some(fatal), _] = self.coordinator.reward_errors() {
+            bail!(fatal);
+        }
         let (over, interrupted) = (self.coordinator.is_over(), self.interrupted.load(Ordering::Relaxed));
         if over || interrupted {
             self.coordinator.stop();
@@ -70,6 +77,11 @@ impl<'a> Leader<'a> {
             patience = Duration::ZERO;
         }
         if let Some(entries) = self.coordinator.take(patience) {
+            if entries.iter().flat_map(|entry| &entry.group).all(|sample| sample.unscored) {
+                let [_, error] = self.coordinator.reward_errors();
+                let cause = error.unwrap_or("the reward gave no score".into());
+                bail!("{cause}; no sample of step {} could be scored", version.0 + 1);
+            }
             self.taken_s = self.coordinator.now();
             self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
             let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| Entry {
@@ -77,7 +89,8 @@ impl<'a> Leader<'a> {
                 samples: entry.group,
                 masked: entry.masked,
             });
-            return Ok(Command::Train(Batch { groups: groups.collect() }));
+            let lessons = lessons(&data.pretraining, version, config.pretrain.rows, config.seed);
+            return Ok(Command::Train(Batch { groups: groups.collect(), lessons, held_out: Vec::new() }));
         }
         if let Some(turn) = &mut self.local_server {
             turn()?;
@@ -91,8 +104,8 @@ impl<'a> Leader<'a> {
         Ok(Command::Wait)
     }
 
-    /// Ends a step. `learned` holds the metrics from the learners' passes.
-    pub(crate) fn publish(&mut self, snapshot: Snapshot, batch: &Batch, learned: StepMetrics) -> Result<()> {
+    fn publish(&mut self, trainer: &Trainer, batch: &Batch, learned: StepMetrics, _: Option<[f64; 2]>) -> Result<()> {
+        let snapshot = trainer.snapshot();
         let (now, mut activity) = (self.coordinator.now(), self.coordinator.take_activity());
         self.coordinator.publish(snapshot);
         let elapsed = now - std::mem::replace(&mut self.published_s, now);
@@ -103,7 +116,7 @@ impl<'a> Leader<'a> {
             rollout_idle: (capacity > 0.0).then(|| (1.0 - activity.busy_s / capacity).max(0.0)),
             sync_bytes: Some(activity.sync_bytes),
             replaced_groups: activity.replaced_groups,
-            ..describe(&self.coordinator.config, batch, learned)
+            ..describe(&self.coordinator.config, batch, activity.rewards, learned)
         };
         let work =
             Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
@@ -113,13 +126,14 @@ impl<'a> Leader<'a> {
         StepMetrics::append(&self.folder, &[metrics])
     }
 
-    /// The leader's part of a checkpoint: where the run stands, and the fingerprint of its data.
-    pub(crate) fn standing(&mut self) -> Result<(Standing, u64)> {
+    fn standing(&mut self) -> Result<(Standing, u64)> {
         let (standing, evaluations) = self.coordinator.standing();
         self.record(&[], &evaluations)?;
         Ok((standing, self.fingerprint))
     }
+}
 
+impl Leader<'_> {
     fn record(&self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {
         Span::append(&self.folder, spans)?;
         if evaluations.is_empty() { Ok(()) } else { Evaluation::append(&self.folder, evaluations) }
@@ -136,7 +150,7 @@ impl<'a> Leader<'a> {
             prompt: self.tokenizer.show(&group.prompt),
             completion: self.tokenizer.decode(&group.samples[index].tokens),
             answer: data.row(*task, config.seed).answer.clone(),
-            reward: group.samples[index].reward,
+            reward: Some(&group.samples[index]).filter(|sample| !sample.unscored).map(|sample| sample.reward),
         };
         order.take(config.learner.logged_samples).map(record).collect()
     }
@@ -150,7 +164,7 @@ fn lengths(batch: &Batch) -> Vec<Vec<usize>> {
 }
 
 /// Adds the metrics that the samples give by themselves.
-fn describe(config: &Config, batch: &Batch, learned: StepMetrics) -> StepMetrics {
+fn describe(config: &Config, batch: &Batch, rewards: Incidents, learned: StepMetrics) -> StepMetrics {
     let all: Vec<(&Entry, &Sample)> = batch.groups.iter().flat_map(|g| g.samples.iter().map(move |s| (g, s))).collect();
     let total = |value: fn(&Sample) -> f64| all.iter().map(|(_, sample)| value(sample)).sum::<f64>();
     let (samples, tokens) = (all.len() as f64, total(|sample| sample.tokens.len() as f64));
@@ -158,14 +172,23 @@ fn describe(config: &Config, batch: &Batch, learned: StepMetrics) -> StepMetrics
         all.iter().filter(|(g, s)| !is_masked(config, g, s)).map(|(_, sample)| *sample).collect();
     let lags: Vec<u64> =
         trained.iter().flat_map(|sample| &sample.versions).map(|version| learned.step - 1 - version).collect();
-    let flat = |group: &&Entry| advantage::all_equal(&group.samples.iter().map(|s| s.reward).collect::<Vec<_>>());
+    let flat = batch.groups.iter().filter_map(|group| flat_reward(&group.samples)).count() as f64;
+    let (unscored, size) = (total(|sample| sample.unscored.into()), config.group_size as f64);
+    // Leaving filtered groups out would pull the mean towards the middle.
+    let (filtered, filtered_reward) = (rewards.filtered.len(), size * rewards.filtered.iter().sum::<f64>());
+    let reward = total(|sample| if sample.unscored { 0.0 } else { sample.reward }) + filtered_reward;
     StepMetrics {
-        reward: total(|sample| sample.reward) / samples,
+        reward: reward / (samples - unscored + size * filtered as f64),
+        scores: mean_scores(config, all.iter().map(|(_, sample)| *sample)),
+        filtered_groups: filtered as u64,
+        unscored_samples: unscored as u64,
+        reward_failures: rewards.failures,
+        reward_error: rewards.error,
         completion_tokens: tokens as u64,
         length: tokens / samples,
         entropy: total(|sample| sample.entropy.into()) / tokens,
         truncated_share: total(|sample| sample.truncated.into()) / samples,
-        zero_variance_share: batch.groups.iter().filter(flat).count() as f64 / batch.groups.len() as f64,
+        zero_variance_share: (size > 1.0).then(|| flat / batch.groups.len() as f64),
         lag_mean: (!lags.is_empty()).then(|| lags.iter().sum::<u64>() as f64 / lags.len() as f64),
         lag_max: lags.iter().copied().max(),
         masked_samples: (all.len() - trained.len()) as u64,

@@ -103,6 +103,13 @@ pub struct Position {
     pub evaluating: Option<Version>,
 }
 
+impl Position {
+    /// For a run that samples nothing.
+    pub fn after(version: Version) -> Self {
+        Self { version, ..Self::default() }
+    }
+}
+
 #[derive(Default)]
 struct Server {
     version: Option<Version>,
@@ -240,10 +247,7 @@ impl<G> Ledger<G> {
         if *versions.end() > self.latest || (pinned && versions != (version..=version)) {
             return Outcome::WrongVersions;
         }
-        self.unleased.remove(&task);
-        if let Some(holder) = self.leased.remove(&task).and_then(|id| self.servers.get_mut(&id)) {
-            holder.leases.remove(&task);
-        }
+        self.close(task);
         match task {
             Task::Train { slot, attempt } => {
                 self.ready.push(Entry { slot, attempt, oldest: *versions.start(), masked: false, group });
@@ -258,6 +262,27 @@ impl<G> Ledger<G> {
             }
         }
         Outcome::Kept
+    }
+
+    /// Reopens the slot of a result that is of no use. Returns false, and leaves the result to [`Self::finish`], if
+    /// the slot is out of attempts or the task is not an open one of training.
+    pub fn refuse(&mut self, task: Task) -> bool {
+        let Task::Train { slot, attempt: attempt @ ..LAST_ATTEMPT } = task else { return false };
+        let open = self.close(task);
+        if open {
+            self.unleased.insert(Task::Train { slot, attempt: attempt + 1 });
+            self.replaced += 1;
+        }
+        open
+    }
+
+    /// Returns whether the task was open.
+    fn close(&mut self, task: Task) -> bool {
+        let holder = self.leased.remove(&task);
+        if let Some(holder) = holder.and_then(|id| self.servers.get_mut(&id)) {
+            holder.leases.remove(&task);
+        }
+        self.unleased.remove(&task) || holder.is_some()
     }
 
     /// The next step's groups in order of slot, once they are ready and the last step's version is published.

@@ -1,6 +1,6 @@
 //! Divides an update's samples among ranks and into passes. Every rank computes the same division.
 
-use stagger_model::Continuations;
+use stagger_model::{Collective, Continuations};
 
 /// A completion to train on, with whatever its loss needs. Examples of one group lie next to each other.
 pub struct Example<'a, T> {
@@ -37,6 +37,14 @@ fn cut<'e, 'a, T>(examples: &'e [Example<'a, T>], parts: usize) -> Vec<&'e [Exam
 
 /// This rank's micro-batches. Each costs at most `budget`, unless it is a single example.
 pub fn divide<'e, 'a, T>(
+    examples: &'e [Example<'a, T>],
+    ranks: &Collective,
+    budget: usize,
+) -> Vec<&'e [Example<'a, T>]> {
+    share(examples, [ranks.rank(), ranks.size()], budget)
+}
+
+fn share<'e, 'a, T>(
     examples: &'e [Example<'a, T>],
     [rank, ranks]: [usize; 2],
     budget: usize,
@@ -86,7 +94,7 @@ mod tests {
             let examples: Vec<_> = (0..below(3, 60)).map(example).collect();
             let mut trained = Vec::new();
             for rank in 0..ranks {
-                let batches = divide(&examples, [rank, ranks], budget);
+                let batches = share(&examples, [rank, ranks], budget);
                 assert!(batches.iter().all(|batch| batch.len() == 1 || cost(batch) <= budget));
                 let own: usize = batches.iter().flat_map(|batch| *batch).map(|example| example.completion.len()).sum();
                 assert!(own <= cost(&examples) / ranks + 130);

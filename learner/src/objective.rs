@@ -1,11 +1,11 @@
 //! The whole loss. Every tensor is `[tokens]`, over the completion tokens of one micro-batch.
 
 use stagger_common::Config;
-use stagger_common::config::{ClipAgainst, Tis};
+use stagger_common::config::{ClipAgainst, Estimator, Place, Surrogate, Tis};
 use tch::{Kind, Tensor};
 
 /// Log-ratios are clamped to this before any exponential, so that no gradient overflows.
-const MAX_LOG_RATIO: f64 = 20.0;
+pub(crate) const MAX_LOG_RATIO: f64 = 20.0;
 
 /// All that the loss needs besides the policy's own log-probabilities. None of it has a gradient.
 pub struct Tokens {
@@ -23,27 +23,60 @@ pub struct Tokens {
 pub struct Loss {
     /// This micro-batch's part of the update's loss.
     pub total: Tensor,
-    /// Where clipping silenced the token's gradient.
-    pub clipped: Tensor,
+    /// Where the ratio was clipped: from below, and from above.
+    pub clipped: [Tensor; 2],
     pub kl: Option<Tensor>,
 }
 
-/// `-w min(r A, clip(r) A) + beta KL`, where `r = policy / old`, and `w` corrects for `old / sampler`.
-pub fn loss(config: &Config, policy: &Tensor, tokens: &Tokens) -> Loss {
-    let Tokens { sampler, old, reference, advantage, share, sequence } = tokens;
-    let weight = Importance::new(config.tis, config.tis_cap, &(old - sampler), sequence).weight;
-    let ratio = clamp(policy - if config.loss.clip_against == ClipAgainst::Old { old } else { sampler }).exp();
-    let plain = &ratio * advantage;
-    let cautious = ratio.clamp(1.0 - config.loss.clip_low, 1.0 + config.loss.clip_high) * advantage;
-    let clipped = cautious.lt_tensor(&plain);
-    let mut per_token = -weight * cautious.where_self(&clipped, &plain);
-
-    // Schulman's k3 estimator.
-    let kl = reference.as_ref().map(|reference| clamp(reference - policy)).map(|gap| gap.exp() - gap - 1.0);
-    if let Some(kl) = &kl {
-        per_token += kl * config.kl_beta;
+/// `-w surrogate(r, A) + beta KL - bonus H`, where `r = policy / old`, and `w` corrects for `old / sampler`.
+pub fn loss(config: &Config, policy: &Tensor, entropy: Option<&Tensor>, tokens: &Tokens) -> Loss {
+    let (Tokens { sampler, old, reference, advantage, share, sequence }, settings) = (tokens, &config.loss);
+    let weight = Importance::new(config, &(old - sampler), sequence).weight;
+    let mut log_ratio = policy - if settings.clip_against == ClipAgainst::Old { old } else { sampler };
+    if settings.surrogate == Surrogate::Gspo {
+        log_ratio = by_sequence(&log_ratio, sequence) / by_sequence(&old.ones_like(), sequence);
     }
+    let ratio = clamp(log_ratio).exp();
+    let (low, high) = (1.0 - settings.clip_low, 1.0 + settings.clip_high);
+    let bounded = match settings.surrogate {
+        Surrogate::Cispo => ratio.clamp(low, high),
+        // The same as min(r A, clip(r) A): a ratio is held only on the side that its advantage pushes it to.
+        _ => ratio.clamp_max(high).where_self(&advantage.ge(0.0), &ratio.clamp(low, settings.dual_clip)),
+    };
+    let gain = if settings.surrogate == Surrogate::Cispo { bounded.detach() * policy } else { bounded.shallow_clone() };
+    let mut per_token = -weight * gain * advantage;
+
+    let kl = reference.as_ref().map(|reference| match (config.kl.estimator, clamp(policy - reference)) {
+        (Estimator::K1, gap) => gap,
+        (Estimator::K2, gap) => gap.square() / 2.0,
+        (Estimator::K3, gap) => (-&gap).expm1() + gap,
+    });
+    if let Some(kl) = &kl {
+        per_token += kl * config.kl_weight(Place::Loss);
+    }
+    if let Some(entropy) = entropy {
+        per_token -= entropy * settings.entropy_bonus;
+    }
+    let clipped =
+        [bounded.gt_tensor(&ratio), bounded.lt_tensor(&ratio)].map(|held| held.logical_and(&advantage.ne(0.0)));
     Loss { total: (per_token * share).sum(policy.kind()), clipped, kl }
+}
+
+/// The critic's loss: half the larger squared error, of the value as it is and as clipped around the old one.
+pub fn value_loss(config: &Config, values: &Tensor, [old, returns, share]: &[Tensor; 3]) -> Tensor {
+    let clipped = old + (values - old).clamp(-config.critic.clip, config.critic.clip);
+    ((values - returns).square().maximum(&(clipped - returns).square()) * share).sum(values.kind()) / 2.0
+}
+
+/// Bradley and Terry's loss over every pair in a ranking, as a mean. `scores` is `[texts]`, from the best down.
+pub fn ranking_loss(scores: &Tensor) -> Tensor {
+    -margins(scores).log_sigmoid().mean(scores.kind())
+}
+
+/// For each pair in a ranking, the better text's score less the worse one's.
+pub fn margins(scores: &Tensor) -> Tensor {
+    let differences = scores.unsqueeze(1) - scores;
+    differences.masked_select(&differences.ones_like().triu(1).to_kind(Kind::Bool))
 }
 
 pub struct Importance {
@@ -54,18 +87,17 @@ pub struct Importance {
 
 impl Importance {
     /// From each token's `log(learner / sampler)`.
-    pub fn new(tis: Tis, cap: f64, log_ratio: &Tensor, sequence: &Tensor) -> Self {
-        let log_ratio = match tis {
+    pub fn new(config: &Config, log_ratio: &Tensor, sequence: &Tensor) -> Self {
+        let log_ratio = match config.tis {
             Tis::None | Tis::Token | Tis::TokenTis => log_ratio.shallow_clone(),
-            Tis::Seq | Tis::SeqTis => {
-                log_ratio.zeros_like().index_add(0, sequence, log_ratio).index_select(0, sequence)
-            }
+            Tis::Seq | Tis::SeqTis => by_sequence(log_ratio, sequence),
         };
         let ratio = clamp(log_ratio).exp();
-        let weight = match tis {
+        let weight = match config.tis {
             Tis::None => ratio.ones_like(),
             Tis::Token | Tis::Seq => ratio.shallow_clone(),
-            Tis::TokenTis | Tis::SeqTis => ratio.clamp_max(cap),
+            Tis::TokenTis | Tis::SeqTis if config.loss.tis_mask => ratio.masked_fill(&ratio.gt(config.tis_cap), 0.0),
+            Tis::TokenTis | Tis::SeqTis => ratio.clamp_max(config.tis_cap),
         };
         Self { ratio, weight }
     }
@@ -75,6 +107,11 @@ impl Importance {
         let capped = matches!(tis, Tis::TokenTis | Tis::SeqTis);
         if capped { self.weight.lt_tensor(&self.ratio).sum(Kind::Double).double_value(&[]) } else { 0.0 }
     }
+}
+
+/// For each token, the sum over its sequence.
+fn by_sequence(values: &Tensor, sequence: &Tensor) -> Tensor {
+    values.zeros_like().index_add(0, sequence, values).index_select(0, sequence)
 }
 
 fn clamp(log_ratio: Tensor) -> Tensor {

@@ -1,4 +1,4 @@
-//! AdamW over flat fp32 slices, and the learning-rate schedule.
+//! AdamW over flat slices, and the learning-rate schedule.
 
 use stagger_common::Config;
 use stagger_common::config::{Optimizer, Schedule};
@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 /// The whole state is in the public fields, so saving them and making another from them changes no bit.
 pub struct AdamW {
-    /// The fp32 master weights.
+    /// The master weights. They and the moments are fp32, except under `bf16-pure`.
     pub weights: Vec<Tensor>,
     pub moments: Vec<[Tensor; 2]>,
     pub updates: u64,
@@ -26,24 +26,29 @@ impl AdamW {
         let scalar = |value: f64| Tensor::scalar_tensor(value, (Kind::Float, gradients[0].device()));
         let (count, divisor) = (scalar(self.updates as f64), scalar(((norm + 1e-6) / max_grad_norm).max(1.0)));
         for ((weights, moments), gradient) in self.weights.iter().zip(&self.moments).zip(gradients) {
-            adamw(weights, gradient, moments, [&count, &divisor], AdamStep { lr, beta1, beta2, weight_decay, eps });
+            adamw(
+                weights,
+                &gradient.to_kind(weights.kind()),
+                moments,
+                [&count, &divisor],
+                AdamStep { lr, beta1, beta2, weight_decay, eps },
+            );
         }
     }
 }
 
-/// The rate of `step`, counted from 0. It is never 0, so no step is wasted.
-pub fn learning_rate(config: &Config, step: u64) -> f64 {
+/// The share of the peak rate in `step`, counted from 0. It is never 0, so no step is wasted.
+pub fn schedule(config: &Config, step: u64) -> f64 {
     let warmup = config.optimizer.warmup_steps;
     if step < warmup {
-        return config.lr * (step + 1) as f64 / warmup as f64;
+        return (step + 1) as f64 / warmup as f64;
     }
     let done = (step - warmup) as f64 / (config.steps - warmup) as f64;
-    config.lr
-        * match config.optimizer.schedule {
-            Schedule::Constant => 1.0,
-            Schedule::Linear => 1.0 - done,
-            Schedule::Cosine => 0.5 + 0.5 * (std::f64::consts::PI * done).cos(),
-        }
+    match config.optimizer.schedule {
+        Schedule::Constant => 1.0,
+        Schedule::Linear => 1.0 - done,
+        Schedule::Cosine => 0.5 + 0.5 * (std::f64::consts::PI * done).cos(),
+    }
 }
 
 #[cfg(test)]
@@ -60,7 +65,7 @@ mod tests {
             let toml = format!("lr = 1\nsteps = 5\n[optimizer]\nwarmup_steps = 2\nschedule = '{schedule}'");
             let config = Config::from_toml(&toml).unwrap();
             assert!(
-                (0..5).all(|step| (learning_rate(&config, step) - expected[step as usize]).abs() < 1e-12),
+                (0..5).all(|step| (super::schedule(&config, step) - expected[step as usize]).abs() < 1e-12),
                 "{schedule}"
             );
         }

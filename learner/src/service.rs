@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use stagger_common::messages::{Checker, Invalid};
-use stagger_common::{Order, Report, Version};
+use stagger_common::{Order, Report, Snapshot, Version};
 use stagger_model::ModelFiles;
 use stagger_proto::wire::{self, learner_server::Learner, order, report};
 use stagger_proto::{Access, PROTOCOL};
@@ -26,6 +26,8 @@ pub struct Service {
     coordinator: Arc<Coordinator>,
     checker: Arc<Checker>,
     files: Arc<ModelFiles>,
+    /// Under LoRA, the base.
+    frozen: Option<Arc<Snapshot>>,
     epoch: u64,
 }
 
@@ -34,6 +36,7 @@ impl Service {
     pub fn start(
         coordinator: Arc<Coordinator>,
         files: &ModelFiles,
+        frozen: Option<Snapshot>,
         listener: TcpListener,
         access: Access,
     ) -> Result<Runtime> {
@@ -43,7 +46,8 @@ impl Service {
         let threads = (config.rollouts + 1).min(8);
         let checker = Arc::new(Checker { config, vocabulary: files.architecture()?.vocabulary as u32 });
         let epoch = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
-        let service = Self { coordinator, checker, files: Arc::new(files.clone()), epoch };
+        let service =
+            Self { coordinator, checker, files: Arc::new(files.clone()), frozen: frozen.map(Arc::new), epoch };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         runtime.spawn(async move {
             if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
@@ -109,14 +113,20 @@ impl Learner for Service {
     }
 
     async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
-        let wire::WeightsRequest { epoch, version, base_checksum } = request.into_inner();
+        let wire::WeightsRequest { epoch, version, base_checksum, frozen } = request.into_inner();
         if epoch != self.epoch {
             return Err(Status::failed_precondition("the learner has started again"));
         }
-        let [snapshot, base] = self.coordinator.weights(version.map(Version), base_checksum);
+        let [snapshot, base] = if frozen {
+            [self.frozen.clone(), None]
+        } else {
+            self.coordinator.weights(version.map(Version), base_checksum)
+        };
         let snapshot = snapshot.ok_or_else(|| Status::not_found("that version is not kept"))?;
         let coordinator = self.coordinator.clone();
-        let chunks = snapshot.chunks(epoch, base).inspect(move |chunk| coordinator.count_sent(chunk.data.len()));
+        let chunks = snapshot
+            .chunks(epoch, base)
+            .inspect(move |chunk| coordinator.count_sent(if frozen { 0 } else { chunk.data.len() }));
         Ok(Response::new(Box::pin(tokio_stream::iter(chunks.map(Ok)))))
     }
 }

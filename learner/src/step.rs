@@ -1,177 +1,193 @@
-//! One training step on one rank: advantages, then for each epoch and minibatch, accumulate, reduce and update.
+//! One step of reinforcement learning on one rank: survey the batch, estimate advantages, and then, for each epoch
+//! and minibatch, accumulate, reduce and update.
 
 use anyhow::Result;
-use stagger_common::config::Aggregation;
+use stagger_common::config::{Aggregation, Place};
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Sample, pulse};
-use stagger_model::{Collective, Decoder, Packed};
-use stagger_proto::wire::{Batch, batch::Entry};
-use tch::{Kind, Tensor};
+use stagger_model::{Collective, Decoder, Output, Packed};
+use stagger_proto::wire::{Batch, Lesson, batch::Entry};
+use tch::{Device, Kind, Tensor};
 
+use crate::Trainer;
+use crate::advantage::{self, Episode};
 use crate::micro_batch::{Example, continuations, divide};
-use crate::objective::{self, Importance, Loss, Tokens};
-use crate::optimizer::learning_rate;
-use crate::{Policy, advantage};
+use crate::objective::{self, Tokens};
+use crate::optimizer::schedule;
+use crate::supervised::Imitation;
+use crate::tally::Tally;
+use crate::trainable::Pass;
 
-struct Scored<'a> {
-    sample: &'a Sample,
-    advantage: f64,
-    /// The weight of each of its tokens in the update's mean.
-    share: f64,
+/// One rank's share of an update.
+#[derive(Default)]
+struct Minibatch {
+    /// The policy's passes: one for each of `tokens`, then those over any pretraining rows.
+    passes: Vec<Pass>,
+    tokens: Vec<Tokens>,
+    pretraining_tokens: f64,
+    /// The critic's passes, each with its old values, returns and shares.
+    critic_passes: Vec<Pass>,
+    targets: Vec<[Tensor; 3]>,
 }
 
-/// Trains on `batch` as step `step`, counted from 0. Returns the metrics that only the learners' passes can give.
-pub fn train(
-    policy: &mut Policy,
-    reference: Option<&Decoder>,
-    config: &Config,
-    step: u64,
-    batch: &Batch,
-) -> Result<StepMetrics> {
-    let (groups, count) = (&batch.groups, config.learner.minibatches);
-    let mut minibatches = Vec::new();
-    for index in 0..count {
-        let examples = examples(config, &groups[index * groups.len() / count..(index + 1) * groups.len() / count]);
-        let ranks = [policy.collective.rank(), policy.collective.size()];
-        let prepare = |examples| prepare(config, examples, &policy.decoder, reference, index > 0);
-        let micro_batches = divide(&examples, ranks, config.learner.micro_batch_tokens);
-        minibatches.push(micro_batches.into_iter().map(prepare).unzip::<_, _, Vec<_>, Vec<_>>());
-    }
+pub(crate) fn is_masked(config: &Config, group: &Entry, sample: &Sample) -> bool {
+    group.masked || sample.unscored || (sample.truncated && config.loss.mask_truncated)
+}
 
-    let (lr, mut tally, mut norms) = (learning_rate(config, step), Tally::default(), Vec::new());
-    for epoch in 0..config.learner.epochs {
-        for (packed, tokens) in &mut minibatches {
-            tally.rows += packed.iter().map(Packed::rows).sum::<usize>() as f64;
-            policy.accumulate(config, packed, |index, log_probs| {
-                let tokens = &mut tokens[index];
-                if !tokens.old.defined() {
-                    tokens.old = log_probs.detach();
-                }
-                let loss = objective::loss(config, log_probs, tokens);
-                tally.add(config, tokens, &loss, epoch == 0);
-                loss.total
-            })?;
-            norms.push(policy.update(config, lr)?);
+impl Trainer {
+    /// Returns the metrics that only the learners' passes can give.
+    pub(crate) fn reinforce(&mut self, batch: &Batch) -> Result<StepMetrics> {
+        let (mut episodes, count) = (self.episodes(batch)?, self.config.learner.minibatches);
+        let explained_variance = advantage::explained_variance(&episodes);
+        let mut minibatches = Vec::new();
+        for index in 0..count {
+            let part = |len: usize| index * len / count..(index + 1) * len / count;
+            let own = episodes.extract_if(.., |episode| part(batch.groups.len()).contains(&episode.group)).collect();
+            minibatches.push(self.minibatch(own, &batch.lessons[part(batch.lessons.len())], index == 0)?);
         }
-    }
-    Ok(StepMetrics { step: step + 1, lr, ..tally.reduce(config, &norms, &mut policy.collective)? })
-}
 
-pub fn is_masked(config: &Config, group: &Entry, sample: &Sample) -> bool {
-    group.masked || (sample.truncated && config.loss.mask_truncated)
-}
-
-/// The samples of one update that need a pass. A masked sample counts nowhere but in its group's baseline. One
-/// with no advantage stays in the mean's denominator.
-fn examples<'a>(config: &Config, groups: &'a [Entry]) -> Vec<Example<'a, Scored<'a>>> {
-    let mut examples = Vec::new();
-    for (index, group) in groups.iter().enumerate() {
-        let advantages = advantage::grpo(&group.samples.iter().map(|sample| sample.reward).collect::<Vec<_>>());
-        for (sample, advantage) in group.samples.iter().zip(advantages) {
-            if !is_masked(config, group, sample) {
-                let extra = Scored { sample, advantage, share: 0.0 };
-                examples.push(Example { group: index, prompt: &group.prompt, completion: &sample.tokens, extra });
+        let Self { config, policy, critic, collective, version, .. } = self;
+        let (rate, mut tally) = (schedule(config, version.0), Tally::default());
+        for epoch in 0..config.learner.epochs {
+            for Minibatch { passes, tokens, pretraining_tokens, critic_passes, targets } in &mut minibatches {
+                if let Some(critic) = critic {
+                    critic.accumulate(collective, critic_passes, |index, values| {
+                        tally.add_value_loss(objective::value_loss(config, values, &targets[index]))
+                    })?;
+                    tally.critic_norms.push(critic.update(collective, rate * config.critic.lr)?);
+                }
+                if version.0 < config.critic.warmup_steps {
+                    continue;
+                }
+                tally.add_passes(passes);
+                policy.accumulate(collective, passes, |index, output| {
+                    let Some(tokens) = tokens.get_mut(index) else {
+                        let loss = -output.sum(Kind::Float) / *pretraining_tokens;
+                        return tally.add_pretraining_loss(loss) * config.pretrain.weight;
+                    };
+                    let columns = if output.dim() == 2 { output.unbind(1) } else { vec![output.shallow_clone()] };
+                    if !tokens.old.defined() {
+                        tokens.old = columns[0].detach();
+                    }
+                    let loss = objective::loss(config, &columns[0], columns.get(1), tokens);
+                    tally.add(config, tokens, &loss, epoch == 0);
+                    loss.total
+                })?;
+                tally.norms.push(policy.update(collective, rate * config.lr)?);
             }
         }
+        Ok(StepMetrics { lr: rate * config.lr, explained_variance, ..tally.reduce(config, collective)? })
     }
-    let (samples, tokens) = (examples.len(), examples.iter().map(|example| example.completion.len()).sum());
-    for example in &mut examples {
-        let denominator = match config.loss.aggregation {
+
+    /// The samples that are not masked, with their advantages. Every rank has them all.
+    fn episodes<'a>(&mut self, batch: &'a Batch) -> Result<Vec<Episode<'a>>> {
+        let Self { config, policy, critic, reference, collective, .. } = self;
+        let mut episodes = Vec::new();
+        for (index, group) in batch.groups.iter().enumerate().filter(|(_, group)| !group.masked) {
+            let scored = group.samples.iter().filter(|sample| !sample.unscored);
+            episodes.extend(
+                scored.map(|sample| Episode::new(index, &group.prompt, sample, is_masked(config, group, sample))),
+            );
+        }
+        let log_probs = Output::LogProbs(config.temperature);
+        if let Some(reference) = reference {
+            survey(config, collective, reference, log_probs, &mut episodes, |episode| &mut episode.reference)?;
+        }
+        if config.kl_weight(Place::Reward) > 0.0 {
+            survey(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
+        }
+        if let Some(critic) = critic {
+            survey(config, collective, &critic.decoder, Output::Values, &mut episodes, |episode| &mut episode.values)?;
+        }
+        advantage::estimate(config, &mut episodes);
+        episodes.retain(|episode| !episode.masked);
+        Ok(episodes)
+    }
+
+    /// The `first` minibatch needs no pass for `old`: that is left undefined, and taken from the update's own pass.
+    fn minibatch(&mut self, mut episodes: Vec<Episode>, lessons: &[Lesson], first: bool) -> Result<Minibatch> {
+        let Self { config, policy, critic, collective, .. } = self;
+        // Samples that skip the passes stay in the mean's denominator.
+        let (samples, tokens) = (episodes.len(), episodes.iter().map(|episode| episode.sample.tokens.len()).sum());
+        let share = |episode: &Episode| match config.loss.aggregation {
             Aggregation::Token => tokens,
-            Aggregation::Sequence => samples * example.completion.len(),
+            Aggregation::Sequence => samples * episode.sample.tokens.len(),
             Aggregation::Constant => samples * config.max_new_tokens,
         };
-        example.extra.share = (denominator as f64).recip();
-    }
-    if config.learner.skip_zero_advantage && config.kl_beta == 0.0 {
-        examples.retain(|example| example.extra.advantage != 0.0);
-    }
-    examples
-}
-
-/// The first minibatch needs no pass for `old`: it is left undefined, and taken from the first update's own pass.
-fn prepare(
-    config: &Config,
-    examples: &[Example<Scored>],
-    policy: &Decoder,
-    reference: Option<&Decoder>,
-    needs_old: bool,
-) -> (Packed, Tokens) {
-    pulse::beat();
-    let device = policy.compute().device;
-    let packed = Packed::new(&continuations(examples), device);
-    let per_token = |value: &dyn Fn(usize, &Scored, usize) -> f32| {
-        let tokens = examples.iter().enumerate().flat_map(|(index, example)| {
-            (0..example.completion.len()).map(move |position| value(index, &example.extra, position))
-        });
-        Tensor::from_slice(&tokens.collect::<Vec<_>>()).to_device(device)
-    };
-    let tokens = Tokens {
-        sampler: per_token(&|_, scored, position| scored.sample.logprobs[position]),
-        old: if needs_old { policy.log_probs(&packed, config.temperature) } else { Tensor::new() },
-        reference: reference.map(|reference| reference.log_probs(&packed, config.temperature)),
-        advantage: per_token(&|_, scored, _| scored.advantage as f32),
-        share: per_token(&|_, scored, _| scored.share as f32),
-        sequence: per_token(&|index, _, _| index as f32).to_kind(Kind::Int64),
-    };
-    (packed, tokens)
-}
-
-/// Sums and maxima over this rank's passes. Those about the sampler and the reference cover the first epoch.
-#[derive(Default)]
-struct Tally {
-    rows: f64,
-    loss: f64,
-    clipped: f64,
-    tokens: f64,
-    kl: f64,
-    gap: f64,
-    ratio: f64,
-    ratio_squared: f64,
-    truncated: f64,
-    largest_gap: f64,
-    largest_ratio: f64,
-}
-
-impl Tally {
-    fn add(&mut self, config: &Config, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
-        let sum = |values: &Tensor| values.detach().sum(Kind::Double).double_value(&[]);
-        self.loss += sum(&loss.total);
-        self.clipped += sum(&loss.clipped);
-        if first_epoch {
-            let log_ratio = &tokens.old - &tokens.sampler;
-            let importance = Importance::new(config.tis, config.tis_cap, &log_ratio, &tokens.sequence);
-            self.tokens += log_ratio.numel() as f64;
-            self.kl += loss.kl.as_ref().map_or(0.0, sum);
-            self.gap += sum(&log_ratio.abs());
-            self.ratio += sum(&importance.ratio);
-            self.ratio_squared += sum(&importance.ratio.square());
-            self.truncated += importance.truncated(config.tis);
-            self.largest_gap = self.largest_gap.max(log_ratio.abs().max().double_value(&[]));
-            self.largest_ratio = self.largest_ratio.max(importance.ratio.max().double_value(&[]));
+        let (bonus, device) = (config.loss.entropy_bonus > 0.0, policy.decoder.compute().device);
+        if config.learner.skip_zero_advantage && !(bonus || config.has_reference() || critic.is_some()) {
+            episodes.retain(|episode| episode.advantages.iter().any(|advantage| *advantage != 0.0));
         }
-    }
+        let log_probs = Output::LogProbs(config.temperature);
+        if !first && episodes.iter().any(|episode| episode.old.is_empty()) {
+            survey(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
+        }
 
-    fn reduce(self, config: &Config, norms: &[Option<f64>], collective: &mut Collective) -> Result<StepMetrics> {
-        let Self { rows, loss, clipped, tokens, kl, gap, ratio, ratio_squared, truncated, .. } = self;
-        let [rows, loss, clipped, tokens, kl, gap, ratio, ratio_squared, truncated] =
-            collective.sum([rows, loss, clipped, tokens, kl, gap, ratio, ratio_squared, truncated])?;
-        let [largest_gap, largest_ratio] = collective.max([self.largest_gap, self.largest_ratio])?;
-        let measured = |value: f64| (tokens > 0.0 && value.is_finite()).then_some(value);
-        let applied: Vec<f64> = norms.iter().flatten().copied().collect();
-        Ok(StepMetrics {
-            loss: measured(loss / norms.len() as f64),
-            grad_norm: (!applied.is_empty()).then(|| applied.iter().sum::<f64>() / applied.len() as f64),
-            kl: measured(kl / tokens).filter(|_| config.kl_beta > 0.0),
-            clip_share: measured(clipped / tokens / config.learner.epochs as f64),
-            logprob_gap_mean: measured(gap / tokens),
-            logprob_gap_max: measured(largest_gap),
-            is_ess: measured(ratio * ratio / ratio_squared / tokens),
-            is_ratio_max: measured(largest_ratio),
-            is_truncated_share: measured(truncated / tokens),
-            computed_tokens: rows as u64,
-            skipped_updates: (norms.len() - applied.len()) as u64,
-            ..StepMetrics::default()
-        })
+        let (mut minibatch, all) = (Minibatch::default(), examples(&episodes));
+        for examples in divide(&all, collective, config.learner.micro_batch_tokens) {
+            let per_token = |value: &dyn Fn(&Episode, usize) -> f32| {
+                let episodes = examples.iter().map(|example| &episodes[example.extra]);
+                let values = episodes.flat_map(|episode| (0..episode.sample.tokens.len()).map(|at| value(episode, at)));
+                Tensor::from_slice(&values.collect::<Vec<_>>()).to_device(device)
+            };
+            let (packed, surveyed) = (|| Packed::new(&continuations(examples), device), !episodes[0].old.is_empty());
+            let shares = per_token(&|episode, _| (share(episode) as f32).recip());
+            if critic.is_some() {
+                let (old, returns) = (per_token(&|e, at| e.values[at]), per_token(&|e, at| e.returns[at] as f32));
+                minibatch.critic_passes.push((packed(), Output::Values));
+                minibatch.targets.push([old, returns, shares.shallow_clone()]);
+            }
+            let lengths: Vec<i64> = examples.iter().map(|example| example.completion.len() as i64).collect();
+            minibatch.passes.push((packed(), if bonus { Output::WithEntropy(config.temperature) } else { log_probs }));
+            minibatch.tokens.push(Tokens {
+                sampler: per_token(&|episode, at| episode.sample.logprobs[at]),
+                old: if surveyed { per_token(&|episode, at| episode.old[at]) } else { Tensor::new() },
+                reference: config.has_reference().then(|| per_token(&|episode, at| episode.reference[at])),
+                advantage: per_token(&|episode, at| episode.advantages[at] as f32),
+                share: shares,
+                sequence: Tensor::repeat_interleave(&Tensor::from_slice(&lengths), None).to_device(device),
+            });
+        }
+        let Imitation { passes, tokens, .. } = Imitation::new(config, collective, lessons, device);
+        minibatch.passes.extend(passes);
+        Ok(Minibatch { pretraining_tokens: tokens, ..minibatch })
     }
+}
+
+/// Each with its index.
+fn examples<'a>(episodes: &[Episode<'a>]) -> Vec<Example<'a, usize>> {
+    let example = |(extra, Episode { group, prompt, sample, .. }): (usize, &Episode<'a>)| Example {
+        group: *group,
+        prompt,
+        completion: &sample.tokens,
+        extra,
+    };
+    episodes.iter().enumerate().map(example).collect()
+}
+
+/// Fills a `field` of every episode, on every rank, from forward passes that the ranks share out.
+fn survey<'a>(
+    config: &Config,
+    collective: &mut Collective,
+    decoder: &Decoder,
+    output: Output,
+    episodes: &mut [Episode<'a>],
+    field: for<'e> fn(&'e mut Episode<'a>) -> &'e mut Vec<f32>,
+) -> Result<()> {
+    let all = examples(episodes);
+    let starts: Vec<usize> =
+        all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.completion.len()))).collect();
+    let total = all.iter().map(|example| example.completion.len()).sum::<usize>().max(1);
+    let whole = Tensor::zeros([total as i64], (Kind::Float, Device::Cpu));
+    for examples in divide(&all, collective, config.learner.micro_batch_tokens) {
+        pulse::beat();
+        let own = decoder.measure(&Packed::new(&continuations(examples), decoder.compute().device), output);
+        whole.narrow(0, starts[examples[0].extra] as i64, own.numel() as i64).copy_(&own);
+    }
+    collective.sum_tensor(&whole)?;
+    let whole = Vec::<f32>::try_from(whole)?;
+    for (episode, start) in episodes.iter_mut().zip(starts) {
+        *field(episode) = whole[start..start + episode.sample.tokens.len()].to_vec();
+    }
+    Ok(())
 }

@@ -1,93 +1,116 @@
-//! Supervised fine-tuning on answer tokens, through the same passes and optimizer as reinforcement learning.
+//! One step on stored rows: imitating answers, or ranking them as a reward model.
 
-use std::time::Instant;
+use anyhow::Result;
+use stagger_common::config::Algo;
+use stagger_common::records::StepMetrics;
+use stagger_common::{Config, pulse};
+use stagger_model::{Collective, Output, Packed};
+use stagger_proto::wire::Lesson;
+use tch::{Device, Kind, Tensor};
 
-use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
-use stagger_common::records::{Record, StepMetrics};
-use stagger_common::{Config, Slot, Task};
-use stagger_model::{Packed, Tokenizer};
-use tch::Kind;
-
-use crate::Policy;
-use crate::data::{Data, Row};
+use crate::Trainer;
 use crate::micro_batch::{Example, continuations, divide};
-use crate::optimizer::learning_rate;
+use crate::objective::{margins, ranking_loss};
+use crate::optimizer::schedule;
+use crate::trainable::Pass;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SftMetrics {
-    pub step: u64,
-    pub time_s: f64,
-    /// Null in the file when it is not finite.
-    pub loss: Option<f64>,
-    pub grad_norm: Option<f64>,
-    pub lr: f64,
-    /// The chance that a sampled answer to a held-out prompt is exactly right.
-    pub accuracy: Option<f64>,
+/// One rank's passes over some rows' answers.
+pub(crate) struct Imitation {
+    pub passes: Vec<Pass>,
+    /// The length of each answer in each pass.
+    lengths: Vec<Vec<i64>>,
+    /// Answer tokens, on all ranks.
+    pub tokens: f64,
 }
 
-impl Record for SftMetrics {
-    const FILE: &str = StepMetrics::FILE;
+impl Imitation {
+    pub fn new(config: &Config, ranks: &Collective, lessons: &[Lesson], device: Device) -> Self {
+        let parts = lessons.iter().flat_map(|lesson| &lesson.parts).enumerate();
+        let all: Vec<_> = parts
+            .map(|(group, part)| Example { group, prompt: &part.prompt, completion: &part.completion, extra: () })
+            .collect();
+        let length = |example: &Example<()>| example.completion.len() as i64;
+        let pass =
+            |own| ((Packed::new(&continuations(own), device), Output::LogProbs(1.0)), own.iter().map(length).collect());
+        let (passes, lengths) = divide(&all, ranks, config.learner.micro_batch_tokens).into_iter().map(pass).unzip();
+        Self { passes, lengths, tokens: all.iter().map(length).sum::<i64>() as f64 }
+    }
 }
 
-/// Trains for `config.steps` steps, or until the target accuracy, and gives `record` each step's metrics.
-pub fn train(
-    policy: &mut Policy,
-    config: &Config,
-    data: &Data,
-    tokenizer: &Tokenizer,
-    mut record: impl FnMut(SftMetrics) -> Result<()>,
-) -> Result<()> {
-    let (start, batch, device) = (Instant::now(), config.prompts_per_step as u64, policy.decoder.compute().device);
-    let held_out = answered(data.held_out.iter(), tokenizer)?;
-    for step in 0..config.steps {
-        let task = |slot| Task::Train { slot: Slot(slot), attempt: 0 };
-        let rows =
-            answered((step * batch..(step + 1) * batch).map(|slot| data.row(task(slot), config.seed)), tokenizer)?;
-        let (examples, mut loss) = (examples(&rows), 0.0);
-        let tokens: usize = examples.iter().map(|example| example.completion.len()).sum();
-        let micro_batches = divide(&examples, [0, 1], config.learner.micro_batch_tokens);
-        let packed: Vec<_> =
-            micro_batches.iter().map(|examples| Packed::new(&continuations(examples), device)).collect();
-        policy.accumulate(config, &packed, |_, log_probs| {
-            let part = -log_probs.sum(Kind::Float) / tokens as f64;
-            loss += part.double_value(&[]);
-            part
+/// One rank's passes over rankings, each of which stays whole, with the number of texts in each.
+fn rankings(config: &Config, ranks: &Collective, lessons: &[Lesson], device: Device) -> (Vec<Pass>, Vec<Vec<i64>>) {
+    let (mut batches, mut room) = (Vec::<Vec<&Lesson>>::new(), 0);
+    for lesson in lessons.iter().skip(ranks.rank()).step_by(ranks.size()) {
+        let tokens = lesson.parts.iter().map(|part| part.prompt.len()).sum();
+        if tokens > room {
+            batches.push(Vec::new());
+            room = config.learner.micro_batch_tokens;
+        }
+        room = room.saturating_sub(tokens);
+        batches.last_mut().expect("a batch was just begun").push(lesson);
+    }
+    let pass = |batch: &Vec<&Lesson>| {
+        let texts = batch.iter().flat_map(|lesson| &lesson.parts).map(|part| &part.prompt[..]);
+        ((Packed::ends(texts, device), Output::Values), batch.iter().map(|lesson| lesson.parts.len() as i64).collect())
+    };
+    batches.iter().map(pass).unzip()
+}
+
+impl Trainer {
+    /// This rank's passes, how each one's output divides into answers or rankings, and the loss's denominator.
+    fn lay_out(&self, lessons: &[Lesson]) -> (Vec<Pass>, Vec<Vec<i64>>, f64) {
+        let device = self.policy.decoder.compute().device;
+        if self.config.algo == Algo::RewardModel {
+            let (passes, sizes) = rankings(&self.config, &self.collective, lessons, device);
+            return (passes, sizes, lessons.len() as f64);
+        }
+        let Imitation { passes, lengths, tokens } = Imitation::new(&self.config, &self.collective, lessons, device);
+        (passes, lengths, tokens)
+    }
+
+    pub(crate) fn supervise(&mut self, lessons: &[Lesson]) -> Result<StepMetrics> {
+        let ((passes, sizes, count), mut total) = (self.lay_out(lessons), 0.0);
+        self.policy.accumulate(&mut self.collective, &passes, |index, output| {
+            let loss = summed_loss(self.config.algo, output, &sizes[index]) / count;
+            total += loss.double_value(&[]);
+            loss
         })?;
-        let (lr, step) = (learning_rate(config, step), step + 1);
-        let grad_norm = policy.update(config, lr)?;
-
-        let due = config.eval.every > 0 && (step % config.eval.every == 0 || step == config.steps);
-        let accuracy = due.then(|| accuracy(policy, config, &held_out)).transpose()?;
-        record(SftMetrics { step, time_s: start.elapsed().as_secs_f64(), loss: Some(loss), grad_norm, lr, accuracy })?;
-        if config.sft.target_accuracy > 0.0 && accuracy >= Some(config.sft.target_accuracy) {
-            break;
-        }
+        let lr = self.config.lr * schedule(&self.config, self.version.0);
+        let (grad_norm, [loss]) = (self.policy.update(&mut self.collective, lr)?, self.collective.sum([total])?);
+        Ok(StepMetrics {
+            loss: Some(loss),
+            grad_norm,
+            lr,
+            skipped_updates: grad_norm.is_none().into(),
+            ..StepMetrics::default()
+        })
     }
-    Ok(())
-}
 
-/// Each row with the ids of its answer.
-pub fn answered<'a>(rows: impl Iterator<Item = &'a Row>, tokenizer: &Tokenizer) -> Result<Vec<(&'a Row, Vec<u32>)>> {
-    let encode =
-        |row: &Row| tokenizer.encode_answer(&row.answer).with_context(|| format!("the answer on line {}", row.line));
-    rows.map(|row| Ok((row, encode(row)?))).collect()
-}
-
-fn examples<'a>(rows: &'a [(&Row, Vec<u32>)]) -> Vec<Example<'a, ()>> {
-    let rows = rows.iter().enumerate();
-    rows.map(|(group, (row, answer))| Example { group, prompt: &row.prompt, completion: answer, extra: () }).collect()
-}
-
-/// The mean probability of the whole answer, which is what sampling would estimate.
-fn accuracy(policy: &Policy, config: &Config, rows: &[(&Row, Vec<u32>)]) -> Result<f64> {
-    let mut total = 0.0;
-    for examples in divide(&examples(rows), [0, 1], config.learner.micro_batch_tokens) {
-        let packed = Packed::new(&continuations(examples), policy.decoder.compute().device);
-        let mut log_probs = Vec::<f64>::try_from(policy.decoder.log_probs(&packed, config.temperature))?.into_iter();
-        for example in examples {
-            total += log_probs.by_ref().take(example.completion.len()).sum::<f64>().exp();
+    /// The loss and the accuracy on held-out rows: the chance that a sampled answer is exactly right, or the share
+    /// of pairs that are in the right order, with a tie as a half.
+    pub(crate) fn assess(&mut self, lessons: &[Lesson]) -> Result<[f64; 2]> {
+        let ((passes, sizes, count), mut totals) = (self.lay_out(lessons), [0.0; 3]);
+        for ((packed, output), sizes) in passes.iter().zip(sizes) {
+            pulse::beat();
+            let output = self.policy.decoder.measure(packed, *output).to_device(Device::Cpu).to_kind(Kind::Double);
+            totals[0] += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
+            for part in output.split_with_sizes(&sizes, 0) {
+                let right = match self.config.algo {
+                    Algo::RewardModel => (margins(&part).sign() + 1.0) / 2.0,
+                    _ => part.sum(Kind::Double).exp(),
+                };
+                totals[1] += right.sum(Kind::Double).double_value(&[]);
+                totals[2] += right.numel() as f64;
+            }
         }
+        let [loss, right, tried] = self.collective.sum(totals)?;
+        Ok([loss / count, right / tried])
     }
-    Ok(total / rows.len() as f64)
+}
+
+fn summed_loss(algo: Algo, output: &Tensor, sizes: &[i64]) -> Tensor {
+    match algo {
+        Algo::RewardModel => output.split_with_sizes(sizes, 0).iter().map(ranking_loss).sum(),
+        _ => -output.sum(output.kind()),
+    }
 }

@@ -4,19 +4,21 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use prost::Message;
+use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Snapshot, Version, pulse};
-use stagger_model::{Collective, Compute, Decoder, Source, Weights};
+use stagger_model::{Buckets, Collective, Compute, Decoder, Source, Weights};
 use stagger_proto::wire::Batch;
 
+use crate::Trainable;
 use crate::checkpoint::{self, Checkpoint};
-use crate::{Leader, Policy, step};
+use crate::coordinator::Standing;
 
 /// This many steps in a row without an update stop the run.
 const MAX_SKIPPED: u32 = 3;
 
 /// What learner 0 tells all learners to do next.
-pub(crate) enum Command {
+pub enum Command {
     /// No batch yet. Saying so keeps the others' collectives from timing out.
     Wait,
     Train(Batch),
@@ -29,48 +31,91 @@ pub enum Ending {
     Interrupted,
 }
 
+/// What only learner 0 does.
+pub trait Lead {
+    fn next(&mut self, version: Version) -> Result<Command>;
+    /// Ends a step, given the metrics from the learners' passes and any held-out loss and accuracy.
+    fn publish(
+        &mut self,
+        trainer: &Trainer,
+        batch: &Batch,
+        learned: StepMetrics,
+        held_out: Option<[f64; 2]>,
+    ) -> Result<()>;
+    /// Its part of a checkpoint: where the run stands, and the fingerprint of its data.
+    fn standing(&mut self) -> Result<(Standing, u64)>;
+}
+
 pub struct Trainer {
-    config: Config,
-    pub policy: Policy,
-    reference: Option<Decoder>,
-    version: Version,
+    pub(crate) config: Config,
+    pub policy: Trainable,
+    pub critic: Option<Trainable>,
+    pub(crate) reference: Option<Decoder>,
+    pub collective: Collective,
+    pub(crate) version: Version,
 }
 
 impl Trainer {
     pub fn new(config: &Config, source: &Source, compute: Compute, collective: Collective) -> Result<Self> {
-        let reference = (config.kl_beta > 0.0).then(|| Weights::load(source, compute, 1)).transpose()?;
+        let policy = Trainable::load(config, source, compute, &collective)?;
+        let reference =
+            || policy.decoder.weights.base(&source.architecture).map_or_else(|| Weights::load(source, compute), Ok);
+        let reference = config.has_reference().then(reference).transpose()?;
+        let critic = || {
+            let start =
+                if config.critic.model.is_empty() { source.clone() } else { Source::open(&config.critic.model)? };
+            Trainable::load(&Config { lora_rank: 0, ..config.clone() }, &start.into_scorer()?, compute, &collective)
+        };
         Ok(Self {
             config: config.clone(),
-            policy: Policy::load(config, source, compute, collective)?,
+            critic: (config.algo == Algo::Ppo).then(critic).transpose()?,
             reference: reference.map(|weights| Decoder::new(&source.architecture, weights)),
+            policy,
+            collective,
             version: Version(0),
         })
     }
 
+    /// What training changes, in the sampler's precision.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.version, self.policy.decoder.weights.to_bytes())
+        self.for_sampler(&self.policy.decoder.weights.trained)
+    }
+
+    /// Under LoRA, the base.
+    pub fn frozen(&self) -> Option<Snapshot> {
+        self.policy.decoder.weights.frozen.as_ref().map(|(_, base)| self.for_sampler(base))
+    }
+
+    fn for_sampler(&self, weights: &Buckets) -> Snapshot {
+        Snapshot::new(self.version, weights.to_bytes(weights.compute().with(self.config.rollout.precision).kind))
+    }
+
+    /// The policy, then any critic.
+    pub(crate) fn models(&self) -> impl Iterator<Item = &Trainable> {
+        [&self.policy].into_iter().chain(&self.critic)
     }
 
     /// Takes up the state in a checkpoint, whatever the number of learners that saved it.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        checkpoint.restore(&mut self.policy)?;
+        checkpoint.restore(self)?;
         self.version = checkpoint.version();
         Ok(())
     }
 
-    /// Trains until the run in `folder` is over or interrupted. Rank 0, and no other, brings the leader.
-    pub fn run(&mut self, folder: &Path, mut leader: Option<&mut Leader>) -> Result<Ending> {
+    /// Trains until the run in `folder` is over or interrupted. Rank 0, and no other, brings the lead.
+    pub fn run(&mut self, folder: &Path, mut lead: Option<&mut dyn Lead>) -> Result<Ending> {
         let (every, mut saved, mut skipped) = (self.config.checkpoint_every, self.version, 0);
         loop {
             pulse::beat();
-            let command = leader.as_mut().map_or(Ok(Command::Wait), |leader| leader.next())?;
+            let command = lead.as_mut().map_or(Ok(Command::Wait), |lead| lead.next(self.version))?;
             let (ending, save) = match self.share(command)? {
                 Command::Wait => continue,
                 Command::Train(batch) => {
                     let metrics = self.step(&batch)?;
-                    skipped = if metrics.grad_norm.is_some() { 0 } else { skipped + 1 };
-                    if let Some(leader) = &mut leader {
-                        leader.publish(self.snapshot(), &batch, metrics)?;
+                    let held_out = (!batch.held_out.is_empty()).then(|| self.assess(&batch.held_out)).transpose()?;
+                    skipped = if metrics.grad_norm.is_none() && metrics.skipped_updates > 0 { skipped + 1 } else { 0 };
+                    if let Some(lead) = &mut lead {
+                        lead.publish(self, &batch, metrics, held_out)?;
                     }
                     ensure!(
                         skipped < MAX_SKIPPED,
@@ -82,12 +127,11 @@ impl Trainer {
                 Command::End(ending) => (Some(ending), every > 0 || ending == Ending::Interrupted),
             };
             if save && saved != self.version {
-                let lead = leader.as_mut().map(|leader| leader.standing()).transpose()?;
-                checkpoint::save(folder, self.version, &mut self.policy, lead, self.config.learner.keep_checkpoints)?;
+                checkpoint::save(folder, self, lead.as_mut().map(|lead| lead.standing()).transpose()?)?;
                 saved = self.version;
             }
             if let Some(ending) = ending {
-                self.policy.collective.part();
+                self.collective.part();
                 return Ok(ending);
             }
         }
@@ -95,9 +139,10 @@ impl Trainer {
 
     /// Trains on one batch, which every rank must be given.
     pub fn step(&mut self, batch: &Batch) -> Result<StepMetrics> {
-        let metrics = step::train(&mut self.policy, self.reference.as_ref(), &self.config, self.version.0, batch)?;
+        let metrics =
+            if self.config.algo.is_supervised() { self.supervise(&batch.lessons) } else { self.reinforce(batch) }?;
         self.version.0 += 1;
-        Ok(metrics)
+        Ok(StepMetrics { step: self.version.0, ..metrics })
     }
 
     /// Rank 0's command, on every rank.
@@ -108,7 +153,7 @@ impl Trainer {
             Command::End(Ending::Interrupted) => vec![2],
             Command::Train(batch) => [vec![3], batch.encode_to_vec()].concat(),
         };
-        Ok(match &self.policy.collective.broadcast(bytes)?[..] {
+        Ok(match &self.collective.broadcast(bytes)?[..] {
             [0] => Command::Wait,
             [1] => Command::End(Ending::Finished),
             [2] => Command::End(Ending::Interrupted),

@@ -5,6 +5,11 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
+use crate::buckets::Layout;
+
+/// How the name of a sequence classifier's class ends in transformers.
+pub(crate) const CLASSIFIER: &str = "ForSequenceClassification";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
     pub vocabulary: i64,
@@ -19,6 +24,8 @@ pub struct Architecture {
     pub norm_eps: f64,
     /// The output layer shares the embedding's weights.
     pub tied: bool,
+    /// The output is one number, as for a critic or a reward model, instead of logits.
+    pub scorer: bool,
     pub qkv_bias: bool,
     pub out_bias: bool,
     pub mlp_bias: bool,
@@ -35,6 +42,7 @@ struct Family {
 
 #[derive(Deserialize)]
 struct Stored {
+    architectures: Option<Vec<String>>,
     vocab_size: u32,
     hidden_size: u32,
     intermediate_size: u32,
@@ -103,6 +111,7 @@ impl Architecture {
             context: stored.max_position_embeddings.unwrap_or(if family == "llama" { 2048 } else { 32768 }),
             norm_eps: stored.rms_norm_eps.unwrap_or(1e-6),
             tied: stored.tie_word_embeddings == Some(true),
+            scorer: stored.architectures.iter().flatten().any(|class| class.ends_with(CLASSIFIER)),
             qkv_bias: qwen2 || attention_bias,
             out_bias: !qwen2 && attention_bias,
             mlp_bias: family == "llama" && stored.mlp_bias == Some(true),
@@ -127,7 +136,7 @@ impl Architecture {
 
     /// Each parameter's name in transformers and its shape, in the order stored: a bucket for the embedding, one
     /// for each block, and one for the output. Parameters that are multiplied as one lie next to each other.
-    pub(crate) fn buckets(&self) -> Vec<Vec<(String, Vec<i64>)>> {
+    pub(crate) fn buckets(&self) -> Layout {
         let Self { vocabulary, hidden, intermediate, head_size, .. } = *self;
         let (queries, keys) = self.attention_widths();
         let block = |layer: usize| {
@@ -152,7 +161,11 @@ impl Architecture {
         };
         let embedding = vec![("model.embed_tokens.weight".into(), vec![vocabulary, hidden])];
         let mut output = vec![("model.norm.weight".into(), vec![hidden])];
-        output.extend((!self.tied).then(|| ("lm_head.weight".into(), vec![vocabulary, hidden])));
+        if self.scorer {
+            output.push(("score.weight".into(), vec![1, hidden]));
+        } else if !self.tied {
+            output.push(("lm_head.weight".into(), vec![vocabulary, hidden]));
+        }
         [embedding].into_iter().chain((0..self.layers).map(block)).chain([output]).collect()
     }
 }

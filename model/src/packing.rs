@@ -87,6 +87,12 @@ impl Packed {
         }
     }
 
+    /// A pass that has one output for each text, after its last token.
+    pub fn ends<'a>(texts: impl IntoIterator<Item = &'a [u32]>, device: Device) -> Self {
+        let texts = texts.into_iter().map(|prompt| Continuations { prompt, completions: vec![&[0]] });
+        Self::new(&texts.collect::<Vec<_>>(), device)
+    }
+
     /// How many tokens pass through the blocks.
     pub fn rows(&self) -> usize {
         self.tokens.numel()

@@ -33,7 +33,7 @@ impl Compute {
             DeviceChoice::Cuda => bail!("`--device cuda` needs a libtorch built with CUDA; use `--device cpu`"),
         };
         let kind = match precision {
-            Precision::Bf16 => Kind::BFloat16,
+            Precision::Bf16 | Precision::Bf16Pure => Kind::BFloat16,
             Precision::Auto if gpu_has_bf16(device) || (device == Device::Cpu && cpu_has_bf16()) => Kind::BFloat16,
             Precision::Auto | Precision::Fp32 => Kind::Float,
         };
@@ -42,6 +42,15 @@ impl Compute {
 
     pub fn precision(self) -> Precision {
         if self.kind == Kind::BFloat16 { Precision::Bf16 } else { Precision::Fp32 }
+    }
+
+    /// The same device in another precision. `auto` keeps this one.
+    pub fn with(self, precision: Precision) -> Self {
+        match precision {
+            Precision::Auto => self,
+            Precision::Fp32 => Self { kind: Kind::Float, ..self },
+            Precision::Bf16 | Precision::Bf16Pure => Self { kind: Kind::BFloat16, ..self },
+        }
     }
 
     pub(crate) fn has_flash(self, head_size: i64) -> bool {

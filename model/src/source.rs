@@ -7,9 +7,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::Deserialize;
-use tch::Kind;
+use serde_json::{Value, json};
+use tch::{Device, Kind, Tensor};
 
-use crate::{Architecture, bridge};
+use crate::architecture::CLASSIFIER;
+use crate::{Architecture, bridge, hub};
 
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -43,8 +45,16 @@ impl ModelFiles {
     }
 
     /// Null when the file is absent.
-    pub(crate) fn json(&self, name: &str) -> Result<serde_json::Value> {
+    pub(crate) fn json(&self, name: &str) -> Result<Value> {
         serde_json::from_slice(self.get(name).unwrap_or(b"null")).with_context(|| name.to_owned())
+    }
+
+    /// Sets the fields of `changes` in config.json.
+    pub fn amend(&mut self, changes: Value) -> Result<()> {
+        let mut config = self.json("config.json")?;
+        changes.as_object().into_iter().flatten().for_each(|(name, value)| config[name] = value.clone());
+        self.0.insert("config.json".into(), format!("{config:#}\n").into());
+        Ok(())
     }
 
     pub fn architecture(&self) -> Result<Architecture> {
@@ -53,12 +63,15 @@ impl ModelFiles {
 }
 
 /// A model whose files are at hand, and whose weights have the names and shapes that its config promises.
+#[derive(Clone)]
 pub struct Source {
     pub files: ModelFiles,
     pub architecture: Architecture,
     /// Absent for the built-in model.
     pub folder: Option<PathBuf>,
     shards: Vec<(String, Bytes)>,
+    /// The head is that of a new scorer, and starts at 0.
+    lacks_head: bool,
 }
 
 impl Source {
@@ -66,16 +79,26 @@ impl Source {
 
     /// Opens `tiny`, a folder or a Hub id, which is downloaded into the cache that Python shares.
     pub fn open(model: &str) -> Result<Self> {
-        let open = || match model.split_once('/') {
+        let open = || match hub::id(model) {
             _ if model == Self::TINY => Self::tiny(),
             _ if Path::new(model).is_dir() => Self::from_folder(Path::new(model)),
             _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),
-            Some((owner, name)) if owner.starts_with(char::is_alphanumeric) && !name.contains('/') => {
-                Self::from_folder(&download(owner, name)?)
-            }
+            Some((owner, name)) => Self::from_folder(&download(owner, name)?),
             _ => bail!("there is no such folder; give `tiny`, a folder, or a Hub id such as owner/name"),
         };
         open().with_context(|| format!("cannot load the model `{model}`"))
+    }
+
+    /// The same model as a sequence classifier with one output, if it is not one already.
+    pub fn into_scorer(mut self) -> Result<Self> {
+        if !self.architecture.scorer {
+            let family = self.files.json("config.json")?["model_type"].as_str().unwrap_or_default().to_owned();
+            let class = format!("{}{}{CLASSIFIER}", family[..1].to_uppercase(), &family[1..]);
+            self.files
+                .amend(json!({"architectures": [class], "id2label": {"0": "score"}, "label2id": {"score": 0}}))?;
+            (self.architecture.scorer, self.lacks_head) = (true, true);
+        }
+        Ok(self)
     }
 
     fn tiny() -> Result<Self> {
@@ -88,6 +111,7 @@ impl Source {
             files,
             folder: None,
             shards: embedded!("model.safetensors").into(),
+            lacks_head: false,
         })
     }
 
@@ -110,13 +134,13 @@ impl Source {
             Ok((name, Bytes::from_owner(map)))
         };
         let shards = names.into_iter().map(map).collect::<Result<_>>()?;
-        let source = Self { files, architecture, folder: Some(folder.to_owned()), shards };
-        source.tensors()?;
+        let source = Self { files, architecture, folder: Some(folder.to_owned()), shards, lacks_head: false };
+        let _ = source.parameters()?;
         Ok(source)
     }
 
-    /// The type and the bytes of each parameter, in the order of the architecture's buckets.
-    pub(crate) fn tensors(&self) -> Result<Vec<(Kind, &[u8])>> {
+    /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
+    pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
         let mut stored: BTreeMap<String, TensorView> = BTreeMap::new();
         for (name, bytes) in &self.shards {
             let shard = SafeTensors::deserialize(bytes);
@@ -134,9 +158,15 @@ impl Source {
                 Dtype::F16 => Kind::Half,
                 other => bail!("{name} has type {other:?}; use weights in fp32, bf16 or fp16"),
             };
-            Ok((kind, tensor.data()))
+            Ok((name, shape, kind, tensor.data()))
         };
-        self.architecture.buckets().into_iter().flatten().map(find).collect()
+        let mut wanted = self.architecture.buckets().concat();
+        wanted.pop_if(|_| self.lacks_head);
+        Ok(wanted.into_iter().map(find).collect::<Result<Vec<_>>>()?.into_iter().map(|(name, shape, kind, bytes)| {
+            let tensor = Tensor::empty(shape, (kind, Device::Cpu));
+            bridge::copy_in(&tensor, bytes);
+            (name, tensor)
+        }))
     }
 }
 
@@ -149,16 +179,7 @@ fn small_files(folder: &Path) -> Result<ModelFiles> {
 }
 
 fn download(owner: &str, name: &str) -> Result<PathBuf> {
-    let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true"));
-    let repository = hf_hub::HFClientSync::new()?.model(owner, name);
-    let fetch = |patterns: &[&str]| {
-        let patterns = patterns.iter().map(|pattern| pattern.to_string()).collect();
-        let request = repository.snapshot_download().allow_patterns(patterns).local_files_only(offline);
-        request.send().map_err(|error| {
-            anyhow!("it is no folder, and the Hub did not give it ({error}); check the name, HF_TOKEN and the network")
-        })
-    };
     // An unsupported model is refused before its weights are fetched.
-    small_files(&fetch(&SMALL_FILES)?)?.architecture()?;
-    fetch(&["model*.safetensors", INDEX_FILE])
+    small_files(&hub::model(owner, name, &SMALL_FILES)?)?.architecture()?;
+    hub::model(owner, name, &["model*.safetensors", INDEX_FILE])
 }

@@ -2,14 +2,16 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use crate::ModelFiles;
 
 const TEMPLATE: &str = "chat";
 
 /// What a model is asked to continue.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
 pub enum Prompt {
     /// Given as it is.
     Text(String),
@@ -17,12 +19,25 @@ pub enum Prompt {
     Chat(Vec<Value>),
 }
 
+impl Prompt {
+    /// The whole text or conversation, once `answer` has followed.
+    pub fn answered(&self, answer: &str) -> Self {
+        match self {
+            Self::Text(text) => Self::Text(format!("{text}{answer}")),
+            Self::Chat(messages) => {
+                Self::Chat([messages, &[json!({"role": "assistant", "content": answer})][..]].concat())
+            }
+        }
+    }
+}
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<Environment<'static>>,
-    /// `bos_token` and its like, which templates refer to.
+    /// `bos_token` and its like, and any other variables for the template.
     special: Map<String, Value>,
     stop_ids: Vec<u32>,
+    pad_id: Option<u32>,
 }
 
 impl Tokenizer {
@@ -60,7 +75,14 @@ impl Tokenizer {
             (None, single) => single.as_str(),
         };
         let template = template.map(compile).transpose().context("the chat template")?;
-        Ok(Self { inner, template, special, stop_ids })
+        let pad_id = files.json("config.json")?["pad_token_id"].as_u64().map(|id| id as u32);
+        Ok(Self { inner, template, special, stop_ids, pad_id })
+    }
+
+    /// Gives the chat template more variables, as a JSON object.
+    pub fn with_variables(mut self, json: &str) -> Result<Self> {
+        self.special.extend(serde_json::from_str::<Map<_, _>>(json)?);
+        Ok(self)
     }
 
     pub fn has_chat_template(&self) -> bool {
@@ -75,13 +97,24 @@ impl Tokenizer {
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         let ids = match prompt {
             // The template writes the special tokens itself.
-            Prompt::Chat(messages) => self.ids(&self.render(messages)?, false)?,
+            Prompt::Chat(messages) => self.ids(&self.render(messages, true)?, false)?,
             Prompt::Text(text) => {
                 let bos = self.special.get("bos_token").and_then(Value::as_str);
                 self.ids(text, !bos.is_some_and(|bos| text.starts_with(bos)))?
             }
         };
         ensure!(!ids.is_empty(), "the prompt is empty");
+        Ok(ids)
+    }
+
+    /// A finished text or conversation as a scorer reads it: text ends with the stop token, as in TRL, and padding
+    /// at the end is left out, as transformers leaves it out.
+    pub fn encode_finished(&self, whole: &Prompt) -> Result<Vec<u32>> {
+        let mut ids = match whole {
+            Prompt::Chat(messages) => self.ids(&self.render(messages, false)?, false)?,
+            Prompt::Text(_) => [self.encode(whole)?, self.encode_answer("")?].concat(),
+        };
+        ids.truncate(1 + ids.iter().rposition(|id| Some(*id) != self.pad_id).context("the text is empty")?);
         Ok(ids)
     }
 
@@ -110,13 +143,15 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
-    fn render(&self, messages: &[Value]) -> Result<String> {
+    fn render(&self, messages: &[Value], to_continue: bool) -> Result<String> {
         let environment = self.template.as_ref();
         let environment =
             environment.context("the model has no chat template; give text prompts, or use a chat model")?;
         let mut variables = self.special.clone();
-        variables.extend([("messages".into(), messages.into()), ("add_generation_prompt".into(), true.into())]);
-        variables.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+        variables.extend([("messages".into(), messages.into()), ("add_generation_prompt".into(), to_continue.into())]);
+        for name in ["tools", "documents"] {
+            variables.entry(name).or_insert(Value::Null);
+        }
         environment.get_template(TEMPLATE)?.render(variables).context("the chat template refused these messages")
     }
 }

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_model::{Architecture, Compute, Continuations, Decoder, Lane, Packed, Prompt, Source, Tokenizer, Weights};
+use stagger_common::Config;
+use stagger_model::{
+    Architecture, Compute, Continuations, Decoder, Lane, Output, Packed, Prompt, Source, Tokenizer, Weights,
+};
 use tch::{Device, Kind, Tensor};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch");
@@ -34,7 +37,7 @@ fn cases() -> Vec<Case> {
         let source = Source::open(&format!("{FIXTURES}/{family}")).unwrap();
         Case {
             name: format!("{family} on {compute:?}"),
-            decoder: Decoder::new(&source.architecture, Weights::load(&source, compute, 1).unwrap()),
+            decoder: Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap()),
             inputs: serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/{family}.json")).unwrap()).unwrap(),
             expected: Tensor::read_safetensors(format!("{FIXTURES}/{family}.safetensors"))
                 .unwrap()
@@ -86,21 +89,24 @@ fn logits_match_with_the_cache_and_without() {
 fn packed_gradients_match_whether_chunked_recomputed_or_neither() {
     for mut case in cases() {
         for (keep_activations, rows_in_a_chunk) in [(true, 1000), (false, 7)] {
+            let weights = Weights::to_train(&case.source, &Config::default(), case.decoder.compute(), 3).unwrap();
+            weights.gradients.iter().flat_map(|all| all.iter()).for_each(|bucket| drop(bucket.shallow_clone().zero_()));
+            case.decoder.weights = weights;
             case.decoder.chunk_logits = rows_in_a_chunk * case.source.architecture.vocabulary;
             let (packed, compute) = (case.packed(), Compute { kind: Kind::Float, ..case.decoder.compute() });
             assert_eq!(packed.rows(), 40 + 2 + 36 + 1 + 16, "each prompt is computed once");
-            let (log_probs, tape) = case.decoder.forward(&packed, TEMPERATURE, keep_activations);
+            let (log_probs, tape) = case.decoder.forward(&packed, Output::LogProbs(TEMPERATURE), keep_activations);
             case.check("log_probs", &log_probs);
-            let gradients = Weights::zeros(&case.source.architecture, compute, 3);
+            let gradients = case.decoder.weights.gradients.as_ref().unwrap();
             let upstream = case.expected["upstream"].to_device(compute.device);
             let mut sent = Vec::new();
             let finished = |bucket: &Tensor| {
                 sent.insert(0, bucket.copy());
                 Ok(())
             };
-            case.decoder.backward(tape, &upstream, &gradients, finished).unwrap();
+            case.decoder.backward(tape, &upstream, finished).unwrap();
             gradients.named().iter().for_each(|(name, gradient)| case.check(name, gradient));
-            assert!(gradients.buckets().zip(&sent).all(|(bucket, sent)| bucket.equal(sent)), "a bucket was sent early");
+            assert!(gradients.iter().zip(&sent).all(|(bucket, sent)| bucket.equal(sent)), "a bucket was sent early");
         }
     }
 }
@@ -123,15 +129,15 @@ fn prompts_get_the_same_ids_with_one_bos_or_none() {
 
 #[test]
 fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
-    for mut case in cases() {
+    for case in cases() {
         let (architecture, compute) = (&case.source.architecture, case.decoder.compute());
         let logits =
             |decoder: &Decoder| decoder.prefill(&mut decoder.new_cache(3), &[(&[7, 8, 9], 0)]).to_kind(Kind::Float);
-        let (before, mut learner) = (logits(&case.decoder), Weights::load(&case.source, compute, 3).unwrap());
-        learner.randomize(1);
-        case.decoder.weights.set_bytes(&learner.to_bytes());
+        let (before, random) = (logits(&case.decoder), Config::from_toml("sft.from_scratch = true").unwrap());
+        let learner = Weights::to_train(&case.source, &random, compute, 3).unwrap();
+        case.decoder.weights.trained.set_bytes(&learner.trained.to_bytes(compute.kind));
         let folder = tempfile::tempdir().unwrap();
-        stagger_model::export(&case.source.files, &learner, &folder.path().join("model")).unwrap();
+        stagger_model::export(&case.source.files, &learner, "", folder.path()).unwrap();
         let exported = Source::open(folder.path().join("model").to_str().unwrap()).unwrap();
         assert_eq!(&exported.architecture, architecture);
         assert_eq!(exported.files.0["tokenizer.json"], case.source.files.0["tokenizer.json"]);
@@ -140,7 +146,7 @@ fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
         assert!(
             logits(&case.decoder).allclose(&expected, 0.0, 1e-6, false) && !before.allclose(&expected, 0.0, 0.1, false)
         );
-        let reloaded = Decoder::new(architecture, Weights::load(&exported, compute, 1).unwrap());
+        let reloaded = Decoder::new(architecture, Weights::load(&exported, compute).unwrap());
         assert!(logits(&reloaded).allclose(&expected, 0.0, 1e-6, false));
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use stagger_common::messages::Checker;
 use stagger_common::weights::Download;
-use stagger_common::{Config, Order, Report, Snapshot, Version};
+use stagger_common::{Config, Order, Report, Snapshot, Version, pulse};
 use stagger_model::{Compute, ModelFiles};
 use stagger_proto::wire::{self, order, report};
 use stagger_proto::{Access, Client, PROTOCOL};
@@ -69,7 +69,12 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, rank: u32, device: De
     let (config, epoch) = (Config::from_toml(&run.config)?, run.epoch);
     let files = ModelFiles(run.model_files.into_iter().collect());
     let compute = Compute { device, ..Compute::choose(config.device, config.precision)? };
-    let mut server = Server::new(&config, &files, compute, rank)?;
+    let base = |total_bytes| {
+        let request = wire::WeightsRequest { epoch, frozen: true, ..Default::default() };
+        let base = runtime.block_on(download(client.clone(), request, total_bytes, None));
+        base.and_then(|base| base.context("the learner has none")).context("cannot fetch the base model")
+    };
+    let mut server = Server::new(&config, &files, compute, rank, base)?;
     let checker = Checker { config, vocabulary: files.architecture()?.vocabulary as u32 };
     info!("joined epoch {epoch} on {device:?}");
 
@@ -141,7 +146,7 @@ struct Fetcher {
 
 impl Fetcher {
     /// Nothing, if the learner no longer keeps that version.
-    async fn fetch(mut self, version: Option<Version>) -> Result<Option<Arc<Snapshot>>> {
+    async fn fetch(self, version: Option<Version>) -> Result<Option<Arc<Snapshot>>> {
         let base = self.base.lock().expect("nothing panics under this lock").take();
         let snapshot = match self.download(version, base).await {
             Err(cause) => {
@@ -154,22 +159,32 @@ impl Fetcher {
         Ok(snapshot)
     }
 
-    async fn download(
-        &mut self,
-        version: Option<Version>,
-        base: Option<Arc<Snapshot>>,
-    ) -> Result<Option<Arc<Snapshot>>> {
+    async fn download(&self, version: Option<Version>, base: Option<Arc<Snapshot>>) -> Result<Option<Arc<Snapshot>>> {
         let base_checksum = base.as_ref().map(|base| base.checksum());
-        let request =
-            wire::WeightsRequest { epoch: self.epoch, version: version.map(|version| version.0), base_checksum };
-        let mut chunks = match self.client.weights(request).await {
-            Err(status) if status.code() == Code::NotFound => return Ok(None),
-            response => response?.into_inner(),
+        let request = wire::WeightsRequest {
+            epoch: self.epoch,
+            version: version.map(|version| version.0),
+            base_checksum,
+            frozen: false,
         };
-        let mut download = Download::new(self.epoch, self.total_bytes, base);
-        while let Some(chunk) = chunks.message().await? {
-            download.add(chunk)?;
-        }
-        Ok(Some(Arc::new(download.finish()?)))
+        Ok(download(self.client.clone(), request, self.total_bytes, base).await?.map(Arc::new))
     }
+}
+
+async fn download(
+    mut client: Client,
+    request: wire::WeightsRequest,
+    total_bytes: usize,
+    base: Option<Arc<Snapshot>>,
+) -> Result<Option<Snapshot>> {
+    let mut download = Download::new(request.epoch, total_bytes, base);
+    let mut chunks = match client.weights(request).await {
+        Err(status) if status.code() == Code::NotFound => return Ok(None),
+        response => response?.into_inner(),
+    };
+    while let Some(chunk) = chunks.message().await? {
+        pulse::beat();
+        download.add(chunk)?;
+    }
+    Ok(Some(download.finish()?))
 }

@@ -12,6 +12,7 @@ use stagger_common::{Config, Sample, Snapshot, Version};
 use stagger_model::{Architecture, Compute, Decoder, Draw, Drawn, KvCache, Lane, Replay};
 use tch::Tensor;
 
+use crate::Nucleus;
 use crate::arena::Arena;
 
 /// No more prompts join a prefill once it has this many tokens, which bounds its memory.
@@ -26,6 +27,8 @@ pub struct Limits {
     pub alone: bool,
     /// The longest prompt, if decode steps should be CUDA graphs wherever they can.
     pub replay: Option<usize>,
+    /// Never for training, whose ratios need the whole distribution.
+    pub nucleus: Option<Nucleus>,
 }
 
 impl Limits {
@@ -39,7 +42,14 @@ impl Limits {
         let cache_rows = rows(lanes.div_ceil(config.group_size), lanes).min(affordable).max(one_group);
         // Deterministic scatter kernels read from the device, which a graph cannot.
         let replay = (config.rollout.cuda_graphs && !config.deterministic).then_some(prompt);
-        Self { lanes, cache_rows, max_new_tokens: config.max_new_tokens, alone: config.deterministic, replay }
+        Self {
+            lanes,
+            cache_rows,
+            max_new_tokens: config.max_new_tokens,
+            alone: config.deterministic,
+            replay,
+            nucleus: None,
+        }
     }
 }
 
@@ -79,7 +89,10 @@ impl<Id> Engine<Id> {
         decoder.weights.prepack();
         Self {
             cache: decoder.new_cache(limits.cache_rows),
-            replay: limits.replay.and_then(|prompt| Replay::new(&decoder, [prompt, limits.max_new_tokens])),
+            replay: limits
+                .replay
+                .filter(|_| limits.nucleus.is_none())
+                .and_then(|prompt| Replay::new(&decoder, [prompt, limits.max_new_tokens])),
             arena: Arena::new(limits.cache_rows),
             decoder,
             stop_ids: stop_ids.to_vec(),
@@ -109,7 +122,7 @@ impl<Id> Engine<Id> {
     /// Running sequences carry on under the new weights. No prompt's cache is ever given to a later sample.
     pub fn swap(&mut self, snapshot: &Snapshot) {
         let start = Instant::now();
-        self.decoder.weights.set_bytes(snapshot.bytes());
+        self.decoder.weights.trained.set_bytes(snapshot.bytes());
         self.decoder.weights.prepack();
         self.version = snapshot.version();
         self.effort.swap_s += start.elapsed().as_secs_f64();
@@ -179,7 +192,7 @@ impl<Id> Engine<Id> {
         let sequences = self.unfinished(first);
         let groups: Vec<i64> = sequences.iter().map(|(group, _)| (group - first) as i64).collect();
         let logits = logits.index_select(0, &Tensor::from_slice(&groups).to_device(logits.device()));
-        self.extend(&sequences, self.decoder.sample(&logits, &self.draws(&sequences)))
+        self.extend(&sequences, self.sample(logits, &self.draws(&sequences)))
     }
 
     fn decode(&mut self) -> Result<()> {
@@ -193,11 +206,21 @@ impl<Id> Engine<Id> {
         let (lanes, draws) = (lanes.expect("a running sequence has rows and a token"), self.draws(&sequences));
         let drawn = match &mut self.replay {
             Some(replay) => replay.step(&self.decoder, &mut self.cache, &lanes, &draws)?,
-            None => self.decoder.sample(&self.decoder.decode(&mut self.cache, &lanes), &draws),
+            None => {
+                let logits = self.decoder.decode(&mut self.cache, &lanes);
+                self.sample(logits, &draws)
+            }
         };
         self.effort.decode_steps += 1;
         self.effort.decode_tokens += sequences.len() as u64;
         self.extend(&sequences, drawn)
+    }
+
+    fn sample(&self, mut logits: Tensor, draws: &[Draw]) -> Vec<Drawn> {
+        if let Some(nucleus) = self.limits.nucleus {
+            logits = nucleus.cut(&logits, draws);
+        }
+        self.decoder.sample(&logits, draws)
     }
 
     fn draws(&self, sequences: &[(usize, usize)]) -> Vec<Draw> {

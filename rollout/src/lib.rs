@@ -3,10 +3,12 @@
 mod arena;
 mod client;
 mod engine;
+mod nucleus;
 mod reward;
 mod server;
 
 pub use client::serve;
 pub use engine::{Engine, Limits, Request};
-pub use reward::Reward;
+pub use nucleus::Nucleus;
+pub use reward::{Case, Rewards};
 pub use server::Server;

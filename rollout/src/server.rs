@@ -7,16 +7,19 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
-use stagger_model::{Compute, Decoder, ModelFiles, Tokenizer, Weights};
+use stagger_model::{Compute, Decoder, Lora, ModelFiles, Tokenizer, Weights};
 
-use crate::{Engine, Limits, Request, Reward};
+use crate::{Case, Engine, Limits, Request, Rewards};
+
+/// How long a server with nothing to sample waits for a score before it looks at its orders again.
+const SCORE_WAIT: Duration = Duration::from_millis(2);
 
 pub struct Server {
     config: Config,
     rank: u32,
     engine: Engine<Task>,
     tokenizer: Tokenizer,
-    reward: Reward,
+    rewards: Rewards<Task>,
     weight_bytes: usize,
     /// The version in the engine, and the newest on offer.
     version: Option<Version>,
@@ -34,17 +37,28 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(config: &Config, files: &ModelFiles, compute: Compute, rank: u32) -> Result<Self> {
+    /// `compute` is the learner's. Under LoRA, `base` is asked for the frozen weights, which have so many bytes.
+    pub fn new(
+        config: &Config,
+        files: &ModelFiles,
+        compute: Compute,
+        rank: u32,
+        base: impl FnOnce(usize) -> Result<Snapshot>,
+    ) -> Result<Self> {
         let (architecture, tokenizer) = (files.architecture()?, Tokenizer::new(files)?);
-        let weights = Weights::zeros(&architecture, compute, 1);
+        let (rewards, compute) = (Rewards::new(config, compute)?, compute.with(config.rollout.precision));
+        let weights = Weights::zeros(&architecture, Lora::of(config), compute);
+        if let Some((_, frozen)) = &weights.frozen {
+            frozen.set_bytes(base(frozen.byte_len())?.bytes());
+        }
         let limits = Limits::new(config, &architecture, compute);
         Ok(Self {
             config: config.clone(),
             rank,
-            weight_bytes: weights.byte_len(),
+            weight_bytes: weights.trained.byte_len(),
             engine: Engine::new(Decoder::new(&architecture, weights), tokenizer.stop_ids(), limits),
             tokenizer,
-            reward: Reward::named(&config.reward)?,
+            rewards,
             version: None,
             latest: None,
             fetching: None,
@@ -68,14 +82,14 @@ impl Server {
 
     /// Whether a turn would do anything before another order arrives.
     pub fn is_busy(&self) -> bool {
-        !self.engine.is_idle()
+        !self.engine.is_idle() || self.rewards.pending().len() > 0
     }
 
     pub fn receive(&mut self, order: Order) {
         match order {
             Order::Lease(lease) => {
                 self.received += 1;
-                if !self.started.contains_key(&lease.task) {
+                if !self.started.keys().chain(self.rewards.pending()).any(|task| *task == lease.task) {
                     self.queued.insert(lease.task, lease);
                 }
             }
@@ -96,18 +110,19 @@ impl Server {
         pulse::beat();
         let mut reports = Vec::new();
         self.prepare(&mut reports);
-        if self.is_busy() {
-            self.progress += 1;
-            for (task, mut samples) in self.engine.step()? {
-                let lease = self.started.remove(&task).expect("the engine runs started leases");
-                for sample in &mut samples {
-                    sample.reward = self.reward.score(&self.tokenizer.decode(&sample.tokens), &lease.answer);
-                }
-                reports.push(Report::Group(Group { task, samples }));
+        // Waiting for a score counts too, since each call of a reward has a deadline of its own.
+        self.progress += u64::from(self.is_busy());
+        if !self.engine.is_idle() {
+            for (task, samples) in self.engine.step()? {
+                let Lease { row, answer, .. } = self.started.remove(&task).expect("the engine runs started leases");
+                let texts = samples.iter().map(|sample| self.tokenizer.decode(&sample.tokens)).collect();
+                self.rewards.submit(task, Case { row, answer, texts, samples });
             }
             // A lease that ended may have been all that held up a swap.
             self.prepare(&mut reports);
         }
+        let scored = self.rewards.collect(if self.engine.is_idle() { SCORE_WAIT } else { Duration::ZERO });
+        reports.extend(scored.into_iter().map(|(task, samples)| Report::Group(Group { task, samples })));
         self.report_status(&mut reports);
         Ok(reports)
     }
@@ -174,7 +189,7 @@ impl Server {
             return;
         }
         self.reported = Some((self.version, credit, Instant::now()));
-        let held = self.started.keys().chain(self.queued.keys()).copied().collect();
+        let held = self.started.keys().chain(self.queued.keys()).chain(self.rewards.pending()).copied().collect();
         let (rank, version, progress, effort) = (self.rank, self.version, self.progress, self.engine.take_effort());
         // The effort goes first, so that it is counted in the step that its groups complete.
         reports.insert(0, Report::Status(Status { rank, version, credit, held, progress, effort }));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Sample, Slot, Snapshot, Task, Version};
-use stagger_model::{Compute, Continuations, Decoder, Packed, Source, Tokenizer, Weights};
+use stagger_model::{Compute, Continuations, Decoder, Output, Packed, Source, Tokenizer, Weights};
 use stagger_rollout::{Engine, Limits, Request, Server};
 use tch::{Device, Kind};
 
@@ -18,13 +18,13 @@ fn source() -> Source {
 
 /// The fixture, with its weights scaled so that each version is very different.
 fn decoder(version: u64) -> Decoder {
-    let weights = Weights::load(&source(), CPU, 1).unwrap();
-    weights.buckets().for_each(|bucket| drop(bucket.shallow_clone().g_mul_scalar_(1.0 - 0.2 * version as f64)));
+    let weights = Weights::load(&source(), CPU).unwrap();
+    weights.trained.iter().for_each(|bucket| drop(bucket.shallow_clone().g_mul_scalar_(1.0 - 0.2 * version as f64)));
     Decoder::new(&source().architecture, weights)
 }
 
 fn snapshot(version: u64) -> Arc<Snapshot> {
-    Arc::new(Snapshot::new(Version(version), decoder(version).weights.to_bytes()))
+    Arc::new(Snapshot::new(Version(version), decoder(version).weights.trained.to_bytes(CPU.kind)))
 }
 
 fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Sample> {
@@ -41,13 +41,15 @@ fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Sample> {
 }
 
 fn roomy() -> Limits {
-    Limits { lanes: 24, cache_rows: 10_000, max_new_tokens: 40, alone: false, replay: None }
+    Limits { lanes: 24, cache_rows: 10_000, max_new_tokens: 40, alone: false, replay: None, nucleus: None }
 }
 
 fn largest_gap(decoder: &Decoder, samples: &[Sample], temperature: f64) -> f32 {
     let group =
         Continuations { prompt: &PROMPT, completions: samples.iter().map(|sample| &sample.tokens[..]).collect() };
-    let learner = Vec::<f32>::try_from(decoder.log_probs(&Packed::new(&[group], Device::Cpu), temperature)).unwrap();
+    let learner =
+        Vec::<f32>::try_from(decoder.measure(&Packed::new(&[group], Device::Cpu), Output::LogProbs(temperature)))
+            .unwrap();
     let sampler: Vec<f32> = samples.iter().flat_map(|sample| sample.logprobs.clone()).collect();
     assert_eq!(learner.len(), sampler.len());
     learner.iter().zip(sampler).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
@@ -111,7 +113,8 @@ struct Harness {
 impl Harness {
     fn new(seed: u64) -> Self {
         let config = Config { seed, max_new_tokens: 32, ..Config::default() };
-        let mut harness = Self { server: Server::new(&config, &source().files, CPU, 0).unwrap(), latest: 0 };
+        let mut harness =
+            Self { server: Server::new(&config, &source().files, CPU, 0, |_| unreachable!()).unwrap(), latest: 0 };
         harness.publish(0);
         harness
     }
@@ -123,7 +126,14 @@ impl Harness {
 
     fn lease(&mut self, slot: u64, version: u64, pinned: bool) {
         let (task, version) = (Task::Train { slot: Slot(slot), attempt: 0 }, Version(version));
-        self.server.receive(Order::Lease(Lease { task, prompt: PROMPT.into(), answer: "1".into(), version, pinned }));
+        self.server.receive(Order::Lease(Lease {
+            task,
+            prompt: PROMPT.into(),
+            answer: "1".into(),
+            row: String::new(),
+            version,
+            pinned,
+        }));
     }
 
     fn turns(&mut self, count: usize) -> Vec<Group> {

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::harness::{FIXTURES, Place, column};
+use crate::harness::{FIXTURES, Place, column, mock};
 
 #[test]
 fn bad_input_gets_one_line_and_leaves_nothing_behind() {
@@ -27,6 +27,13 @@ fn bad_input_gets_one_line_and_leaves_nothing_behind() {
         ("--set prompts.chat=always", "no chat template"),
         ("--reward luck", "there is no reward `luck`"),
         ("--temperature 0 --model never/fetched", "greedy samples have no gradient"),
+        ("--algo ppo --set advantage.baseline=mean", "PPO's baseline is its critic"),
+        ("--group-size 1", "`group_size` must be at least 2"),
+        ("--set critic.warmup_steps=3", "only PPO has a critic"),
+        ("--recipe cispo --set loss.dual_clip=3", "no dual clip"),
+        ("--recipe best", "there is no recipe `best`"),
+        ("--reward model:tiny", "is no reward model"),
+        ("sft --kl-beta 0.1", "supervised training has no KL"),
         ("--lr -1", "`lr` is -1"),
         ("--resume", "holds no run to resume"),
         ("--device cuda", "`--device cuda` needs"),
@@ -51,15 +58,6 @@ fn a_dry_run_shows_the_prompt_and_prints_a_config_that_loads() {
 }
 
 #[test]
-fn every_shipped_config_resolves() {
-    for recipe in std::fs::read_dir(format!("{FIXTURES}/../../recipes")).unwrap().map(|entry| entry.unwrap().path()) {
-        if recipe.extension().is_some_and(|extension| extension == "toml") {
-            stagger_common::Config::from_file(&recipe).unwrap();
-        }
-    }
-}
-
-#[test]
 fn sft_teaches_answers_that_generate_then_gives_in_order() {
     let (place, pairs) = (Place::new(), [("1=", "54321"), ("22+3=", "7"), ("9~", "90-1")]);
     place.write(
@@ -79,6 +77,51 @@ fn sft_teaches_answers_that_generate_then_gives_in_order() {
     assert_eq!(rows.iter().map(|row| &row["text"]).collect::<Vec<_>>(), pairs.map(|(_, answer)| answer));
     assert_eq!((&rows[1]["prompt_ids"], &rows[1]["completion_ids"]), (&json!([2, 2, 10, 3, 11]), &json!([7, 15])));
     assert_eq!(rows[1]["logprobs"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn the_built_in_model_s_recipe_resolves() {
+    assert_eq!(
+        Place::new().run("sft --config FIXTURES/../../recipes/tiny.toml --dry-run --json").json()["config"]["steps"],
+        5000
+    );
+}
+
+#[test]
+fn a_template_variable_changes_the_prompt() {
+    let place = Place::new();
+    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+        place.write(&format!("m/{name}"), std::fs::read(format!("{FIXTURES}/pytorch/qwen2/{name}")).unwrap());
+    }
+    place.write("m/chat_template.jinja", "{{ '<start>think' if thinking else '<start>speak' }}");
+    for (flag, expected) in [("", "<start>speak"), (r#"--set prompts.variables={"thinking":true}"#, "<start>think")] {
+        assert_eq!(place.run(&format!("--model m {flag} --dry-run --json")).json()["first_prompt"]["text"], expected);
+    }
+}
+
+#[test]
+fn a_hub_data_set_is_found_by_subset_and_split_and_then_works_offline() {
+    let files = ["README.md", "easy/train.jsonl", "easy/test.jsonl", "hard/train.jsonl"];
+    let hub = mock(move |request, _| match files.iter().position(|file| request.contains(&format!("/{file} "))) {
+        Some(at) => {
+            let headers = format!("etag: \"{at:040}\"\r\nx-repo-commit: {:040}\r\n", 7);
+            (200, headers, json!({"prompt": format!("{at}+{at}="), "answer": 2 * at}).to_string())
+        }
+        None if request.contains("/api/datasets/us/sums/tree/") => (
+            200,
+            String::new(),
+            json!(files.map(|path| json!({"type": "file", "oid": "0", "size": 1, "path": path}))).to_string(),
+        ),
+        None => (404, String::new(), String::new()),
+    });
+    let place = Place::new().with("HF_ENDPOINT", hub).with("HF_HOME", "cache");
+    let first = |place: &Place, name| {
+        place.run(&format!("--data {name} --dry-run --json")).json()["first_prompt"]["text"].take()
+    };
+    assert_eq!([first(&place, "us/sums:easy:test"), first(&place, "us/sums:hard")], ["2+2=", "3+3="]);
+    place.refuses("--data us/sums", r#"its subsets are {"easy", "hard"}"#);
+    place.refuses("--data us/none", "the Hub did not give it");
+    assert_eq!(first(&place.with("HF_HUB_OFFLINE", "1"), "us/sums:easy:test"), "2+2=");
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! Runs `launch` in a folder of its own, with an empty environment and a deadline.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -14,7 +17,7 @@ pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtur
 /// Far beyond any honest run, so that it catches only hangs.
 const DEADLINE: Duration = Duration::from_secs(180);
 
-pub struct Place(TempDir);
+pub struct Place(TempDir, Vec<(&'static str, String)>);
 
 /// Killed when dropped, which takes its workers down too.
 pub struct Running<'a> {
@@ -60,9 +63,46 @@ pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
+/// Serves HTTP on loopback, and returns its URL. `answer` gets the request line and the body, and gives the status,
+/// any header lines, and the body.
+pub fn mock(answer: impl Fn(&str, &str) -> (u16, String, String) + Send + Sync + 'static) -> String {
+    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for (socket, answer) in listener.incoming().flatten().zip(std::iter::repeat(answer)) {
+            std::thread::spawn(move || {
+                let mut reader = BufReader::new(&socket);
+                let head: Vec<String> =
+                    reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+                let length =
+                    head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+                let (status, headers, body) =
+                    answer(&head[0], &std::io::read_to_string(reader.take(length.unwrap_or(0))).unwrap());
+                let sent = if head[0].starts_with("HEAD") { "" } else { &body };
+                let _ = write!(
+                    &socket,
+                    "HTTP/1.1 {status} Mock\r\n{headers}connection: close\r\ncontent-length: {}\r\n\r\n{sent}",
+                    body.len()
+                );
+            });
+        }
+    });
+    url
+}
+
 impl Place {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self(tempfile::tempdir().unwrap(), Vec::new())
+    }
+
+    pub fn with(mut self, variable: &'static str, value: impl Into<String>) -> Self {
+        self.1.push((variable, value.into()));
+        self
+    }
+
+    /// With the PATH, on which Python is found.
+    pub fn with_python() -> Self {
+        Self::new().with("PATH", std::env::var("PATH").unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -111,7 +151,14 @@ impl Place {
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| File::create(streams.path().join(name)).unwrap());
         let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
         command.args(arguments.split_whitespace().map(|argument| argument.replace("FIXTURES", FIXTURES)));
-        let child = command.env_clear().current_dir(self.0.path()).stdout(stdout).stderr(stderr).spawn().unwrap();
+        let child = command
+            .env_clear()
+            .envs(self.1.clone())
+            .current_dir(self.0.path())
+            .stdout(stdout)
+            .stderr(stderr)
+            .spawn()
+            .unwrap();
         Running { child, place: self, streams }
     }
 
@@ -162,6 +209,10 @@ impl Ended {
     pub fn ok(self) -> Self {
         assert_eq!(self.code, Some(0), "{}", self.stderr);
         self
+    }
+
+    pub fn lines(self) -> Vec<Value> {
+        self.ok().stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     pub fn json(self) -> Value {

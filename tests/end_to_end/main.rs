@@ -1,8 +1,12 @@
 //! The binary as users run it, with real processes and sockets.
 
+mod algorithms;
 mod commands;
+mod evaluation;
 mod faults;
 mod harness;
 mod resume;
+mod rewards;
+mod studies;
 mod sweeps;
 mod training;

@@ -12,6 +12,15 @@ use crate::files::read_text;
 
 static SETTINGS: LazyLock<Vec<Setting>> = LazyLock::new(Config::settings);
 
+/// Where PPO's defaults differ from those declared, which are GRPO's.
+const PPO: &str = "advantage = {baseline = 'none', divide_by_std = false, whiten = true}
+kl = {place = 'reward', estimator = 'k1'}";
+
+macro_rules! recipes {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../recipes/algorithms/", $name, ".toml")))),*] };
+}
+const RECIPES: [(&str, &str); 7] = recipes!("grpo", "dr-grpo", "dapo", "rloo", "reinforce++", "gspo", "cispo");
+
 /// The settings that somebody has given, by key. Every key in it is known.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Overrides(BTreeMap<String, Value>);
@@ -52,7 +61,9 @@ impl Overrides {
         }
         let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
         if matches!(leaf(&key).as_str(), "top_p" | "top_k") {
-            bail!("there is no `{key}`: a truncated sampler would bias every importance ratio; use `temperature`");
+            bail!(
+                "there is no `{key}`: a truncated sampler would bias every importance ratio; use `temperature`, or `launch eval`"
+            );
         }
         let distance = |setting: &&Setting| {
             let whole = strsim::damerau_levenshtein(&setting.key, &key);
@@ -78,8 +89,16 @@ impl Overrides {
         self.insert(key, value)
     }
 
+    /// A recipe brings its settings into this layer, under those that the layer gives itself.
     pub fn insert(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
-        self.0.insert(Self::setting(key)?.key.clone(), value.into());
+        let (key, value) = (&Self::setting(key)?.key, value.into());
+        if let Some(name) = value.as_str().filter(|name| key == "recipe" && !name.is_empty()) {
+            let recipe = RECIPES.iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
+            let recipe = recipe
+                .with_context(|| format!("there is no recipe `{name}` among {:?}", RECIPES.map(|(name, _)| name)))?;
+            *self = Self::from_toml(recipe.1)?.then(self);
+        }
+        self.0.insert(key.clone(), value);
         Ok(())
     }
 
@@ -95,8 +114,8 @@ impl Overrides {
 
     /// The defaults with these settings on top, each of the right type and in range.
     pub fn resolve(&self) -> Result<Config> {
-        let mut table = Table::new();
-        for (key, value) in &self.0 {
+        let (mut table, ppo) = (Table::new(), self.0.get("algo").and_then(Value::as_str) == Some("ppo"));
+        for (key, value) in &Self::from_toml(if ppo { PPO } else { "" })?.then(self).0 {
             match key.split_once('.') {
                 None => table.insert(key.clone(), value.clone()),
                 Some((section, key)) => {

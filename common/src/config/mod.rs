@@ -2,11 +2,13 @@
 
 mod declare;
 mod layers;
+mod reward;
 mod validate;
 
 pub use declare::{Setting, Staleness};
 use declare::{choices, settings};
 pub use layers::Overrides;
+pub use reward::{Judge, Term};
 
 /// The version of `config.toml` and of the run folder around it.
 pub const FORMAT: u32 = 1;
@@ -15,9 +17,9 @@ settings! {
     Config {
         /// The built-in `tiny`, a Hugging Face model id, or a folder
         model: String = "tiny".into(),
-        /// The built-in `addition`, or a JSONL file of prompts and answers
+        /// The built-in `addition`, a JSONL, JSON, Parquet, CSV or TSV file, or a Hub id as owner/name:subset:split
         data: String = "addition".into(),
-        /// `exact` or `math`
+        /// `math`, `exact`, `model:DIR`, `python:FILE:FUNCTION` or a URL; repeat it, or join several with ` + `
         reward: String = "math".into(),
         /// Rollout server processes
         rollouts: usize = 1,
@@ -29,7 +31,7 @@ settings! {
         device: DeviceChoice = DeviceChoice::Auto,
         /// Threads for each process; 0 shares out the cores
         threads: usize = 0,
-        /// `auto`, `fp32`, or `bf16`, which keeps fp32 master weights
+        /// `auto`, `fp32`, `bf16`, which keeps fp32 master weights, or `bf16-pure`, which does not
         precision: Precision = Precision::Auto,
         /// The most versions by which a trained token may lag; 0 is synchronous, `inf` unbounded
         staleness: Staleness = Staleness::Bounded(1),
@@ -39,12 +41,16 @@ settings! {
         tis: Tis = Tis::TokenTis,
         /// The cap on importance weights in the `-tis` modes
         tis_cap: f64 = 2.0,
-        /// The algorithm: `grpo`
+        /// `grpo` or `ppo`; `sft` and `reward-model` are what those commands set
         algo: Algo = Algo::Grpo,
+        /// The settings of a paper: `grpo`, `dr-grpo`, `dapo`, `rloo`, `reinforce++`, `gspo` or `cispo`
+        recipe: String = String::new(),
         /// The weight of the KL to the starting model; 0 loads no reference
         kl_beta: f64 = 0.0,
         /// The peak learning rate
         lr: f64 = 1e-6,
+        /// Train LoRA adapters of this rank; 0 trains every weight
+        lora_rank: usize = 0,
         /// Training steps
         steps: u64 = 200,
         /// Groups in a step
@@ -63,7 +69,13 @@ settings! {
         deterministic: bool = false;
 
         prompts: Prompts,
+        rewards: Rewards,
+        advantage: Advantage,
         loss: Loss,
+        kl: Kl,
+        critic: Critic,
+        pretrain: Pretrain,
+        lora: Lora,
         optimizer: Optimizer,
         learner: Learner,
         rollout: Rollout,
@@ -78,10 +90,52 @@ settings! {
         /// What a longer prompt causes: `error`, or `skip` the row and count it
         over_long: OverLong = OverLong::Error,
         /// When text becomes a user's message to a chat model: `always`, `never`, or `auto` for all but a `prompt` column
-        chat: Chat = Chat::Auto;
+        chat: Chat = Chat::Auto,
+        /// The column of the prompt; when empty, the usual names are tried
+        column: String = String::new(),
+        /// The column of the answer, with dots for nested fields; when empty, the usual names are tried
+        answer_column: String = String::new(),
+        /// A system message for each conversation that has none
+        system: String = String::new(),
+        /// More variables for the chat template, as a JSON object
+        variables: String = "{}".into();
+    }
+
+    Rewards {
+        /// The interpreter for `python:` rewards
+        python: String = "python3".into(),
+        /// Processes for each Python reward, on each rollout server
+        python_workers: usize = 2,
+        /// Requests in flight to each HTTP reward, from each rollout server
+        http_concurrency: usize = 8,
+        /// Seconds for one call of a Python or an HTTP reward
+        timeout_s: f64 = 30.0,
+        /// The run stops when scoring has failed for this many samples in a row
+        max_failures: u64 = 100;
+    }
+
+    Advantage {
+        /// Subtracted from a reward: its group's `mean`, that of the others (`leave-one-out`), or `none`
+        baseline: Baseline = Baseline::Mean,
+        /// Divide by the standard deviation of the group's rewards
+        divide_by_std: bool = true,
+        /// Give the step's advantages mean 0 and variance 1, over all its tokens
+        whiten: bool = false,
+        /// The discount for each token, with `baseline = none`
+        gamma: f64 = 1.0,
+        /// GAE's lambda, under PPO
+        lambda: f64 = 0.95,
+        /// Replace a group whose rewards are all equal with a fresh prompt, up to three times
+        filter_flat: bool = false,
+        /// Over this last share of `max_new_tokens`, a penalty grows from 0
+        overlong_share: f64 = 0.0,
+        /// That penalty at the full length
+        overlong_penalty: f64 = 1.0;
     }
 
     Loss {
+        /// Clip each token's ratio (`ppo`), each sequence's mean ratio (`gspo`), or only the weight (`cispo`)
+        surrogate: Surrogate = Surrogate::Ppo,
         /// The ratio is clipped below at 1 minus this
         clip_low: f64 = 0.2,
         /// The ratio is clipped above at 1 plus this; `inf` for no upper clip
@@ -91,7 +145,47 @@ settings! {
         /// Average over each `token`, over each `sequence`, or divide by a `constant` length
         aggregation: Aggregation = Aggregation::Token,
         /// Leave completions that hit the length limit out of the loss
-        mask_truncated: bool = false;
+        mask_truncated: bool = false,
+        /// Give an importance weight above `tis_cap` the value 0 instead of the cap
+        tis_mask: bool = false,
+        /// Under a negative advantage, the ratio is also clipped above at this; `inf` for no dual clip
+        dual_clip: f64 = f64::INFINITY,
+        /// The weight of a bonus for the policy's entropy
+        entropy_bonus: f64 = 0.0;
+    }
+
+    Kl {
+        /// Whether the KL goes into the `loss` or into the `reward`
+        place: Place = Place::Loss,
+        /// `k1`, `k2` or `k3`
+        estimator: Estimator = Estimator::K3,
+        /// Measure the KL even when `kl_beta` is 0
+        watch: bool = false;
+    }
+
+    Critic {
+        /// The reward model that PPO's critic starts from; when empty, the policy with a new head
+        model: String = String::new(),
+        /// The critic's peak learning rate
+        lr: f64 = 1e-5,
+        /// Steps in which only the critic learns
+        warmup_steps: u64 = 0,
+        /// A value is clipped to within this of its value before the step; `inf` for no clip
+        clip: f64 = 0.2;
+    }
+
+    Pretrain {
+        /// Supervised data, as for `launch sft`, whose loss is mixed into each update
+        data: String = String::new(),
+        /// The weight of that loss
+        weight: f64 = 1.0,
+        /// Rows of it in each step
+        rows: usize = 16;
+    }
+
+    Lora {
+        /// An adapter's output is multiplied by this over `lora_rank`
+        alpha: f64 = 32.0;
     }
 
     Optimizer {
@@ -135,6 +229,8 @@ settings! {
     Rollout {
         /// Sequences that a server decodes at once; 0 fits twice its share of a step, up to 512
         lanes: usize = 0,
+        /// The sampler's precision: `fp32`, `bf16`, or `auto` for the learner's
+        precision: Precision = Precision::Auto,
         /// The most memory, in GB, for a server's KV cache; requests wait when it is full
         cache_gb: f64 = 8.0,
         /// On a GPU in bf16, replay each decode step as a CUDA graph
@@ -174,17 +270,21 @@ settings! {
     Sft {
         /// Start from random weights in the model's shape
         from_scratch: bool = false,
-        /// Stop once a sampled held-out answer is exactly right with this probability; 0 never stops early
+        /// Stop once the held-out accuracy reaches this; 0 never stops early
         target_accuracy: f64 = 0.0;
     }
 }
 
 choices! {
     DeviceChoice { Auto, Cpu, Cuda }
-    Precision { Auto, Fp32, Bf16 }
+    Precision { Auto, Fp32, Bf16, Bf16Pure }
     Late { Wait, Drop }
     Tis { None, Token, TokenTis, Seq, SeqTis }
-    Algo { Grpo }
+    Algo { Grpo, Ppo, Sft, RewardModel }
+    Baseline { Mean, LeaveOneOut, None }
+    Surrogate { Ppo, Gspo, Cispo }
+    Place { Loss, Reward }
+    Estimator { K1, K2, K3 }
     Chat { Auto, Always, Never }
     OverLong { Error, Skip }
     ClipAgainst { Old, Sampler }
@@ -192,7 +292,23 @@ choices! {
     Schedule { Constant, Linear, Cosine }
 }
 
+impl Algo {
+    /// Whether it learns from stored rows, with no sampling and so no rollout server.
+    pub fn is_supervised(self) -> bool {
+        matches!(self, Self::Sft | Self::RewardModel)
+    }
+}
+
 impl Config {
+    pub fn has_reference(&self) -> bool {
+        self.kl_beta > 0.0 || self.kl.watch
+    }
+
+    /// The weight of the KL in this place.
+    pub fn kl_weight(&self, place: Place) -> f64 {
+        if self.kl.place == place { self.kl_beta } else { 0.0 }
+    }
+
     /// The text of `config.toml`.
     pub fn to_toml(&self) -> String {
         format!("format = {FORMAT}\n{}", toml::to_string(self).expect("settings are plain values"))

@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
-use super::{ClipAgainst, Config, Late, Staleness, Tis};
+use super::{Algo, Baseline, ClipAgainst, Config, Late, Precision, Staleness, Surrogate, Tis};
 
 fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
     ensure!(range.contains(&value), "`{key}` is {value}, and must be from {} to {}", range.start(), range.end());
@@ -33,12 +33,17 @@ impl Config {
             ("learner.micro_batch_tokens", self.learner.micro_batch_tokens, 1..=MANY),
             ("learner.keep_checkpoints", self.learner.keep_checkpoints, 1..=MANY),
             ("rollout.lanes", self.rollout.lanes, 0..=MANY),
+            ("lora_rank", self.lora_rank, 0..=4096),
+            ("rewards.python_workers", self.rewards.python_workers, 1..=1024),
+            ("rewards.http_concurrency", self.rewards.http_concurrency, 1..=1024),
+            ("pretrain.rows", self.pretrain.rows, 1..=MANY),
             ("eval.prompts", self.eval.prompts, 1..=MANY),
             ("eval.samples", self.eval.samples, 1..=4096),
         ] {
             within(key, value, range)?;
         }
         within("steps", self.steps, 1..=1_000_000_000)?;
+        within("rewards.max_failures", self.rewards.max_failures, 1..=1_000_000_000)?;
         within("rollout.run_ahead", self.rollout.run_ahead, 0..=1_000_000)?;
         for (key, value, range) in [
             ("lr", self.lr, 0.0..=1.0),
@@ -46,6 +51,16 @@ impl Config {
             ("temperature", self.temperature, 0.0..=100.0),
             ("loss.clip_low", self.loss.clip_low, 0.0..=1.0),
             ("loss.clip_high", self.loss.clip_high, 0.0..=f64::INFINITY),
+            ("loss.dual_clip", self.loss.dual_clip, 1.0..=f64::INFINITY),
+            ("loss.entropy_bonus", self.loss.entropy_bonus, 0.0..=100.0),
+            ("advantage.gamma", self.advantage.gamma, 0.0..=1.0),
+            ("advantage.lambda", self.advantage.lambda, 0.0..=1.0),
+            ("advantage.overlong_share", self.advantage.overlong_share, 0.0..=1.0),
+            ("advantage.overlong_penalty", self.advantage.overlong_penalty, 0.0..=1e6),
+            ("critic.lr", self.critic.lr, 0.0..=1.0),
+            ("pretrain.weight", self.pretrain.weight, 0.0..=1e6),
+            ("lora.alpha", self.lora.alpha, 1e-6..=1e6),
+            ("rewards.timeout_s", self.rewards.timeout_s, 0.01..=1e6),
             ("optimizer.beta1", self.optimizer.beta1, 0.0..=0.999_999),
             ("optimizer.beta2", self.optimizer.beta2, 0.0..=0.999_999),
             ("optimizer.weight_decay", self.optimizer.weight_decay, 0.0..=100.0),
@@ -57,19 +72,69 @@ impl Config {
             within(key, value, range)?;
         }
         positive("tis_cap", self.tis_cap)?;
+        positive("critic.clip", self.critic.clip)?;
+        ensure!(
+            self.rollout.precision != Precision::Bf16Pure,
+            "`rollout.precision` cannot be bf16-pure, which is about the optimizer; use bf16"
+        );
+        ensure!(
+            serde_json::from_str::<serde_json::Map<_, _>>(&self.prompts.variables).is_ok(),
+            r#"`prompts.variables` must be a JSON object, such as {{"enable_thinking": false}}"#
+        );
+        self.reward_terms()?;
         positive("optimizer.eps", self.optimizer.eps)?;
         positive("optimizer.max_grad_norm", self.optimizer.max_grad_norm)?;
         positive("rollout.cache_gb", self.rollout.cache_gb)
     }
 
-    /// Refuses settings that are in range, but that reinforcement learning cannot use.
+    /// Refuses settings that are each in range, but that make no sense together.
     pub fn check_for_training(&self) -> Result<()> {
+        refuse([
+            (
+                self.tls.certificate.is_empty() != self.tls.key.is_empty(),
+                "TLS needs both `tls.certificate` and `tls.key`",
+            ),
+            (
+                self.single_node && (self.rollouts, self.learners) != (1, 1),
+                "`--single-node` is one process; leave out `--rollouts` and `--learners`",
+            ),
+            (
+                self.sft.from_scratch && (!self.algo.is_supervised() || self.lora_rank > 0),
+                "`sft.from_scratch` is for `launch sft` and `launch reward-model`, without LoRA",
+            ),
+            (
+                self.algo != Algo::Ppo && (!self.critic.model.is_empty() || self.critic.warmup_steps > 0),
+                "only PPO has a critic; add `--algo ppo`, or leave out the `critic` settings",
+            ),
+        ])?;
+        if self.algo.is_supervised() { self.check_supervised() } else { self.check_sampling().and(self.check_loss()) }
+    }
+
+    fn check_supervised(&self) -> Result<()> {
+        refuse([
+            (self.rollouts > 1, "supervised training samples nothing; leave out `--rollouts`"),
+            (
+                self.has_reference() || !self.pretrain.data.is_empty(),
+                "supervised training has no KL and no second loss; leave out `--kl-beta` and `pretrain.data`",
+            ),
+            (
+                (self.learner.epochs, self.learner.minibatches) != (1, 1),
+                "supervised training makes one update a step; set `--steps` for more passes over the data",
+            ),
+            (self.sft.target_accuracy > 0.0 && self.eval.every == 0, "`sft.target_accuracy` needs `eval.every` too"),
+            (
+                self.algo == Algo::RewardModel && self.lora_rank > 0,
+                "a reward model's new head has no base to adapt; leave out `--lora-rank`",
+            ),
+        ])
+    }
+
+    fn check_sampling(&self) -> Result<()> {
         ensure!(
             self.temperature >= 0.01,
             "training needs a `temperature` of at least 0.01, not {}: greedy samples have no gradient; try 1",
             self.temperature
         );
-        ensure!(self.group_size >= 2, "GRPO compares the completions of a prompt, so `group_size` must be at least 2");
         ensure!(
             self.learner.minibatches <= self.prompts_per_step,
             "`learner.minibatches` is {}, and a step has only {} groups to divide; raise `prompts_per_step`",
@@ -82,22 +147,54 @@ impl Config {
             "`rollout.lanes` is {}, and must be at least {largest_group} to hold one group",
             self.lanes()
         );
-        ensure!(
-            self.loss.clip_against == ClipAgainst::Old || self.tis == Tis::None,
-            "`loss.clip_against = sampler` already puts the sampler in the ratio; add `--tis none`"
-        );
-        ensure!(
-            !self.deterministic || (self.late == Late::Wait && self.staleness != Staleness::Unbounded),
-            "`--deterministic` needs `--late wait` and a finite `--staleness`"
-        );
-        ensure!(
-            self.tls.certificate.is_empty() == self.tls.key.is_empty(),
-            "TLS needs both `tls.certificate` and `tls.key`"
-        );
-        ensure!(
-            !self.single_node || (self.rollouts, self.learners) == (1, 1),
-            "`--single-node` is one process; leave out `--rollouts` and `--learners`"
-        );
-        Ok(())
+        refuse([
+            (
+                self.deterministic && (self.late != Late::Wait || self.staleness == Staleness::Unbounded),
+                "`--deterministic` needs `--late wait` and a finite `--staleness`",
+            ),
+            (
+                self.reward_terms()?.iter().all(|term| term.weight == 0.0),
+                "every reward has weight 0, so nothing would be learned; give one a weight",
+            ),
+            (self.sft.target_accuracy > 0.0, "`sft.target_accuracy` is for supervised training; leave it out"),
+        ])
     }
+
+    fn check_loss(&self) -> Result<()> {
+        let Self { advantage, loss, .. } = self;
+        let by_group = advantage.baseline != Baseline::None;
+        refuse([
+            (self.algo == Algo::Ppo && by_group, "PPO's baseline is its critic; set `advantage.baseline=none`"),
+            (
+                self.group_size < 2 && (by_group || advantage.filter_flat),
+                "these settings compare the completions of a prompt, so `group_size` must be at least 2",
+            ),
+            (
+                advantage.divide_by_std && !by_group,
+                "`advantage.divide_by_std` needs a group's baseline; turn it off, and see `advantage.whiten`",
+            ),
+            (advantage.gamma < 1.0 && by_group, "`advantage.gamma` discounts by token, so it needs `baseline=none`"),
+            (
+                loss.clip_against == ClipAgainst::Sampler && self.tis != Tis::None,
+                "`loss.clip_against = sampler` already puts the sampler in the ratio; add `--tis none`",
+            ),
+            (
+                loss.tis_mask && !matches!(self.tis, Tis::TokenTis | Tis::SeqTis),
+                "`loss.tis_mask` acts at the cap, so it needs `--tis token-tis` or `seq-tis`",
+            ),
+            (
+                loss.surrogate == Surrogate::Cispo && loss.dual_clip.is_finite(),
+                "CISPO silences no token, so it has no dual clip; leave out `loss.dual_clip`",
+            ),
+            (
+                self.critic.warmup_steps >= self.steps,
+                "`critic.warmup_steps` leaves the policy no step to learn in; lower it, or raise `steps`",
+            ),
+        ])
+    }
+}
+
+/// The first reason that applies.
+fn refuse<const N: usize>(reasons: [(bool, &'static str); N]) -> Result<()> {
+    reasons.into_iter().try_for_each(|(applies, reason)| if applies { bail!(reason) } else { Ok(()) })
 }

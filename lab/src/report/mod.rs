@@ -1,6 +1,6 @@
 //! `report.html` for a run or a sweep: one self-contained page, whose plots are also saved as SVG files.
 
-mod chart;
+pub(crate) mod chart;
 mod of_run;
 mod of_sweep;
 
@@ -14,8 +14,11 @@ use stagger_common::records::CONFIG_FILE;
 
 use crate::Run;
 use crate::statistics::{Spread, mean};
+use crate::study::{Analysis, Study};
 use crate::sweep::{MANIFEST_FILE, Sweep};
 
+pub(crate) const RANGES: &str =
+    "Lines and dots are means across seeds. Bands and bars reach from the lowest seed to the highest.";
 pub const REPORT_FILE: &str = "report.html";
 /// Longer curves are averaged down to this many points.
 const POINTS: usize = 50;
@@ -32,12 +35,12 @@ struct Page {
 }
 
 #[derive(Default, Serialize)]
-struct Section {
-    title: String,
-    note: String,
-    plots: Vec<Figure>,
+pub(crate) struct Section {
+    pub title: String,
+    pub note: String,
+    pub plots: Vec<Figure>,
     /// The first row is the header.
-    table: Vec<Vec<String>>,
+    pub table: Vec<Vec<String>>,
 }
 
 /// Draws the report of the run or the sweep in `folder`, and returns its path.
@@ -48,8 +51,21 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
         "{} holds no run and no sweep; give the `--out` of one",
         folder.display()
     );
-    let mut page =
-        if is_sweep { of_sweep::page(&Sweep::open(folder)?, folder)? } else { of_run::page(&Run::open(folder)?)? };
+    save(
+        if is_sweep { of_sweep::page(&Sweep::open(folder)?, folder)? } else { of_run::page(&Run::open(folder)?)? },
+        folder,
+    )
+}
+
+/// The report of a study that trains nothing.
+pub fn write_exact(study: &Study, Analysis { findings, sections, .. }: Analysis, folder: &Path) -> Result<PathBuf> {
+    save(
+        Page { title: study.title.into(), subtitle: study.question.into(), findings, sections, ..Page::default() },
+        folder,
+    )
+}
+
+fn save(mut page: Page, folder: &Path) -> Result<PathBuf> {
     page.sections.retain(|section| !section.plots.is_empty() || section.table.len() > 1);
 
     std::fs::create_dir_all(folder.join("plots"))?;
@@ -63,7 +79,7 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
 }
 
 /// One curve from those of several seeds: their mean and their range, each first averaged over stretches of steps.
-fn curve(seeds: impl IntoIterator<Item = Vec<(f64, Option<f64>)>>) -> Vec<Point> {
+pub(crate) fn curve(seeds: impl IntoIterator<Item = Vec<(f64, Option<f64>)>>) -> Vec<Point> {
     let seeds: Vec<_> = seeds.into_iter().collect();
     let len = seeds.iter().map(Vec::len).min().unwrap_or(0);
     let stretch = len.div_ceil(POINTS).max(1);

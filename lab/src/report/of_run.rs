@@ -1,9 +1,10 @@
 //! The page of one run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use stagger_common::records::{Evaluation, Record, Role, SampleRecord, Span, StepMetrics};
+use stagger_learner::SupervisedMetrics;
 
 use super::chart::{self, Chart, Figure, Point};
 use super::{Page, Section, curve};
@@ -27,11 +28,16 @@ pub(super) fn held_out(runs: &[Run], x: fn(&Evaluation) -> f64) -> Vec<Point> {
     )
 }
 
-pub(super) fn supervised(runs: &[Run], accuracy: bool) -> Vec<Point> {
-    let of = |run: &Run| {
-        run.supervised.iter().map(|s| (s.step as f64, if accuracy { s.accuracy } else { s.loss })).collect()
-    };
-    curve(runs.iter().map(of))
+pub(super) fn supervised(runs: &[Run], figure: fn(&SupervisedMetrics) -> Option<f64>) -> Vec<Point> {
+    curve(runs.iter().map(|run| run.supervised.iter().map(|step| (step.step as f64, figure(step))).collect()))
+}
+
+/// Each named score, where a run has several.
+fn scores(run: &Run) -> Vec<(&str, Vec<Point>)> {
+    let names: BTreeSet<&str> = run.steps.iter().flat_map(|step| step.scores.keys().map(String::as_str)).collect();
+    let points =
+        |name: &str| curve([run.steps.iter().map(|step| (step.step as f64, step.scores.get(name).copied())).collect()]);
+    names.into_iter().map(|name| (name, points(name))).collect()
 }
 
 pub fn page(run: &Run) -> Result<Page> {
@@ -50,6 +56,7 @@ pub fn page(run: &Run) -> Result<Page> {
         table: Vec::new(),
     };
     let rewards = |training, x| vec![("training", training), ("held out", held_out(runs, x))];
+    let clips = run.steps.iter().any(|step| step.clip_share > Some(0.0));
     let learning = vec![
         chart(
             "reward",
@@ -61,8 +68,33 @@ pub fn page(run: &Run) -> Result<Page> {
         steps("entropy", "Entropy, nats a token", &[("", |s| Some(s.entropy))])?,
         steps("length", "Completion length, tokens", &[("", |s| Some(s.length))])?,
         steps("kl", "KL to the starting model, nats a token", &[("", |s| s.kl)])?,
-        chart("loss", "Loss, nats a token", "step", vec![("", supervised(runs, false))])?,
-        chart("accuracy", "Held-out accuracy", "step", vec![("", supervised(runs, true))])?,
+        chart("scores", "Each reward", "step", scores(run))?,
+        steps(
+            "clipping",
+            "Share of tokens clipped",
+            &[("below", |s| s.clip_low_share), ("above", |s| s.clip_high_share)],
+        )?
+        .filter(|_| clips),
+        steps(
+            "signal",
+            "Samples with little to teach",
+            &[("in groups of equal rewards", |s| s.zero_variance_share), ("unfinished", |s| Some(s.truncated_share))],
+        )?,
+        steps(
+            "critic",
+            "The critic",
+            &[
+                ("value loss", |s| s.value_loss),
+                ("explained variance", |s| s.explained_variance.map(|share| share.max(-1.0))),
+            ],
+        )?,
+        chart(
+            "loss",
+            "Loss, nats",
+            "step",
+            vec![("training", supervised(runs, |s| s.loss)), ("held out", supervised(runs, |s| s.held_out_loss))],
+        )?,
+        chart("accuracy", "Held-out accuracy", "step", vec![("", supervised(runs, |s| s.accuracy))])?,
     ];
     let staleness = vec![
         steps("lag", "Lag, versions", &[("mean", |s| s.lag_mean), ("largest", |s| s.lag_max.map(|lag| lag as f64))])?,
@@ -152,7 +184,13 @@ fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
     steps.dedup();
     let shown = steps.into_iter().flat_map(|step| all.iter().filter(move |sample| sample.step == step).take(4));
     let rows = shown.map(|s| {
-        vec![s.step.to_string(), s.prompt.clone(), s.completion.clone(), s.answer.clone(), s.reward.to_string()]
+        vec![
+            s.step.to_string(),
+            s.prompt.clone(),
+            s.completion.clone(),
+            s.answer.clone(),
+            s.reward.map_or("none".into(), |reward| reward.to_string()),
+        ]
     });
     Ok([["step", "prompt", "completion", "answer", "reward"].map(String::from).into()]
         .into_iter()

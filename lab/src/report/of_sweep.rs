@@ -7,12 +7,11 @@ use anyhow::Result;
 
 use super::chart::{Chart, Figure, Point};
 use super::of_run::{by_step, held_out, reward_by_time, supervised};
-use super::{Page, Section};
+use super::{Page, RANGES, Section};
 use crate::statistics::{Spread, mean};
+use crate::study::Study;
 use crate::sweep::{Arm, Status, Sweep};
-use crate::{Run, Summary, sync_vs_async};
-
-const RANGES: &str = "Lines and dots are means across seeds. Bands and bars reach from the lowest seed to the highest.";
+use crate::{Run, Summary};
 
 /// Arms that differ only in their staleness.
 struct Family<'a> {
@@ -61,6 +60,11 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
         let lines: Vec<_> = families.iter().map(|family| (family.label.clone(), &family.arms[0].runs[..])).collect();
         sections.push(curves("Learning", "", &lines)?);
     }
+    let study = sweep.study.as_deref().map(Study::named).transpose()?;
+    let analysis = study.map(|study| study.analyse(sweep, folder)).transpose()?.unwrap_or_default();
+    if !analysis.sections.is_empty() {
+        sections = analysis.sections;
+    }
     let unfinished = sweep.experiments.iter().filter(|experiment| experiment.status != Status::Done);
     let unfinished = unfinished
         .map(|e| vec![e.id.clone(), format!("{:?}", e.status).to_lowercase(), e.error.clone().unwrap_or_default()]);
@@ -79,18 +83,17 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
         .collect::<BTreeSet<_>>()
         .into_iter()
         .collect();
-    let study = sweep.study.as_deref() == Some(sync_vs_async::NAME);
     Ok(Page {
         title: match study {
-            true => "Synchronous against asynchronous training".into(),
-            false => format!("Sweep {}", folder.canonicalize()?.file_name().unwrap_or_default().display()),
+            Some(study) => study.title.into(),
+            None => format!("Sweep {}", folder.canonicalize()?.file_name().unwrap_or_default().display()),
         },
         subtitle: format!(
             "{}{done} of {} runs are done. Each has its own report, with its timeline and samples, under runs/.",
             models.concat(),
             sweep.experiments.len()
         ),
-        findings: if study { sync_vs_async::analyse(&arms).findings } else { Vec::new() },
+        findings: analysis.findings,
         sections,
         ..Page::default()
     })
@@ -144,8 +147,8 @@ fn curves(title: &str, suffix: &str, lines: &[(String, &[Run])]) -> Result<Secti
         chart("mismatch", "Sampler-learner mismatch, nats", "step", |runs| {
             by_step(runs, ("", |s| s.logprob_gap_mean))
         })?,
-        chart("loss", "Loss, nats a token", "step", |runs| supervised(runs, false))?,
-        chart("accuracy", "Held-out accuracy", "step", |runs| supervised(runs, true))?,
+        chart("loss", "Loss, nats", "step", |runs| supervised(runs, |s| s.loss))?,
+        chart("accuracy", "Held-out accuracy", "step", |runs| supervised(runs, |s| s.accuracy))?,
     ];
     Ok(Section {
         title: title.into(),

@@ -1,19 +1,14 @@
 //! `launch generate`: a completion for each row, from the engine that training uses.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use serde_json::json;
-use stagger_common::Config;
-use stagger_common::random::Stream;
-use stagger_model::{Decoder, Weights};
-use stagger_rollout::{Engine, Limits, Request};
+use stagger_learner::data::Use;
 
 use crate::cli::Settings;
 use crate::failure::preflight;
-use crate::job::Job;
+use crate::job::{Job, warn_of_skipped};
 use crate::output::{self, printable};
-use crate::presets::Purpose;
+use crate::sampling::Completions;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,35 +21,16 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (job, (rows, skipped)) = preflight(|| {
-        let job = Job::resolve(Purpose::Generate, &arguments.settings.overrides()?)?;
-        let rows = job.reader().read(&job.config.data)?;
+        let job = Job::to_sample(&arguments.settings.overrides()?)?;
+        let rows = job.reader(Use::Complete).read(&job.config.data)?;
         Ok((job, rows))
     })?;
-    if skipped > 0 {
-        say!("warning: skipped {skipped} over-long prompts");
-    }
+    warn_of_skipped(skipped, rows.len());
     job.start_runtime();
-    let Job { config, source, tokenizer, compute, .. } = &job;
-    let mut singles = Config { group_size: 1, ..config.clone() };
-    singles.rollout.lanes = if config.rollout.lanes == 0 { 64 } else { config.rollout.lanes };
-    let decoder = Decoder::new(&source.architecture, Weights::load(source, *compute, 1)?);
-    let mut engine = Engine::new(decoder, tokenizer.stop_ids(), Limits::new(&singles, &source.architecture, *compute));
-    for (index, row) in rows.iter().enumerate() {
-        let stream = Stream::new(config.seed).named("generate").branch(index as u64);
-        engine
-            .submit(index, Request { prompt: row.prompt.clone(), samples: 1, temperature: config.temperature, stream });
-    }
-
-    let mut finished = BTreeMap::new();
-    for (index, row) in rows.iter().enumerate() {
-        let sample = loop {
-            match finished.remove(&index) {
-                Some(sample) => break sample,
-                None => {
-                    finished.extend(engine.step()?.into_iter().map(|(index, mut samples)| (index, samples.remove(0))))
-                }
-            }
-        };
+    let (tokenizer, mut completions) =
+        (&job.tokenizer, Completions::new(&job, &rows, 1, job.config.temperature, None)?);
+    for (row, samples) in rows.iter().zip(&mut completions) {
+        let sample = samples?.remove(0);
         let text = tokenizer.decode(&sample.tokens);
         if arguments.json {
             let (prompt, tokens, logprobs) = (&row.prompt, sample.tokens, sample.logprobs);
@@ -68,7 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             ))?;
         }
     }
-    let effort = engine.take_effort();
+    let effort = completions.effort();
     if effort.decode_tokens > 0 {
         say!(
             "decoded {} tokens at {:.1} tokens/s",

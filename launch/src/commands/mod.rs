@@ -1,8 +1,9 @@
-//! The commands other than training and sweeps, one to a file.
+//! The commands other than training, sweeps and studies, one to a file.
 
+pub mod compare;
 pub mod doctor;
+pub mod eval;
 pub mod generate;
 pub mod plan;
-pub mod sft;
+pub mod score;
 pub mod simulate;
-pub mod study;

@@ -15,14 +15,12 @@ use stagger_common::Config;
 use stagger_common::config::Overrides;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, Status, Sweep};
-use stagger_learner::data::Data;
 
 use crate::cli::Settings;
 use crate::failure::{Failure, preflight};
 use crate::job::Job;
-use crate::presets::Purpose;
 use crate::train::{Plan, placement};
-use crate::{commands, output, run_folder};
+use crate::{output, run_folder};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,21 +30,21 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY=A,B")]
     grid: Vec<String>,
     /// The command of each run
-    #[arg(long, value_parser = ["train", "sft"], default_value = "train")]
+    #[arg(long, value_parser = ["train", "sft", "reward-model"], default_value = "train")]
     command: String,
     #[command(flatten)]
     options: Options,
 }
 
 /// What sweeps and studies have in common.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// Run each experiment with each of these seeds
     #[arg(long, value_delimiter = ',')]
     pub seeds: Vec<u32>,
     /// The sweep's folder [default: runs/DATE-TIME]
     #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
     /// Run only these experiments
     #[arg(long, value_delimiter = ',')]
     ids: Vec<String>,
@@ -55,16 +53,16 @@ pub struct Options {
     phase: Vec<String>,
     /// List the experiments, and run nothing
     #[arg(long)]
-    list: bool,
+    pub list: bool,
     /// Check every experiment, say which would run, and change nothing
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
     /// Stop a run after this long, keeping its checkpoint
     #[arg(long, value_name = "SECONDS", value_parser = |text: &str| text.parse().ok().filter(|s: &f64| *s > 0.0).ok_or("give seconds above 0"))]
     timeout: Option<f64>,
     /// Go on with the sweep in --out: run only what is unfinished or changed
     #[arg(long, requires = "out")]
-    resume: bool,
+    pub resume: bool,
     /// Runs at a time, each on its own cores and GPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     parallel: u16,
@@ -164,8 +162,8 @@ pub fn execute(
     }
     sweep.save(&out)?;
     let interrupted = pool::run(&mut sweep, &out, &chosen, shares, options.timeout)?;
-    say!("report: {}", report::write(&out)?.display());
     conclude(&sweep, &out)?;
+    say!("report: {}", report::write(&out)?.display());
     if interrupted {
         bail!(Failure::Interrupted(format!("go on with `--resume --out {}`", out.display())));
     }
@@ -179,12 +177,15 @@ pub fn execute(
 }
 
 /// Puts every row through the checks of its own command.
-fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Result<Sweep> {
+pub fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Result<Sweep> {
     let (mut experiments, mut varied, mut checked) =
         (Vec::<Experiment>::new(), Vec::new(), Vec::<(Overrides, Config, u64)>::new());
     let mut folders = HashMap::new();
     for row in rows {
         let mut given = base.clone().then(&row.overrides()?);
+        if command != "train" {
+            given.insert("algo", command.clone())?;
+        }
         let Config { seed, threads, deterministic, single_node, .. } =
             given.resolve().with_context(|| row.origin.clone())?;
         if threads == 0 && deterministic && single_node {
@@ -194,7 +195,7 @@ fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Re
         // No check depends on the seed.
         given.insert("seed", 0)?;
         if !checked.iter().any(|(earlier, ..)| *earlier == given) {
-            let (job, data) = prepare(&command, given.clone()).with_context(|| row.origin.clone())?;
+            let Plan { job, data, .. } = prepare(given.clone()).with_context(|| row.origin.clone())?;
             checked.push((given.clone(), job.config, data.fingerprint()));
         }
         let (_, config, data_fingerprint) =
@@ -216,15 +217,12 @@ fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Re
 }
 
 /// Unless told otherwise, each run is evaluated at its start and its end, which takes nothing from its throughput.
-fn prepare(command: &str, mut given: Overrides) -> Result<(Job, Data)> {
-    let purpose = if command == "sft" { Purpose::Supervise } else { Purpose::Reinforce };
-    if !given.contains("eval.every") {
-        given.insert("eval.every", Job::resolve(purpose, &given)?.config.steps as i64)?;
+fn prepare(mut given: Overrides) -> Result<Plan> {
+    let config = Job::resolve(&given)?.config;
+    if !given.contains("eval.every") && config.eval.every == 0 && !config.algo.is_supervised() {
+        given.insert("eval.every", config.steps as i64)?;
     }
-    match purpose {
-        Purpose::Supervise => commands::sft::prepare(&given),
-        _ => Plan::new(&given).map(|plan| (plan.job, plan.data)),
-    }
+    Plan::new(&given)
 }
 
 /// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.
@@ -247,6 +245,11 @@ fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> (Sweep, 
 }
 
 impl Options {
+    /// For a sweep of its own that prepares for this one, and is done only once.
+    pub fn preparing(&self, out: PathBuf) -> Self {
+        Self { out: Some(out), resume: true, ids: Vec::new(), phase: Vec::new(), timeout: None, ..self.clone() }
+    }
+
     /// The places of the chosen among experiments given as (id, phase).
     fn select<'a>(&self, experiments: impl Iterator<Item = (&'a String, &'a String)> + Clone) -> Result<Vec<usize>> {
         // An id also names the runs that `--grid` and `--seeds` make of its row.

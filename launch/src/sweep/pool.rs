@@ -130,10 +130,7 @@ fn start(sweep: &Sweep, out: &Path, index: usize, share: Share) -> Result<Job> {
     let log = File::options().append(true).create(true).open(folder.join(LOGS_FOLDER).join(LOG_FILE))?;
     let (tether, theirs) = UnixStream::pair()?;
     let mut command = signals::this_program()?;
-    command
-        .args((sweep.command != "train").then_some(&sweep.command))
-        .args(["--tethered", "--resume", "--out"])
-        .arg(&folder);
+    command.args(["--tethered", "--resume", "--out"]).arg(&folder);
     command.envs((!share.gpus.is_empty()).then(|| ("CUDA_VISIBLE_DEVICES", share.gpus.join(","))));
     command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log);
     // A child inherits the cores of the thread that starts it.

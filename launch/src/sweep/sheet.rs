@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use csv::{ReaderBuilder, StringRecord, Trim};
 use stagger_common::config::{Overrides, Setting};
 use stagger_common::files::read_text;
+use stagger_common::sheet::{Sheet, with_point};
 
 use super::Row;
 
@@ -23,21 +23,10 @@ pub fn read(path: &Path) -> Result<Vec<Row>> {
 }
 
 pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
-    // The header is the first row with an `id` cell, and the separator is the one that finds it first.
-    let candidates = [b',', b';', b'\t'].into_iter().filter_map(|separator| {
-        let mut records = records(text, separator);
-        records
-            .drain(..records.iter().position(|(_, cells)| cells.iter().any(|cell| cell.eq_ignore_ascii_case("id")))?);
-        Some((separator, records))
-    });
-    let Some((separator, records)) = candidates.min_by_key(|(_, records)| records[0].0) else {
+    let Some(sheet) = Sheet::parse(text, file, |name| name.eq_ignore_ascii_case("id"))? else {
         bail!("{file} has no `id` column; begin it with a header such as id,name,phase,staleness");
     };
-    let (header_line, header) = &records[0];
-    let place = |line: usize, index: usize| match header.get(index).filter(|name| !name.is_empty()) {
-        Some(name) => format!("{file}, row {line}, column `{name}`"),
-        None => format!("{file}, row {line}, column {}", index + 1),
-    };
+    let (Sheet { header_line, header, separator, .. }, place) = (&sheet, |line, index| sheet.place(line, index));
     let mut columns = Vec::new();
     for (index, name) in header.iter().enumerate() {
         let column = column(name).with_context(|| place(*header_line, index))?;
@@ -52,31 +41,21 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
 
     let id_column = columns.iter().position(|column| matches!(column, Column::Id)).expect("the header was found by it");
     let mut rows = Vec::new();
-    for (line, cells) in &records[1..] {
-        // A cell may have several lines, but a stray quote, in a comment too, swallows whole rows.
-        let is_row = |line: &str| line.split(char::from(separator)).count() >= header.len().max(2);
-        let swallows =
-            |cell: &str| cell.contains('\n') && (text.trim_end().ends_with(cell) || cell.lines().skip(1).any(is_row));
-        if let Some(index) = cells.iter().position(swallows) {
-            bail!("{}: a quote is never closed, and takes in the rows below", place(*line, index));
-        }
-        if cells.get(id_column).is_some_and(|id| id.starts_with("##")) {
+    for (line, cells) in &sheet.rows {
+        if cells.get(id_column).is_some_and(|id| id.trim().starts_with("##")) {
             continue;
         }
         let mut row = Row { origin: format!("{file}, row {line}"), ..Row::default() };
-        for (index, cell) in cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+        for (index, cell) in cells.iter().map(str::trim).enumerate().filter(|(_, cell)| !cell.is_empty()) {
             let place = || place(*line, index);
             match columns.get(index).unwrap_or(&Column::Unnamed) {
                 Column::Id => row.id = cell.into(),
                 Column::Name => row.name = cell.into(),
                 Column::Phase => row.phase = cell.into(),
                 Column::Setting(setting) => {
-                    row.cells.push((setting.key.clone(), value(setting, cell, separator).with_context(place)?))
+                    row.cells.push((setting.key.clone(), value(setting, cell, *separator).with_context(place)?))
                 }
-                Column::Unnamed => bail!(
-                    "{}: `{cell}` has no header above it; put quotes around a cell that holds a separator",
-                    place()
-                ),
+                Column::Unnamed => return Err(sheet.stray(*line, index, cell)),
             }
         }
         ensure!(
@@ -88,27 +67,6 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
     }
     ensure!(!rows.is_empty(), "{file} has a header but no experiment under it");
     Ok(rows)
-}
-
-/// The rows that have anything in them, each with the number of its first line.
-fn records(text: &str, separator: u8) -> Vec<(usize, StringRecord)> {
-    let reader = ReaderBuilder::new()
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .trim(Trim::All)
-        .from_reader(text.as_bytes());
-    let (mut line, mut counted) = (1, 0);
-    let numbered = reader.into_records().map(|record| {
-        let record = record.expect("text in memory, in rows of any length, always reads");
-        // A record's position lies before any blank lines above it.
-        let start = record.position().map_or(0, |position| position.byte() as usize);
-        let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
-        line += text[counted..start].replace("\r\n", "\n").matches(['\r', '\n']).count();
-        counted = start;
-        (line, record)
-    });
-    numbered.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty())).collect()
 }
 
 fn column(name: &str) -> Result<Column> {
@@ -126,13 +84,7 @@ fn value(setting: &Setting, cell: &str, separator: u8) -> Result<String> {
     let mut text = cell.to_owned();
     if !setting.default.is_str() {
         let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
-        let grouped =
-            |(head, tail): (&str, &str)| !head.is_empty() && !head.starts_with('0') && tail.len() == 3 && digits(tail);
-        ensure!(
-            !cell.split_once(',').filter(|_| separator != b';').is_some_and(grouped),
-            "the comma in `{cell}` could mark thousands or decimals; write the number without it"
-        );
-        text = text.replace(',', ".");
+        text = with_point(cell, separator == b';')?;
         // A column with empty cells often comes back as decimals. With three zeros they could be thousands.
         if let Some(whole) = text.strip_suffix(".0").or(text.strip_suffix(".00")).filter(|whole| digits(whole)) {
             text = whole.to_owned();

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use stagger_common::records::Role;
 use stagger_lab::memory::{self, Need};
+use stagger_learner::data::Row;
 use stagger_model::runtime;
 
 use super::Plan;
 
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
-    let longest_prompt = data.train.iter().map(|row| row.prompt.len()).max().unwrap_or(0);
+    let longest_prompt = data.train.iter().map(Row::longest).max().unwrap_or(0);
     memory::needs(&job.config, &job.source.architecture, longest_prompt)
 }
 

@@ -2,6 +2,7 @@
 
 pub mod fit;
 pub mod placement;
+mod plan;
 mod process;
 pub mod progress;
 mod resume;
@@ -11,52 +12,24 @@ pub mod worker;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use placement::{Machine, Placement};
+use anyhow::{Result, bail, ensure};
+pub use plan::Plan;
 use serde_json::json;
-use stagger_common::config::Overrides;
+use stagger_common::config::{Algo, Overrides};
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Slot, Task};
 use stagger_lab::{Run, report};
 use stagger_learner::Ending;
 use stagger_learner::checkpoint;
-use stagger_learner::data::Data;
 
 use crate::cli::RunArgs;
 use crate::failure::{Failure, preflight};
-use crate::job::Job;
 use crate::output::{self, printable};
-use crate::presets::Purpose;
 use crate::run_folder::{self, RunFolder};
 use crate::signals;
 
-/// A run that has passed every check.
-pub struct Plan {
-    pub job: Job,
-    pub data: Data,
-    pub placement: Placement,
-}
-
-impl Plan {
-    pub fn new(given: &Overrides) -> Result<Self> {
-        let plan = Self::of_any_size(given)?;
-        fit::check(&plan).map(|()| plan)
-    }
-
-    /// With every check but that of memory.
-    pub fn of_any_size(given: &Overrides) -> Result<Self> {
-        let mut job = Job::resolve(Purpose::Reinforce, given)?;
-        worker::access(&job.config, "")?;
-        let machine = Machine::detect(job.compute);
-        if job.config.deterministic && job.config.threads == 0 {
-            // Threads change rounding, so their number must not follow that of the servers.
-            job.config.threads = if job.config.single_node { machine.cores.len() } else { 1 };
-        }
-        Ok(Self { data: job.data()?, placement: Placement::new(&job.config, &machine), job })
-    }
-}
-
-pub fn run(arguments: &RunArgs) -> Result<()> {
+/// `algo` is what a supervised command stands for.
+pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
     if arguments.tethered {
         signals::stay_tethered(None)?;
     }
@@ -64,11 +37,18 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();
     let (plan, checkpoint) = preflight(|| {
-        let given = arguments.settings.overrides()?;
+        let mut given = arguments.settings.overrides()?;
+        let is_lost = arguments.resume && !resumed && given == Overrides::default();
+        ensure!(!is_lost, "{} holds no run to resume; check `--out`", out.display());
+        if let Some(algo) = algo {
+            ensure!(
+                !given.contains("algo") || given.resolve()?.algo == algo,
+                "`launch {algo}` takes no other `algo`; leave it out"
+            );
+            given.insert("algo", algo.to_string())?;
+        }
         if resumed {
             return resume::plan(&out, &given);
-        } else if arguments.resume && given == Overrides::default() {
-            bail!("{} holds no run to resume; check `--out`", out.display());
         }
         run_folder::check_unused(&out)?;
         Ok((Plan::new(&given)?, None))
@@ -115,21 +95,26 @@ fn conclude(out: &Path, json: bool) -> Result<()> {
 fn announce(Plan { job, data, placement }: &Plan, out: &Path) {
     let (config, parameters) = (&job.config, job.source.architecture.parameters());
     say!(
-        "{} ({parameters} parameters, {}) on {} prompts, into {}",
+        "{} ({parameters} parameters, {}) on {} rows, into {}",
         config.model,
         config.precision,
         data.train.len(),
         out.display()
     );
-    say!("{}; staleness {}", placement.headline(), config.staleness);
+    if config.algo.is_supervised() {
+        say!("learners {}; {} rows held out", config.learners, data.held_out.len());
+    } else {
+        say!("{}; staleness {}", placement.headline(), config.staleness);
+    }
 }
 
 /// The plain form is a valid config file, with the rest as comments.
 fn describe(Plan { job, data, placement }: &Plan, json: bool) -> Result<()> {
     let row = data.row(Task::Train { slot: Slot(0), attempt: 0 }, job.config.seed);
-    let prompt = job.tokenizer.show(&row.prompt);
+    let ids = row.lesson.parts.last().map_or(row.prompt.clone(), |part| [&part.prompt[..], &part.completion].concat());
+    let prompt = job.tokenizer.show(&ids);
     if json {
-        let first = json!({"text": prompt, "ids": row.prompt, "answer": row.answer});
+        let first = json!({"text": prompt, "ids": ids, "answer": row.answer});
         return output::line(json!({"config": job.config, "placement": placement, "first_prompt": first}));
     }
     output::line(format!("{}\n# Placement: {}", job.config.to_toml(), placement.headline()))?;
@@ -137,7 +122,7 @@ fn describe(Plan { job, data, placement }: &Plan, json: bool) -> Result<()> {
     output::line(format!(
         "# The first of {} prompts, as the model will see it ({} tokens):",
         data.train.len(),
-        row.prompt.len()
+        ids.len()
     ))?;
     prompt.lines().try_for_each(|line| output::line(format!("#   {}", printable(line))))
 }

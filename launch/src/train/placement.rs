@@ -79,6 +79,7 @@ pub fn pin(_: &[usize]) -> nix::Result<()> {
 impl Placement {
     pub fn new(config: &Config, machine: &Machine) -> Self {
         let &Config { rollouts, learners, single_node, .. } = config;
+        let rollouts = if config.algo.is_supervised() { 0 } else { rollouts };
         let (cores, gpus) = (machine.cores.len(), machine.gpus);
         let processes = if single_node { 1 } else { rollouts + learners };
         let each = (cores / processes).max(1);

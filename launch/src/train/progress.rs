@@ -62,7 +62,10 @@ impl Progress {
             && self.line.ends_with(b"\n")
             && let Ok(step) = serde_json::from_slice::<StepMetrics>(&std::mem::take(&mut self.line))
         {
-            self.health.observe(&step).iter().for_each(|warning| self.bar.say(&format!("warning: {warning}")));
+            self.health
+                .observe(&step)
+                .iter()
+                .for_each(|warning| self.bar.say(&format!("warning: {}", crate::output::printable(warning))));
             self.recent.push_back(step);
             self.recent.drain(..self.recent.len().saturating_sub(10));
         }
@@ -75,9 +78,10 @@ impl Progress {
             if recent.len() > 1 { (last.time_s - first.time_s) / (recent.len() - 1) as f64 } else { last.time_s };
         let left = Duration::try_from_secs_f64(pace * self.steps.saturating_sub(last.step) as f64).unwrap_or_default();
         let (rate, lag) = (tokens_per_s(recent).unwrap_or_default(), last.lag_mean.unwrap_or_default());
-        self.bar.show(
-            last.step,
-            format!("reward {reward:.3}  {rate:.0} tokens/s  lag {lag:.1}  {:#} left", HumanDuration(left)),
-        );
+        let figures = match last.loss {
+            Some(loss) if last.completion_tokens == 0 => format!("loss {loss:.3}"),
+            _ => format!("reward {reward:.3}  {rate:.0} tokens/s  lag {lag:.1}"),
+        };
+        self.bar.show(last.step, format!("{figures}  {:#} left", HumanDuration(left)));
     }
 }

@@ -34,11 +34,6 @@ const FREE: [&str; 17] = [
 ];
 
 pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)> {
-    ensure!(
-        Run::open(out)?.supervised.is_empty(),
-        "{} holds a supervised run; resume it with `launch sft`",
-        out.display()
-    );
     let mut stored = Overrides::from_file(&out.join(CONFIG_FILE))?;
     let before = stored.resolve()?;
     // Asking for one layout takes back the other.
@@ -63,7 +58,9 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)>
 /// Whether the run reached its end and kept no checkpoint of it, so that resuming would only erase its records.
 pub fn finished_unsaved(out: &Path, config: &Config, checkpoint: Option<&Checkpoint>) -> Result<bool> {
     let unsaved = checkpoint.is_none_or(|saved| config.checkpoint_every == 0 && saved.version().0 < config.steps);
-    Ok(unsaved && out.join(MODEL_FOLDER).exists() && Run::open(out)?.steps.len() as u64 == config.steps)
+    Ok(unsaved
+        && out.join(MODEL_FOLDER).exists()
+        && (Run::open(out)?.summary().steps == config.steps || config.sft.target_accuracy > 0.0))
 }
 
 pub fn check_data(config: &Config, data: &Data, checkpoint: Option<&Checkpoint>) -> Result<()> {
@@ -84,7 +81,10 @@ fn check_meaning(before: &Config, now: &Config) -> Result<()> {
     let extended = now.steps > before.steps && now.optimizer.schedule == Schedule::Constant;
     for ((key, old), (_, new)) in before.values().into_iter().zip(now.values()) {
         ensure!(
-            old == new || FREE.contains(&key) || key.starts_with("tls.") || (key == "steps" && extended),
+            old == new
+                || FREE.contains(&key)
+                || ["tls.", "rewards."].iter().any(|section| key.starts_with(section))
+                || (key == "steps" && extended),
             "`{key}` was {old} and cannot become {new} in a resumed run; leave it out, or start a new run"
         );
     }

@@ -5,12 +5,13 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use anyhow::Result;
-use stagger_common::records::MODEL_FOLDER;
+use anyhow::{Context, Result};
+use serde_json::json;
+use stagger_common::config::Algo;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_learner::data::Data;
-use stagger_learner::{Coordinator, Ending, Leader, Trainer};
-use stagger_model::{Collective, Tokenizer, export};
+use stagger_learner::{Coordinator, Ending, Leader, Trainer, Tutor};
+use stagger_model::{Collective, ModelFiles, Scorer, Tokenizer, export};
 use stagger_rollout::Server;
 use tracing::info;
 
@@ -18,6 +19,9 @@ use super::progress::Progress;
 use super::{Plan, resume, supervisor};
 use crate::job::Job;
 use crate::run_folder::RunFolder;
+
+/// A reward model's offset is its mean score over at most this many rows.
+const CENTRING_ROWS: usize = 256;
 
 pub fn trainer(job: &Job, collective: Collective, checkpoint: Option<&Checkpoint>) -> Result<Trainer> {
     let mut trainer = Trainer::new(&job.config, &job.source, job.compute, collective)?;
@@ -37,11 +41,27 @@ pub fn coordinator(
     Ok(Arc::new(Coordinator::new(&job.config, data, trainer.snapshot(), standing)))
 }
 
-/// Runs learner 0, and exports the model if the run finishes.
+/// Runs learner 0 of a supervised run.
+pub fn teach(job: &Job, trainer: &mut Trainer, data: &Data, out: &Path, interrupted: &AtomicBool) -> Result<Ending> {
+    let ending = trainer.run(out, Some(&mut Tutor::new(&job.config, data, out, interrupted)?))?;
+    let mut files = job.source.files.clone();
+    if ending == Ending::Finished && job.config.algo == Algo::RewardModel {
+        let rows = data.train.iter().step_by(data.train.len().div_ceil(CENTRING_ROWS));
+        let scores = trainer.policy.decoder.scores(rows.flat_map(|row| &row.lesson.parts).map(|part| &part.prompt[..]));
+        files.amend(json!({Scorer::OFFSET: scores.iter().sum::<f64>() / scores.len() as f64}))?;
+    }
+    finish(ending, job, &files, trainer, out)
+}
+
+/// Runs learner 0 of an RL run.
 pub fn lead(job: &Job, trainer: &mut Trainer, mut leader: Leader, out: &Path) -> Result<Ending> {
     let ending = trainer.run(out, Some(&mut leader))?;
+    finish(ending, job, &job.source.files, trainer, out)
+}
+
+fn finish(ending: Ending, job: &Job, files: &ModelFiles, trainer: &Trainer, out: &Path) -> Result<Ending> {
     if ending == Ending::Finished {
-        export(&job.source.files, &trainer.policy.decoder.weights, &out.join(MODEL_FOLDER))?;
+        export(files, &trainer.policy.decoder.weights, &job.config.model, out)?;
     }
     info!("{ending:?}");
     Ok(ending)
@@ -59,8 +79,12 @@ pub fn single_node(
     supervisor::write_workers(&folder.path, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
     job.start_runtime();
     let mut trainer = trainer(&job, Collective::alone(), checkpoint)?;
+    if job.config.algo.is_supervised() {
+        return watched(&job, folder, || teach(&job, &mut trainer, &data, &folder.path, interrupted));
+    }
     let coordinator = coordinator(&job, data, &trainer, checkpoint)?;
-    let mut server = Server::new(&job.config, &job.source.files, job.compute, 0)?;
+    let base = |_| trainer.frozen().context("the learner has no frozen weights");
+    let mut server = Server::new(&job.config, &job.source.files, job.compute, 0, base)?;
     let (id, mut orders) = coordinator.join();
     let turn = || {
         while let Ok(order) = orders.try_recv() {
@@ -70,7 +94,11 @@ pub fn single_node(
     };
     let tokenizer = Tokenizer::new(&job.source.files)?;
     let leader = Leader::new(coordinator.clone(), tokenizer, &folder.path, interrupted, Some(Box::new(turn)));
+    watched(&job, folder, || lead(&job, &mut trainer, leader, &folder.path))
+}
 
+/// Shows the run's progress while `work` goes on.
+fn watched(job: &Job, folder: &RunFolder, work: impl FnOnce() -> Result<Ending>) -> Result<Ending> {
     let mut progress = Progress::new(&folder.path, job.config.steps);
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
@@ -80,6 +108,6 @@ pub fn single_node(
             }
             progress.poll();
         });
-        lead(&job, &mut trainer, leader, &folder.path)
+        work()
     })
 }

@@ -20,7 +20,6 @@ use super::placement::{self, Seat};
 use super::roles;
 use crate::failure::Failure;
 use crate::job::Job;
-use crate::presets::Purpose;
 use crate::signals;
 
 pub const TOKEN_FILE: &str = "token";
@@ -83,21 +82,27 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
         }
     };
     let compute = Compute { device: seat.device(), ..Compute::choose(config.device, config.precision)? };
-    let job = Job::new(Purpose::Reinforce, config, Source::open(model)?, compute)?;
+    let job = Job::new(config, Source::open(model)?, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let mut trainer = roles::trainer(&job, collective, checkpoint.as_ref())?;
     if seat.rank > 0 {
         return trainer.run(out, None).map(drop);
     }
 
-    let coordinator = roles::coordinator(&job, job.reader().for_training()?, &trainer, checkpoint.as_ref())?;
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let address = listener.local_addr()?;
-    let _service = Service::start(coordinator.clone(), &job.source.files, listener, access)?;
-    write_atomically(&private.join(ADDRESS_FILE), address.to_string())?;
-    tracing::info!("listening on {address}");
-    let leader = Leader::new(coordinator, Tokenizer::new(&job.source.files)?, out, &interrupted, None);
-    if roles::lead(&job, &mut trainer, leader, out)? == Ending::Interrupted {
+    let data = job.training_data()?;
+    let ending = if job.config.algo.is_supervised() {
+        roles::teach(&job, &mut trainer, &data, out, &interrupted)?
+    } else {
+        let coordinator = roles::coordinator(&job, data, &trainer, checkpoint.as_ref())?;
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let address = listener.local_addr()?;
+        let _service = Service::start(coordinator.clone(), &job.source.files, trainer.frozen(), listener, access)?;
+        write_atomically(&private.join(ADDRESS_FILE), address.to_string())?;
+        tracing::info!("listening on {address}");
+        let leader = Leader::new(coordinator, Tokenizer::new(&job.source.files)?, out, &interrupted, None);
+        roles::lead(&job, &mut trainer, leader, out)?
+    };
+    if ending == Ending::Interrupted {
         bail!(Failure::Interrupted("the checkpoint is saved".into()));
     }
     Ok(())

@@ -17,7 +17,7 @@ use stagger_common::{Snapshot, Version, pulse};
 use stagger_model::Collective;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::Policy;
+use crate::Trainer;
 use crate::coordinator::Standing;
 use crate::ledger::Position;
 
@@ -31,6 +31,8 @@ struct State {
     time_s: f64,
     /// Optimizer updates so far.
     updates: u64,
+    #[serde(default)]
+    critic_updates: u64,
     /// How many ranks saved, and the length of each one's slice of each bucket.
     learners: usize,
     slices: Vec<usize>,
@@ -99,12 +101,15 @@ impl Checkpoint {
         Ok(Standing { position: self.state.ledger.clone(), time_s: self.state.time_s, served })
     }
 
-    pub(crate) fn restore(&self, policy: &mut Policy) -> Result<()> {
-        let State { learners, slices, updates, .. } = &self.state;
-        shard::read(&self.folder, *learners, slices, policy.collective.rank(), &policy.optimizer)
+    pub(crate) fn restore(&self, trainer: &mut Trainer) -> Result<()> {
+        let State { learners, slices, updates, critic_updates, .. } = &self.state;
+        shard::read(&self.folder, *learners, slices, trainer)
             .with_context(|| format!("cannot read {}", self.folder.display()))?;
-        policy.optimizer.updates = *updates;
-        policy.spread_masters()
+        let models = [&mut trainer.policy].into_iter().chain(&mut trainer.critic);
+        models.zip([updates, critic_updates]).try_for_each(|(model, updates)| {
+            model.optimizer.updates = *updates;
+            model.spread_masters(&mut trainer.collective)
+        })
     }
 
     fn verified(self) -> Result<Self> {
@@ -138,24 +143,18 @@ pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
 }
 
 /// Every rank calls this. Rank 0 brings the run's standing and its data's fingerprint.
-pub(crate) fn save(
-    run: &Path,
-    version: Version,
-    policy: &mut Policy,
-    lead: Option<(Standing, u64)>,
-    keep: usize,
-) -> Result<()> {
-    let (all, Policy { collective, optimizer, .. }) = (run.join(CHECKPOINTS_FOLDER), policy);
-    let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", version.0)));
-    let learners = collective.size();
+pub(crate) fn save(run: &Path, trainer: &mut Trainer, lead: Option<(Standing, u64)>) -> Result<()> {
+    let (all, keep) = (run.join(CHECKPOINTS_FOLDER), trainer.config.learner.keep_checkpoints);
+    let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", trainer.version.0)));
+    let learners = trainer.collective.size();
     let mut write = || -> Result<()> {
         if lead.is_some() {
             remove(&partial)?;
             std::fs::create_dir_all(&partial)?;
         }
-        barrier(collective)?;
-        shard::write(&partial, collective.rank(), optimizer)?;
-        barrier(collective)?;
+        barrier(&mut trainer.collective)?;
+        shard::write(&partial, trainer)?;
+        barrier(&mut trainer.collective)?;
         let Some((Standing { position, time_s, served }, data_fingerprint)) = &lead else { return Ok(()) };
 
         for (version, (snapshot, _)) in served {
@@ -168,9 +167,10 @@ pub(crate) fn save(
             format: FORMAT,
             ledger: position.clone(),
             time_s: *time_s,
-            updates: optimizer.updates,
+            updates: trainer.policy.optimizer.updates,
+            critic_updates: trainer.critic.as_ref().map_or(0, |critic| critic.optimizer.updates),
             learners,
-            slices: optimizer.weights.iter().map(|slice| slice.numel()).collect(),
+            slices: trainer.models().flat_map(|model| &model.optimizer.weights).map(|slice| slice.numel()).collect(),
             data_fingerprint: *data_fingerprint,
             served: served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
             checksums: names.map(|name| Ok((name.clone(), checksum(&partial.join(name))?))).collect::<Result<_>>()?,

@@ -1,4 +1,5 @@
-//! One rank's optimizer state as a file of little-endian fp32: for each bucket, its slice of the master weights,
+//! One rank's optimizer state as a file of little-endian fp32: for each bucket of the policy and then of any
+//! critic, its slice of the master weights,
 //! of the first moments and of the second moments.
 
 use std::fs::File;
@@ -9,23 +10,26 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use stagger_common::pulse;
 use stagger_model::{copy_in, copy_out};
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
-use crate::AdamW;
+use crate::{AdamW, Trainer};
 
 pub fn file(rank: usize) -> String {
     format!("optimizer-{rank}.bin")
 }
 
-fn tensors(optimizer: &AdamW) -> impl Iterator<Item = &Tensor> {
-    optimizer.weights.iter().zip(&optimizer.moments).flat_map(|(weights, [first, second])| [weights, first, second])
+fn tensors(trainer: &Trainer) -> impl Iterator<Item = &Tensor> {
+    let optimizers = trainer.models().map(|model| &model.optimizer);
+    optimizers
+        .flat_map(|AdamW { weights, moments, .. }| weights.iter().zip(moments))
+        .flat_map(|(weights, [first, second])| [weights, first, second])
 }
 
-pub fn write(folder: &Path, rank: usize, optimizer: &AdamW) -> Result<()> {
-    let (mut out, mut bytes) = (File::create(folder.join(file(rank)))?, Vec::new());
-    for part in tensors(optimizer).flat_map(|tensor| tensor.split(1 << 22, 0)) {
+pub fn write(folder: &Path, trainer: &Trainer) -> Result<()> {
+    let (mut out, mut bytes) = (File::create(folder.join(file(trainer.collective.rank())))?, Vec::new());
+    for part in tensors(trainer).flat_map(|tensor| tensor.split(1 << 22, 0)) {
         bytes.resize(4 * part.numel(), 0);
-        copy_out(&part, &mut bytes);
+        copy_out(&part.to_kind(Kind::Float), &mut bytes);
         out.write_all(&bytes)?;
         pulse::beat();
     }
@@ -33,11 +37,11 @@ pub fn write(folder: &Path, rank: usize, optimizer: &AdamW) -> Result<()> {
 }
 
 /// Fills this rank's slices from the files of `savers` ranks, whose own slices had the lengths `saved`.
-pub fn read(folder: &Path, savers: usize, saved: &[usize], rank: usize, optimizer: &AdamW) -> Result<()> {
-    ensure!(saved.len() == optimizer.weights.len(), "it was saved from another model");
+pub fn read(folder: &Path, savers: usize, saved: &[usize], trainer: &Trainer) -> Result<()> {
+    ensure!(3 * saved.len() == tensors(trainer).count(), "it was saved from another model");
     let files = (0..savers).map(|saver| File::open(folder.join(file(saver)))).collect::<Result<Vec<_>, _>>()?;
-    let mut offset = 0;
-    for (tensor, saved) in tensors(optimizer).zip(saved.iter().flat_map(|len| [4 * len; 3])) {
+    let (rank, mut offset) = (trainer.collective.rank(), 0);
+    for (tensor, saved) in tensors(trainer).zip(saved.iter().flat_map(|len| [4 * len; 3])) {
         // Byte ranges within the whole bucket. What no file covers is padding.
         let mut bytes = vec![0; 4 * tensor.numel()];
         let own = rank * bytes.len()..(rank + 1) * bytes.len();
@@ -50,7 +54,9 @@ pub fn read(folder: &Path, savers: usize, saved: &[usize], rank: usize, optimize
                 )?;
             }
         }
-        copy_in(tensor, &bytes);
+        let exact = Tensor::empty(tensor.size(), (Kind::Float, Device::Cpu));
+        copy_in(&exact, &bytes);
+        tensor.shallow_clone().copy_(&exact);
         offset += saved;
         pulse::beat();
     }

@@ -1,30 +1,40 @@
 use std::collections::BTreeSet;
 
+use serde_json::json;
 use stagger_common::{Config, Slot, Task};
-use stagger_learner::data::{Data, Reader};
+use stagger_learner::data::{Data, Reader, Use};
 use stagger_model::{Source, Tokenizer};
 
 use crate::FIXTURES;
 
-/// Reads `contents` as a file for the chat model, or `addition` for the tiny one. Gives the prompts as text too.
+/// Reads a file of this name and these `contents` for the chat model. Gives each prompt, or each part of each
+/// lesson with a bar before what is learned, as text too.
+fn read_as(name: &str, contents: impl AsRef<[u8]>, settings: &str, usage: Use) -> Result<(Data, Vec<String>), String> {
+    let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::from_toml(settings).unwrap());
+    std::fs::write(folder.path().join(name), contents).unwrap();
+    (config.data, config.model) = (folder.path().join(name).display().to_string(), format!("{FIXTURES}/qwen2"));
+    load(config, usage)
+}
+
 fn read(contents: Option<&str>, settings: &str) -> Result<(Data, Vec<String>), String> {
-    let (file, mut config) = (tempfile::NamedTempFile::new().unwrap(), Config::from_toml(settings).unwrap());
-    config.max_new_tokens = 8;
-    if let Some(contents) = contents {
-        std::fs::write(file.path(), contents).unwrap();
-        (config.data, config.model) = (file.path().display().to_string(), format!("{FIXTURES}/qwen2"));
-    }
-    let source = Source::open(&config.model).unwrap();
-    let tokenizer = Tokenizer::new(&source.files).unwrap();
-    let reader = Reader {
-        config: &config,
-        tokenizer: &tokenizer,
-        architecture: &source.architecture,
-        answers: stagger_learner::data::Answers::Scored,
-    };
-    let data = reader.for_training().map_err(|error| format!("{error:#}"))?;
-    let prompts = data.train.iter().map(|row| tokenizer.show(&row.prompt)).collect();
-    Ok((data, prompts))
+    contents.map_or_else(
+        || load(Config::from_toml(settings).unwrap(), Use::Score),
+        |rows| read_as("rows.jsonl", rows, settings, Use::Score),
+    )
+}
+
+fn load(config: Config, usage: Use) -> Result<(Data, Vec<String>), String> {
+    let (source, config) = (Source::open(&config.model).unwrap(), &Config { max_new_tokens: 8, ..config });
+    let tokenizer = &Tokenizer::new(&source.files).unwrap();
+    let data = Reader { config, tokenizer, architecture: &source.architecture, usage }
+        .for_training()
+        .map_err(|error| format!("{error:#}"))?;
+    let prompts = data.train.iter().filter(|row| !row.prompt.is_empty()).map(|row| tokenizer.show(&row.prompt));
+    let parts = data.train.iter().flat_map(|row| &row.lesson.parts);
+    let texts = prompts
+        .chain(parts.map(|part| format!("{}|{}", tokenizer.show(&part.prompt), tokenizer.show(&part.completion))))
+        .collect();
+    Ok((data, texts))
 }
 
 #[test]
@@ -79,4 +89,93 @@ fn a_pass_covers_each_sum_once_and_never_a_held_out_one() {
     let trained = (0..9500).map(|slot| data.row(Task::Train { slot: Slot(slot), attempt: 0 }, 5));
     assert_eq!(trained.chain(&data.held_out).map(|row| &row.prompt).collect::<BTreeSet<_>>().len(), 10_000);
     assert_eq!(data.held_out.len(), 500);
+}
+
+#[test]
+fn every_format_as_people_save_it_gives_the_same_rows() {
+    let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let files: [(&str, Vec<u8>); 6] = [
+        (
+            "a.json",
+            "[\n {\"prompt\": \"a, \\\"b\\\"\", \"answer\": 1.5},\n {\"prompt\": \"é\\n2\", \"answer\": \"007\"}\n]"
+                .into(),
+        ),
+        ("a.csv", "prompt,answer\n\"a, \"\"b\"\"\",1.5\n\"é\n2\",007".into()),
+        ("a.CSV", "\u{feff}My sums;\r\n\r\nPrompt;Answer\r\n\"a, \"\"b\"\"\";1,5\r\n;\r\n\"é\r\n2\";007\r\n".into()),
+        ("pandas.csv", ",answer,prompt\n0,1.5,\"a, \"\"b\"\"\"\n1,007,\"é\n2\"\n".into()),
+        ("a.tsv", utf16("prompt\tanswer\r\n\"a, \"\"b\"\"\"\t1.5\r\n\"é\n2\"\t007\r\n")),
+        ("a.parquet", std::fs::read(format!("{FIXTURES}/plain.parquet")).unwrap()),
+    ];
+    for (name, contents) in files {
+        let (data, prompts) = read_as(name, contents, "", Use::Score).unwrap();
+        assert_eq!(prompts, ["a, \"b\"", "é\n2"], "{name}");
+        assert_eq!(data.train.iter().map(|row| &row.answer).collect::<Vec<_>>(), ["1.5", "007"], "{name}");
+    }
+}
+
+#[test]
+fn broken_ambiguous_and_outsized_files_are_refused_by_place() {
+    let deep = format!("{{\"prompt\": \"a\", \"answer\": 1, \"x\": {}{}}}", "[".repeat(200), "]".repeat(200));
+    for (name, contents, expected) in [
+        ("a.csv", "prompt,answer\na,1\n\"b,2\nc,3", "row 3, column `prompt`: a quote is never closed"),
+        ("a.csv", "prompt,answer\na, b,1", "row 2, column 3"),
+        ("a.csv", "prompt;answer\na;1,250", "row 2, column `answer`"),
+        ("a.csv", "prompt,answer,Answer\na,1,2", "this column twice"),
+        ("a.parquet", "PAR1 and no more", "as Parquet"),
+        ("a.jsonl", &deep, "line 1: `x` is nested deeper"),
+        ("a.jsonl", &format!("{{\"prompt\": \"{}\"}}", "a".repeat(17 << 20)), "the limit is 16777216"),
+    ] {
+        let message = read_as(name, contents, "", Use::Score).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn settings_name_other_columns_and_a_system_prompt() {
+    let settings = "prompts = {column = 'input', answer_column = 'gold.value', system = 'Count.'}";
+    let (data, prompts) =
+        read(Some(r#"{"input": "Sum?", "prompt": "no", "answer": 1, "gold": {"value": 2}}"#), settings).unwrap();
+    assert_eq!(
+        (&*prompts[0], &*data.train[0].answer),
+        ("<start>SYSTEM 1\nCount.<end>\n<start>USER 2\nSum?<end>\n<start>ASSISTANT\n", "2")
+    );
+}
+
+#[test]
+fn only_answers_are_imitated_in_each_layout() {
+    let learned = |row: &str| read_as("a.jsonl", row, "", Use::Imitate).unwrap().1;
+    assert_eq!(learned(r#"{"prompt": "1+", "completion": "2"}"#), ["1+|2<end>"]);
+    assert_eq!(learned(r#"{"text": "123"}"#), ["1|23<end>"]);
+    let turns = [("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")];
+    let parts = learned(
+        &json!({"messages": turns.map(|(role, content)| json!({"role": role, "content": content}))}).to_string(),
+    );
+    assert!(
+        parts.len() == 2
+            && parts[0].ends_with("a<end>\n<start>ASSISTANT\n|b<end>")
+            && parts[1].ends_with("c<end>\n<start>ASSISTANT\n|d<end>"),
+        "{parts:?}"
+    );
+}
+
+#[test]
+fn a_pair_has_its_prompt_exactly_once_in_every_layout() {
+    let say = |role, content| json!({"role": role, "content": content});
+    let (user, yes, no) = (say("user", "Why?"), say("assistant", "yes"), say("assistant", "no"));
+    for row in [
+        json!({"prompt": "Why?", "chosen": "yes", "rejected": "no"}),
+        json!({"chosen": "Why?yes", "rejected": "Why?no"}),
+        json!({"prompt": "Why?", "chosen": "Why?yes", "rejected": "Why?no"}),
+        json!({"prompt": [user], "chosen": [yes], "rejected": [no]}),
+        json!({"chosen": [user, yes], "rejected": [user, no]}),
+        json!({"prompt": "Why?", "chosen": [user, yes], "rejected": [user, no]}),
+        json!({"question": "Why?", "ranking": ["yes", "no"]}),
+    ] {
+        let texts = read_as("a.jsonl", row.to_string(), "", Use::Rank).unwrap().1;
+        assert!(texts.iter().all(|text| text.matches("Why?").count() == 1), "{row}: {texts:?}");
+        assert!(texts.len() == 2 && texts[0].contains("yes") && texts[1].contains("no"), "{row}: {texts:?}");
+    }
+    assert!(
+        read_as("a.jsonl", r#"{"prompt": "a", "chosen": "b"}"#, "", Use::Rank).unwrap_err().contains("no `rejected`")
+    );
 }

@@ -1,5 +1,5 @@
 use stagger_common::Config;
-use stagger_common::config::Tis;
+use stagger_common::config::{Aggregation, Tis};
 use stagger_learner::AdamW;
 use stagger_learner::objective::{Importance, Tokens, loss};
 use tch::{Kind, Tensor};
@@ -8,22 +8,26 @@ use crate::{distance, fixture, tensor};
 
 fn value_and_gradient(config: &str, policy: Tensor, tokens: &Tokens) -> (f64, Tensor) {
     let policy = policy.set_requires_grad(true);
-    let total = loss(&Config::from_toml(config).unwrap(), &policy, tokens).total;
+    let total = loss(&Config::from_toml(config).unwrap(), &policy, None, tokens).total;
     (total.double_value(&[]), Tensor::run_backward(&[total], &[&policy], false, false).remove(0))
 }
 
 #[test]
-fn the_loss_and_its_gradient_match_pytorch_in_each_mode() {
+fn the_loss_and_its_gradient_match_trl_wherever_it_has_the_same() {
     let given = fixture("objective");
-    let [sampler, old, reference, advantage, sequence] =
-        ["sampler", "old", "reference", "advantage", "sequence"].map(|name| tensor(&given[name]));
-    let (share, sequence) = (old.ones_like() / 29.0, sequence.to_kind(Kind::Int64));
-    let tokens = Tokens { sampler, old, reference: Some(reference), advantage, share, sequence };
-    for tis in ["none", "token", "token-tis", "seq", "seq-tis"] {
-        let config = format!("tis = '{tis}'\ntis_cap = 1.5\nkl_beta = 0.1\nloss.clip_high = 0.28");
-        let (value, gradient) = value_and_gradient(&config, tensor(&given["policy"]), &tokens);
-        assert!((value - given["modes"][tis]["loss"].as_f64().unwrap()).abs() < 1e-5, "{tis}");
-        assert!(distance(&gradient, &tensor(&given["modes"][tis]["gradient"])) < 1e-5, "{tis}");
+    for case in given["cases"].as_array().unwrap() {
+        let [sampler, old, reference, advantage, sequence] =
+            ["sampler", "old", "reference", "advantage", "sequence"].map(|name| tensor(&given[name]));
+        let (settings, sequence) = (case["settings"].as_str().unwrap(), sequence.to_kind(Kind::Int64));
+        let share = match Config::from_toml(settings).unwrap().loss.aggregation {
+            Aggregation::Token => old.ones_like() / 29.0,
+            Aggregation::Sequence => sequence.bincount(None::<Tensor>, 0).index_select(0, &sequence).reciprocal() / 4.0,
+            Aggregation::Constant => old.ones_like() / 4.0 / 256.0,
+        };
+        let tokens = Tokens { sampler, old, reference: Some(reference), advantage, share, sequence };
+        let (value, gradient) = value_and_gradient(settings, tensor(&given["policy"]), &tokens);
+        assert!((value - case["loss"].as_f64().unwrap()).abs() < 1e-5, "{settings}");
+        assert!(distance(&gradient, &tensor(&case["gradient"])) < 1e-6, "{settings}");
     }
 }
 
@@ -59,7 +63,7 @@ fn clipping_against_the_sampler_silences_a_stale_token_that_the_old_policy_would
 #[test]
 fn the_cap_changes_weights_but_not_the_reported_ratios() {
     let ratios = Tensor::from_slice(&[0.5f32, 1.0, 12.0]);
-    let importance = Importance::new(Tis::TokenTis, 2.0, &ratios.log(), &Tensor::from_slice(&[0i64; 3]));
+    let importance = Importance::new(&Config::default(), &ratios.log(), &Tensor::from_slice(&[0i64; 3]));
     assert!(distance(&importance.weight, &Tensor::from_slice(&[0.5f32, 1.0, 2.0])) < 1e-6);
     assert!(distance(&importance.ratio, &ratios) < 1e-5 && importance.truncated(Tis::TokenTis) == 1.0);
 }

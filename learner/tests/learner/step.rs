@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Sample};
 use stagger_learner::Trainer;
 use stagger_model::{Collective, Compute, Rendezvous, Source};
-use stagger_proto::wire::{Batch, batch::Entry};
+use stagger_proto::wire::{Batch, Lesson, batch::Entry, lesson::Part};
 use tch::{Device, Kind, Tensor};
 
-use crate::{FIXTURES, distance, fixture, tensor};
+use crate::{FIXTURES, distance, fixture};
 
-const SETTINGS: &str = "temperature = 0.7\nmax_new_tokens = 100\nlr = 0.02\noptimizer.eps = 0.01\n";
+const SETTINGS: &str = "temperature = 0.7\nmax_new_tokens = 70\nlr = 0.005\noptimizer.eps = 0.01\n";
 
 fn batch() -> Batch {
     let sample = |sample: &serde_json::Value| Sample {
@@ -25,7 +26,7 @@ fn batch() -> Batch {
         samples: group[1].as_array().unwrap().iter().map(sample).collect(),
         masked: false,
     };
-    Batch { groups: fixture("step")["groups"].as_array().unwrap().iter().map(group).collect() }
+    Batch { groups: fixture("batch").as_array().unwrap().iter().map(group).collect(), ..Batch::default() }
 }
 
 /// Runs `work` on each rank, in a thread of its own.
@@ -41,9 +42,10 @@ fn on_ranks<T: Send>(
         let join = || Collective::join(&Rendezvous { file: folder.path().join("store"), rank, size, device, timeout });
         let collective = if size == 1 { Collective::alone() } else { join().unwrap() };
         let source = Source::open(&format!("{FIXTURES}/qwen2")).unwrap();
+        let source = if config.algo == Algo::RewardModel { source.into_scorer().unwrap() } else { source };
         let mut trainer = Trainer::new(&config, &source, Compute { device, kind }, collective).unwrap();
         let result = work(&mut trainer, &config);
-        trainer.policy.collective.sum([0.0]).unwrap();
+        trainer.collective.sum([0.0]).unwrap();
         result
     };
     std::thread::scope(|scope| {
@@ -53,7 +55,7 @@ fn on_ranks<T: Send>(
 }
 
 fn weights(trainer: &Trainer) -> Tensor {
-    let parameters = trainer.policy.decoder.weights.named().iter();
+    let parameters = trainer.policy.decoder.weights.trained.named().iter();
     Tensor::cat(&parameters.map(|(_, parameter)| parameter.view(-1)).collect::<Vec<_>>(), 0)
 }
 
@@ -66,26 +68,78 @@ fn train(ranks: usize, settings: &str, batch: &Batch) -> (Tensor, StepMetrics) {
     (first, metrics)
 }
 
+/// The batch's completions as supervised rows: answers to imitate, or whole texts ranked in their order.
+fn lessons(algo: Algo) -> Vec<Lesson> {
+    let part = |prompt: &[u32], completion: &[u32]| match algo {
+        Algo::RewardModel => Part { prompt: [prompt, completion].concat(), completion: Vec::new() },
+        _ => Part { prompt: prompt.into(), completion: completion.into() },
+    };
+    let lesson = |group: &Entry| Lesson {
+        parts: group.samples.iter().map(|sample| part(&group.prompt, &sample.tokens)).collect(),
+    };
+    batch().groups.iter().map(lesson).collect()
+}
+
 #[test]
-fn epochs_minibatches_and_kl_match_pytorch_in_each_mode_and_aggregation() {
-    for expected in fixture("step")["results"].as_array().unwrap() {
-        let settings = format!(
-            "tis = {}\ntis_cap = 1.5\nkl_beta = 0.1\noptimizer.weight_decay = 0.1\nloss.aggregation = {}\nloss.clip_high = 0.28\n\
-             [learner]\nepochs = 2\nminibatches = 2\nmicro_batch_tokens = 80",
-            expected["tis"], expected["aggregation"]
-        );
-        on_ranks(2, &settings, Kind::Float, |trainer, _| {
-            let metrics = trainer.step(&batch()).unwrap();
-            for (ours, name) in [(metrics.loss, "loss"), (metrics.grad_norm, "grad_norm")] {
-                assert!((ours.unwrap() - expected[name].as_f64().unwrap()).abs() < 1e-4, "{name} with {settings}");
+fn two_steps_of_every_algorithm_on_two_ranks_match_pytorch() {
+    let wave = |like: &Tensor| Tensor::arange(like.numel() as i64, (Kind::Double, Device::Cpu)).cos();
+    let common = "tis_cap = 1.5\noptimizer.weight_decay = 0.1\ncritic = {lr = 0.01, clip = 0.05}\n\
+                  learner = {epochs = 2, minibatches = 2, micro_batch_tokens = 80}";
+    for case in fixture("steps").as_array().unwrap() {
+        let settings = case["settings"].as_str().unwrap();
+        on_ranks(2, &format!("{settings}\n{common}"), Kind::Float, |trainer, config| {
+            for (_, adapter) in
+                trainer.policy.decoder.weights.trained.named().iter().filter(|(name, _)| name.contains("lora_A"))
+            {
+                adapter.shallow_clone().copy_(&(wave(adapter).view_as(adapter) * 0.2));
             }
-            for (name, values) in expected["weights"].as_object().unwrap() {
-                let ours = trainer.policy.decoder.weights.named().iter().find(|(own, _)| own == name).unwrap();
-                assert!(distance(&ours.1, &tensor(values)) < 1e-5, "{name} with {settings}");
+            let taught = config.algo.is_supervised() || !config.pretrain.data.is_empty();
+            let batch = Batch { lessons: if taught { lessons(config.algo) } else { Vec::new() }, ..batch() };
+            let check = |name: &str, ours: f64, theirs: &serde_json::Value| {
+                assert!(
+                    (ours - theirs.as_f64().unwrap()).abs() < 1e-4,
+                    "{name} is {ours}, not {theirs}, with {settings}"
+                );
+            };
+            for expected in case["steps"].as_array().unwrap() {
+                let metrics = serde_json::to_value(trainer.step(&batch).unwrap()).unwrap();
+                expected
+                    .as_object()
+                    .unwrap()
+                    .iter()
+                    .for_each(|(name, theirs)| check(name, metrics[name].as_f64().unwrap(), theirs));
             }
-            assert!(metrics.clip_share > Some(0.0) && metrics.kl > Some(0.0));
+            for (index, model) in [&trainer.policy].into_iter().chain(&trainer.critic).enumerate() {
+                for (name, ours) in model.decoder.weights.trained.named() {
+                    check(
+                        name,
+                        ours.to_kind(Kind::Double).view(-1).dot(&wave(ours)).double_value(&[]),
+                        &case["models"][index][name],
+                    );
+                }
+            }
         });
     }
+}
+
+#[test]
+fn an_unscored_sample_is_in_no_baseline_and_gives_no_gradient() {
+    let (mut with, mut without) = (batch(), batch());
+    with.groups[0].samples[2] = Sample { unscored: true, reward: 0.0, ..with.groups[0].samples[2].clone() };
+    without.groups[0].samples.remove(2);
+    assert!(
+        train(1, "", &with).0.equal(&train(1, "", &without).0)
+            && !train(1, "", &with).0.equal(&train(1, "", &batch()).0)
+    );
+}
+
+#[test]
+fn only_the_critic_learns_while_it_warms_up() {
+    on_ranks(1, "algo = 'ppo'\ncritic.warmup_steps = 1\ncritic.lr = 0.01", Kind::Float, |trainer, _| {
+        let (before, first) = (weights(trainer), trainer.step(&batch()).unwrap());
+        assert!(weights(trainer).equal(&before));
+        assert!(trainer.step(&batch()).unwrap().value_loss < first.value_loss && !weights(trainer).equal(&before));
+    });
 }
 
 #[test]
@@ -144,8 +198,8 @@ fn masked_samples_leave_the_denominator_too() {
 fn a_nan_gradient_on_one_rank_makes_every_rank_skip_the_update() {
     on_ranks(3, "", Kind::Float, |trainer, _| {
         let before = weights(trainer);
-        if trainer.policy.collective.rank() == 1 {
-            let _ = trainer.policy.gradients.named()[5].1.shallow_clone().fill_(f64::NAN);
+        if trainer.collective.rank() == 1 {
+            let _ = trainer.policy.gradients().named()[5].1.shallow_clone().fill_(f64::NAN);
         }
         let metrics = trainer.step(&batch()).unwrap();
         assert_eq!((metrics.skipped_updates, metrics.grad_norm, trainer.policy.optimizer.updates), (1, None, 0));
@@ -157,16 +211,35 @@ fn a_nan_gradient_on_one_rank_makes_every_rank_skip_the_update() {
 
 #[test]
 fn updates_too_small_for_bf16_add_up_in_a_sharded_master_copy() {
-    on_ranks(2, "optimizer.max_grad_norm = inf", Kind::BFloat16, |trainer, config| {
+    on_ranks(2, "optimizer.max_grad_norm = inf", Kind::BFloat16, |trainer, _| {
         let policy = &mut trainer.policy;
         policy.optimizer.weights.iter_mut().for_each(|master| drop(master.fill_(1.0)));
         for _ in 0..100 {
-            policy.gradients.buckets().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
-            policy.update(config, 1e-6).unwrap();
+            policy.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
+            policy.update(&mut trainer.collective, 1e-6).unwrap();
         }
-        for (master, bucket) in policy.optimizer.weights.iter().zip(policy.decoder.weights.buckets()) {
+        for (master, bucket) in policy.optimizer.weights.iter().zip(policy.decoder.weights.trained.iter()) {
             assert_eq!(2 * master.numel(), bucket.numel());
             assert!(distance(master, &(master.ones_like() - 1e-4)) < 5e-6 && bucket.equal(&bucket.ones_like()));
+        }
+    });
+}
+
+#[test]
+fn pure_bf16_loses_those_updates() {
+    on_ranks(1, "optimizer.max_grad_norm = inf\nprecision = 'bf16-pure'", Kind::BFloat16, |trainer, _| {
+        let policy = &mut trainer.policy;
+        policy.optimizer.weights.iter_mut().for_each(|weights| drop(weights.fill_(1.0)));
+        for (lr, expected) in [(1e-4, 1.0), (0.5, 0.5)] {
+            policy.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
+            policy.update(&mut trainer.collective, lr).unwrap();
+            assert!(
+                policy
+                    .optimizer
+                    .weights
+                    .iter()
+                    .all(|weights| distance(weights, &weights.full_like(expected)) <= lr / 50.0)
+            );
         }
     });
 }

@@ -27,11 +27,12 @@ struct Learner {
 
 fn learner(weights: Vec<u8>) -> Learner {
     let config = Config::from_toml("prompts_per_step = 1\ngroup_size = 2\nmax_new_tokens = 1000000").unwrap();
-    let data = Data { train: vec![Row { line: 1, prompt: vec![1], answer: "1".into() }], held_out: vec![], skipped: 0 };
+    let data =
+        Data { train: vec![Row { line: 1, prompt: vec![1], answer: "1".into(), ..Row::default() }], ..Data::default() };
     let coordinator = Arc::new(Coordinator::new(&config, data, Snapshot::new(Version(0), weights), None));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, files) = (listener.local_addr().unwrap().to_string(), Source::open("tiny").unwrap().files);
-    let runtime = Service::start(coordinator.clone(), &files, listener, Access::new("secret").unwrap()).unwrap();
+    let runtime = Service::start(coordinator.clone(), &files, None, listener, Access::new("secret").unwrap()).unwrap();
     Learner { coordinator, address, runtime }
 }
 

@@ -114,6 +114,12 @@ impl Collective {
         self.reduce(Operation::Sum, values)
     }
 
+    /// Sums a whole tensor over the ranks, in place.
+    pub fn sum_tensor(&mut self, tensor: &Tensor) -> Result<()> {
+        self.start(Operation::Sum, tensor)?;
+        self.wait()
+    }
+
     pub fn max<const N: usize>(&mut self, values: [f64; N]) -> Result<[f64; N]> {
         self.reduce(Operation::Max, values)
     }

@@ -1,9 +1,11 @@
 //! One decoder for the Llama, Qwen2 and Qwen3 families. Training and sampling share its block.
 
+mod head;
 mod infer;
 mod replay;
 mod train;
 
+pub use head::Output;
 pub use infer::{Draw, Drawn, KvCache, Lane};
 pub use replay::Replay;
 use tch::{Kind, Tensor};
@@ -45,7 +47,7 @@ struct Activations {
 
 impl Decoder {
     pub fn new(architecture: &Architecture, weights: Weights) -> Self {
-        let device = weights.embedding.device();
+        let device = weights.trained.compute().device;
         let frequencies = Tensor::from_slice(&architecture.frequencies).to_device(device);
         Self {
             architecture: architecture.clone(),
@@ -57,12 +59,12 @@ impl Decoder {
     }
 
     pub fn compute(&self) -> Compute {
-        Compute { device: self.weights.embedding.device(), kind: self.weights.embedding.kind() }
+        self.weights.trained.compute()
     }
 
     fn embed(&self, tokens: &Tensor, positions: &Tensor) -> (Tensor, Angles) {
         let angles = positions.to_kind(Kind::Float).outer(&self.frequencies);
-        let x = self.weights.embedding.index_select(0, tokens).to_kind(Kind::Float);
+        let x = self.weights.embedding.value.index_select(0, tokens).to_kind(Kind::Float);
         (x, Angles { cos: angles.cos(), sin: angles.sin() })
     }
 
@@ -82,13 +84,13 @@ impl Decoder {
             sum
         };
 
-        let attention_input = ops.rms_norm(x, &block.attention_norm, eps);
+        let attention_input = ops.rms_norm(x, &block.attention_norm.value, eps);
         let qkv = block.qkv.forward(&attention_input);
         let unnormed = block.qk_norm.as_ref().map(|weights| {
             let mut parts = self.queries_and_keys(&qkv);
             [0, 1].map(|part| {
                 let heads = parts[part].copy().view([-1, self.architecture.head_size]);
-                let normed = ops.rms_norm(&heads, &weights[part], eps).view_as(&parts[part]);
+                let normed = ops.rms_norm(&heads, &weights[part].value, eps).view_as(&parts[part]);
                 parts[part].copy_(&normed);
                 heads
             })
@@ -97,7 +99,7 @@ impl Decoder {
         let attended = attend(&qkv.narrow(1, 0, queries), &qkv.narrow(1, queries, 2 * keys));
         let middle = plus(x, block.out.forward(&attended[0]));
 
-        let mlp_input = ops.rms_norm(&middle, &block.mlp_norm, eps);
+        let mlp_input = ops.rms_norm(&middle, &block.mlp_norm.value, eps);
         let gate_up = block.gate_up.forward(&mlp_input);
         let gated = ops.swiglu(&gate_up);
         let y = plus(&middle, block.down.forward(&gated));
@@ -121,6 +123,6 @@ impl Decoder {
     }
 
     fn final_norm(&self, x: &Tensor) -> Tensor {
-        self.ops.rms_norm(x, &self.weights.norm, self.architecture.norm_eps)
+        self.ops.rms_norm(x, &self.weights.norm.value, self.architecture.norm_eps)
     }
 }

@@ -107,7 +107,7 @@ mod tests {
     fn padded_steps_over_fixed_buffers_draw_what_plain_steps_do() {
         let source = Source::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/qwen3")).unwrap();
         let compute = Compute::choose(DeviceChoice::Cpu, Precision::Fp32).unwrap();
-        let load = || Decoder::new(&source.architecture, Weights::load(&source, compute, 1).unwrap());
+        let load = || Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap());
         let (plain, portable) = (load(), Decoder { ops: &crate::ops::Portable, ..load() });
         let [mut plain_cache, mut cache] = [&plain, &portable].map(|decoder| {
             let mut cache = decoder.new_cache(200);

@@ -1,15 +1,15 @@
 //! The analysis of the `sync-vs-async` study. Every finding is computed from the runs.
 
 use serde::Serialize;
+use serde_json::json;
 use stagger_common::config::{ClipAgainst, Staleness, Tis};
 
+use super::Analysis;
 use crate::statistics::Spread;
 use crate::sweep::Arm;
 
-pub const NAME: &str = "sync-vs-async";
-
 #[derive(Debug, Serialize)]
-pub struct Row {
+struct Row {
     pub name: String,
     pub staleness: Staleness,
     pub seeds: usize,
@@ -21,7 +21,7 @@ pub struct Row {
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Findings {
+struct Findings {
     pub synchronous_reward: Option<Spread>,
     /// At the largest bound. Absent when there are no such runs.
     pub uncorrected_degrades: Option<bool>,
@@ -39,7 +39,22 @@ fn verdict(reward: Spread, synchronous: Spread) -> &'static str {
     }
 }
 
-pub fn analyse(arms: &[Arm]) -> Findings {
+/// The sweep's own plots are this study's.
+pub fn analyse(arms: &[Arm]) -> Analysis {
+    let found = conclude(arms);
+    let row = |arm: &Row| {
+        let (reward, speed) = (arm.held_out_reward.to_string(), arm.tokens_per_s.mean);
+        json!({"arm": arm.name, "k": arm.staleness, "lag": arm.lag_mean.mean, "held_out_reward": reward, "tokens_per_s": speed})
+    };
+    Analysis {
+        table: found.arms.iter().map(row).collect(),
+        summary: json!(found),
+        findings: found.findings,
+        sections: Vec::new(),
+    }
+}
+
+fn conclude(arms: &[Arm]) -> Findings {
     let is_synchronous = |arm: &Arm| arm.config.staleness == Staleness::Bounded(0);
     let synchronous_runs = arms.iter().filter(|arm| is_synchronous(arm)).flat_map(|arm| &arm.runs);
     let Some(synchronous) = Spread::of(synchronous_runs.filter_map(|run| run.summary().held_out_reward)) else {
@@ -115,7 +130,14 @@ mod tests {
                 lag_mean: Some(0.0),
                 ..StepMetrics::default()
             }],
-            evaluations: vec![Evaluation { step: 1, time_s: 1.0, reward, length: 1.0, prompts: 1 }],
+            evaluations: vec![Evaluation {
+                step: 1,
+                time_s: 1.0,
+                reward,
+                length: 1.0,
+                prompts: 1,
+                scores: Default::default(),
+            }],
             supervised: Vec::new(),
         };
         Arm { name: settings.into(), family: String::new(), runs: rewards.map(run).into(), config }
@@ -129,7 +151,7 @@ mod tests {
                 arm("staleness = 8\ntis = 'none'", uncorrected),
                 arm("staleness = 8", corrected),
             ];
-            let found = analyse(&arms);
+            let found = conclude(&arms);
             assert_eq!((found.uncorrected_degrades, found.tis_holds), (Some(expected), Some(expected)));
             assert_eq!(
                 found.findings.iter().filter(|finding| finding.contains("did not")).count(),

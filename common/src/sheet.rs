@@ -1,0 +1,106 @@
+//! CSV and TSV, as a person or a spreadsheet saves them.
+
+use anyhow::{Result, bail, ensure};
+use csv::{ReaderBuilder, StringRecord};
+
+pub struct Sheet {
+    file: String,
+    pub separator: u8,
+    pub header_line: usize,
+    /// Without white space around them.
+    pub header: Vec<String>,
+    /// The rows under the header that have anything in them, each with the number of its first line.
+    pub rows: Vec<(usize, StringRecord)>,
+}
+
+impl Sheet {
+    /// The header is the first row with a cell that `is_known`, and the separator is the one that finds it first, in
+    /// the most cells. Nothing, if there is no such row.
+    pub fn parse(text: &str, file: &str, is_known: impl Fn(&str) -> bool) -> Result<Option<Self>> {
+        let headers = [b',', b';', b'\t'].into_iter().filter_map(|separator| {
+            let mut headers = records(text, separator).filter(|(.., cells)| cells.iter().any(|c| is_known(c.trim())));
+            // A title of one word may look like a header of one column.
+            let first = headers.next()?;
+            let is_narrow = |cells: &StringRecord| cells.iter().filter(|cell| !cell.trim().is_empty()).count() == 1;
+            let wider = is_narrow(&first.2).then(|| headers.find(|(.., cells)| !is_narrow(cells))).flatten();
+            let (line, _, cells) = wider.filter(|(line, ..)| *line < first.0 + 5).unwrap_or(first);
+            Some((is_narrow(&cells), line, separator, cells))
+        });
+        let best = headers.min_by_key(|(narrow, line, _, cells)| (*narrow, *line, std::cmp::Reverse(cells.len())));
+        let Some((_, header_line, separator, header)) = best else { return Ok(None) };
+        let header = header.iter().map(|name| name.trim().to_owned()).collect();
+        let mut sheet = Self { file: file.into(), separator, header_line, header, rows: Vec::new() };
+        for (line, raw, cells) in records(text, separator).filter(|(line, ..)| *line > header_line) {
+            if let Some(index) = badly_quoted(raw, separator) {
+                bail!(
+                    "{}: a quote is never closed, or text follows it; double a quote within quotes",
+                    sheet.place(line, index)
+                );
+            }
+            sheet.rows.push((line, cells));
+        }
+        Ok(Some(sheet))
+    }
+
+    /// Names a cell, for a message.
+    pub fn place(&self, line: usize, index: usize) -> String {
+        match self.header.get(index).filter(|name| !name.is_empty()) {
+            Some(name) => format!("{}, row {line}, column `{name}`", self.file),
+            None => format!("{}, row {line}, column {}", self.file, index + 1),
+        }
+    }
+
+    pub fn stray(&self, line: usize, index: usize, cell: &str) -> anyhow::Error {
+        let place = self.place(line, index);
+        anyhow::anyhow!("{place}: `{cell}` has no header above it; put quotes around a cell that holds a separator")
+    }
+}
+
+/// A number with a decimal point for its decimal comma.
+pub fn with_point(number: &str, surely_decimal: bool) -> Result<String> {
+    let grouped = |(head, tail): (&str, &str)| {
+        let head = head.trim_start_matches('-');
+        (1..=3).contains(&head.len()) && !head.starts_with('0') && tail.len() == 3 && tail.parse::<u16>().is_ok()
+    };
+    ensure!(
+        surely_decimal || !number.split_once(',').is_some_and(grouped),
+        "the comma in `{number}` could mark thousands or decimals; write the number without it"
+    );
+    Ok(number.replace(',', "."))
+}
+
+/// Each row that has anything in it: the number of its first line, its text, and its cells.
+fn records(text: &str, separator: u8) -> impl Iterator<Item = (usize, &str, StringRecord)> {
+    let mut reader =
+        ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let (mut line, mut counted) = (1, 0);
+    let all = std::iter::from_fn(move || {
+        let (start, mut cells) = (reader.position().byte() as usize, StringRecord::new());
+        reader.read_record(&mut cells).expect("text in memory, in rows of any length, always reads").then_some(())?;
+        // A record's position lies before any blank lines above it.
+        let end = reader.position().byte() as usize;
+        let start = end - text[start..end].trim_start_matches(['\r', '\n']).len();
+        let passed = &text[counted..start];
+        line += passed.matches(['\r', '\n']).count() - passed.matches("\r\n").count();
+        counted = start;
+        Some((line, &text[start..end], cells))
+    });
+    all.filter(|(.., cells)| cells.iter().any(|cell| !cell.trim().is_empty()))
+}
+
+/// The first cell that opens a quote and does not end with its close. The csv crate would take in the rows below.
+fn badly_quoted(mut raw: &str, separator: u8) -> Option<usize> {
+    for index in 0.. {
+        let quoted = raw.starts_with('"');
+        while let Some(inside) = raw.strip_prefix('"') {
+            let Some((_, after)) = inside.split_once('"') else { return Some(index) };
+            raw = after;
+        }
+        let next = raw.split_once(char::from(separator));
+        if quoted && !next.map_or(raw, |(rest, _)| rest).trim().is_empty() {
+            return Some(index);
+        }
+        raw = next?.1;
+    }
+    None
+}

@@ -1,0 +1,71 @@
+//! `launch score`: the reward of each stored completion, exactly as training would give it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::json;
+use stagger_common::Sample;
+use stagger_common::config::Judge;
+use stagger_learner::data::Use;
+use stagger_rollout::{Case, Rewards};
+
+use crate::cli::Settings;
+use crate::failure::preflight;
+use crate::job::Job;
+use crate::judging::{self, Failures};
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print a line of JSON for each row: row, reward, scores and error
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let (job, rows, mut rewards) = preflight(|| {
+        let mut given = arguments.settings.overrides()?;
+        // The model decides only whether a question is a user's message, so a reward model decides for itself.
+        for term in given.resolve()?.reward_terms()? {
+            if let (Judge::Model(model), false) = (term.judge, given.contains("model")) {
+                given.insert("model", model)?;
+            }
+        }
+        let job = Job::resolve(&given)?;
+        job.start_runtime();
+        let rows = job.reader(Use::Score).read_completed(&job.config.data)?;
+        let rewards = Rewards::new(&job.config, job.compute)?;
+        Ok((job, rows, rewards))
+    })?;
+    let (terms, lines) = (job.config.reward_terms()?, rows.iter().map(|(row, _)| row.line).collect::<Vec<_>>());
+    let cases = rows.into_iter().map(|(row, text)| {
+        Ok(Case { row: row.context, answer: row.answer, texts: vec![text], samples: vec![Sample::default()] })
+    });
+    let (mut lines, mut failures, mut table) = (lines.into_iter(), Failures::default(), Vec::new());
+    judging::in_order(&mut rewards, cases, |samples| {
+        let Sample { reward, scores, unscored, error, .. } = &samples[0];
+        let named = terms.iter().map(|term| &term.name).zip(scores);
+        let scores: BTreeMap<_, _> = named.filter(|(_, score)| !score.is_nan()).collect();
+        let (reward, error) = ((!unscored).then_some(reward), Some(error).filter(|error| !error.is_empty()));
+        let mut row = json!({"row": lines.next(), "reward": reward, "scores": scores, "error": error});
+        if arguments.json {
+            output::line(row)?;
+        } else {
+            row["scores"] = (terms.len() > 1).then(|| row["scores"].take()).into();
+            table.push(row);
+        }
+        failures.observe(&job.config, &samples[0])
+    })?;
+    if !arguments.json {
+        let rewards: Vec<f64> = table.iter().filter_map(|row| row["reward"].as_f64()).collect();
+        output::table(&table)?;
+        output::line(format!(
+            "mean {:.4} over {} scored rows",
+            rewards.iter().sum::<f64>() / rewards.len() as f64,
+            rewards.len()
+        ))?;
+    }
+    failures.report()
+}

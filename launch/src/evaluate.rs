@@ -1,0 +1,99 @@
+//! Measures a model on one task, and against a base.
+
+use anyhow::{Result, ensure};
+use stagger_common::config::Overrides;
+use stagger_common::{Config, Sample};
+use stagger_lab::evaluation::{Answers, TaskResult};
+use stagger_lab::statistics::Estimate;
+use stagger_learner::data::{Row, Use};
+use stagger_model::{Continuations, Decoder, Packed, Weights};
+use stagger_rollout::{Case, Nucleus, Rewards};
+
+use crate::job::{Job, warn_of_skipped};
+use crate::judging::{self, Failures};
+use crate::sampling::Completions;
+
+/// One task, checked and ready. It takes `group_size` samples of each row, at `temperature`.
+pub struct Trial {
+    pub job: Job,
+    pub rows: Vec<Row>,
+    on_task: bool,
+    base: Option<Job>,
+    rewards: Rewards<usize>,
+}
+
+impl Trial {
+    pub fn new(given: &Overrides, on_task: bool, base: Option<&str>, most_rows: usize) -> Result<Self> {
+        let job = Job::to_sample(given)?;
+        let (mut rows, skipped) = job.reader(Use::Score).for_testing(&job.config.data)?;
+        warn_of_skipped(skipped, rows.len());
+        rows.truncate(most_rows);
+        let base = base.map(|base| {
+            let mut given = Overrides::from_toml(&job.config.to_toml())?;
+            given.insert("model", base)?;
+            let other = Job::to_sample(&given)?;
+            ensure!(job.shares_tokens_with(&other.source)?, "`{base}` has another tokenizer; evaluate it on its own");
+            Ok(other)
+        });
+        Ok(Self { base: base.transpose()?, rewards: Rewards::new(&job.config, job.compute)?, job, rows, on_task })
+    }
+
+    /// The figures, and the model's own completions.
+    pub fn run(&mut self, nucleus: Option<Nucleus>) -> Result<(TaskResult, Answers)> {
+        let Self { job, rows, on_task, base, rewards } = self;
+        let answers = answer(job, rows, rewards, nucleus)?;
+        let theirs = base.as_ref().map(|base| answer(base, rows, rewards, nucleus)).transpose()?;
+        let result = TaskResult {
+            task: job.config.data.clone(),
+            on_task: *on_task,
+            rows: rows.len(),
+            scores: answers.scores(),
+            base: theirs.as_ref().map(Answers::scores),
+            change: theirs.map(|theirs| answers.change_from(&theirs)),
+            kl: base.as_ref().map(|base| divergence([job, base], rows, answers.drawn())).transpose()?.flatten(),
+        };
+        Ok((result, answers))
+    }
+}
+
+fn answer(job: &Job, rows: &[Row], rewards: &mut Rewards<usize>, nucleus: Option<Nucleus>) -> Result<Answers> {
+    let Config { group_size, temperature, .. } = job.config;
+    let greedy = sample_and_score(job, rows, Completions::new(job, rows, 1, 0.0, None)?, rewards)?;
+    let mut sample =
+        || sample_and_score(job, rows, Completions::new(job, rows, group_size, temperature, nucleus)?, rewards);
+    Ok(Answers { greedy, sampled: if temperature > 0.0 { sample()? } else { Vec::new() } })
+}
+
+pub fn sample_and_score(
+    job: &Job,
+    rows: &[Row],
+    completions: Completions,
+    rewards: &mut Rewards<usize>,
+) -> Result<Vec<Vec<Sample>>> {
+    let cases = rows.iter().zip(completions).map(|(row, samples)| {
+        let samples = samples?;
+        let texts = samples.iter().map(|sample| job.tokenizer.decode(&sample.tokens)).collect();
+        Ok(Case { row: row.context.clone(), answer: row.answer.clone(), texts, samples })
+    });
+    let (mut groups, mut failures) = (Vec::new(), Failures::default());
+    judging::in_order(rewards, cases, |samples| {
+        samples.iter().try_for_each(|sample| failures.observe(&job.config, sample))?;
+        groups.push(samples);
+        Ok(())
+    })?;
+    failures.report().map(|()| groups)
+}
+
+/// At each token of the model's own answers, the exact KL over the vocabulary at temperature 1; summed by answer.
+fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Sample>]) -> Result<Option<Estimate>> {
+    let [ours, theirs] = jobs.map(|Job { source, compute, .. }| {
+        Weights::load(source, *compute).map(|weights| Decoder::new(&source.architecture, weights))
+    });
+    let (ours, theirs) = (ours?, theirs?);
+    let of_row = |(row, group): (&Row, &Vec<Sample>)| {
+        let completions = group.iter().map(|sample| &sample.tokens[..]).collect();
+        let packed = Packed::new(&[Continuations { prompt: &row.prompt, completions }], ours.compute().device);
+        ours.divergence(&theirs, &packed).sum(tch::Kind::Double).double_value(&[]) / group.len() as f64
+    };
+    Ok(Estimate::of(&rows.iter().zip(groups).map(of_row).collect::<Vec<_>>()))
+}

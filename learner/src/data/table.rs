@@ -1,0 +1,125 @@
+//! Reads rows from any supported file, each as the text of a JSON object, so that no value is retyped on the way.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use parquet::file::reader::SerializedFileReader;
+use parquet::record::{Field, Row};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+use stagger_common::config::Prompts;
+use stagger_common::files::read_text;
+use stagger_common::sheet::{Sheet, with_point};
+
+use super::{builtin, hub, layout};
+
+pub(super) const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "parquet", "csv", "tsv"];
+
+pub struct Table {
+    name: String,
+    /// What the numbers count.
+    unit: &'static str,
+    pub rows: Vec<(usize, String)>,
+}
+
+impl Table {
+    /// Opens built-in sets, a file, or a data set on the Hub. `asked` words the built-in sets as questions.
+    pub fn open(name: &str, settings: &Prompts, asked: bool) -> Result<Self> {
+        let numbered = |rows: Vec<String>| ("row", (1..).zip(rows).collect());
+        let (unit, rows) = match builtin::rows(name, asked) {
+            Some(rows) => numbered(rows),
+            None if Path::new(name).is_dir() => bail!("{name} is a folder; give one file in it"),
+            None if Path::new(name).exists() => read(Path::new(name), settings)?,
+            None => {
+                let files = hub::files(name)?.into_iter().map(|file| read(&file, settings));
+                numbered(
+                    files
+                        .collect::<Result<Vec<_>>>()?
+                        .into_iter()
+                        .flat_map(|(_, rows)| rows)
+                        .map(|row| row.1)
+                        .collect(),
+                )
+            }
+        };
+        ensure!(!rows.is_empty(), "{name} has 0 rows; give a file with data in it");
+        Ok(Self { name: name.into(), unit, rows })
+    }
+
+    /// Names a row, for a message.
+    pub fn place(&self, number: usize) -> String {
+        format!("{}, {} {number}", self.name, self.unit)
+    }
+}
+
+pub(super) fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn read(path: &Path, settings: &Prompts) -> Result<(&'static str, Vec<(usize, String)>)> {
+    let name = path.display().to_string();
+    let text = match &*extension(path) {
+        "parquet" => {
+            let rows = stagger_model::runtime::guard(|| from_parquet(path));
+            return Ok(("row", rows.with_context(|| format!("cannot read {name} as Parquet"))?));
+        }
+        "csv" | "tsv" => return Ok(("row", from_sheet(&read_text(path)?, &name, settings)?)),
+        _ => read_text(path)?,
+    };
+    if text.trim_start().starts_with('[') && extension(path) != "jsonl" {
+        let rows: Vec<&RawValue> = serde_json::from_str(&text).context(name)?;
+        return Ok(("row", (1..).zip(rows.into_iter().map(|row| row.get().to_owned())).collect()));
+    }
+    let lines = (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty());
+    Ok(("line", lines.map(|(line, text)| (line, text.to_owned())).collect()))
+}
+
+fn from_parquet(path: &Path) -> Result<Vec<(usize, String)>> {
+    fn object(row: &Row) -> Value {
+        row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+    }
+    fn value(field: &Field) -> Value {
+        match field {
+            Field::Group(row) => object(row),
+            Field::ListInternal(list) => list.elements().iter().map(value).collect(),
+            // Widening would turn 0.1 into 0.10000000149.
+            Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
+            field => field.to_json_value(),
+        }
+    }
+    let rows = SerializedFileReader::new(File::open(path)?)?.into_iter();
+    (1..).zip(rows).map(|(number, row)| Ok((number, object(&row?).to_string()))).collect()
+}
+
+/// Every cell stays text, and an empty one is null.
+fn from_sheet(text: &str, name: &str, settings: &Prompts) -> Result<Vec<(usize, String)>> {
+    if text.trim().is_empty() {
+        return Ok(Vec::new());
+    }
+    let sheet = Sheet::parse(text, name, |column| layout::is_known(column, settings))?;
+    let sheet =
+        sheet.ok_or_else(|| anyhow!("{name} has no header with a `prompt` or a `question`; see `prompts.column`"))?;
+    for (index, column) in sheet.header.iter().enumerate().filter(|(_, column)| !column.is_empty()) {
+        let twice = sheet.header[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(column));
+        ensure!(!twice, "{}: the header has this column twice", sheet.place(sheet.header_line, index));
+    }
+    let mut rows = Vec::new();
+    for (line, cells) in &sheet.rows {
+        let mut row: Map<_, _> =
+            sheet.header.iter().filter(|name| !name.is_empty()).map(|name| (name.clone(), Value::Null)).collect();
+        for (index, cell) in cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+            // pandas writes its index in a first column with no name.
+            let column = sheet.header.get(index).filter(|column| !column.is_empty() || index == 0);
+            let column = column.ok_or_else(|| sheet.stray(*line, index, cell))?;
+            let is_decimal = || cell.contains(',') && cell.trim().replacen(',', ".", 1).parse::<f64>().is_ok();
+            let cell = match sheet.separator == b';' && layout::is_answer(column, settings) && is_decimal() {
+                true => with_point(cell.trim(), false).with_context(|| sheet.place(*line, index))?,
+                false => cell.replace("\r\n", "\n"),
+            };
+            row.insert(column.clone(), cell.into());
+        }
+        rows.push((*line, Value::from(row).to_string()));
+    }
+    Ok(rows)
+}

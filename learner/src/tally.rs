@@ -1,0 +1,105 @@
+//! The metrics that a step's passes give, summed on each rank and then over the ranks.
+
+use anyhow::Result;
+use stagger_common::Config;
+use stagger_common::records::StepMetrics;
+use stagger_model::Collective;
+use tch::{Kind, Tensor};
+
+use crate::objective::{Importance, Loss, Tokens};
+use crate::trainable::Pass;
+
+/// The old probabilities below which a token is rare, and above which it is common.
+const RARE: f64 = 0.2;
+const COMMON: f64 = 0.8;
+
+#[derive(Default)]
+pub struct Tally {
+    /// Of each update's gradient; absent where it was skipped.
+    pub norms: Vec<Option<f64>>,
+    pub critic_norms: Vec<Option<f64>>,
+    /// Rows computed, and the policy's, the critic's and the pretraining loss.
+    work: [f64; 4],
+    /// Tokens clipped from below and from above; then for rare and for common tokens with a positive advantage,
+    /// how many were clipped from above and how many there were.
+    clips: [f64; 6],
+    /// Over the first epoch: tokens, KL, gap, importance ratio, its square, and truncated weights.
+    mismatch: [f64; 6],
+    /// The gap and the importance ratio.
+    largest: [f64; 2],
+}
+
+/// One read from the device for them all.
+fn add<const N: usize>(totals: &mut [f64; N], values: [&Tensor; N]) {
+    let sums = Tensor::stack(&values.map(|values| values.detach().sum(Kind::Double)), 0);
+    totals
+        .iter_mut()
+        .zip(Vec::<f64>::try_from(sums).expect("sums are a vector"))
+        .for_each(|(total, sum)| *total += sum);
+}
+
+impl Tally {
+    pub fn add_passes(&mut self, passes: &[Pass]) {
+        self.work[0] += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>() as f64;
+    }
+
+    pub fn add_value_loss(&mut self, loss: Tensor) -> Tensor {
+        self.work[2] += loss.double_value(&[]);
+        loss
+    }
+
+    pub fn add_pretraining_loss(&mut self, loss: Tensor) -> Tensor {
+        self.work[3] += loss.double_value(&[]);
+        loss
+    }
+
+    pub fn add(&mut self, config: &Config, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
+        self.work[1] += loss.total.double_value(&[]);
+        let ([low, high], rising) = (&loss.clipped, tokens.advantage.gt(0.0));
+        let [rare, common] =
+            [tokens.old.lt(RARE.ln()), tokens.old.gt(COMMON.ln())].map(|kind| kind.logical_and(&rising));
+        add(&mut self.clips, [low, high, &high.logical_and(&rare), &rare, &high.logical_and(&common), &common]);
+        if first_epoch {
+            let log_ratio = &tokens.old - &tokens.sampler;
+            let (importance, gap) = (Importance::new(config, &log_ratio, &tokens.sequence), log_ratio.abs());
+            let (ratio, none) = (&importance.ratio, gap.zeros_like());
+            let kl = loss.kl.as_ref().unwrap_or(&none);
+            add(&mut self.mismatch, [&gap.ones_like(), kl, &gap, ratio, &ratio.square(), &none]);
+            self.mismatch[5] += importance.truncated(config.tis);
+            for (largest, values) in self.largest.iter_mut().zip([&gap, ratio]) {
+                *largest = largest.max(values.max().double_value(&[]));
+            }
+        }
+    }
+
+    pub fn reduce(self, config: &Config, collective: &mut Collective) -> Result<StepMetrics> {
+        let [rows, loss, value_loss, pretraining_loss] = collective.sum(self.work)?;
+        let [low, high, rare_clipped, rare, common_clipped, common] = collective.sum(self.clips)?;
+        let [tokens, kl, gap, ratio, ratio_squared, truncated] = collective.sum(self.mismatch)?;
+        let [largest_gap, largest_ratio] = collective.max(self.largest)?;
+        let finite = |value: f64| value.is_finite().then_some(value);
+        let measured = |value: f64| finite(value).filter(|_| tokens > 0.0);
+        let (updates, seen) = (self.norms.len() as f64, tokens * config.learner.epochs as f64);
+        let applied: Vec<f64> = self.norms.iter().flatten().copied().collect();
+        Ok(StepMetrics {
+            loss: measured(loss / updates),
+            value_loss: finite(value_loss / self.critic_norms.len() as f64),
+            pretrain_loss: finite(pretraining_loss / updates).filter(|_| !config.pretrain.data.is_empty()),
+            grad_norm: finite(applied.iter().sum::<f64>() / applied.len() as f64),
+            kl: measured(kl / tokens).filter(|_| config.has_reference()),
+            clip_share: measured((low + high) / seen),
+            clip_low_share: measured(low / seen),
+            clip_high_share: measured(high / seen),
+            clip_high_rare_share: measured(rare_clipped / rare),
+            clip_high_common_share: measured(common_clipped / common),
+            logprob_gap_mean: measured(gap / tokens),
+            logprob_gap_max: measured(largest_gap),
+            is_ess: measured(ratio * ratio / ratio_squared / tokens),
+            is_ratio_max: measured(largest_ratio),
+            is_truncated_share: measured(truncated / tokens),
+            computed_tokens: rows as u64,
+            skipped_updates: self.norms.iter().chain(&self.critic_norms).filter(|norm| norm.is_none()).count() as u64,
+            ..StepMetrics::default()
+        })
+    }
+}

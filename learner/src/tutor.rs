@@ -1,0 +1,83 @@
+//! Learner 0's duties in a supervised run: choose each step's rows, and keep the records.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use stagger_common::records::{Record, StepMetrics};
+use stagger_common::{Config, Version};
+use stagger_proto::wire::Batch;
+
+use crate::coordinator::Standing;
+use crate::data::{Data, lessons};
+use crate::ledger::Position;
+use crate::trainer::{Command, Lead};
+use crate::{Ending, Trainer};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SupervisedMetrics {
+    pub step: u64,
+    pub time_s: f64,
+    /// Null in the file when it is not finite.
+    pub loss: Option<f64>,
+    pub grad_norm: Option<f64>,
+    pub lr: f64,
+    pub held_out_loss: Option<f64>,
+    pub accuracy: Option<f64>,
+}
+
+impl Record for SupervisedMetrics {
+    const FILE: &str = StepMetrics::FILE;
+}
+
+pub struct Tutor<'a> {
+    config: &'a Config,
+    data: &'a Data,
+    folder: PathBuf,
+    interrupted: &'a AtomicBool,
+    last: SupervisedMetrics,
+    /// When the step in training began.
+    began: Instant,
+}
+
+impl<'a> Tutor<'a> {
+    /// Goes on after the last step in the folder's records.
+    pub fn new(config: &'a Config, data: &'a Data, folder: &Path, interrupted: &'a AtomicBool) -> Result<Self> {
+        let last = SupervisedMetrics::read_all(folder)?.pop().unwrap_or_default();
+        Ok(Self { config, data, folder: folder.to_owned(), interrupted, last, began: Instant::now() })
+    }
+}
+
+impl Lead for Tutor<'_> {
+    fn next(&mut self, version: Version) -> Result<Command> {
+        let (Config { steps, eval, sft, prompts_per_step, seed, .. }, step) = (self.config, version.0 + 1);
+        if step > *steps || (sft.target_accuracy > 0.0 && self.last.accuracy >= Some(sft.target_accuracy)) {
+            return Ok(Command::End(Ending::Finished));
+        } else if self.interrupted.load(Ordering::Relaxed) {
+            return Ok(Command::End(Ending::Interrupted));
+        }
+        let due = eval.every > 0 && (step.is_multiple_of(eval.every) || step == *steps);
+        Ok(Command::Train(Batch {
+            groups: Vec::new(),
+            lessons: lessons(&self.data.train, version, *prompts_per_step, *seed),
+            held_out: self.data.held_out.iter().filter(|_| due).map(|row| row.lesson.clone()).collect(),
+        }))
+    }
+
+    fn publish(&mut self, _: &Trainer, _: &Batch, learned: StepMetrics, held_out: Option<[f64; 2]>) -> Result<()> {
+        let StepMetrics { step, loss, grad_norm, lr, .. } = learned;
+        let time_s = self.last.time_s + std::mem::replace(&mut self.began, Instant::now()).elapsed().as_secs_f64();
+        let [held_out_loss, accuracy] = held_out.map_or([None; 2], |figures| figures.map(Some));
+        self.last = SupervisedMetrics { step, time_s, loss, grad_norm, lr, held_out_loss, accuracy };
+        SupervisedMetrics::append(&self.folder, std::slice::from_ref(&self.last))
+    }
+
+    fn standing(&mut self) -> Result<(Standing, u64)> {
+        let position = Position::after(Version(self.last.step));
+        Ok((Standing { position, time_s: self.last.time_s, served: BTreeMap::new() }, self.data.fingerprint()))
+    }
+}

@@ -1,0 +1,61 @@
+//! LoRA: a pair of thin matrices beside each projection of each block, named as PEFT names them.
+
+use stagger_common::Config;
+use stagger_common::random::Stream;
+use tch::{Kind, Tensor};
+
+use crate::buckets::Layout;
+use crate::{Architecture, Buckets};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lora {
+    pub rank: i64,
+    pub alpha: f64,
+}
+
+impl Lora {
+    pub fn of(config: &Config) -> Option<Self> {
+        (config.lora_rank > 0).then_some(Self { rank: config.lora_rank as i64, alpha: config.lora.alpha })
+    }
+
+    pub fn parameters(self, architecture: &Architecture) -> u64 {
+        self.layout(architecture).iter().flatten().map(|(_, shape)| shape.iter().product::<i64>() as u64).sum()
+    }
+
+    pub(crate) fn scale(self) -> f64 {
+        self.alpha / self.rank as f64
+    }
+
+    /// As many buckets as the model has, of which the first and the last are empty.
+    pub(crate) fn layout(self, architecture: &Architecture) -> Layout {
+        let pair = |(name, shape): (String, Vec<i64>)| {
+            let module = name.strip_suffix(".weight").filter(|module| module.ends_with("_proj"))?;
+            let (down, up) = (vec![self.rank, shape[1]], vec![shape[0], self.rank]);
+            Some([(format!("{module}.lora_A.weight"), down), (format!("{module}.lora_B.weight"), up)])
+        };
+        architecture
+            .buckets()
+            .into_iter()
+            .map(|bucket| bucket.into_iter().filter_map(pair).flatten().collect())
+            .collect()
+    }
+
+    /// Draws each `A` uniformly within `1 / sqrt(inputs)`. Each `B` stays 0, so training starts from the base.
+    pub(crate) fn initialize(adapters: &Buckets, seed: u64) {
+        for (name, down) in adapters.named().iter().filter(|(name, _)| name.ends_with("lora_A.weight")) {
+            let (stream, bound) = (Stream::new(seed).named(name), (down.size()[1] as f64).sqrt().recip());
+            let values: Vec<f64> = (0..down.numel() as u64).map(|i| bound * (2.0 * stream.uniform(i) - 1.0)).collect();
+            down.shallow_clone().copy_(&Tensor::from_slice(&values).view_as(down));
+        }
+    }
+
+    /// Adds the adapters' products to the base's matrices, in place.
+    pub(crate) fn merge(self, adapters: &Buckets, base: &Buckets) {
+        for [(name, down), (_, up)] in adapters.named().as_chunks().0 {
+            let name = name.replace(".lora_A", "");
+            let mut weight = base.stacked(&name, &name).expect("each adapter has its projection");
+            let [exact, down, up] = [&weight, down, up].map(|tensor| tensor.to_kind(Kind::Float));
+            weight.copy_(&(exact + up.mm(&down) * self.scale()));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! A reward model: a sequence classifier with one output, which reads text through its own tokenizer.
+
+use anyhow::{Result, ensure};
+use stagger_common::pulse;
+
+use crate::{Compute, Decoder, Output, Packed, Prompt, Source, Tokenizer, Weights};
+
+/// No more texts join a pass once it has this many tokens.
+const PASS_TOKENS: usize = 1024;
+
+pub struct Scorer {
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    offset: f64,
+}
+
+impl Scorer {
+    /// The field of config.json that is subtracted from the classifier's output.
+    pub const OFFSET: &str = "score_offset";
+
+    /// Checks all that can be checked without loading the weights.
+    pub fn find(model: &str) -> Result<Source> {
+        let source = Source::open(model)?;
+        ensure!(source.architecture.scorer, "`{model}` is no reward model; make one with `launch reward-model`");
+        Ok(source)
+    }
+
+    pub fn load(model: &str, compute: Compute) -> Result<Self> {
+        let source = Self::find(model)?;
+        Ok(Self {
+            decoder: Decoder::new(&source.architecture, Weights::load(&source, compute)?),
+            tokenizer: Tokenizer::new(&source.files)?,
+            offset: source.files.json("config.json")?[Self::OFFSET].as_f64().unwrap_or_default(),
+        })
+    }
+
+    /// The score of each finished text or conversation, or why it cannot be read.
+    pub fn score(&self, wholes: &[Prompt]) -> Vec<Result<f64>> {
+        let encode = |whole| {
+            let (ids, context) = (self.tokenizer.encode_finished(whole)?, self.decoder.architecture.context);
+            ensure!(ids.len() <= context, "the text has {} tokens, and the model holds {context}", ids.len());
+            Ok(ids)
+        };
+        let encoded: Vec<Result<Vec<u32>>> = wholes.iter().map(encode).collect();
+        let mut scores = self.decoder.scores(encoded.iter().flatten().map(Vec::as_slice)).into_iter();
+        encoded
+            .into_iter()
+            .map(|ids| ids.map(|_| scores.next().expect("each text has a score") - self.offset))
+            .collect()
+    }
+}
+
+impl Decoder {
+    /// A scorer's output at the end of each text.
+    pub fn scores<'a>(&self, texts: impl Iterator<Item = &'a [u32]>) -> Vec<f64> {
+        let (mut texts, mut scores) = (texts.peekable(), Vec::new());
+        while texts.peek().is_some() {
+            pulse::beat();
+            let mut tokens = 0;
+            let pass =
+                std::iter::from_fn(|| texts.next_if(|_| tokens < PASS_TOKENS).inspect(|ids| tokens += ids.len()));
+            let values = self.measure(&Packed::ends(pass, self.compute().device), Output::Values);
+            scores.extend(Vec::<f64>::try_from(values).expect("values are a vector"));
+        }
+        scores
+    }
+}

@@ -1,0 +1,167 @@
+//! Whether two answers say the same: as text, or as lists, equations and tuples of exact values.
+
+use super::parse::{Fuel, Parsed, parse};
+use super::value::Value;
+
+/// Longer answers are only compared as text.
+const MAX_BYTES: usize = 500;
+
+pub fn same(expected: &str, given: &str) -> bool {
+    let (expected, given) = (tidy(expected), tidy(given));
+    if expected.len().max(given.len()) > MAX_BYTES {
+        return expected == given;
+    }
+    agree(&expected, &given, &Fuel::default())
+}
+
+/// One spelling for what LaTeX and prose can write in several ways.
+fn tidy(text: &str) -> String {
+    let mut text = text.to_owned();
+    for (spelling, plain) in [
+        (pattern!(r"([0-9])(?:\{,\}|,\\! *|\\,)([0-9]{3})"), "$1$2"),
+        (pattern!(r"\\\\"), ";"),
+        (pattern!(r"\\(?:left|right|displaystyle|[Bb]igg?)\b|\\[!$()\[\]]|[$€£¥]"), ""),
+        (pattern!(r"\\[,;: ]|\\q?quad|~|\s+"), " "),
+        (pattern!(r"^[\s*:]+|[\s*.]+$"), ""),
+        (pattern!(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}"), " $1"),
+        (pattern!(r"\\[dtc]frac"), r"\frac"),
+        (pattern!(r"\\cdot\b|\\cdot([0-9])|\\times|[×·]"), "*$1"),
+        (pattern!(r"\\div|÷"), "/"),
+        (pattern!(r"[−–]"), "-"),
+        (pattern!(r"\\approx|\\equiv|≈|\\in\b"), "="),
+        (pattern!(r"\\([lg]e)q"), r"\$1"),
+        (pattern!(r"\\pi|\bpi\b"), "π"),
+        (pattern!(r"\\infty"), "∞"),
+        (pattern!(r"√"), r"\sqrt"),
+        (pattern!(r"²"), "^2"),
+        (pattern!(r"³"), "^3"),
+        (pattern!(r"\\?%|\s(?:percent|pct)\b"), "%"),
+        (pattern!(r"\^\s*\{?\\circ\}?|°|\\degree"), " degrees"),
+        (pattern!(r"\s*\\pmod\s*\{?[0-9]+\}?"), ""),
+        (pattern!(r",?\s+(?:and|or)\s"), ", "),
+        (pattern!(r"\\begin\{[pb]matrix\}(.*?);?\s*\\end\{[pb]matrix\}"), "($1)"),
+    ] {
+        text = spelling.replace_all(&text, plain).into_owned();
+    }
+    // Between brackets, a comma may part the items of a tuple.
+    if !text.contains(['(', '[']) {
+        let grouped = pattern!(r"(?:^|[^0-9.])[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?: [0-9]{3})+)(?-u:\b)");
+        let join = |found: &regex::Captures| pattern!("([0-9])[, ]").replace_all(&found[0], "$1").into_owned();
+        text = grouped.replace_all(&text, join).into_owned();
+    }
+    text.trim().to_owned()
+}
+
+fn agree(expected: &str, given: &str, fuel: &Fuel) -> bool {
+    let (expected, given) = (expected.trim(), given.trim());
+    if given.is_empty() || fuel.burn(50 + expected.len() + given.len()).is_none() {
+        return false;
+    } else if as_text(expected) == as_text(given) {
+        return true;
+    } else if expected.chars().all(|c| c.is_ascii_alphabetic()) && !given.contains('=') {
+        return false;
+    }
+    let (ours, mut theirs) = (members(expected), members(given));
+    if ours.len().max(theirs.len()) > 1 {
+        let mut take =
+            |item: &String| theirs.iter().position(|other| agree(item, other, fuel)).map(|at| theirs.remove(at));
+        return ours.iter().all(|item| take(item).is_some()) && theirs.is_empty();
+    }
+    match (&split(expected, &["="])[..], &split(given, &["="])[..]) {
+        ([a, b], [c, d]) => {
+            let difference = |left, right| parse(&format!("({left})-({right})"), fuel).map(|parsed| parsed.value);
+            let ours = difference(a, b);
+            return [difference(c, d), difference(d, c)]
+                .iter()
+                .any(|theirs| equal(ours.as_ref(), theirs.as_ref(), fuel));
+        }
+        ([name, value], _) if name.trim().chars().count() == 1 => return agree(value, given, fuel),
+        ([_], [_, .., value]) => return agree(expected, value, fuel),
+        _ => {}
+    }
+    match (tuple(expected), tuple(given)) {
+        (Some((a, ours)), Some((b, theirs))) => {
+            a == b && ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(x, y)| agree(x, y, fuel))
+        }
+        _ => same_quantity(expected, given, fuel).unwrap_or(false),
+    }
+}
+
+/// Spaces matter only between digits, and letter case only in a formula.
+fn as_text(answer: &str) -> String {
+    let packed = pattern!(r"([0-9]) +([0-9])").replace_all(answer, "$1~$2").replace(' ', "");
+    match pattern!(r"^\(?(\p{L}+)\)?$").captures(&packed) {
+        Some(word) if word[1].len() > 1 => word[1].to_lowercase(),
+        Some(letter) => letter[1].to_owned(),
+        None => packed,
+    }
+}
+
+/// At the separators that no bracket encloses.
+fn split<'a>(text: &'a str, separators: &[&str]) -> Vec<&'a str> {
+    let (mut parts, mut start, mut depth) = (Vec::new(), 0, 0);
+    for (at, c) in text.char_indices() {
+        depth += i32::from("([{".contains(c)) - i32::from(")]}".contains(c));
+        if let Some(separator) = separators.iter().find(|separator| depth == 0 && text[at..].starts_with(**separator)) {
+            parts.push(&text[start..at]);
+            start = at + separator.len();
+        }
+    }
+    parts.push(&text[start..]);
+    parts
+}
+
+/// What a list, a set or a union holds, in no order. `±` stands for two members.
+fn members(text: &str) -> Vec<String> {
+    let inner =
+        text.strip_prefix("\\{").and_then(|rest| rest.strip_suffix("\\}")).filter(|inner| !inner.contains("\\}"));
+    let signed = |item: &str| match item.replace('±', "\\pm") {
+        item if item.contains("\\pm") => vec![item.replace("\\pm", "+"), item.replace("\\pm", "-")],
+        item => vec![item],
+    };
+    split(inner.unwrap_or(text), &[",", "\\cup"]).into_iter().flat_map(signed).collect()
+}
+
+/// The shape and the items of a point, an interval or a matrix.
+fn tuple(text: &str) -> Option<(String, Vec<&str>)> {
+    let inner = text.strip_prefix(['(', '['])?.strip_suffix([')', ']'])?;
+    let items = split(inner, &[",", ";", "&"]);
+    (items.len() > 1)
+        .then(|| (format!("{}{}{}", &text[..1], inner.matches('&').count(), &text[text.len() - 1..]), items))
+}
+
+/// A value without its unit, its percent sign or its base. Of a unit, only the first letter is compared.
+fn quantity(text: &str) -> (String, Option<char>) {
+    let text = pattern!(r"\s(thousand|million|billion)\b").replace(text, |word: &regex::Captures| {
+        format!("*10^{}", ["thousand", "million"].iter().position(|name| *name == &word[1]).map_or(9, |at| 3 * at + 3))
+    });
+    let unit = pattern!(
+        r"^(.*?[0-9}π])(?:\s*(%)|_\{?([0-9]+)\}?|(?:\s+|[-/])(\p{Latin}{2,}|[mghsL])|([kcm]?m|[km]?g|m[lL]|lbs?|ft|mph|st|nd|rd|th))",
+        r"(?:\^\{?[23]\}?)?(?:[\s/.-]+\p{Latin}+(?:\^\{?[23]\}?)?)*$"
+    );
+    match unit.captures(&text) {
+        Some(parts) => {
+            (parts[1].to_owned(), parts.iter().skip(2).flatten().find_map(|unit| unit.as_str().chars().next()))
+        }
+        None => (text.into_owned(), None),
+    }
+}
+
+fn same_quantity(expected: &str, given: &str, fuel: &Fuel) -> Option<bool> {
+    let [(expected, our_unit), (given, their_unit)] = [expected, given].map(quantity);
+    let Parsed { value: ours, is_unfinished: may_be_unfinished } = parse(&expected, fuel)?;
+    let Parsed { value: theirs, is_unfinished } = parse(&given, fuel)?;
+    if (is_unfinished && !may_be_unfinished) || our_unit.zip(their_unit).is_some_and(|(a, b)| a != b) {
+        return Some(false);
+    }
+    let as_shares = match (our_unit, their_unit) {
+        (Some('%'), None) => equal(Some(&ours), Some(&theirs.times(&100.into())), fuel),
+        (None, Some('%')) => equal(Some(&ours.times(&100.into())), Some(&theirs), fuel),
+        _ => false,
+    };
+    Some(as_shares || equal(Some(&ours), Some(&theirs), fuel))
+}
+
+fn equal(a: Option<&Value>, b: Option<&Value>, fuel: &Fuel) -> bool {
+    a.zip(b).is_some_and(|(a, b)| fuel.burn(a.size() * b.size()).is_some() && a.plus(&b.times(&(-1).into())).is_zero())
+}

@@ -1,0 +1,23 @@
+//! The `math` reward: finds a final answer and compares it exactly. A false "right" is the worse error, since
+//! training seeks it out.
+
+/// A pattern that is compiled once.
+macro_rules! pattern {
+    ($($text:expr),+ $(,)?) => {{
+        static PATTERN: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new(concat!($($text),+)).expect("a valid pattern"));
+        &*PATTERN
+    }};
+}
+
+mod compare;
+mod find;
+mod parse;
+#[cfg(test)]
+mod tests;
+mod value;
+
+pub fn is_right(completion: &str, answer: &str) -> bool {
+    let expected = find::in_solution(answer);
+    find::in_completion(completion, &expected).is_some_and(|given| compare::same(&expected, &given))
+}
