@@ -30,6 +30,12 @@ fn main() {
         build.define("USE_C10D_NCCL", None);
         let nvidia = torch.with_file_name("nvidia");
         system_headers.extend(["cu13/include", "cu13/include/cccl", "nccl/include"].map(|path| nvidia.join(path)));
+        if !nvidia.join("cu13/include/crt").exists() {
+            println!(
+                "cargo::error=CUDA's headers are incomplete; run `pip install 'nvidia-cuda-cccl==13.0.*' 'nvidia-cuda-crt==13.0.*'`"
+            );
+            return;
+        }
         println!("cargo:rustc-link-lib=c10_cuda");
     }
     for folder in system_headers {

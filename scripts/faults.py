@@ -22,20 +22,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from runner import DEADLINE_S, until
+
 STEPS, BATCH, STALENESS = 120, 4, 2
-DEADLINE_S = 90
 COMMON = (
     f"--device cpu --threads 1 --learners 2 --steps {STEPS} --prompts-per-step {BATCH} --staleness {STALENESS} "
     f"--checkpoint-every 10 --set learner.logged_samples={BATCH} --set rollout.lease_timeout_s=1.5"
 )
 MODES = ["--deterministic", "--late wait", "--late drop"]
-
-
-def until(what: str, check: Callable[[], object]) -> None:
-    deadline = time.monotonic() + DEADLINE_S
-    while not check():
-        assert time.monotonic() < deadline, f"hung while waiting for {what}"
-        time.sleep(0.0005)
 
 
 def is_alive(pid: int) -> bool:
@@ -132,7 +126,7 @@ def kill_the_launcher(run: Run, rng: random.Random) -> None:
 
 def kill_during_a_checkpoint(run: Run, rng: random.Random) -> None:
     learner = rng.choice(run.workers("learner"))
-    until("a checkpoint to begin", (run.out / "checkpoints/partial").exists)
+    until("a checkpoint to begin", (run.out / "checkpoints/partial").exists, pause_s=0.0005)
     os.kill(learner, signal.SIGKILL)
 
 
@@ -186,7 +180,7 @@ def schedule(launch: Path, out: Path, seed: int, fault: str, calm_weights: bytes
     mode, step = rng.choice(MODES), rng.randrange(22, 60)
     run = Run(launch, out, f"{mode} --rollouts {rng.choice([1, 2, 3])}")
     try:
-        until("the fault's step", lambda: len(run.lines("metrics.jsonl")) >= step)
+        until("the fault's step", lambda: len(run.lines("metrics.jsonl")) >= step, pause_s=0.001)
         # A step is committed once a whole checkpoint holds it.
         newest = run.checkpoints()[-2 if fault == "truncate a checkpoint" else -1]
         committed = run.lines("metrics.jsonl")[: int(newest.name.removeprefix("step-"))]

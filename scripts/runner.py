@@ -1,16 +1,19 @@
-"""Runs the launch binary, or a peer, for the benchmarks and the GPU check."""
+"""Runs the launch binary, or a peer, for the benchmarks and the checks."""
 
 import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+DEADLINE_S = 120
 LAUNCH = os.environ.get("LAUNCH", str(ROOT / "target/release/launch"))
 
 
@@ -25,18 +28,31 @@ class Result:
         return [json.loads(line) for line in self.stdout.splitlines()]
 
 
+# A child's peak memory starts from its parent's, so a parent that has none stands in between.
+MEASURE = """import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:])
+print(f"\\n{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}", file=sys.stderr)
+sys.exit(code)"""
+
+
 def run(command: Sequence[object], environment: dict[str, str] | None = None) -> Result:
+    # Files, not pipes, which a daemon that the command starts would hold open.
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        words = [str(word) for word in command]
-        child = subprocess.Popen(words, stdout=out, stderr=errors, env=os.environ | (environment or {}))
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
+        words, variables = [str(word) for word in command], os.environ | (environment or {})
+        code = subprocess.call([sys.executable, "-c", MEASURE, *words], stdout=out, stderr=errors, env=variables)
         out.seek(0)
         errors.seek(0)
-        result = Result(out.read(), errors.read(), usage.ru_maxrss * 1024 / 1e9)
-    if child.returncode != 0:
-        raise RuntimeError(f"{' '.join(words)} ended with {child.returncode}: {result.stderr[-2000:]}")
-    return result
+        stdout, (stderr, _, peak_kib) = out.read(), errors.read().rstrip().rpartition("\n")
+    if code != 0:
+        raise RuntimeError(f"{' '.join(words)} ended with {code}: {stderr[-2000:]}")
+    return Result(stdout, stderr, int(peak_kib) * 1024 / 1e9)
+
+
+def until(what: str, check: Callable[[], object], pause_s: float = 0.05) -> None:
+    deadline = time.monotonic() + DEADLINE_S
+    while not check():
+        assert time.monotonic() < deadline, f"hung while waiting for {what}"
+        time.sleep(pause_s)
 
 
 def launch(flags: str, **values: object) -> Result:

@@ -16,6 +16,7 @@ pub const WORKERS_FILE: &str = "workers.json";
 pub const MODEL_FOLDER: &str = "model";
 pub const ADAPTER_FOLDER: &str = "adapter";
 pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
+pub const TENSORBOARD_FOLDER: &str = "tensorboard";
 pub const LOGS_FOLDER: &str = "logs";
 
 /// A row of the JSON Lines file with this name.

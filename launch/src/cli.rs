@@ -8,24 +8,22 @@ use stagger_common::Config;
 use stagger_common::config::{Overrides, Setting, Term};
 
 use crate::commands::{compare, doctor, eval, generate, plan, score, simulate};
-use crate::{study, sweep};
-
-const EXAMPLES: &str = "Examples:
-  launch --rollouts 4 --learners 2       Train the built-in model, with no download
-  launch --single-node --model HuggingFaceTB/SmolLM2-135M-Instruct --data prompts.jsonl
-  launch sweep --grid staleness=0,1,4 --seeds 1,2,3 --out runs/k
-  launch --out runs/first --resume       Go on from the newest checkpoint
-
-Defaults adapt to the model and the data: --dry-run shows them, with every setting that --set takes.";
+use crate::{access, cluster, help, study, sweep};
 
 /// Post-trains a language model with reinforcement learning, under a staleness bound
 #[derive(Parser)]
-#[command(name = "launch", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
+#[command(name = "launch", version, args_conflicts_with_subcommands = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
     pub train: RunArgs,
+}
+
+impl Cli {
+    pub fn from_arguments() -> Self {
+        Self::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit())
+    }
 }
 
 #[derive(Subcommand)]
@@ -57,6 +55,16 @@ pub enum Command {
     Score(score::Arguments),
     /// Complete each prompt of a file
     Generate(generate::Arguments),
+    /// Be one learner of a run on several hosts, under torchrun or Slurm
+    Learner(RunArgs),
+    /// Be one rollout server, for a learner on any host
+    Rollout(cluster::rollout::Arguments),
+    /// Write or submit a Slurm batch script for a run
+    Slurm(cluster::slurm::Arguments),
+    /// List every setting, with its default
+    Settings,
+    /// Print a script that completes commands and flags in your shell
+    Completions { shell: clap_complete::Shell },
     /// Check libtorch and the devices, and run a collective between processes
     Doctor(doctor::Arguments),
     #[command(hide = true)]
@@ -80,6 +88,8 @@ pub struct RunArgs {
     /// End when the sweep at the other end of standard input does.
     #[arg(long, hide = true)]
     pub tethered: bool,
+    #[command(flatten)]
+    pub door: access::Door,
     #[command(flatten)]
     pub settings: Settings,
 }

@@ -76,8 +76,7 @@ impl Job {
     pub fn start_runtime(&self) {
         let threads =
             if self.config.threads == 0 { crate::train::placement::cores().len() } else { self.config.threads };
-        static STARTED: std::sync::Once = std::sync::Once::new();
-        STARTED.call_once(|| stagger_model::runtime::start(threads, self.config.deterministic));
+        stagger_model::runtime::start(threads, self.config.deterministic);
     }
 }
 
@@ -111,6 +110,6 @@ fn anchor_paths(config: &mut Config) -> Result<()> {
             *path = std::path::absolute(&path)?.to_string_lossy().into_owned();
         }
     }
-    config.reward = terms.iter().map(Term::to_string).collect::<Vec<_>>().join(Term::JOINT);
+    config.reward = Term::join(&terms);
     Ok(())
 }

@@ -8,7 +8,7 @@ use stagger_common::Config;
 use stagger_common::files::write_atomically;
 use stagger_common::records::{self, CONFIG_FILE, Evaluation, LOGS_FOLDER, Record, SampleRecord, Span, StepMetrics};
 
-const OURS: [&str; 11] = [
+const OURS: [&str; 12] = [
     CONFIG_FILE,
     StepMetrics::FILE,
     SampleRecord::FILE,
@@ -17,6 +17,7 @@ const OURS: [&str; 11] = [
     records::WORKERS_FILE,
     records::MODEL_FOLDER,
     records::ADAPTER_FOLDER,
+    records::TENSORBOARD_FOLDER,
     records::CHECKPOINTS_FOLDER,
     stagger_lab::report::REPORT_FILE,
     stagger_lab::sweep::MANIFEST_FILE,

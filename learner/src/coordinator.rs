@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use stagger_common::messages::Invalid;
 use stagger_common::records::{Evaluation, Span};
 use stagger_common::{Config, Group, Lease, Order, Report, Sample, Snapshot, Version};
+use stagger_proto::wire::RunStatus;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
 
@@ -40,6 +41,8 @@ struct State {
     evaluations: Vec<Evaluation>,
     sync_bytes: u64,
     rewards: Watch,
+    /// Of the last step.
+    metrics: BTreeMap<String, f64>,
 }
 
 /// The coordinator's part of a checkpoint.
@@ -101,6 +104,7 @@ impl Coordinator {
             evaluations: Vec::new(),
             sync_bytes: 0,
             rewards: Watch::default(),
+            metrics: BTreeMap::new(),
         };
         Self { config: config.clone(), data, state: Mutex::new(state), arrived: Condvar::new() }
     }
@@ -229,6 +233,26 @@ impl Coordinator {
     pub(crate) fn reward_errors(&self) -> [Option<String>; 2] {
         let state = self.lock();
         [state.rewards.fatal.clone(), state.rewards.last_error.clone()]
+    }
+
+    pub(crate) fn note(&self, metrics: BTreeMap<String, f64>) {
+        self.lock().metrics = metrics;
+    }
+
+    pub(crate) fn status(&self) -> RunStatus {
+        let state = self.lock();
+        let (step, rollout_servers) = (state.latest().version().0, state.outboxes.len() as u32);
+        RunStatus {
+            step,
+            steps: self.config.steps,
+            rollout_servers,
+            metrics: state.metrics.clone().into_iter().collect(),
+        }
+    }
+
+    /// Gives the servers a moment to hear that the run is over.
+    pub fn see_off(&self) {
+        drop(self.arrived.wait_timeout_while(self.lock(), Duration::from_secs(2), |state| !state.outboxes.is_empty()));
     }
 
     pub(crate) fn is_over(&self) -> bool {

@@ -12,6 +12,7 @@ use stagger_model::Tokenizer;
 use stagger_proto::wire::{Batch, batch::Entry};
 
 use crate::coordinator::Standing;
+use crate::dashboard::{Dashboard, numbers};
 use crate::data::lessons;
 use crate::scoring::{Incidents, flat_reward, mean_scores};
 use crate::step::is_masked;
@@ -25,6 +26,7 @@ pub struct Leader<'a> {
     coordinator: Arc<Coordinator>,
     tokenizer: Tokenizer,
     folder: PathBuf,
+    dashboard: Dashboard,
     fingerprint: u64,
     interrupted: &'a AtomicBool,
     local_server: Option<Turn<'a>>,
@@ -42,10 +44,11 @@ impl<'a> Leader<'a> {
         folder: &Path,
         interrupted: &'a AtomicBool,
         local_server: Option<Turn<'a>>,
-    ) -> Self {
+    ) -> Result<Self> {
         let now = coordinator.now();
         let (folder, fingerprint) = (folder.to_owned(), coordinator.data.fingerprint());
-        Self {
+        Ok(Self {
+            dashboard: Dashboard::new::<StepMetrics>(&folder, now)?,
             coordinator,
             tokenizer,
             folder,
@@ -55,7 +58,7 @@ impl<'a> Leader<'a> {
             tasks: Vec::new(),
             taken_s: now,
             published_s: now,
-        }
+        })
     }
 }
 
@@ -123,6 +126,8 @@ impl Lead for Leader<'_> {
         activity.spans.push(Span { rank: 0, start_s: self.taken_s, end_s: now, work });
         self.record(&activity.spans, &activity.evaluations)?;
         SampleRecord::append(&self.folder, &self.samples(metrics.step, batch))?;
+        self.dashboard.show("train", &metrics)?;
+        self.coordinator.note(numbers(&metrics));
         StepMetrics::append(&self.folder, &[metrics])
     }
 
@@ -134,8 +139,9 @@ impl Lead for Leader<'_> {
 }
 
 impl Leader<'_> {
-    fn record(&self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {
+    fn record(&mut self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {
         Span::append(&self.folder, spans)?;
+        evaluations.iter().try_for_each(|evaluation| self.dashboard.show("eval", evaluation))?;
         if evaluations.is_empty() { Ok(()) } else { Evaluation::append(&self.folder, evaluations) }
     }
 

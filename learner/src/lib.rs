@@ -3,6 +3,7 @@
 mod advantage;
 pub mod checkpoint;
 mod coordinator;
+mod dashboard;
 pub mod data;
 mod leader;
 pub mod ledger;

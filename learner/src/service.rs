@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use stagger_common::config::Judge;
+use stagger_common::files::read_text;
 use stagger_common::messages::{Checker, Invalid};
 use stagger_common::{Order, Report, Snapshot, Version};
-use stagger_model::ModelFiles;
+use stagger_model::Source;
 use stagger_proto::wire::{self, learner_server::Learner, order, report};
 use stagger_proto::{Access, PROTOCOL};
 use tokio::runtime::Runtime;
@@ -25,7 +27,7 @@ type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 pub struct Service {
     coordinator: Arc<Coordinator>,
     checker: Arc<Checker>,
-    files: Arc<ModelFiles>,
+    run: Arc<wire::Run>,
     /// Under LoRA, the base.
     frozen: Option<Arc<Snapshot>>,
     epoch: u64,
@@ -35,7 +37,7 @@ impl Service {
     /// Serves on threads of its own, until the runtime that is returned is dropped.
     pub fn start(
         coordinator: Arc<Coordinator>,
-        files: &ModelFiles,
+        source: &Source,
         frozen: Option<Snapshot>,
         listener: TcpListener,
         access: Access,
@@ -44,10 +46,21 @@ impl Service {
         let patience = Duration::from_secs_f64(config.rollout.lease_timeout_s);
         // Deltas are encoded on these threads, one transfer on each.
         let threads = (config.rollouts + 1).min(8);
-        let checker = Arc::new(Checker { config, vocabulary: files.architecture()?.vocabulary as u32 });
+        let checker = Arc::new(Checker { config, vocabulary: source.architecture.vocabulary as u32 });
         let epoch = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
-        let service =
-            Self { coordinator, checker, files: Arc::new(files.clone()), frozen: frozen.map(Arc::new), epoch };
+        let mut run = wire::Run {
+            epoch,
+            config: checker.config.to_toml(),
+            model_files: source.files.0.clone().into_iter().collect(),
+            weights_fingerprint: source.fingerprint()?,
+            ..wire::Run::default()
+        };
+        for term in checker.config.reward_terms()? {
+            if let Judge::Python { file, .. } = term.judge {
+                run.reward_files.insert(file.clone(), read_text(file.as_ref())?);
+            }
+        }
+        let service = Self { coordinator, checker, run: Arc::new(run), frozen: frozen.map(Arc::new), epoch };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         runtime.spawn(async move {
             if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
@@ -78,8 +91,11 @@ impl Learner for Service {
             let message = format!("it speaks protocol {PROTOCOL}, not {theirs}; use one release for both roles");
             return Err(Status::failed_precondition(message));
         }
-        let model_files = self.files.0.clone().into_iter().collect();
-        Ok(Response::new(wire::Run { epoch: self.epoch, config: self.checker.config.to_toml(), model_files }))
+        Ok(Response::new((*self.run).clone()))
+    }
+
+    async fn get_status(&self, _: Request<wire::StatusRequest>) -> Result<Response<wire::RunStatus>, Status> {
+        Ok(Response::new(self.coordinator.status()))
     }
 
     async fn work(&self, request: Request<Streaming<wire::Report>>) -> Result<Response<Self::WorkStream>, Status> {

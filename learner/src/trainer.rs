@@ -57,6 +57,8 @@ pub struct Trainer {
 
 impl Trainer {
     pub fn new(config: &Config, source: &Source, compute: Compute, collective: Collective) -> Result<Self> {
+        metrics::describe_counter!("stagger_steps_total", "Training steps that this learner has finished");
+        metrics::counter!("stagger_steps_total").absolute(0);
         let policy = Trainable::load(config, source, compute, &collective)?;
         let reference =
             || policy.decoder.weights.base(&source.architecture).map_or_else(|| Weights::load(source, compute), Ok);
@@ -142,6 +144,7 @@ impl Trainer {
         let metrics =
             if self.config.algo.is_supervised() { self.supervise(&batch.lessons) } else { self.reinforce(batch) }?;
         self.version.0 += 1;
+        metrics::counter!("stagger_steps_total").absolute(self.version.0);
         Ok(StepMetrics { step: self.version.0, ..metrics })
     }
 

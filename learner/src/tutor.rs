@@ -12,6 +12,7 @@ use stagger_common::{Config, Version};
 use stagger_proto::wire::Batch;
 
 use crate::coordinator::Standing;
+use crate::dashboard::Dashboard;
 use crate::data::{Data, lessons};
 use crate::ledger::Position;
 use crate::trainer::{Command, Lead};
@@ -38,6 +39,7 @@ pub struct Tutor<'a> {
     config: &'a Config,
     data: &'a Data,
     folder: PathBuf,
+    dashboard: Dashboard,
     interrupted: &'a AtomicBool,
     last: SupervisedMetrics,
     /// When the step in training began.
@@ -48,7 +50,8 @@ impl<'a> Tutor<'a> {
     /// Goes on after the last step in the folder's records.
     pub fn new(config: &'a Config, data: &'a Data, folder: &Path, interrupted: &'a AtomicBool) -> Result<Self> {
         let last = SupervisedMetrics::read_all(folder)?.pop().unwrap_or_default();
-        Ok(Self { config, data, folder: folder.to_owned(), interrupted, last, began: Instant::now() })
+        let dashboard = Dashboard::new::<SupervisedMetrics>(folder, last.time_s)?;
+        Ok(Self { config, data, dashboard, folder: folder.to_owned(), interrupted, last, began: Instant::now() })
     }
 }
 
@@ -73,6 +76,7 @@ impl Lead for Tutor<'_> {
         let time_s = self.last.time_s + std::mem::replace(&mut self.began, Instant::now()).elapsed().as_secs_f64();
         let [held_out_loss, accuracy] = held_out.map_or([None; 2], |figures| figures.map(Some));
         self.last = SupervisedMetrics { step, time_s, loss, grad_norm, lr, held_out_loss, accuracy };
+        self.dashboard.show("train", &self.last)?;
         SupervisedMetrics::append(&self.folder, std::slice::from_ref(&self.last))
     }
 

@@ -1,6 +1,8 @@
 // c10d, the engine under torch.distributed: NCCL on GPUs and Gloo on CPUs.
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #ifdef USE_C10D_NCCL
 #include <c10/cuda/CUDAFunctions.h>
 
@@ -36,18 +38,39 @@ static c10::intrusive_ptr<c10d::Work> start(Group& group, Operation operation, a
   return group.backend->allreduce(tensors, options);
 }
 
+struct Meeting {
+  const char* place;  // A file if `port` is 0, and otherwise a host.
+  const char* prefix;
+  const char* own_address;
+  int32_t port;
+  int32_t listener;  // A bound socket on which this rank serves the store, or -1.
+};
+
+static c10::intrusive_ptr<c10d::Store> open_store(const Meeting& meeting, int size, std::chrono::milliseconds timeout) {
+  if (meeting.port == 0) return c10::make_intrusive<c10d::FileStore>(meeting.place, size);
+  c10d::TCPStoreOptions options;
+  options.port = meeting.port;
+  options.timeout = timeout;
+  options.waitWorkers = false;
+  options.isServer = meeting.listener >= 0;
+  if (options.isServer) options.masterListenFd = meeting.listener;
+  return c10::make_intrusive<c10d::PrefixStore>(meeting.prefix, c10::make_intrusive<c10d::TCPStore>(meeting.place, options));
+}
+
 extern "C" {
 
 // A negative `gpu` selects Gloo.
-Error stagger_group_join(const char* file, int32_t rank, int32_t size, int32_t gpu, int64_t timeout_ms, Group** out) {
+Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int32_t gpu, int64_t timeout_ms, Group** out) {
   return guarded([&] {
     std::chrono::milliseconds timeout(timeout_ms);
-    auto store = c10::make_intrusive<c10d::FileStore>(file, size);
+    auto store = open_store(*meeting, size, timeout);
     store->setTimeout(timeout);
     auto group = std::make_unique<Group>();
     if (gpu < 0) {
       auto options = c10d::ProcessGroupGloo::Options::create(timeout);
-      options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
+      const char* interface = meeting->port == 0 ? nullptr : getenv("GLOO_SOCKET_IFNAME");
+      options->devices.push_back(interface ? c10d::ProcessGroupGloo::createDeviceForInterface(interface)
+                                           : c10d::ProcessGroupGloo::createDeviceForHostname(meeting->own_address));
       group->backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
     } else {
 #ifdef USE_C10D_NCCL

@@ -17,7 +17,7 @@ mod tokenizer;
 mod weights;
 
 pub use architecture::Architecture;
-pub use bridge::{AdamStep, Collective, Rendezvous, adamw, copy_in, copy_out};
+pub use bridge::{AdamStep, Collective, Meeting, Rendezvous, adamw, copy_in, copy_out};
 pub use buckets::Buckets;
 pub use decoder::{CHUNK_LOGITS, Decoder, Draw, Drawn, KvCache, Lane, Output, Replay, Tape};
 pub use export::export;

@@ -76,9 +76,10 @@ pub fn cpu_has_bf16() -> bool {
     false
 }
 
-/// Prepares libtorch. Call it once, on the thread that will do the tensor work.
+/// Prepares libtorch. Call it on the thread that will do the tensor work.
 pub fn start(threads: usize, deterministic: bool) {
-    bridge::use_mimalloc();
+    static ALLOCATOR: std::sync::Once = std::sync::Once::new();
+    ALLOCATOR.call_once(bridge::use_mimalloc);
     tch::set_num_threads(threads as i32);
     if deterministic {
         bridge::prefer_deterministic_kernels();

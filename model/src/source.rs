@@ -139,6 +139,24 @@ impl Source {
         Ok(source)
     }
 
+    /// Tells models of one shape apart, from a little of each parameter, whichever way they are sharded.
+    pub fn fingerprint(&self) -> Result<u64> {
+        let mut starts = BTreeMap::new();
+        for (_, bytes) in &self.shards {
+            let tensors = SafeTensors::deserialize(bytes)?.tensors().into_iter();
+            starts.extend(
+                tensors.map(|(name, tensor)| (name, tensor.data().iter().take(4096).copied().collect::<Vec<u8>>())),
+            );
+        }
+        Ok(xxhash_rust::xxh3::xxh3_64(&starts.into_values().collect::<Vec<_>>().concat()))
+    }
+
+    /// What another host's copy of a model must agree on, by the name of each part.
+    pub fn identity(files: &ModelFiles, fingerprint: u64) -> [(&'static str, u64); 3] {
+        let hash = |name: &str| xxhash_rust::xxh3::xxh3_64(files.get(name).unwrap_or_default());
+        [("config.json", hash("config.json")), ("tokenizer.json", hash("tokenizer.json")), ("weights", fingerprint)]
+    }
+
     /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
     pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
         let mut stored: BTreeMap<String, TensorView> = BTreeMap::new();

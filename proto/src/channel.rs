@@ -42,19 +42,20 @@ impl Access {
     }
 
     /// Adds TLS, from PEM: the learner's certificate and key, and the authority that servers trust to vouch for `name`.
-    pub fn with_tls(self, [certificate, key, authority]: [&str; 3], name: &str) -> Result<Self, Error> {
-        let server = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
+    pub fn with_tls(self, identity: Option<[String; 2]>, authority: &str, name: &str) -> Result<Self, Error> {
+        let server_tls =
+            identity.map(|[certificate, key]| ServerTlsConfig::new().identity(Identity::from_pem(certificate, key)));
         let client = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)).domain_name(name);
         // Files that cannot be used are refused now, not at the first call.
-        Server::builder().tls_config(server.clone())?;
+        server_tls.clone().into_iter().try_fold(Server::builder(), Server::tls_config)?;
         Endpoint::from_static("https://localhost").tls_config(client.clone())?;
-        Ok(Self { server_tls: Some(server), client_tls: Some(client), ..self })
+        Ok(Self { server_tls, client_tls: Some(client), ..self })
     }
 
     fn check(&self, request: Request<()>) -> Result<Request<()>, Status> {
         match request.metadata().get(AUTHORIZATION) {
             Some(given) if given.as_bytes().ct_eq(self.token.as_bytes()).into() => Ok(request),
-            _ => Err(Status::unauthenticated("this call needs the run's token")),
+            _ => Err(Status::unauthenticated("this call needs the run's token, from the learner's token file")),
         }
     }
 }
@@ -96,6 +97,9 @@ pub async fn serve(
     listener.set_nonblocking(true)?;
     // The builder's own `tcp_nodelay` does not apply to a listener that it is handed.
     let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true));
+    // Probes carry no token, and learn only that the learner is up.
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_service_status(crate::wire::learner_server::SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
     let service = LearnerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
     (access.server_tls.clone().into_iter().try_fold(Server::builder(), Server::tls_config)?)
         .http2_keepalive_interval(Some(patience / 4))
@@ -103,6 +107,7 @@ pub async fn serve(
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(FRAME_BYTES)
+        .add_service(health)
         .add_service(InterceptedService::new(service, move |request| access.check(request)))
         .serve_with_incoming(incoming)
         .await?;

@@ -1,17 +1,21 @@
 //! The gRPC shell around a [`Server`]. Tensors stay on the calling thread; tokio only moves bytes.
 
+use std::collections::HashMap;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use stagger_common::config::{Judge, Term};
+use stagger_common::files::read_text;
 use stagger_common::messages::Checker;
 use stagger_common::weights::Download;
 use stagger_common::{Config, Order, Report, Snapshot, Version, pulse};
-use stagger_model::{Compute, ModelFiles};
+use stagger_model::{Compute, ModelFiles, Source};
 use stagger_proto::wire::{self, order, report};
 use stagger_proto::{Access, Client, PROTOCOL};
-use tch::Device;
+use tch::{Device, Kind};
+use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Streaming};
@@ -20,15 +24,27 @@ use tracing::{info, warn};
 use crate::Server;
 
 const RETRY: Duration = Duration::from_millis(200);
+/// A link that stays silent for this long is given up, and dialled again.
+const SILENCE: Duration = Duration::from_secs(30);
+
+/// What a server decides for itself. All else comes from the learner.
+pub struct Host {
+    pub rank: u32,
+    pub device: Device,
+    /// A run of any other model is refused.
+    pub model: Option<Source>,
+    /// The interpreter for rewards, in place of the learner's.
+    pub python: Option<String>,
+}
 
 /// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
 /// unless the learner stays out of reach for `patience`.
-pub fn serve(address: &str, access: &Access, rank: u32, device: Device, patience: Duration) -> Result<()> {
+pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration) -> Result<()> {
     loop {
         // Dropping the runtime ends whatever the last connection left running.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let (client, run) = runtime.block_on(join(address, access, patience))?;
-        match work(&runtime, client, run, rank, device)? {
+        match work(&runtime, client, run, host)? {
             None => return Ok(()),
             Some(cause) => warn!("lost the learner, and will join again: {cause:#}"),
         }
@@ -39,7 +55,7 @@ pub fn serve(address: &str, access: &Access, rank: u32, device: Device, patience
 async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Client, wire::Run)> {
     let deadline = Instant::now() + patience;
     loop {
-        let cause = match stagger_proto::connect(address, access, patience).await {
+        let cause = match stagger_proto::connect(address, access, patience.min(SILENCE)).await {
             Err(error) => {
                 let error = anyhow!(error);
                 // This is how TLS says that it will not trust the peer, which waiting does not mend.
@@ -65,10 +81,22 @@ async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Cli
 }
 
 /// Returns why the connection was lost, or nothing when the run is over. An error is this server's own.
-fn work(runtime: &Runtime, client: Client, run: wire::Run, rank: u32, device: Device) -> Result<Option<anyhow::Error>> {
-    let (config, epoch) = (Config::from_toml(&run.config)?, run.epoch);
+fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host) -> Result<Option<anyhow::Error>> {
+    let (mut config, epoch, &Host { rank, device, .. }) = (Config::from_toml(&run.config)?, run.epoch, host);
     let files = ModelFiles(run.model_files.into_iter().collect());
-    let compute = Compute { device, ..Compute::choose(config.device, config.precision)? };
+    if let Some(own) = &host.model {
+        let (ours, theirs) =
+            (Source::identity(&own.files, own.fingerprint()?), Source::identity(&files, run.weights_fingerprint));
+        if let Some((part, _)) = ours.iter().find(|part| !theirs.contains(part)) {
+            bail!("the learner trains `{}`, which differs from this server's `--model` in its {part}", config.model);
+        }
+    }
+    if config.deterministic {
+        // The number of threads changes rounding.
+        stagger_model::runtime::start(config.threads, true);
+    }
+    let _copies = localize_rewards(&mut config, &run.reward_files, host)?;
+    let compute = Compute { device, kind: Kind::Float }.with(config.precision);
     let base = |total_bytes| {
         let request = wire::WeightsRequest { epoch, frozen: true, ..Default::default() };
         let base = runtime.block_on(download(client.clone(), request, total_bytes, None));
@@ -114,6 +142,25 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, rank: u32, device: De
             }
         }
     }
+}
+
+/// A reward's file is used where it is, beside whatever it imports, if this host has the same. Otherwise the
+/// learner's is copied into the folder that is returned.
+fn localize_rewards(config: &mut Config, sources: &HashMap<String, String>, host: &Host) -> Result<Option<TempDir>> {
+    let (mut terms, mut copies) = (config.reward_terms()?, None);
+    for (index, term) in terms.iter_mut().enumerate() {
+        if let Judge::Python { file, .. } = &mut term.judge
+            && let Some(source) =
+                sources.get(file).filter(|source| read_text(file.as_ref()).ok().as_ref() != Some(source))
+        {
+            let folder = copies.take().map_or_else(tempfile::tempdir, Ok)?;
+            *file = copies.insert(folder).path().join(format!("reward{index}.py")).to_string_lossy().into_owned();
+            std::fs::write(file, source)?;
+        }
+    }
+    config.reward = Term::join(&terms);
+    config.rewards.python = host.python.clone().unwrap_or(config.rewards.python.clone());
+    Ok(copies)
 }
 
 /// Passes orders on, and returns the last: the one to stop.

@@ -7,7 +7,7 @@ mod nucleus;
 mod reward;
 mod server;
 
-pub use client::serve;
+pub use client::{Host, serve};
 pub use engine::{Engine, Limits, Request};
 pub use nucleus::Nucleus;
 pub use reward::{Case, Rewards};

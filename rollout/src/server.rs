@@ -51,6 +51,9 @@ impl Server {
         if let Some((_, frozen)) = &weights.frozen {
             frozen.set_bytes(base(frozen.byte_len())?.bytes());
         }
+        metrics::describe_counter!("stagger_sampled_tokens_total", "Tokens that this server has decoded");
+        metrics::describe_gauge!("stagger_weights_version", "The version of the weights that this server samples with");
+        metrics::describe_gauge!("stagger_free_lanes", "Sequences that this server has room for");
         let limits = Limits::new(config, &architecture, compute);
         Ok(Self {
             config: config.clone(),
@@ -191,6 +194,9 @@ impl Server {
         self.reported = Some((self.version, credit, Instant::now()));
         let held = self.started.keys().chain(self.queued.keys()).chain(self.rewards.pending()).copied().collect();
         let (rank, version, progress, effort) = (self.rank, self.version, self.progress, self.engine.take_effort());
+        metrics::counter!("stagger_sampled_tokens_total").increment(effort.decode_tokens);
+        metrics::gauge!("stagger_weights_version").set(version.unwrap_or_default().0 as f64);
+        metrics::gauge!("stagger_free_lanes").set(self.engine.free_lanes() as f64);
         // The effort goes first, so that it is counted in the step that its groups complete.
         reports.insert(0, Report::Status(Status { rank, version, credit, held, progress, effort }));
     }

@@ -147,6 +147,10 @@ impl Place {
 
     /// `FIXTURES` in an argument stands for that folder.
     pub fn start(&self, arguments: &str) -> Running<'_> {
+        self.start_with(arguments, &[])
+    }
+
+    pub fn start_with(&self, arguments: &str, variables: &[(&str, &str)]) -> Running<'_> {
         let streams = tempfile::tempdir().unwrap();
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| File::create(streams.path().join(name)).unwrap());
         let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
@@ -154,6 +158,7 @@ impl Place {
         let child = command
             .env_clear()
             .envs(self.1.clone())
+            .envs(variables.to_vec())
             .current_dir(self.0.path())
             .stdout(stdout)
             .stderr(stderr)

@@ -1,6 +1,7 @@
 //! The binary as users run it, with real processes and sockets.
 
 mod algorithms;
+mod cluster;
 mod commands;
 mod evaluation;
 mod faults;

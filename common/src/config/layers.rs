@@ -106,6 +106,15 @@ impl Overrides {
         self.0.contains_key(key)
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// As a config file.
+    pub fn to_toml(&self) -> String {
+        self.0.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
+    }
+
     /// These settings, with `later` winning wherever both have one.
     pub fn then(mut self, later: &Self) -> Self {
         self.0.extend(later.0.clone());

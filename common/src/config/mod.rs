@@ -81,6 +81,7 @@ settings! {
         rollout: Rollout,
         eval: Eval,
         tls: Tls,
+        prometheus: Prometheus,
         sft: Sft,
     }
 
@@ -265,6 +266,11 @@ settings! {
         authority: String = String::new(),
         /// The name that the learner's certificate is for
         name: String = "localhost".into();
+    }
+
+    Prometheus {
+        /// Where each process serves its metrics: port 0 is any free one, another counts up on a host, and empty is nowhere
+        address: String = "127.0.0.1:0".into();
     }
 
     Sft {

@@ -71,6 +71,11 @@ impl Term {
         Ok(Self { name, weight, judge, source })
     }
 
+    /// The setting that has these terms.
+    pub fn join(terms: &[Self]) -> String {
+        terms.iter().map(Self::to_string).collect::<Vec<_>>().join(Self::JOINT)
+    }
+
     /// Whether it reads more of a row than the answer.
     pub fn reads_row(&self) -> bool {
         self.source.is_some() || !matches!(self.judge, Judge::Exact | Judge::Math)

@@ -82,6 +82,11 @@ impl Config {
             r#"`prompts.variables` must be a JSON object, such as {{"enable_thinking": false}}"#
         );
         self.reward_terms()?;
+        let address = &self.prometheus.address;
+        ensure!(
+            address.is_empty() || address.parse::<std::net::SocketAddr>().is_ok(),
+            "`prometheus.address` is {address:?}, and must be an IP address with a port, such as 0.0.0.0:9100"
+        );
         positive("optimizer.eps", self.optimizer.eps)?;
         positive("optimizer.max_grad_norm", self.optimizer.max_grad_norm)?;
         positive("rollout.cache_gb", self.rollout.cache_gb)
@@ -91,7 +96,8 @@ impl Config {
     pub fn check_for_training(&self) -> Result<()> {
         refuse([
             (
-                self.tls.certificate.is_empty() != self.tls.key.is_empty(),
+                self.tls.certificate.is_empty() != self.tls.key.is_empty()
+                    || (self.tls.key.is_empty() && !self.tls.authority.is_empty()),
                 "TLS needs both `tls.certificate` and `tls.key`",
             ),
             (

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use stagger_model::{Collective, Compute, Rendezvous, runtime};
+use stagger_model::{Collective, Meeting, Rendezvous, runtime};
 use tch::{Cuda, Device, Kind, Tensor};
 
 use crate::cli::Settings;
+use crate::cluster::World;
 use crate::failure::preflight;
 use crate::train::placement::{self, Machine};
 use crate::{output, signals};
@@ -30,16 +31,44 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     if let Some(rank) = &arguments.rank {
-        return output::line(be_rank(serde_json::from_str(rank)?)?);
+        let (file, rank, size, nccl): (PathBuf, usize, usize, bool) = serde_json::from_str(rank)?;
+        let (meeting, device) = (Meeting::File(file), if nccl { Device::Cuda(rank) } else { Device::Cpu });
+        let collective =
+            Collective::join(Rendezvous { meeting, rank, size, device, timeout: Duration::from_secs(60) })?;
+        return output::line(exercise(collective, device)?);
     }
-    let (config, compute) = preflight(|| {
-        let config = arguments.settings.overrides()?.resolve()?;
-        Compute::choose(config.device, config.precision).map(|compute| (config, compute))
+    let (config, world, compute) = preflight(|| {
+        let (config, world) = (arguments.settings.overrides()?.resolve()?, World::detect()?);
+        world.compute(&config).map(|compute| (config, world, compute))
     })?;
     let machine = Machine::detect(compute);
-    let nccl = machine.gpus >= config.learners;
-    let ranks = if nccl { machine.gpus } else { config.learners.max(2) };
+    let (nccl, ranks, seconds) = if world.size > 1 {
+        let device = world.collective_device(compute.device);
+        let collective = world.join(device, Duration::from_secs_f64(config.learner.timeout_s))?;
+        (device.is_cuda(), world.size, exercise(collective, device)?)
+    } else {
+        let nccl = machine.gpus >= config.learners;
+        let ranks = if nccl { machine.gpus } else { config.learners.max(2) };
+        (nccl, ranks, on_this_host(ranks, nccl)?)
+    };
+    let report = json!({
+        "stagger": env!("CARGO_PKG_VERSION"),
+        "libtorch": runtime::LIBTORCH,
+        "libtorch_has_cuda": tch::utils::has_cudart(),
+        "gpus": Cuda::device_count(),
+        "cores": machine.cores.len(),
+        "cpu_has_bf16": runtime::cpu_has_bf16(),
+        "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
+        "precision": compute.precision(),
+        "collective": if nccl { "nccl" } else { "gloo" },
+        "ranks": ranks,
+        "collective_gb_per_s": 4e-9 * VALUES as f64 / seconds,
+        "status": "ok",
+    });
+    if world.rank == 0 { output::fields(arguments.json, &report) } else { Ok(()) }
+}
 
+fn on_this_host(ranks: usize, nccl: bool) -> Result<f64> {
     let private = tempfile::tempdir()?;
     let start = |rank: usize| {
         let mut command = signals::this_program()?;
@@ -59,28 +88,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         );
         seconds = seconds.max(last_line(&result.stdout).parse()?);
     }
-    let report = json!({
-        "stagger": env!("CARGO_PKG_VERSION"),
-        "libtorch": runtime::LIBTORCH,
-        "libtorch_has_cuda": tch::utils::has_cudart(),
-        "gpus": Cuda::device_count(),
-        "cores": machine.cores.len(),
-        "cpu_has_bf16": runtime::cpu_has_bf16(),
-        "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
-        "precision": compute.precision(),
-        "collective": if nccl { "nccl" } else { "gloo" },
-        "ranks": ranks,
-        "collective_gb_per_s": 4e-9 * VALUES as f64 / seconds,
-        "status": "ok",
-    });
-    output::fields(arguments.json, &report)
+    Ok(seconds)
 }
 
 /// Reduces and gathers as a training step does, and checks every value. Returns the seconds taken.
-fn be_rank((file, rank, size, nccl): (PathBuf, usize, usize, bool)) -> Result<f64> {
+fn exercise(mut collective: Collective, device: Device) -> Result<f64> {
     runtime::start(1, false);
-    let device = if nccl { Device::Cuda(rank) } else { Device::Cpu };
-    let mut collective = Collective::join(&Rendezvous { file, rank, size, device, timeout: Duration::from_secs(60) })?;
+    let (rank, size) = (collective.rank(), collective.size());
     let pattern = Tensor::arange(VALUES / size as i64 * size as i64, (Kind::Float, device)).remainder(1000);
     let values = &pattern * (rank + 1) as f64;
     ensure!(collective.broadcast(vec![rank as u8 + 7; 3])? == [7; 3], "a broadcast gave the wrong bytes");

@@ -37,7 +37,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             ensure!(value > 0.0 && value.is_finite(), "`--{flag}` is {value}, and must be above 0");
         }
         let given = arguments.settings.overrides()?;
-        (given != Overrides::default()).then(|| Plan::of_any_size(&given)).transpose()
+        (given != Overrides::default()).then(|| Plan::without_rewards(&given)).transpose()
     })?;
     let model = plan.as_ref().map(|plan| &plan.job.source.architecture);
     let parameters = parameters.or(model.map(|model| model.parameters() as f64)).unwrap_or(7e9);

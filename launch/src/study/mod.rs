@@ -117,7 +117,7 @@ fn calculate(study: &Study, given: &Overrides, options: &Options, out: &Path) ->
     let analysis = preflight(|| {
         let (config, seeds) = (given.resolve()?, if options.seeds.is_empty() { &[0] } else { &options.seeds[..] });
         let read: &[&str] = if study.name == "tis" { &["tis_cap", "loss.tis_mask"] } else { &["data"] };
-        let unread = config.values().into_iter().find(|(key, _)| given.contains(key) && !read.contains(key));
+        let unread = given.keys().find(|key| !read.contains(key));
         ensure!(unread.is_none(), "`{}` trains nothing, and of the settings reads only {read:?}", study.name);
         match study.name {
             "tis" => tis::analyse(&config, seeds),

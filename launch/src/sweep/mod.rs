@@ -19,7 +19,7 @@ use stagger_lab::sweep::{Experiment, MANIFEST_FILE, Status, Sweep};
 use crate::cli::Settings;
 use crate::failure::{Failure, preflight};
 use crate::job::Job;
-use crate::train::{Plan, placement};
+use crate::train::{Plan, fit, placement};
 use crate::{output, run_folder};
 
 #[derive(clap::Args)]
@@ -222,7 +222,8 @@ fn prepare(mut given: Overrides) -> Result<Plan> {
     if !given.contains("eval.every") && config.eval.every == 0 && !config.algo.is_supervised() {
         given.insert("eval.every", config.steps as i64)?;
     }
-    Plan::new(&given)
+    let plan = Plan::new(&given)?;
+    fit::check(&plan).map(|()| plan)
 }
 
 /// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.

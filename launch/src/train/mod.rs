@@ -6,7 +6,7 @@ mod plan;
 mod process;
 pub mod progress;
 mod resume;
-mod roles;
+pub mod roles;
 mod supervisor;
 pub mod worker;
 
@@ -17,10 +17,10 @@ pub use plan::Plan;
 use serde_json::json;
 use stagger_common::config::{Algo, Overrides};
 use stagger_common::records::CONFIG_FILE;
-use stagger_common::{Slot, Task};
+use stagger_common::{Config, Slot, Task};
 use stagger_lab::{Run, report};
 use stagger_learner::Ending;
-use stagger_learner::checkpoint;
+use stagger_learner::checkpoint::{self, Checkpoint};
 
 use crate::cli::RunArgs;
 use crate::failure::{Failure, preflight};
@@ -28,11 +28,47 @@ use crate::output::{self, printable};
 use crate::run_folder::{self, RunFolder};
 use crate::signals;
 
+/// A run whose folder is claimed, and wound back to its checkpoint.
+pub struct Start {
+    pub plan: Plan,
+    pub folder: RunFolder,
+    pub checkpoint: Option<Checkpoint>,
+}
+
 /// `algo` is what a supervised command stands for.
 pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
     if arguments.tethered {
         signals::stay_tethered(None)?;
     }
+    let implied = |given: &mut Overrides| {
+        let is_shut = arguments.door.listen.is_none() || !given.resolve()?.single_node;
+        ensure!(is_shut, "`--single-node` takes no rollout servers; leave out `--listen`");
+        let Some(algo) = algo else { return Ok(()) };
+        ensure!(
+            !given.contains("algo") || given.resolve()?.algo == algo,
+            "`launch {algo}` takes no other `algo`; leave it out"
+        );
+        given.insert("algo", algo.to_string())
+    };
+    let Some(Start { plan, folder, checkpoint }) = start(arguments, implied, fit::check)? else { return Ok(()) };
+    if !plan.job.config.algo.is_supervised() {
+        say!("{}; staleness {}", plan.placement.headline(), plan.job.config.staleness);
+    }
+    let interrupted = signals::interruption()?;
+    let ending = if plan.job.config.single_node {
+        roles::single_node(plan, &folder, checkpoint.as_ref(), &interrupted)
+    } else {
+        supervisor::supervise(&plan.job, &plan.placement, &folder, &arguments.door, checkpoint, &interrupted)
+    };
+    end(ending, &folder.path, arguments.json)
+}
+
+/// Nothing, if the command is already done: by a dry run, or because the run had finished.
+pub fn start(
+    arguments: &RunArgs,
+    implied: impl FnOnce(&mut Overrides) -> Result<()>,
+    fits: impl FnOnce(&Plan) -> Result<()>,
+) -> Result<Option<Start>> {
     let out = run_folder::choose(arguments.out.as_deref());
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();
@@ -40,26 +76,18 @@ pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
         let mut given = arguments.settings.overrides()?;
         let is_lost = arguments.resume && !resumed && given == Overrides::default();
         ensure!(!is_lost, "{} holds no run to resume; check `--out`", out.display());
-        if let Some(algo) = algo {
-            ensure!(
-                !given.contains("algo") || given.resolve()?.algo == algo,
-                "`launch {algo}` takes no other `algo`; leave it out"
-            );
-            given.insert("algo", algo.to_string())?;
-        }
-        if resumed {
-            return resume::plan(&out, &given);
-        }
-        run_folder::check_unused(&out)?;
-        Ok((Plan::new(&given)?, None))
+        implied(&mut given)?;
+        let fresh = || run_folder::check_unused(&out).and_then(|()| Ok((Plan::new(&given)?, None)));
+        let (plan, checkpoint) = if resumed { resume::plan(&out, &given) } else { fresh() }?;
+        fits(&plan).map(|()| (plan, checkpoint))
     })?;
     if arguments.dry_run {
-        return describe(&plan, arguments.json);
+        return describe(&plan, arguments.json).map(|()| None);
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
     if resumed && resume::finished_unsaved(&out, &plan.job.config, checkpoint.as_ref())? {
         say!("{} is already finished", out.display());
-        return conclude(&out, arguments.json);
+        return conclude(&out, arguments.json).map(|()| None);
     }
     checkpoint::rewind(&out, checkpoint.as_ref())?;
     announce(&plan, &out);
@@ -68,21 +96,18 @@ pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
         None if resumed && !arguments.tethered => say!("there is no checkpoint, so the run starts from step 0"),
         None => {}
     }
+    Ok(Some(Start { plan, folder, checkpoint }))
+}
 
-    let interrupted = signals::interruption()?;
-    let ending = if plan.job.config.single_node {
-        roles::single_node(plan, &folder, checkpoint.as_ref(), &interrupted)
-    } else {
-        supervisor::supervise(&plan.job, &plan.placement, &folder, checkpoint, &interrupted)
-    };
+pub fn end(ending: Result<Ending>, out: &Path, json: bool) -> Result<()> {
     if !matches!(ending, Ok(Ending::Finished)) {
         // A run that failed has a report too, and its own error matters more than the report's.
-        let _ = report::write(&out);
+        let _ = report::write(out);
         ending?;
-        let (step, out) = (checkpoint::saved_step(&out)?, out.display());
+        let (step, out) = (checkpoint::saved_step(out)?, out.display());
         bail!(Failure::Interrupted(format!("saved up to step {step}; go on with `launch --resume --out {out}`")));
     }
-    conclude(&out, arguments.json)
+    conclude(out, json)
 }
 
 fn conclude(out: &Path, json: bool) -> Result<()> {
@@ -92,20 +117,15 @@ fn conclude(out: &Path, json: bool) -> Result<()> {
     output::fields(json, &summary)
 }
 
-fn announce(Plan { job, data, placement }: &Plan, out: &Path) {
-    let (config, parameters) = (&job.config, job.source.architecture.parameters());
+fn announce(Plan { job, data, .. }: &Plan, out: &Path) {
+    let (Config { model, precision, .. }, parameters) = (&job.config, job.source.architecture.parameters());
+    let held_out =
+        if data.held_out.is_empty() { String::new() } else { format!(" with {} held out", data.held_out.len()) };
     say!(
-        "{} ({parameters} parameters, {}) on {} rows, into {}",
-        config.model,
-        config.precision,
+        "{model} ({parameters} parameters, {precision}) on {} rows{held_out}, into {}",
         data.train.len(),
         out.display()
     );
-    if config.algo.is_supervised() {
-        say!("learners {}; {} rows held out", config.learners, data.held_out.len());
-    } else {
-        say!("{}; staleness {}", placement.headline(), config.staleness);
-    }
 }
 
 /// The plain form is a valid config file, with the rest as comments.

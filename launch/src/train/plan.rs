@@ -11,15 +11,14 @@ use stagger_model::Scorer;
 use stagger_rollout::{Case, Rewards};
 
 use super::placement::{Machine, Placement};
-use super::{fit, worker};
 use crate::job::{Job, warn_of_skipped};
-use crate::judging;
 use crate::presets::is_tiny;
+use crate::{access, judging};
 
 /// With fewer rows than this, supervised training holds none out unless it is asked to.
 const ENOUGH_TO_HOLD_OUT: usize = 20;
 
-/// A run that has passed every check.
+/// A run that has passed its checks. Whether it fits depends on where it runs, and is checked apart.
 pub struct Plan {
     pub job: Job,
     pub data: Data,
@@ -28,8 +27,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(given: &Overrides) -> Result<Self> {
-        let plan = Self::of_any_size(given)?;
-        fit::check(&plan)?;
+        let plan = Self::without_rewards(given)?;
         if !plan.job.config.algo.is_supervised() {
             plan.check_critic()?;
             plan.check_rewards()?;
@@ -37,8 +35,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// With the settings and the data checked, and nothing else.
-    pub fn of_any_size(given: &Overrides) -> Result<Self> {
+    pub fn without_rewards(given: &Overrides) -> Result<Self> {
         let plain = given.resolve()?;
         if !plain.algo.is_supervised() {
             // Before any download. The presets could only make these two easier to meet.
@@ -51,7 +48,7 @@ impl Plan {
         }
         let mut job = if plain.algo == Algo::RewardModel { Job::resolve(given) } else { Job::to_sample(given) }?;
         job.config.check_for_training()?;
-        worker::access(&job.config, "")?;
+        access::with_tls(&job.config, stagger_proto::Access::new("")?)?;
         let machine = Machine::detect(job.compute);
         if job.config.deterministic && job.config.threads == 0 {
             // Threads change rounding, so their number must not follow that of the servers.

@@ -83,7 +83,7 @@ fn check_meaning(before: &Config, now: &Config) -> Result<()> {
         ensure!(
             old == new
                 || FREE.contains(&key)
-                || ["tls.", "rewards."].iter().any(|section| key.starts_with(section))
+                || ["tls.", "rewards.", "prometheus."].iter().any(|section| key.starts_with(section))
                 || (key == "steps" && extended),
             "`{key}` was {old} and cannot become {new} in a resumed run; leave it out, or start a new run"
         );

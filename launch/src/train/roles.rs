@@ -1,5 +1,6 @@
 //! Puts a learner's parts together: with the gRPC service in a worker, or with a rollout server in single-node mode.
 
+use std::net::TcpListener;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, mpsc};
@@ -10,8 +11,9 @@ use serde_json::json;
 use stagger_common::config::Algo;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_learner::data::Data;
-use stagger_learner::{Coordinator, Ending, Leader, Trainer, Tutor};
+use stagger_learner::{Coordinator, Ending, Leader, Service, Trainer, Tutor};
 use stagger_model::{Collective, ModelFiles, Scorer, Tokenizer, export};
+use stagger_proto::Access;
 use stagger_rollout::Server;
 use tracing::info;
 
@@ -30,19 +32,32 @@ pub fn trainer(job: &Job, collective: Collective, checkpoint: Option<&Checkpoint
     Ok(trainer)
 }
 
-pub fn coordinator(
-    job: &Job,
-    data: Data,
-    trainer: &Trainer,
-    checkpoint: Option<&Checkpoint>,
-) -> Result<Arc<Coordinator>> {
+fn coordinator(job: &Job, data: Data, trainer: &Trainer, checkpoint: Option<&Checkpoint>) -> Result<Arc<Coordinator>> {
     resume::check_data(&job.config, &data, checkpoint)?;
     let standing = checkpoint.map(Checkpoint::standing).transpose()?;
     Ok(Arc::new(Coordinator::new(&job.config, data, trainer.snapshot(), standing)))
 }
 
-/// Runs learner 0 of a supervised run.
-pub fn teach(job: &Job, trainer: &mut Trainer, data: &Data, out: &Path, interrupted: &AtomicBool) -> Result<Ending> {
+/// Runs learner 0, for rollout servers in other processes.
+pub fn head(
+    job: &Job,
+    trainer: &mut Trainer,
+    data: Data,
+    checkpoint: Option<&Checkpoint>,
+    out: &Path,
+    interrupted: &AtomicBool,
+    listen: impl FnOnce() -> Result<(TcpListener, Access)>,
+) -> Result<Ending> {
+    if job.config.algo.is_supervised() {
+        return teach(job, trainer, &data, out, interrupted);
+    }
+    let (coordinator, (listener, access)) = (coordinator(job, data, trainer, checkpoint)?, listen()?);
+    let _service = Service::start(coordinator.clone(), &job.source, trainer.frozen(), listener, access)?;
+    let leader = Leader::new(coordinator.clone(), Tokenizer::new(&job.source.files)?, out, interrupted, None)?;
+    lead(job, trainer, leader, out).inspect(|_| coordinator.see_off())
+}
+
+fn teach(job: &Job, trainer: &mut Trainer, data: &Data, out: &Path, interrupted: &AtomicBool) -> Result<Ending> {
     let ending = trainer.run(out, Some(&mut Tutor::new(&job.config, data, out, interrupted)?))?;
     let mut files = job.source.files.clone();
     if ending == Ending::Finished && job.config.algo == Algo::RewardModel {
@@ -53,8 +68,7 @@ pub fn teach(job: &Job, trainer: &mut Trainer, data: &Data, out: &Path, interrup
     finish(ending, job, &files, trainer, out)
 }
 
-/// Runs learner 0 of an RL run.
-pub fn lead(job: &Job, trainer: &mut Trainer, mut leader: Leader, out: &Path) -> Result<Ending> {
+fn lead(job: &Job, trainer: &mut Trainer, mut leader: Leader, out: &Path) -> Result<Ending> {
     let ending = trainer.run(out, Some(&mut leader))?;
     finish(ending, job, &job.source.files, trainer, out)
 }
@@ -77,6 +91,7 @@ pub fn single_node(
     let Plan { job, data, placement } = plan;
     tracing_subscriber::fmt().with_ansi(false).with_writer(Mutex::new(folder.log("single-node")?)).init();
     supervisor::write_workers(&folder.path, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
+    crate::prometheus::serve(&job.config, "learner", 0, 0, Some(&folder.path))?;
     job.start_runtime();
     let mut trainer = trainer(&job, Collective::alone(), checkpoint)?;
     if job.config.algo.is_supervised() {
@@ -93,12 +108,12 @@ pub fn single_node(
         server.turn()?.into_iter().try_for_each(|report| Ok(coordinator.report(id, report)?))
     };
     let tokenizer = Tokenizer::new(&job.source.files)?;
-    let leader = Leader::new(coordinator.clone(), tokenizer, &folder.path, interrupted, Some(Box::new(turn)));
+    let leader = Leader::new(coordinator.clone(), tokenizer, &folder.path, interrupted, Some(Box::new(turn)))?;
     watched(&job, folder, || lead(&job, &mut trainer, leader, &folder.path))
 }
 
 /// Shows the run's progress while `work` goes on.
-fn watched(job: &Job, folder: &RunFolder, work: impl FnOnce() -> Result<Ending>) -> Result<Ending> {
+pub fn watched(job: &Job, folder: &RunFolder, work: impl FnOnce() -> Result<Ending>) -> Result<Ending> {
     let mut progress = Progress::new(&folder.path, job.config.steps);
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();

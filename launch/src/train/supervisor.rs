@@ -17,7 +17,8 @@ use super::placement::{Placement, Seat};
 use super::process::{Fate, Process};
 use super::progress::Progress;
 use super::resume;
-use super::worker::{Assignment, TOKEN_FILE};
+use super::worker::Assignment;
+use crate::access::{self, Door};
 use crate::job::Job;
 use crate::run_folder::RunFolder;
 
@@ -33,6 +34,7 @@ pub fn supervise(
     job: &Job,
     placement: &Placement,
     folder: &RunFolder,
+    door: &Door,
     mut checkpoint: Option<Checkpoint>,
     interrupted: &AtomicBool,
 ) -> Result<Ending> {
@@ -41,10 +43,11 @@ pub fn supervise(
         // Made first and so dropped last, after the processes that use it.
         let private =
             tempfile::Builder::new().prefix("stagger-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
-        let loss = match Crew::start(job, placement, folder, private.path(), checkpoint.as_ref())?.watch(interrupted)? {
-            Ok(ending) => return Ok(ending),
-            Err(loss) => loss,
-        };
+        let loss =
+            match Crew::start(job, placement, folder, door, private.path(), checkpoint.as_ref())?.watch(interrupted)? {
+                Ok(ending) => return Ok(ending),
+                Err(loss) => loss,
+            };
         ensure!(
             restarts < job.config.learner.max_restarts,
             "{loss}; the {restarts} restarts of `learner.max_restarts` are used up"
@@ -74,12 +77,13 @@ impl<'a> Crew<'a> {
         job: &'a Job,
         placement: &Placement,
         folder: &'a RunFolder,
+        door: &Door,
         private: &Path,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Self> {
-        let secret: String =
-            (0..4).map(|_| getrandom::u64().map(|bits| format!("{bits:016x}"))).collect::<Result<_, _>>()?;
-        std::fs::write(private.join(TOKEN_FILE), secret)?;
+        // A run that others may join shares the user's token. Any other has one of its own.
+        let own = door.listen.is_none().then(|| private.join("token"));
+        let token_file = access::token_file(door.token_file.as_deref().or(own.as_deref()))?;
         let progress = Progress::new(&folder.path, job.config.steps);
         let mut crew = Self { job, folder, learners: Vec::new(), servers: Vec::new(), progress };
         for seat in &placement.seats {
@@ -94,6 +98,8 @@ impl<'a> Crew<'a> {
                     .as_ref()
                     .map_or(job.config.model.clone(), |path| path.to_string_lossy().into()),
                 checkpoint: checkpoint.map(|checkpoint| checkpoint.folder.clone()),
+                listen: door.listen,
+                token_file: token_file.clone(),
             };
             let process = Process::start(assignment, folder)?;
             if seat.role == Role::Learner { crew.learners.push(process) } else { crew.servers.push((process, 0)) }

@@ -6,7 +6,7 @@ use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Sample};
 use stagger_learner::Trainer;
-use stagger_model::{Collective, Compute, Rendezvous, Source};
+use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source};
 use stagger_proto::wire::{Batch, Lesson, batch::Entry, lesson::Part};
 use tch::{Device, Kind, Tensor};
 
@@ -39,7 +39,15 @@ fn on_ranks<T: Send>(
     let (config, folder) = (Config::from_toml(&format!("{SETTINGS}{settings}")).unwrap(), tempfile::tempdir().unwrap());
     let (device, timeout) = (Device::Cpu, Duration::from_secs(60));
     let rank = |rank| {
-        let join = || Collective::join(&Rendezvous { file: folder.path().join("store"), rank, size, device, timeout });
+        let join = || {
+            Collective::join(Rendezvous {
+                meeting: Meeting::File(folder.path().join("store")),
+                rank,
+                size,
+                device,
+                timeout,
+            })
+        };
         let collective = if size == 1 { Collective::alone() } else { join().unwrap() };
         let source = Source::open(&format!("{FIXTURES}/qwen2")).unwrap();
         let source = if config.algo == Algo::RewardModel { source.into_scorer().unwrap() } else { source };

@@ -31,8 +31,8 @@ fn learner(weights: Vec<u8>) -> Learner {
         Data { train: vec![Row { line: 1, prompt: vec![1], answer: "1".into(), ..Row::default() }], ..Data::default() };
     let coordinator = Arc::new(Coordinator::new(&config, data, Snapshot::new(Version(0), weights), None));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, files) = (listener.local_addr().unwrap().to_string(), Source::open("tiny").unwrap().files);
-    let runtime = Service::start(coordinator.clone(), &files, None, listener, Access::new("secret").unwrap()).unwrap();
+    let (address, source) = (listener.local_addr().unwrap().to_string(), Source::open("tiny").unwrap());
+    let runtime = Service::start(coordinator.clone(), &source, None, listener, Access::new("secret").unwrap()).unwrap();
     Learner { coordinator, address, runtime }
 }
 

@@ -1,6 +1,8 @@
 //! Collectives among the learners, through c10d. With one learner each is a no-op, so there is one code path.
 
 use std::ffi::{CString, c_char, c_void};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -20,19 +22,41 @@ enum Operation {
     GatherSlices,
 }
 
+#[repr(C)]
+struct RawMeeting {
+    place: *const c_char,
+    prefix: *const c_char,
+    own_address: *const c_char,
+    port: i32,
+    listener: i32,
+}
+
 unsafe extern "C" {
-    fn stagger_group_join(file: *const c_char, rank: i32, size: i32, gpu: i32, ms: i64, out: *mut *mut c_void)
-    -> Error;
+    fn stagger_group_join(
+        meeting: &RawMeeting,
+        rank: i32,
+        size: i32,
+        gpu: i32,
+        ms: i64,
+        out: *mut *mut c_void,
+    ) -> Error;
     fn stagger_group_start(group: *mut c_void, operation: Operation, tensor: In) -> Error;
     fn stagger_group_wait(group: *mut c_void) -> Error;
     fn stagger_group_leave(group: *mut c_void, together: bool) -> Error;
 }
 
-/// How the learners of one host find each other.
-#[derive(Clone, Debug)]
+/// How learners find each other.
+#[derive(Debug)]
+pub enum Meeting {
+    /// On one host: a path that does not exist yet, in a folder that only this user can read.
+    File(PathBuf),
+    /// A store at `host`, whose keys start with `prefix`. One rank may serve it, on `listener`.
+    Network { host: String, port: u16, prefix: String, own_address: IpAddr, listener: Option<TcpListener> },
+}
+
+#[derive(Debug)]
 pub struct Rendezvous {
-    /// A path that does not exist yet, in a folder that only this user can read.
-    pub file: PathBuf,
+    pub meeting: Meeting,
     pub rank: usize,
     pub size: usize,
     /// A GPU that no other learner uses, for NCCL; the CPU, for Gloo.
@@ -61,13 +85,22 @@ impl Collective {
     }
 
     /// Blocks until all ranks have joined.
-    pub fn join(rendezvous: &Rendezvous) -> Result<Self> {
-        let &Rendezvous { rank, size, device, timeout, .. } = rendezvous;
-        let file = CString::new(rendezvous.file.as_os_str().as_encoded_bytes())?;
+    pub fn join(Rendezvous { meeting, rank, size, device, timeout }: Rendezvous) -> Result<Self> {
+        let (place, port, prefix, own_address, listener) = match meeting {
+            Meeting::File(path) => (path.into_os_string(), 0, String::new(), Ipv4Addr::LOCALHOST.into(), None),
+            Meeting::Network { host, port, prefix, own_address, listener } => {
+                (host.into(), port, prefix, own_address, listener)
+            }
+        };
+        let texts =
+            [CString::new(place.into_encoded_bytes())?, CString::new(prefix)?, CString::new(own_address.to_string())?];
+        let ([place, prefix, own_address], listener) =
+            (texts.each_ref().map(|text| text.as_ptr()), listener.map_or(-1, IntoRawFd::into_raw_fd));
+        let meeting = RawMeeting { place, prefix, own_address, port: port.into(), listener };
         let gpu = if let Device::Cuda(index) = device { index as i32 } else { -1 };
         let (mut group, ms) = (null_mut(), timeout.as_millis() as i64);
-        // SAFETY: `file` is a C string, and `group` is written only on success.
-        check(unsafe { stagger_group_join(file.as_ptr(), rank as i32, size as i32, gpu, ms, &mut group) })
+        // SAFETY: the C strings outlive the call, the store takes the socket over, and `group` is written only on success.
+        check(unsafe { stagger_group_join(&meeting, rank as i32, size as i32, gpu, ms, &mut group) })
             .context("cannot join the other learners")?;
         Ok(Self { group, rank, size, device, staged: Vec::new(), parted: false })
     }

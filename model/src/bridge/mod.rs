@@ -13,7 +13,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
 use anyhow::{Result, bail};
-pub use collective::{Collective, Rendezvous};
+pub use collective::{Collective, Meeting, Rendezvous};
 pub use gpu::{Graph, gpu_bytes, gpu_has_bf16};
 use tch::Tensor;
 use torch_sys::C_tensor;

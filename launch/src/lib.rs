@@ -10,14 +10,18 @@ macro_rules! say {
     }};
 }
 
+mod access;
 mod cli;
+mod cluster;
 mod commands;
 mod evaluate;
 mod failure;
+mod help;
 mod job;
 mod judging;
 mod output;
 mod presets;
+mod prometheus;
 mod run_folder;
 mod sampling;
 mod signals;
@@ -27,7 +31,6 @@ mod train;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use cli::{Cli, Command};
 use stagger_common::config::Algo;
 
@@ -35,8 +38,8 @@ use stagger_common::config::Algo;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> ExitCode {
-    let Cli { command, train } = Cli::parse();
+pub fn main() -> ExitCode {
+    let Cli { command, train } = Cli::from_arguments();
     failure::exit_code(|| match command {
         None => train::run(&train, None),
         Some(Command::Sweep(args)) => sweep::run(&args),
@@ -53,6 +56,11 @@ fn main() -> ExitCode {
         Some(Command::Compare(args)) => commands::compare::run(&args),
         Some(Command::Score(args)) => commands::score::run(&args),
         Some(Command::Generate(args)) => commands::generate::run(&args),
+        Some(Command::Learner(args)) => cluster::learner::run(&args),
+        Some(Command::Rollout(args)) => cluster::rollout::run(&args),
+        Some(Command::Slurm(args)) => cluster::slurm::run(&args),
+        Some(Command::Settings) => output::line(help::settings()),
+        Some(Command::Completions { shell }) => output::line(help::completions(shell)?),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),
     })

@@ -1,0 +1,113 @@
+//! `launch learner`: one rank of a run. Rank 0 holds the run's folder, and tells the others what to train.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use stagger_common::Config;
+use stagger_common::config::Overrides;
+use stagger_common::records::CONFIG_FILE;
+use stagger_learner::checkpoint::Checkpoint;
+use stagger_model::{Collective, Compute, Source, runtime};
+
+use super::World;
+use crate::cli::RunArgs;
+use crate::failure::preflight;
+use crate::job::Job;
+use crate::train::{self, Plan, Start, roles};
+use crate::{access, prometheus, signals};
+
+const PORT: u16 = 50_051;
+
+#[derive(Serialize, Deserialize)]
+struct Briefing {
+    release: String,
+    out: PathBuf,
+    checkpoint: Option<PathBuf>,
+    identity: Vec<(String, u64)>,
+}
+
+pub fn run(arguments: &RunArgs) -> Result<()> {
+    let (world, plain, compute) = preflight(|| {
+        let (world, given) = (World::detect()?, arguments.settings.overrides()?);
+        let plain = given.resolve()?;
+        ensure!(!plain.single_node, "a learner has no rollout server of its own; leave out `--single-node`");
+        ensure!(
+            !given.contains("learners") || plain.learners == world.size || arguments.dry_run,
+            "`learners` is {}, and {} were started; start them with torchrun or srun, which sets their number",
+            plain.learners,
+            world.size
+        );
+        let compute = world.compute(&plain)?;
+        Ok((world, plain, compute))
+    })?;
+    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+    // Joined first, the others learn at once if rank 0 refuses the run.
+    let mut collective = world.join(compute.device, Duration::from_secs_f64(plain.learner.timeout_s))?;
+    if world.rank > 0 {
+        return follow(&world, collective);
+    }
+    let implied =
+        |given: &mut Overrides| given.insert("single_node", false).and(given.insert("learners", world.size as i64));
+    let Some(Start { plan: Plan { mut job, data, .. }, folder, checkpoint }) =
+        train::start(arguments, implied, |_| Ok(()))?
+    else {
+        return collective.broadcast(Vec::new()).map(drop);
+    };
+    let (listener, access) = preflight(|| {
+        let usual = (if world.is_spread() { [0, 0, 0, 0] } else { [127, 0, 0, 1] }, PORT).into();
+        let access = access::access(&job.config, &access::token_file(arguments.door.token_file.as_deref())?)?;
+        Ok((access::listen(arguments.door.listen.unwrap_or(usual), &job.config)?, access))
+    })?;
+    let identity =
+        Source::identity(&job.source.files, job.source.fingerprint()?).map(|(part, hash)| (part.into(), hash)).into();
+    let (out, saved) =
+        (std::path::absolute(&folder.path)?, checkpoint.as_ref().map(|saved| std::path::absolute(&saved.folder)));
+    let briefing =
+        Briefing { release: env!("CARGO_PKG_VERSION").into(), out, checkpoint: saved.transpose()?, identity };
+    collective.broadcast(serde_json::to_vec(&briefing)?)?;
+
+    let interrupted = signals::stop_request()?;
+    job.compute = Compute { device: compute.device, ..job.compute };
+    settle(&world, &job.config, &briefing)?;
+    let mut trainer = roles::trainer(&job, collective, checkpoint.as_ref())?;
+    let listen = || Ok((listener, access));
+    let work = || roles::head(&job, &mut trainer, data, checkpoint.as_ref(), &folder.path, &interrupted, listen);
+    train::end(roles::watched(&job, &folder, work), &folder.path, arguments.json)
+}
+
+fn follow(world: &World, mut collective: Collective) -> Result<()> {
+    let briefing = collective.broadcast(Vec::new()).context("learner 0 did not start the run; see its output")?;
+    if briefing.is_empty() {
+        return Ok(());
+    }
+    // A scheduler signals every rank, and learner 0 decides when they stop.
+    signals::stop_request()?;
+    let briefing: Briefing = serde_json::from_slice(&briefing)?;
+    let Briefing { release, out, checkpoint, identity } = &briefing;
+    let job = preflight(|| {
+        let own = env!("CARGO_PKG_VERSION");
+        ensure!(release == own, "learner 0 runs Stagger {release}, and this is {own}; use one release for all");
+        let config = Config::from_file(&out.join(CONFIG_FILE))
+            .context("learners must share the run's folder, for its checkpoints")?;
+        let (source, compute) = (Source::open(&config.model)?, world.compute(&config)?);
+        let job = Job::new(config, source, compute)?;
+        let ours = Source::identity(&job.source.files, job.source.fingerprint()?);
+        if let Some(((part, _), _)) = identity.iter().zip(ours).find(|((_, theirs), (_, ours))| theirs != ours) {
+            bail!(
+                "this host's `{}` differs from learner 0's in its {part}; copy the same model to both",
+                job.config.model
+            );
+        }
+        Ok(job)
+    })?;
+    settle(world, &job.config, &briefing)?;
+    let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
+    roles::trainer(&job, collective, checkpoint.as_ref())?.run(out, None).map(drop)
+}
+
+fn settle(world: &World, config: &Config, briefing: &Briefing) -> Result<()> {
+    runtime::start(world.threads(config), config.deterministic);
+    prometheus::serve(config, "learner", world.rank, world.local_rank, Some(&briefing.out))
+}

@@ -1,0 +1,64 @@
+//! `launch rollout`: one rollout server, which needs nothing but its learner's address and token.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use stagger_model::{Source, runtime};
+use stagger_rollout::Host;
+
+use super::World;
+use crate::cli::Settings;
+use crate::failure::preflight;
+use crate::{access, prometheus};
+
+const OWN: [&str; 9] = [
+    "model",
+    "device",
+    "threads",
+    "tls.authority",
+    "tls.certificate",
+    "tls.name",
+    "rewards.python",
+    "learner.timeout_s",
+    "prometheus.address",
+];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Learner 0, as host:port; it may start later
+    #[arg(long, value_name = "ADDR")]
+    connect: String,
+    /// A copy of the learner's token file [default: ~/.config/stagger/token]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(Arguments { connect, token_file, settings }: &Arguments) -> Result<()> {
+    let (world, config, host, access) = preflight(|| {
+        let port = connect
+            .rsplit_once(':')
+            .filter(|(host, _)| !host.contains('/'))
+            .and_then(|(_, port)| port.parse::<u16>().ok());
+        ensure!(port.is_some(), "`--connect` is {connect:?}, and must be host:port");
+        let (world, given) = (World::detect()?, settings.overrides()?);
+        if let Some(key) = given.keys().find(|key| !OWN.contains(key)) {
+            bail!("`{key}` comes from the learner; a rollout server sets only {}", OWN.join(", "));
+        }
+        let config = given.resolve()?;
+        let host = Host {
+            rank: world.rank as u32,
+            device: world.compute(&config)?.device,
+            model: given.contains("model").then(|| Source::open(&config.model)).transpose()?,
+            python: given.contains("rewards.python").then(|| config.rewards.python.clone()),
+        };
+        let access = access::access(&config, &access::token_file(token_file.as_deref())?)?;
+        Ok((world, config, host, access))
+    })?;
+    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+    prometheus::serve(&config, "rollout", world.rank, world.local_rank, None)?;
+    runtime::start(world.threads(&config), false);
+    stagger_rollout::serve(connect, &access, &host, Duration::from_secs_f64(config.learner.timeout_s))
+}

@@ -1,0 +1,85 @@
+//! What the binary says about itself: grouped help with examples, the list of settings, and shell completions.
+
+use anyhow::Result;
+use clap::{Arg, Command, CommandFactory};
+use stagger_common::Config;
+
+use crate::cli::Cli;
+
+/// The flags under each heading. Any other setting goes under the last.
+const GROUPS: [(&str, &str); 4] = [
+    ("What to train", "model data reward algo recipe lora_rank"),
+    ("Where", "rollouts learners single_node device threads precision listen token_file"),
+    ("Staleness", "staleness late tis tis_cap deterministic"),
+    ("How", ""),
+];
+const TRAINING: &str = "Examples:
+  launch --rollouts 4 --learners 2       Train the built-in model, with no download
+  launch --single-node --model HuggingFaceTB/SmolLM2-135M-Instruct --data prompts.jsonl
+  launch --out runs/first --resume       Go on from the newest checkpoint
+
+Defaults adapt to the model and the data: --dry-run shows them. `launch settings` lists all that --set takes.";
+const SUPERVISED: &str =
+    "model data lora_rank learners device threads precision lr steps prompts_per_step seed checkpoint_every";
+
+/// Each command's example, and the settings that its help shows. With none named, it takes all of training's.
+const COMMANDS: [(&str, &str, &str); 14] = [
+    ("sweep", "--grid staleness=0,1,4 --seeds 1,2,3 --out runs/k", ""),
+    ("study", "reward-hacking --out runs/hacking", ""),
+    ("plan", "--model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts 2 --learners 2", ""),
+    ("learner", "--listen 0.0.0.0:50051 --rollouts 8 --out runs/first", ""),
+    ("slurm", "--rollouts 12 --learners 4 --gpus-per-node 8 --out runs/big --submit", ""),
+    ("sft", "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/sft", SUPERVISED),
+    ("reward-model", "--model runs/sft/model --data pairs.jsonl --out runs/rm", SUPERVISED),
+    (
+        "eval",
+        "--model runs/first/model --base tiny --off-task reversal",
+        "model data reward device threads precision max_new_tokens temperature seed",
+    ),
+    ("score", "--data answers.jsonl --reward math --json", "data reward model device"),
+    (
+        "generate",
+        "--model runs/first/model --data prompts.jsonl --temperature 0",
+        "model data device threads precision max_new_tokens temperature seed",
+    ),
+    ("rollout", "--connect node1:50051 --set tls.authority=learner.pem", "model device threads"),
+    ("doctor", "--learners 4", "learners device"),
+    ("compare", "tiny runs/first/model", "-"),
+    ("completions", "bash > ~/.local/share/bash-completion/completions/launch", "-"),
+];
+
+pub fn command() -> Command {
+    let has = |list: &str, flag: &Arg| list.split(' ').any(|id| flag.get_id() == id);
+    let is_setting = |flag: &Arg| flag.get_help_heading().is_some() && !has("config set", flag);
+    let grouped = |flag: Arg| match GROUPS.iter().find(|(_, ids)| has(ids, &flag)) {
+        Some((heading, _)) => flag.help_heading(heading),
+        None if is_setting(&flag) => flag.help_heading(GROUPS[3].0),
+        None => flag,
+    };
+    COMMANDS.into_iter().fold(Cli::command().mut_args(grouped).after_help(TRAINING), |all, (name, example, shown)| {
+        let more = if shown.is_empty() { "\n\nIt takes the training flags of `launch --help` too." } else { "" };
+        let trim = |flag: Arg| if is_setting(&flag) && !has(shown, &flag) { flag.hide(true) } else { flag };
+        all.mut_subcommand(name, |own| {
+            own.mut_args(trim).after_help(format!("Example:\n  launch {name} {example}{more}"))
+        })
+    })
+}
+
+/// The text of docs/settings.md.
+pub fn settings() -> String {
+    let mut page = "# Settings\n\n`launch settings` prints this page. Give a setting as `--set KEY=VALUE`, or in a `--config` file. Those with no\n\
+        section are flags too. [Some defaults](training.md#defaults) adapt to the model, the data and the algorithm.\n\n\
+        | Key | Default | Meaning |\n|---|---|---|".to_owned();
+    page.extend(
+        Config::settings()
+            .iter()
+            .map(|setting| format!("\n| `{}` | `{}` | {} |", setting.key, setting.default, setting.help)),
+    );
+    page
+}
+
+pub fn completions(shell: clap_complete::Shell) -> Result<String> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "launch", &mut script);
+    Ok(String::from_utf8(script)?)
+}

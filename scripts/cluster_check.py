@@ -1,0 +1,158 @@
+"""Trains across network namespaces, under torchrun and under Slurm, and reads a run with the usual dashboards' tools.
+
+scripts/cluster-check starts it in namespaces of its own. It prints a line of JSON for each check.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import local_slurm
+from runner import LAUNCH, ROOT, launch, records, run, until
+
+Figures = dict[str, Any]
+QUICK = "--device cpu --threads 1 --checkpoint-every 50"
+
+
+def start(command: str, log: str, **variables: str) -> subprocess.Popen[bytes]:
+    words = [LAUNCH if word == "launch" else word for word in command.split()]
+    with open(log, "w") as out:
+        return subprocess.Popen(words, env=os.environ | variables, stdout=out, stderr=out)
+
+
+def steps_done() -> int:
+    path = Path("run/metrics.jsonl")
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def learned(steps: int, processes: list[subprocess.Popen[bytes]]) -> Figures:
+    codes = [process.wait(300) for process in processes]
+    assert not any(codes), codes
+    rows = records(Path("run/metrics.jsonl"))
+    before, after = (mean(row["reward"] for row in part) for part in (rows[:5], rows[-20:]))
+    assert [row["step"] for row in rows] == list(range(1, steps + 1)) and max(row["lag_max"] for row in rows) <= 1
+    assert after > before + 0.1 and Path("run/model/model.safetensors").exists(), (before, after)
+    return {"reward_before": before, "reward_after": after}
+
+
+def namespaces() -> Figures:
+    """Two learners and two servers, on a host each, over TLS. The servers see none of the learners' files."""
+    run(["mount", "-t", "tmpfs", "tmpfs", "/run"])
+    commands = ["link add hub up type bridge"]
+    for host in range(1, 5):
+        commands += [f"netns add h{host}", f"link add v{host} up master hub type veth peer name eth0 netns h{host}"]
+        commands += [f"-n h{host} {rest}" for rest in (f"addr add 10.0.0.{host}/24 dev eth0", "link set eth0 up", "link set lo up")]
+    for command in commands:
+        run(["ip", *command.split()])
+    Path("private").mkdir()
+    Path("run").mkdir()
+    Path("private/reward.py").write_text("def right(solution_str, ground_truth):\n    return solution_str == ground_truth\n")
+    Path("hide").write_text('mount -t tmpfs tmpfs private && mount -t tmpfs tmpfs run && exec "$@"')
+    request = "-subj /CN=learner -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE"
+    run(f"openssl req -x509 -newkey rsa:2048 -nodes -keyout private/key.pem -out cert.pem {request}".split())
+
+    server = "sh hide launch rollout --connect 10.0.0.1:50051 --token-file token --threads 1 --set tls.authority=cert.pem"
+    processes = [start(f"ip netns exec h{3 + rank} {server}", f"rollout-{rank}.log", RANK=str(rank), WORLD_SIZE="2") for rank in (0, 1)]
+    learner = f"launch learner {QUICK} --steps 400 --out run --token-file token --reward python:private/reward.py:right"
+    learner += " --set tls.certificate=cert.pem --set tls.key=private/key.pem --set rollout.lease_timeout_s=2"
+    for rank in (1, 0):
+        time.sleep(2)
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0.1"}
+        processes.append(start(f"ip netns exec h{1 + rank} {learner}", f"learner-{rank}.log", **place))
+    until("step 50", lambda: steps_done() >= 50)
+    run(["ip", "link", "set", "v4", "down"])
+    until("steps without the second server", lambda: steps_done() >= 120)
+    run(["ip", "link", "set", "v4", "up"])
+    figures, spans = learned(400, processes), records(Path("run/timeline.jsonl"))
+    ends = [row["time_s"] for row in records(Path("run/metrics.jsonl"))]
+    worked = [span["start_s"] for span in spans if span["role"] == "rollout" and span["rank"] == 1]
+    assert worked[0] < ends[50] and not any(ends[70] < at < ends[118] for at in worked) and worked[-1] > ends[350]
+    return figures | {"back_after_s": min(at for at in worked if at > ends[118]) - ends[119]}
+
+
+def torchrun() -> Figures:
+    agent = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --no-python"
+    report = json.loads(run([*agent.split(), LAUNCH, "doctor", "--device", "cpu", "--json"]).stdout)
+    assert (report["ranks"], report["status"]) == (2, "ok"), report
+    server = start("launch rollout --connect 127.0.0.1:50051 --token-file token --threads 1", "rollout.log")
+    learners = start(f"{agent} launch learner {QUICK} --steps 250 --out run --token-file token", "learners.log")
+    return learned(250, [learners, server])
+
+
+def slurm() -> Figures:
+    """A job of a higher priority pre-empts the run, which must save, wait its turn, and go on."""
+    local_slurm.start(Path("slurm").absolute())
+    job = launch(f"slurm {QUICK} --rollouts 2 --learners 2 --steps 500 --checkpoint-every 1000 --out run --submit --json").rows()[0]["job"]
+    until("step 60", lambda: steps_done() >= 60)
+    run(["sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=sleep 1"])
+    until("the job to be queued again", lambda: "Restarts=1" in run(["scontrol", "show", "job", job]).stdout)
+    until("the job to wait", lambda: "JobState=PENDING" in run(["scontrol", "show", "job", job]).stdout)
+    # Slurm holds a requeued job back for two minutes.
+    run(["scontrol", "update", f"jobid={job}", "starttime=now"])
+    until("the job to end", lambda: "JobState=COMPLETED" in run(["scontrol", "show", "job", job]).stdout)
+    resumed = int(Path("run/slurm/job.log").read_text().split("resuming after step ")[1].split()[0])
+    assert 60 <= resumed < 500, resumed
+    return learned(500, []) | {"resumed_after_step": resumed}
+
+
+def dashboards() -> Figures:
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    flags = "--learners 2 --steps 100000 --reward exact --reward 0*math --set eval.every=10 --token-file token --out run"
+    trainer = start(f"launch {QUICK} --listen 127.0.0.1:50051 {flags}", "launch.log")
+    until("step 30", lambda: steps_done() >= 30)
+    targets = [json.loads(path.read_text())[0]["targets"][0] for path in Path("run/prometheus").iterdir()]
+    for target in targets:
+        page = urllib.request.urlopen(f"http://{target}/metrics").read()
+        assert b"_total{" in page and target.startswith("127.0.0.1:"), page
+        subprocess.run(["promtool", "check", "metrics"], input=page, check=True)
+
+    run([sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/proto", "--python_out=.", "--grpc_python_out=.", "stagger.proto"])
+    sys.path.append(os.getcwd())
+    messages, stubs = map(importlib.import_module, ["stagger_pb2", "stagger_pb2_grpc"])
+    channel, token = grpc.insecure_channel("127.0.0.1:50051"), Path("token").read_text()
+    status = stubs.LearnerStub(channel).GetStatus(messages.StatusRequest(), metadata=[("authorization", f"Bearer {token}")])
+    health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="stagger.v1.Learner"))
+    assert status.step >= 30 and status.rollout_servers == 1 and status.metrics["reward"] > 0.3 and health.status == 1
+
+    trainer.send_signal(signal.SIGTERM)
+    assert trainer.wait(60) == 130
+    events, rows = EventAccumulator("run/tensorboard").Reload(), records(Path("run/metrics.jsonl"))
+    assert [(event.step, event.value) for event in events.Scalars("train/reward")] == [(row["step"], row["reward"]) for row in rows]
+    assert events.Scalars("eval/scores/math")[0].step == 0
+    return {"prometheus_targets": len(targets), "tensorboard_tags": len(events.Tags()["scalars"]), "status_step": status.step}
+
+
+def main() -> None:
+    checks = {check.__name__: check for check in (namespaces, torchrun, slurm, dashboards)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=checks, default=list(checks))
+    names = parser.parse_args().only
+    assert os.getpid() == 1, "run scripts/cluster-check, which makes the namespaces"
+    run(["ip", "link", "set", "lo", "up"])
+    run(["hostname", "localhost"])
+    for name in names:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            os.chdir(folder)
+            try:
+                print(json.dumps({"check": name, "passed": True, **checks[name]()}), flush=True)
+            except Exception:
+                for log in Path().rglob("*.log"):
+                    print(f"--- {log}\n{log.read_text()[-1500:]}", file=sys.stderr)
+                raise
+
+
+if __name__ == "__main__":
+    main()
