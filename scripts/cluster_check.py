@@ -51,18 +51,28 @@ def namespaces() -> Figures:
     commands = ["link add hub up type bridge"]
     for host in range(1, 5):
         commands += [f"netns add h{host}", f"link add v{host} up master hub type veth peer name eth0 netns h{host}"]
-        commands += [f"-n h{host} {rest}" for rest in (f"addr add 10.0.0.{host}/24 dev eth0", "link set eth0 up", "link set lo up")]
+        commands += [
+            f"-n h{host} {rest}"
+            for rest in (f"addr add 10.0.0.{host}/24 dev eth0", "link set eth0 up", "link set lo up")
+        ]
     for command in commands:
         run(["ip", *command.split()])
     Path("private").mkdir()
     Path("run").mkdir()
-    Path("private/reward.py").write_text("def right(solution_str, ground_truth):\n    return solution_str == ground_truth\n")
+    Path("private/reward.py").write_text(
+        "def right(solution_str, ground_truth):\n    return solution_str == ground_truth\n"
+    )
     Path("hide").write_text('mount -t tmpfs tmpfs private && mount -t tmpfs tmpfs run && exec "$@"')
     request = "-subj /CN=learner -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE"
     run(f"openssl req -x509 -newkey rsa:2048 -nodes -keyout private/key.pem -out cert.pem {request}".split())
 
-    server = "sh hide launch rollout --connect 10.0.0.1:50051 --token-file token --threads 1 --set tls.authority=cert.pem"
-    processes = [start(f"ip netns exec h{3 + rank} {server}", f"rollout-{rank}.log", RANK=str(rank), WORLD_SIZE="2") for rank in (0, 1)]
+    server = (
+        "sh hide launch rollout --connect 10.0.0.1:50051 --token-file token --threads 1 --set tls.authority=cert.pem"
+    )
+    processes = [
+        start(f"ip netns exec h{3 + rank} {server}", f"rollout-{rank}.log", RANK=str(rank), WORLD_SIZE="2")
+        for rank in (0, 1)
+    ]
     learner = f"launch learner {QUICK} --steps 400 --out run --token-file token --reward python:private/reward.py:right"
     learner += " --set tls.certificate=cert.pem --set tls.key=private/key.pem --set rollout.lease_timeout_s=2"
     for rank in (1, 0):
@@ -92,7 +102,9 @@ def torchrun() -> Figures:
 def slurm() -> Figures:
     """A job of a higher priority pre-empts the run, which must save, wait its turn, and go on."""
     local_slurm.start(Path("slurm").absolute())
-    job = launch(f"slurm {QUICK} --rollouts 2 --learners 2 --steps 500 --checkpoint-every 1000 --out run --submit --json").rows()[0]["job"]
+    job = launch(
+        f"slurm {QUICK} --rollouts 2 --learners 2 --steps 500 --checkpoint-every 1000 --out run --submit --json"
+    ).rows()[0]["job"]
     until("step 60", lambda: steps_done() >= 60)
     run(["sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=sleep 1"])
     until("the job to be queued again", lambda: "Restarts=1" in run(["scontrol", "show", "job", job]).stdout)
@@ -110,7 +122,9 @@ def dashboards() -> Figures:
     from grpc_health.v1 import health_pb2, health_pb2_grpc
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    flags = "--learners 2 --steps 100000 --reward exact --reward 0*math --set eval.every=10 --token-file token --out run"
+    flags = (
+        "--learners 2 --steps 100000 --reward exact --reward 0*math --set eval.every=10 --token-file token --out run"
+    )
     trainer = start(f"launch {QUICK} --listen 127.0.0.1:50051 {flags}", "launch.log")
     until("step 30", lambda: steps_done() >= 30)
     targets = [json.loads(path.read_text())[0]["targets"][0] for path in Path("run/prometheus").iterdir()]
@@ -119,20 +133,38 @@ def dashboards() -> Figures:
         assert b"_total{" in page and target.startswith("127.0.0.1:"), page
         subprocess.run(["promtool", "check", "metrics"], input=page, check=True)
 
-    run([sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/proto", "--python_out=.", "--grpc_python_out=.", "stagger.proto"])
+    run(
+        [
+            sys.executable,
+            "-m",
+            "grpc_tools.protoc",
+            f"-I{ROOT}/proto",
+            "--python_out=.",
+            "--grpc_python_out=.",
+            "stagger.proto",
+        ]
+    )
     sys.path.append(os.getcwd())
     messages, stubs = map(importlib.import_module, ["stagger_pb2", "stagger_pb2_grpc"])
     channel, token = grpc.insecure_channel("127.0.0.1:50051"), Path("token").read_text()
-    status = stubs.LearnerStub(channel).GetStatus(messages.StatusRequest(), metadata=[("authorization", f"Bearer {token}")])
+    status = stubs.LearnerStub(channel).GetStatus(
+        messages.StatusRequest(), metadata=[("authorization", f"Bearer {token}")]
+    )
     health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="stagger.v1.Learner"))
     assert status.step >= 30 and status.rollout_servers == 1 and status.metrics["reward"] > 0.3 and health.status == 1
 
     trainer.send_signal(signal.SIGTERM)
     assert trainer.wait(60) == 130
     events, rows = EventAccumulator("run/tensorboard").Reload(), records(Path("run/metrics.jsonl"))
-    assert [(event.step, event.value) for event in events.Scalars("train/reward")] == [(row["step"], row["reward"]) for row in rows]
+    assert [(event.step, event.value) for event in events.Scalars("train/reward")] == [
+        (row["step"], row["reward"]) for row in rows
+    ]
     assert events.Scalars("eval/scores/math")[0].step == 0
-    return {"prometheus_targets": len(targets), "tensorboard_tags": len(events.Tags()["scalars"]), "status_step": status.step}
+    return {
+        "prometheus_targets": len(targets),
+        "tensorboard_tags": len(events.Tags()["scalars"]),
+        "status_step": status.step,
+    }
 
 
 def main() -> None:

@@ -31,11 +31,14 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 
 def start(folder: Path) -> None:
+    # Slurm resolves no name on a host whose only address is 127.0.0.1.
+    run(["ip", "addr", "add", "10.0.1.1/32", "dev", "lo"])
     folder.mkdir()
     (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder))
     # Version 2 would need systemd, and nothing here uses a control group.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (folder / "munge.key").write_bytes(os.urandom(128))
+    (folder / "munge.key").chmod(0o600)
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "log", "pid", "seed")]
     run(["munged", "--force", f"--socket={folder}/munge.socket", *files])
