@@ -4,6 +4,7 @@ scripts/cluster-check starts it in namespaces of its own. It prints a line of JS
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
@@ -100,18 +101,32 @@ def torchrun() -> Figures:
 
 
 def slurm() -> Figures:
-    """A job of a higher priority pre-empts the run, which must save, wait its turn, and go on."""
+    """A job of a higher priority pre-empts the run, which must save, wait its turn, and go on. Then a learner dies."""
     local_slurm.start(Path("slurm").absolute())
-    job = launch(
-        f"slurm {QUICK} --rollouts 2 --learners 2 --steps 500 --checkpoint-every 1000 --out run --submit --json"
-    ).rows()[0]["job"]
+    flags = f"slurm {QUICK} --rollouts 2 --learners 2 --steps 500 --checkpoint-every 1000 --out run --submit --json"
+    comment = 'my "first" #1'
+    job = json.loads(run([LAUNCH, *flags.split(), f"--sbatch=--comment={comment}"]).stdout)["job"]
+
+    def shows(text: str) -> bool:
+        return text in run(["scontrol", "show", "job", job]).stdout
+
+    def release(restarts: int) -> None:
+        until("the job to be queued again", lambda: shows(f"Restarts={restarts}") and shows("JobState=PENDING"))
+        # Slurm holds a requeued job back for two minutes.
+        run(["scontrol", "update", f"jobid={job}", "starttime=now"])
+
+    assert shows(f"Comment={comment}")
     until("step 60", lambda: steps_done() >= 60)
     run(["sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=sleep 1"])
-    until("the job to be queued again", lambda: "Restarts=1" in run(["scontrol", "show", "job", job]).stdout)
-    until("the job to wait", lambda: "JobState=PENDING" in run(["scontrol", "show", "job", job]).stdout)
-    # Slurm holds a requeued job back for two minutes.
-    run(["scontrol", "update", f"jobid={job}", "starttime=now"])
-    until("the job to end", lambda: "JobState=COMPLETED" in run(["scontrol", "show", "job", job]).stdout)
+    release(1)
+    until("step 150", lambda: steps_done() >= 150)
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            command, variables = ((process / name).read_bytes().split(b"\0") for name in ("cmdline", "environ"))
+            if b"learner" in command and b"RANK=1" in variables:
+                os.kill(int(process.name), signal.SIGKILL)
+    release(2)
+    until("the job to end", lambda: shows("JobState=COMPLETED"))
     resumed = int(Path("run/slurm/job.log").read_text().split("resuming after step ")[1].split()[0])
     assert 60 <= resumed < 500, resumed
     return learned(500, []) | {"resumed_after_step": resumed}

@@ -54,7 +54,7 @@ impl Estimate {
     }
 
     /// By Wilson's method if every value is 0 or 1, since that holds near both ends too.
-    pub fn of_scores(values: &[f64]) -> Option<Self> {
+    pub(crate) fn of_scores(values: &[f64]) -> Option<Self> {
         let by_t = Self::of(values)?;
         if values.iter().any(|value| ![0.0, 1.0].contains(value)) {
             return Some(by_t);
@@ -80,7 +80,7 @@ impl From<Estimate> for Spread {
 }
 
 /// How two groups differ: Welch's test, and Cohen's d with the pooled deviation.
-pub struct Contrast {
+pub(crate) struct Contrast {
     pub difference: f64,
     pub t: f64,
     pub p: f64,
@@ -108,7 +108,7 @@ fn variance(values: &[f64]) -> f64 {
 }
 
 /// The `[a, b]` that best give `y = a x0 + b x1`, from rows `[x0, x1, y]`, if the rows decide them.
-pub fn least_squares(rows: &[[f64; 3]]) -> Option<[f64; 2]> {
+pub(crate) fn least_squares(rows: &[[f64; 3]]) -> Option<[f64; 2]> {
     let dot = |i, j| dot(rows, i, j);
     let determinant = dot(0, 0) * dot(1, 1) - dot(0, 1).powi(2);
     let a = (dot(0, 2) * dot(1, 1) - dot(1, 2) * dot(0, 1)) / determinant;
@@ -117,7 +117,7 @@ pub fn least_squares(rows: &[[f64; 3]]) -> Option<[f64; 2]> {
 }
 
 /// The same, with neither below 0.
-pub fn fit_two(rows: &[[f64; 3]]) -> [f64; 2] {
+pub(crate) fn fit_two(rows: &[[f64; 3]]) -> [f64; 2] {
     match least_squares(rows) {
         Some([a, b]) if a >= 0.0 && b >= 0.0 => [a, b],
         Some([a, _]) if a >= 0.0 => [dot(rows, 0, 2) / dot(rows, 0, 0), 0.0],

@@ -31,6 +31,7 @@ pub struct Experiment {
     pub phase: String,
     /// The resolved `config.toml`.
     pub config: String,
+    /// Of the rows, and of the files of any Python rewards.
     pub data_fingerprint: u64,
     pub status: Status,
     pub error: Option<String>,

@@ -16,6 +16,12 @@ pub enum Failure {
     Interrupted(String),
 }
 
+impl Failure {
+    pub fn resumable(out: &std::path::Path) -> Self {
+        Self::Interrupted(format!("go on with `--resume --out {}`", out.display()))
+    }
+}
+
 /// Runs the checks that come before a command's work, so that whatever fails in them counts as bad input.
 pub fn preflight<T>(checks: impl FnOnce() -> Result<T>) -> Result<T> {
     checks().map_err(|error| Failure::Input(error).into())

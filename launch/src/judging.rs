@@ -37,6 +37,8 @@ pub fn in_order(
 pub struct Failures {
     seen: u64,
     failed: u64,
+    /// Left without a score by the reward's own choice.
+    passed_over: u64,
     in_a_row: u64,
     last: String,
 }
@@ -44,6 +46,7 @@ pub struct Failures {
 impl Failures {
     pub fn observe(&mut self, config: &Config, sample: &Sample) -> Result<()> {
         self.seen += 1;
+        self.passed_over += u64::from(sample.unscored && sample.error.is_empty());
         self.in_a_row = if sample.error.is_empty() { 0 } else { self.in_a_row + 1 };
         if self.in_a_row > 0 {
             (self.failed, self.last) = (self.failed + 1, sample.error.clone());
@@ -57,8 +60,11 @@ impl Failures {
     }
 
     pub fn report(&self) -> Result<()> {
-        let Self { seen, failed, last, .. } = self;
+        let Self { seen, failed, passed_over, last, .. } = self;
         ensure!(failed < seen, "{last}; scoring failed for all {seen} completions");
+        if *passed_over > 0 {
+            say!("warning: the reward gave no score to {passed_over} of {seen} completions, which are left out");
+        }
         if *failed > 0 {
             say!("warning: scoring failed for {failed} of {seen} completions; {}", crate::output::printable(last));
         }

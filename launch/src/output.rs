@@ -55,3 +55,7 @@ fn columns(rows: &[Vec<String>]) -> Result<()> {
         line(cells.collect::<String>().trim_end())
     })
 }
+
+pub fn log_to(writer: impl for<'a> tracing_subscriber::fmt::MakeWriter<'a> + Send + Sync + 'static) {
+    tracing_subscriber::fmt().with_ansi(false).with_writer(writer).init();
+}

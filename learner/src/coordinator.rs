@@ -156,6 +156,7 @@ impl Coordinator {
             return Ok(());
         } else if useless && state.ledger.refuse(task) {
             state.rewards.incidents.filtered.extend(flat);
+            state.rewards.incidents.unscored += samples.iter().filter(|sample| sample.unscored).count();
             return Ok(());
         }
         match state.ledger.finish(task, oldest..=newest, samples) {

@@ -187,7 +187,7 @@ fn describe(config: &Config, batch: &Batch, rewards: Incidents, learned: StepMet
         reward: reward / (samples - unscored + size * filtered as f64),
         scores: mean_scores(config, all.iter().map(|(_, sample)| *sample)),
         filtered_groups: filtered as u64,
-        unscored_samples: unscored as u64,
+        unscored_samples: unscored as u64 + rewards.unscored as u64,
         reward_failures: rewards.failures,
         reward_error: rewards.error,
         completion_tokens: tokens as u64,

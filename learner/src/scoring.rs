@@ -9,6 +9,8 @@ use stagger_common::{Config, Sample};
 pub struct Incidents {
     /// The reward of each group that was replaced for being flat.
     pub filtered: Vec<f64>,
+    /// Samples with no score, in groups that were replaced.
+    pub unscored: usize,
     /// Samples for which a reward failed, and the last error.
     pub failures: u64,
     pub error: Option<String>,

@@ -53,7 +53,7 @@ pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration) ->
 }
 
 async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Client, wire::Run)> {
-    let deadline = Instant::now() + patience;
+    let (deadline, mut said) = (Instant::now() + patience, String::new());
     loop {
         let cause = match stagger_proto::connect(address, access, patience.min(SILENCE)).await {
             Err(error) => {
@@ -72,10 +72,14 @@ async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Cli
                 Err(status) if matches!(status.code(), Code::Unauthenticated | Code::FailedPrecondition) => {
                     bail!("the learner at {address} refused this server: {}", status.message())
                 }
-                Err(status) => anyhow!("{}", status.message()),
+                Err(status) => anyhow!("{}; if the learner uses TLS, set `tls.authority`", status.message()),
             },
         };
         ensure!(Instant::now() < deadline, "cannot reach the learner at {address}: {}", cause.root_cause());
+        if said != cause.root_cause().to_string() {
+            said = cause.root_cause().to_string();
+            info!("waiting for the learner at {address}: {said}");
+        }
         tokio::time::sleep(RETRY).await;
     }
 }

@@ -24,6 +24,18 @@ def verl(data_source, solution_str, ground_truth, extra_info=None):
 def picky(data_source, solution_str, ground_truth):
     return {"sums": 1.0}[data_source]
 
+def spread(completion_ids, **kwargs):
+    return [1 / (len(completion_ids) - 1) / len(ids) for ids in completion_ids]
+
+def tokens(completions, completion_ids, hint):
+    return [len(completion_ids[0]) + (hint[0] or 0)]
+
+def typed(solution_str, ground_truth):
+    return ground_truth == [1, 2]
+
+def half(completions, answer):
+    return [None if int(each) % 2 else 1.0 for each in answer]
+
 def broken(completions):
     raise ValueError("no such key")
 
@@ -78,6 +90,7 @@ fn verl_s_parquet_and_function_train_unchanged_and_an_unknown_source_stops_the_s
             .all(|step| step["scores"]["chat"] == 1.0 && (2.1..2.9).contains(&step["reward"].as_f64().unwrap()))
     );
     place.refuses(&format!("{common} --reward python:r.py:picky"), r#"row 6: for the `data_source` "rare""#);
+    place.run(&format!("{common} --reward python:r.py:spread --dry-run")).ok();
     place.write("by-source.toml", "reward = 'math for sums'");
     place.refuses(
         &format!("{common} --config by-source.toml"),
@@ -149,4 +162,25 @@ fn an_http_reward_is_retried_while_busy_never_after_a_400_and_stays_under_its_ca
     assert!(rows.iter().enumerate().all(|(n, row)| n == 5 || row["reward"] == n as f64), "{rows:?}");
     assert!(rows[5]["reward"].is_null() && rows[5]["error"].as_str().unwrap().contains("bad five"));
     assert!(state.0.lock().unwrap()[&5] == 1 && (2..=3).contains(&state.2.load(SeqCst)));
+}
+
+#[test]
+fn stored_completions_get_their_ids_every_column_and_the_chosen_answer_as_it_was_written() {
+    let place = place();
+    let first = json!({"completion": "123", "hint": 10, "fixed": [1, 2], "reward_model": {"ground_truth": "old"}});
+    place.write("rows.jsonl", format!("{first}\n{}", json!({"completion": "1", "fixed": "[1, 2]"})));
+    let rewards =
+        |flags: &str| column(&place.run(&format!("score --data rows.jsonl --json {flags}")).lines(), "reward");
+    assert_eq!(rewards("--reward python:r.py:tokens --model tiny"), [14.0, 2.0]);
+    assert_eq!(rewards("--reward python:r.py:typed --set prompts.answer_column=fixed"), [1.0, 0.0]);
+    assert_eq!(place.run("score --data rows.jsonl --reward python:r.py:tokens").code, Some(1));
+}
+
+#[test]
+fn groups_with_no_score_are_counted_though_they_are_replaced() {
+    let place = place();
+    place.run("--reward python:r.py:half --single-node --staleness 0 --steps 3 --out run").ok();
+    let total = |name| column(&place.metrics("run"), name).iter().sum::<f64>();
+    assert!(total("replaced_groups") > 0.0 && total("unscored_samples") >= 8.0 * total("replaced_groups"));
+    assert!(place.run("eval --reward python:r.py:half --rows 20").ok().stderr.contains("gave no score to"));
 }

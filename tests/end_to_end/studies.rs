@@ -36,6 +36,16 @@ fn best_of_n_gives_the_exact_curves_also_for_a_file() {
     place.write("own.csv", "Proxy;Gold\n1,5;0\n0;1\n1,5;6\n-2;1\n");
     let own = place.run("study best-of-n --data own.csv --json").json();
     assert!((number(&own["pools"][0]["points"][1]["gold"]) - 0.5).abs() < 1e-12, "{own}");
+
+    let verdicts = |found: Value| found["findings"].to_string().matches(": over-optimised").count();
+    assert_eq!(verdicts(found), 2);
+    // The true curve of a noisy proxy only rises, though a small pool's may dip.
+    for seed in 0..10 {
+        let draw = |at: u64| stagger_common::random::Stream::new(seed).normal(at);
+        let rows: String = (0..1000).map(|row| format!("{},{}\n", draw(row) + draw(1000 + row), draw(row))).collect();
+        place.write("noisy.csv", format!("proxy,gold\n{rows}"));
+        assert_eq!(verdicts(place.run("study best-of-n --data noisy.csv --json").json()), 0, "{seed}");
+    }
 }
 
 #[test]
@@ -95,4 +105,22 @@ fn precision_runs_a_stage_at_a_time_and_skips_a_run_with_no_model() {
         number(&all["measures"]["reversal KL"]["fp32"]["mean"]) > 0.0 && all["tests"][0]["welch_t"].is_number(),
         "{all}"
     );
+}
+
+#[test]
+fn a_resumed_study_keeps_its_flags_and_runs_again_only_when_its_reward_changes() {
+    let place = Place::with_python();
+    place.run("study entropy --copy mine").ok();
+    place.write("mine/runs.csv", "id,reward\nown,python:{recipe}/own.py:f + 0*{reward}\n");
+    let reward_after = |value: u32, flags: &str| {
+        place.write("mine/own.py", format!("def f(solution_str):\n    return {value}\n"));
+        place.run(&format!("study entropy --from mine --out a,b {flags}")).ok();
+        let metrics = place.metrics("a,b/runs/own__seed-4");
+        (metrics.len(), number(&metrics[0]["reward"]), place.path("a,b/runs/own__seed-4~1").exists())
+    };
+    assert_eq!(reward_after(1, "--steps 2 --seeds 4 --threads 1"), (2, 1.0, false));
+    assert_eq!(reward_after(1, "--resume --threads 1"), (2, 1.0, false));
+    assert_eq!(reward_after(5, "--resume"), (2, 5.0, true));
+    place.refuses("study tis --resume --out a,b/runs/own__seed-4", "already holds a run");
+    place.refuses("study reward-hacking --reward exact --reward math", "takes one `--reward`");
 }

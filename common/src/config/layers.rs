@@ -14,7 +14,7 @@ static SETTINGS: LazyLock<Vec<Setting>> = LazyLock::new(Config::settings);
 
 /// Where PPO's defaults differ from those declared, which are GRPO's.
 const PPO: &str = "advantage = {baseline = 'none', divide_by_std = false, whiten = true}
-kl = {place = 'reward', estimator = 'k1'}";
+kl.place = 'reward'";
 
 macro_rules! recipes {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../recipes/algorithms/", $name, ".toml")))),*] };
@@ -124,7 +124,11 @@ impl Overrides {
     /// The defaults with these settings on top, each of the right type and in range.
     pub fn resolve(&self) -> Result<Config> {
         let (mut table, ppo) = (Table::new(), self.0.get("algo").and_then(Value::as_str) == Some("ppo"));
-        for (key, value) in &Self::from_toml(if ppo { PPO } else { "" })?.then(self).0 {
+        let mut all = Self::from_toml(if ppo { PPO } else { "" })?.then(self).0;
+        if ppo && all["kl.place"].as_str() == Some("reward") {
+            all.entry("kl.estimator".into()).or_insert("k1".into());
+        }
+        for (key, value) in &all {
             match key.split_once('.') {
                 None => table.insert(key.clone(), value.clone()),
                 Some((section, key)) => {

@@ -35,6 +35,8 @@ struct Point {
     /// Gains over the pool's mean.
     proxy: f64,
     gold: f64,
+    /// The standard error of `gold`, as the pool is only a sample.
+    gold_error: f64,
 }
 
 #[derive(Serialize)]
@@ -48,6 +50,8 @@ struct Curve {
 
 fn curve(Pool { name, mut scores }: Pool) -> Result<Curve> {
     scores.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    // Neighbours have nearly the same proxy, so what differs between them is noise.
+    let noise = mean(scores.windows(2).map(|pair| (pair[0][1] - pair[1][1]).powi(2) / 2.0)).unwrap_or_default();
     // Among equal proxies the pick is random.
     for tied in scores.chunk_by_mut(|a, b| a[0] == b[0]) {
         let gold = mean(tied.iter().map(|pair| pair[1])).unwrap_or_default();
@@ -58,13 +62,20 @@ fn curve(Pool { name, mut scores }: Pool) -> Result<Curve> {
         (0..40).map(|at| (LARGEST_N as f64).powf(f64::from(at) / 39.0).round() as usize).collect();
     counts.dedup();
     let point = |n: usize| {
-        let (mut below, mut gains) = (0.0, [0.0; 2]);
+        let (mut below, mut gains, mut variance) = (0.0, [0.0; 2], 0.0);
         for (rank, pair) in scores.iter().enumerate() {
             let up_to = ((rank + 1) as f64 / size).powi(n as i32);
             let excess = up_to - std::mem::replace(&mut below, up_to) - 1.0 / size;
             gains = [gains[0] + excess * pair[0], gains[1] + excess * pair[1]];
+            variance += excess * excess * noise;
         }
-        Point { n, kl: (n as f64).ln() - (n - 1) as f64 / n as f64, proxy: gains[0], gold: gains[1] }
+        Point {
+            n,
+            kl: (n as f64).ln() - (n - 1) as f64 / n as f64,
+            proxy: gains[0],
+            gold: gains[1],
+            gold_error: f64::sqrt(variance),
+        }
     };
     let points: Vec<Point> = counts.into_iter().filter(|n| *n <= scores.len()).map(point).collect();
     let rows: Vec<_> = points.iter().map(|point| [point.kl.sqrt(), -point.kl, point.gold]).collect();
@@ -100,8 +111,9 @@ pub fn analyse(pools: Vec<Pool>) -> Result<Analysis> {
             across(seeds, &|c| c.peak.gold),
             across(seeds, &|c| c.points[last].gold),
         ];
+        let error = across(seeds, &|c| c.peak.gold_error.hypot(c.points[last].gold_error)).mean;
         match seeds[0].points[last].n {
-            largest if end.high < peak.low => format!(
+            largest if end.high < peak.low && peak.mean - end.mean > 2.0 * error => format!(
                 "{name}: over-optimised. The gold gain peaks at {peak} for n = {n:.0}, and is {end} at n = {largest}."
             ),
             largest => format!("{name}: no clear over-optimisation up to n = {largest}, where the gold gain is {end}."),

@@ -1,5 +1,7 @@
 cd "$folder" || exit
 token="$out/slurm/token"
+# A line for each learner that was killed, with the number of the start in which it was.
+losses="$out/slurm/losses-$SLURM_JOB_ID"
 port=$((25000 + SLURM_JOB_ID % 5000))
 
 # Each task comes back here. Slurm's TERM reaches launch itself, and this shell waits for its checkpoint.
@@ -9,6 +11,7 @@ if [ "${1:-}" = task ]; then
         RANK=$SLURM_PROCID WORLD_SIZE=$learners "$launch" learner --resume --out "$out" \
             --config "$out/slurm/settings.toml" --listen "$listen:$port" --token-file "$token"
         status=$?
+        ((status <= 130)) || echo "${SLURM_RESTART_COUNT:-0}" >>"$losses"
         ((SLURM_PROCID > 0)) || echo $status >"$out/slurm/status"
         exit $status
     fi
@@ -24,15 +27,27 @@ exec >>"$out/slurm/job.log" 2>&1
 export MASTER_ADDR=127.0.0.1 listen=127.0.0.1
 if ((SLURM_JOB_NUM_NODES > 1)); then
     MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1) listen=0.0.0.0
+else
+    export NCCL_SOCKET_IFNAME=lo
 fi
 # Only a cancellation, or a pre-emption that Slurm itself queues again, signals this shell.
 trap 'cancelled=1' TERM
 rm -f "$out/slurm/status"
-srun --kill-on-bad-exit --label --cpus-per-task="$SLURM_CPUS_PER_TASK" bash "$out/slurm/job.sh" task
+srun --kill-on-bad-exit --label --cpus-per-task="$SLURM_CPUS_PER_TASK" bash "$out/slurm/job.sh" task &
+step=$!
+# A server that missed the end of the run would go on dialling, and hold the job's nodes.
+for ((grace = 10; grace > 0; )); do
+    sleep 1
+    kill -0 $step 2>/dev/null || break
+    [ ! -e "$out/slurm/status" ] || ((--grace)) || kill $step
+done
+wait $step
 status=$(cat "$out/slurm/status" 2>/dev/null || echo 137)
 
-# 130 is a run that saved and stopped. Anything above is a lost learner.
-if ((!cancelled && (status == 130 || (status > 130 && SLURM_RESTART_COUNT < learner_restarts)))); then
-    scontrol requeue "$SLURM_JOB_ID"
+# 130 is a run that saved and stopped.
+again=$((status == 130))
+if ((status != 0)) && grep -qsx "${SLURM_RESTART_COUNT:-0}" "$losses"; then
+    again=$(($(sort -u "$losses" | wc -l) <= learner_restarts))
 fi
+((cancelled || !again)) || scontrol requeue "$SLURM_JOB_ID"
 exit "$status"

@@ -15,7 +15,7 @@ use super::World;
 use crate::cli::RunArgs;
 use crate::failure::preflight;
 use crate::job::Job;
-use crate::train::{self, Plan, Start, roles};
+use crate::train::{self, Plan, Start, resume, roles};
 use crate::{access, prometheus, signals};
 
 const PORT: u16 = 50_051;
@@ -39,10 +39,14 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
             plain.learners,
             world.size
         );
+        let plain = match &arguments.out {
+            Some(out) if arguments.resume => resume::settings(out, &given)?.resolve()?,
+            _ => plain,
+        };
         let compute = world.compute(&plain)?;
         Ok((world, plain, compute))
     })?;
-    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+    crate::output::log_to(std::io::stderr);
     // Joined first, the others learn at once if rank 0 refuses the run.
     let mut collective = world.join(compute.device, Duration::from_secs_f64(plain.learner.timeout_s))?;
     if world.rank > 0 {

@@ -32,18 +32,24 @@ pub struct Arguments {
     /// A copy of the learner's token file [default: ~/.config/stagger/token]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// This server's number in the records; it also picks the GPU, counting round those in sight [default: RANK, or 0]
+    #[arg(long, value_name = "N")]
+    rank: Option<u16>,
     #[command(flatten)]
     settings: Settings,
 }
 
-pub fn run(Arguments { connect, token_file, settings }: &Arguments) -> Result<()> {
+pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Result<()> {
     let (world, config, host, access) = preflight(|| {
         let port = connect
             .rsplit_once(':')
             .filter(|(host, _)| !host.contains('/'))
             .and_then(|(_, port)| port.parse::<u16>().ok());
         ensure!(port.is_some(), "`--connect` is {connect:?}, and must be host:port");
-        let (world, given) = (World::detect()?, settings.overrides()?);
+        let (mut world, given) = (World::detect()?, settings.overrides()?);
+        if let Some(rank) = rank {
+            (world.rank, world.local_rank) = (usize::from(*rank), usize::from(*rank));
+        }
         if let Some(key) = given.keys().find(|key| !OWN.contains(key)) {
             bail!("`{key}` comes from the learner; a rollout server sets only {}", OWN.join(", "));
         }
@@ -57,7 +63,7 @@ pub fn run(Arguments { connect, token_file, settings }: &Arguments) -> Result<()
         let access = access::access(&config, &access::token_file(token_file.as_deref())?)?;
         Ok((world, config, host, access))
     })?;
-    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+    crate::output::log_to(std::io::stderr);
     prometheus::serve(&config, "rollout", world.rank, world.local_rank, None)?;
     runtime::start(world.threads(&config), false);
     stagger_rollout::serve(connect, &access, &host, Duration::from_secs_f64(config.learner.timeout_s))

@@ -6,13 +6,16 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use stagger_common::Config;
-use stagger_common::config::{DeviceChoice, Overrides};
+use stagger_common::config::DeviceChoice;
 use stagger_common::records::CONFIG_FILE;
 
 use crate::cli::Settings;
 use crate::failure::preflight;
-use crate::train::Plan;
+use crate::train::{Plan, resume};
 use crate::{access, output, run_folder};
+
+/// Holds the id of the last job submitted.
+const JOB_FILE: &str = "job";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -52,9 +55,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (given, script) = preflight(|| {
         let mut given = arguments.settings.overrides()?;
         if arguments.resume {
-            given = Overrides::from_file(&out.join(CONFIG_FILE))?.then(&given);
+            given = resume::settings(&out, &given)?;
         } else {
             run_folder::check_unused(&out)?;
+            ensure!(
+                !out.join("slurm").join(JOB_FILE).exists(),
+                "a job was already submitted for {}; choose another `--out`, or add `--resume`",
+                out.display()
+            );
         }
         let plain = given.resolve()?;
         ensure!(!plain.single_node, "a batch job has a task for each role; leave out `--single-node`");
@@ -66,7 +74,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         );
         // The host that submits may have no GPU.
         given.insert("device", "cpu")?;
-        let config = Plan::new(&given)?.job.config;
+        let has_begun = out.join(CONFIG_FILE).exists();
+        let config = if has_begun { resume::plan(&out, &given)?.0 } else { Plan::new(&given)? }.job.config;
         given.insert("device", if gpus > 0 { "cuda" } else { "cpu" })?;
         Ok((given, script(arguments, &config, gpus, &out)?))
     })?;
@@ -84,6 +93,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .output()
             .context("cannot run sbatch; is this a Slurm host?")?;
         ensure!(reply.status.success(), "sbatch refused the job: {}", String::from_utf8_lossy(&reply.stderr).trim());
+        std::fs::write(folder.join(JOB_FILE), &reply.stdout)?;
         job = Some(String::from_utf8_lossy(&reply.stdout).trim().to_owned());
     }
     output::fields(
@@ -113,7 +123,12 @@ fn script(arguments: &Arguments, config: &Config, gpus: usize, out: &Path) -> Re
             option.starts_with('-') && !option.contains(char::is_control),
             "`--sbatch` takes one option of sbatch, such as --sbatch=--time=4:00:00"
         );
-        options.push(option.clone());
+        options.push(match option.split_once('=') {
+            Some((name, value)) if value.contains([' ', '#', '"', '\'', '\\']) => {
+                format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\""))
+            }
+            _ => option.clone(),
+        });
     }
     let quoted = |text: &str| anyhow::Ok(shlex::try_quote(text)?.into_owned());
     let path = |path: &Path| quoted(path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?);

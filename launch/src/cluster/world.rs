@@ -42,10 +42,11 @@ impl World {
                 .and_then(|count| count.parse().ok())
                 .with_context(|| format!("{name} is {text:?}, and must be a number"))
         };
-        let (rank, size) = (
-            number(&["RANK", "SLURM_PROCID"], 0)?,
-            number(&["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], 1)?,
-        );
+        // The shell of a batch script or of salloc counts the job's tasks too, though it has started none.
+        let is_task = variable("SLURM_PROCID").is_some() && variable("ENVIRONMENT").is_none_or(|kind| kind != "BATCH");
+        let (rank, tasks) = (number(&["RANK", "SLURM_PROCID"], 0)?, number(&["SLURM_NTASKS"], 0)?);
+        let size =
+            number(&["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"], if is_task && tasks > 0 { tasks } else { rank + 1 })?;
         ensure!(rank < size, "this process has rank {rank}, in a world of {size}; check RANK and WORLD_SIZE");
         let port = number(
             &["MASTER_PORT"],
@@ -101,6 +102,7 @@ impl World {
             return Ok(Collective::alone());
         }
         let (host, port) = self.master.clone().context("several learners need MASTER_ADDR, the host of rank 0")?;
+        say!("rank {} of {}: waiting for the others at {host}:{port}", self.rank, self.size);
         let found = (&*host, port).to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
         let master = found.with_context(|| format!("cannot find the host `{host}`; check MASTER_ADDR"))?;
         let anywhere: std::net::IpAddr =
@@ -164,6 +166,7 @@ mod tests {
         assert_eq!(place(world(slurm).unwrap()), (5, 7, 1, 4, ("gpu-a03-ib".into(), 20_012)));
         let both = format!("{slurm} RANK=2 WORLD_SIZE=3 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 MASTER_ADDR=m MASTER_PORT=99");
         assert_eq!(place(world(&both).unwrap()), (2, 3, 0, 2, ("m".into(), 99)));
+        assert_eq!(world("ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NTASKS=4").unwrap().size, 1);
         assert!(world("").unwrap().size == 1 && world("RANK=2 WORLD_SIZE=2").is_err() && world("RANK=x").is_err());
     }
 }

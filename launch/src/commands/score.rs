@@ -25,7 +25,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let (job, rows, mut rewards) = preflight(|| {
+    let (job, rows, mut rewards, has_model) = preflight(|| {
         let mut given = arguments.settings.overrides()?;
         // The model decides only whether a question is a user's message, so a reward model decides for itself.
         for term in given.resolve()?.reward_terms()? {
@@ -37,11 +37,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         job.start_runtime();
         let rows = job.reader(Use::Score).read_completed(&job.config.data)?;
         let rewards = Rewards::new(&job.config, job.compute)?;
-        Ok((job, rows, rewards))
+        Ok((job, rows, rewards, given.contains("model")))
     })?;
     let (terms, lines) = (job.config.reward_terms()?, rows.iter().map(|(row, _)| row.line).collect::<Vec<_>>());
     let cases = rows.into_iter().map(|(row, text)| {
-        Ok(Case { row: row.context, answer: row.answer, texts: vec![text], samples: vec![Sample::default()] })
+        // The built-in tokenizer's ids would mislead a reward that counts tokens.
+        let tokens = if has_model { job.tokenizer.encode_answer(&text)? } else { Vec::new() };
+        Ok(Case {
+            row: row.context,
+            answer: row.answer,
+            texts: vec![text],
+            samples: vec![Sample { tokens, ..Sample::default() }],
+        })
     });
     let (mut lines, mut failures, mut table) = (lines.into_iter(), Failures::default(), Vec::new());
     judging::in_order(&mut rewards, cases, |samples| {

@@ -1,5 +1,6 @@
 //! `launch study`: a recipe run as a sweep, with whatever comes before and after it, and then its analysis.
 
+mod asked;
 mod precision;
 mod recipe;
 mod rlhf;
@@ -7,11 +8,13 @@ mod rlhf;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use asked::Asked;
 use precision::Stage;
 use recipe::Recipe;
 use serde_json::json;
 use stagger_common::config::Overrides;
 use stagger_common::files::write_json;
+use stagger_common::records::CONFIG_FILE;
 use stagger_lab::report;
 use stagger_lab::study::best_of_n::Pool;
 use stagger_lab::study::{Analysis, STUDIES, Study, best_of_n, tis};
@@ -60,15 +63,26 @@ pub fn run(Arguments { name, copy, from, stage, options }: &Arguments) -> Result
     let earlier = preflight(|| {
         let earlier = out.join(MANIFEST_FILE).exists().then(|| Sweep::open(&out)).transpose()?;
         let goes_on = options.resume || stage.is_some_and(|stage| stage != Stage::Train);
-        if !goes_on || earlier.as_ref().is_some_and(|earlier| earlier.study.as_ref() != Some(name)) {
+        let is_another = earlier.as_ref().is_some_and(|earlier| earlier.study.as_ref() != Some(name));
+        if !goes_on || is_another || out.join(CONFIG_FILE).exists() {
             run_folder::check_unused(&out)?;
         }
         Ok(earlier)
     })?;
     if ["tis", "best-of-n"].contains(&study.name) {
+        preflight(|| {
+            ensure!(from.is_none(), "`{name}` trains nothing, and so has no recipe");
+            Ok(())
+        })?;
         return calculate(study, &given, options, &out);
-    } else if let Some(stage) = stage.filter(|stage| *stage != Stage::Train && !options.dry_run) {
+    } else if let Some(stage) = stage.filter(|stage| *stage != Stage::Train) {
         let sweep = preflight(|| Sweep::open(&out))?;
+        if given != Overrides::default() || !options.seeds.is_empty() {
+            say!("this stage takes its runs and their settings from {}, and not from the flags", out.display());
+        }
+        if options.dry_run {
+            return output::fields(options.json, &json!({"study": name, "runs": sweep.experiments.len(), "out": out}));
+        }
         precision::measure(&sweep, &out, Some(stage))?;
         say!("report: {}", report::write(&out)?.display());
         return publish(&study.analyse(&sweep, &out)?, options.json, &out);
@@ -78,17 +92,21 @@ pub fn run(Arguments { name, copy, from, stage, options }: &Arguments) -> Result
     options.out = Some(out.clone());
     let (scratch, as_before) =
         (tempfile::tempdir()?, given == Overrides::default() && options.seeds.is_empty() && from.is_none());
+    let asked = preflight(|| Asked::new(&given, &options.seeds, options.resume.then_some(&out)))?;
+    // A resumed study keeps the recipe that it began with.
+    let from = from.clone().or(Some(out.join("recipe")).filter(|own| options.resume && own.exists()));
     let request = |folder: &Path, for_real: bool| {
         let recipe = preflight(|| Recipe::place(name, from.as_deref(), &folder.join("recipe")))?;
-        let mut base = preflight(|| recipe.settings(&given))?;
+        asked.save(folder)?;
+        let mut base = preflight(|| recipe.settings(&asked.settings()?))?;
         match study.name {
             "rlhf" => rlhf::prepare(&base, &recipe, for_real.then_some(&out))?,
-            "precision" if for_real => precision::prepare(&mut base, &recipe, &options, &out)?,
+            "precision" => precision::prepare(&mut base, &recipe, &options, for_real.then_some(&out))?,
             _ => {}
         }
         let usual = Vec::from_iter(1..=if name == "precision" { 5 } else { 3 });
         let rows = preflight(|| {
-            sweep::expand(recipe.rows(&base)?, &[], if options.seeds.is_empty() { &usual } else { &options.seeds })
+            sweep::expand(recipe.rows(&base)?, &[], if asked.seeds.is_empty() { &usual } else { &asked.seeds })
         })?;
         anyhow::Ok(Request { rows, base, command: "train".into(), study: Some(name.clone()) })
     };

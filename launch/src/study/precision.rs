@@ -1,6 +1,6 @@
 //! What the `precision` study does around its sweep: make a base before, and measure each model after.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use stagger_common::config::Overrides;
@@ -10,10 +10,13 @@ use stagger_lab::Run;
 use stagger_lab::compare::{ETA, compare};
 use stagger_lab::study::precision::{COMPARISON_FILE, EVALUATION_FILE};
 use stagger_lab::sweep::Sweep;
+use stagger_learner::data::{Use, is_built_in};
 use stagger_model::Source;
 
 use super::Recipe;
 use crate::evaluate::Trial;
+use crate::failure::{Failure, preflight};
+use crate::job::Job;
 use crate::sweep::{self, Options, Request, Row};
 
 const OFF_TASK: [&str; 2] = ["subtraction", "reversal"];
@@ -26,10 +29,14 @@ pub enum Stage {
     Analyse,
 }
 
-pub fn prepare(settings: &mut Overrides, recipe: &Recipe, options: &Options, out: &Path) -> Result<()> {
-    if settings.resolve()?.model != Source::TINY {
-        return Ok(());
+/// With no `out`, it trains no base.
+pub fn prepare(settings: &mut Overrides, recipe: &Recipe, options: &Options, out: Option<&PathBuf>) -> Result<()> {
+    let config = preflight(|| Job::resolve(settings))?.config;
+    if config.eval.every == 0 && config.eval.data.is_empty() && !is_built_in(&config.data) {
+        // A run holds rows of a file out only if it evaluates.
+        settings.insert("eval.every", config.steps as i64)?;
     }
+    let Some(out) = out.filter(|_| config.model == Source::TINY) else { return Ok(()) };
     let (rows, base) =
         (vec![Row { id: "base".into(), ..Row::default() }], Overrides::from_file(&recipe.0.join("base.toml"))?);
     sweep::execute(
@@ -39,6 +46,10 @@ pub fn prepare(settings: &mut Overrides, recipe: &Recipe, options: &Options, out
             settings.insert("model", &*sweep.experiments[0].folder(folder).join(MODEL_FOLDER).to_string_lossy())
         },
     )
+    .map_err(|error| match error.downcast_ref() {
+        Some(Failure::Interrupted(_)) => Failure::resumable(out).into(),
+        _ => error,
+    })
 }
 
 /// One stage for every run or, with none named, whatever each run still lacks.
@@ -70,9 +81,13 @@ fn evaluate(run: &Run, model: &str) -> Result<()> {
         let mut settings = Overrides::from_toml(&config.to_toml())?;
         settings.insert("data", task)?;
         if index > 0 {
-            settings = settings.then(&Overrides::from_toml("prompts = {column = '', answer_column = ''}")?);
+            settings =
+                settings.then(&Overrides::from_toml("reward = 'math'\nprompts = {column = '', answer_column = ''}")?);
         }
         let mut trial = Trial::new(&settings, index == 0, Some(&run.config.model), eval.prompts)?;
+        if index == 0 && eval.every > 0 {
+            trial.rows = trial.job.reader(Use::Score).for_training()?.held_out;
+        }
         trial.job.start_runtime();
         results.push(trial.run(None)?.0);
     }

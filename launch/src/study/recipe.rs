@@ -1,5 +1,6 @@
 //! A study's files: the runs of its sweep, the settings under them, and any rewards.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -39,10 +40,21 @@ impl Recipe {
             .filter_map(|(path, text)| Some((path.strip_prefix(study)?.strip_prefix('/')?, *text)))
             .collect();
         ensure!(!own.is_empty(), "`{study}` trains nothing, and so has no recipe");
-        let read = |(name, text): (&'static str, &str)| {
-            Ok((name, from.map_or(Ok(text.into()), |from| read_text(&from.join(name)))?))
-        };
-        let files = own.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+        let mut files: Vec<(OsString, Vec<u8>)> =
+            own.into_iter().map(|(name, text)| (name.into(), text.into())).collect();
+        if let Some(from) = from {
+            for (name, _) in files.drain(..) {
+                ensure!(
+                    from.join(&name).is_file(),
+                    "{} has no {}; begin with `--copy`",
+                    from.display(),
+                    name.display()
+                );
+            }
+            for entry in from.read_dir()?.flatten().filter(|entry| entry.path().is_file()) {
+                files.push((entry.file_name(), std::fs::read(entry.path())?));
+            }
+        }
         std::fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
         for (name, text) in files.iter().filter(|(name, _)| from.is_some() || !folder.join(name).exists()) {
             std::fs::write(folder.join(name), text)?;
@@ -64,8 +76,11 @@ impl Recipe {
 
     /// In a cell, `{reward}` stands for the reward that the settings give.
     pub fn rows(&self, settings: &Overrides) -> Result<Vec<Row>> {
-        let (reward, path) = (Job::resolve(settings)?.config.reward, self.0.join("runs.csv"));
-        sweep::parse(&self.located(&read_text(&path)?).replace("{reward}", &reward), &path.to_string_lossy())
+        let (config, path) = (Job::resolve(settings)?.config, self.0.join("runs.csv"));
+        let is_plain = matches!(&config.reward_terms()?[..], [term] if term.weight == 1.0);
+        let text = read_text(&path)?;
+        ensure!(is_plain || !text.contains("{reward}"), "this study takes one `--reward`, with no weight");
+        sweep::parse(&text, &path.to_string_lossy(), &|cell| self.located(cell).replace("{reward}", &config.reward))
     }
 
     fn located(&self, text: &str) -> String {

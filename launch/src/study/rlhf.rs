@@ -38,7 +38,7 @@ pub fn prepare(settings: &Overrides, recipe: &Recipe, out: Option<&PathBuf>) -> 
         );
         Ok(job)
     })?;
-    let Some(path) = out.map(|out| out.join(MODEL_FILE)).filter(|path| !path.exists()) else { return Ok(()) };
+    let Some(path) = out.map(|out| out.join(MODEL_FILE)) else { return Ok(()) };
     job.start_runtime();
     let all = job.reader(Use::Score).for_training()?.train;
     let rows: Vec<Row> =

@@ -1,25 +1,24 @@
 //! `launch sweep`: many runs from a grid or a file, all checked before the first one starts.
 
+mod check;
 mod pool;
 mod rows;
 mod sheet;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use check::carry_over;
+pub use check::check;
 pub use rows::{Row, expand};
 use serde_json::{Value, json};
 pub use sheet::parse;
-use stagger_common::Config;
 use stagger_common::config::Overrides;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, Status, Sweep};
 
 use crate::cli::Settings;
 use crate::failure::{Failure, preflight};
-use crate::job::Job;
-use crate::train::{Plan, fit, placement};
 use crate::{output, run_folder};
 
 #[derive(clap::Args)]
@@ -165,7 +164,7 @@ pub fn execute(
     conclude(&sweep, &out)?;
     say!("report: {}", report::write(&out)?.display());
     if interrupted {
-        bail!(Failure::Interrupted(format!("go on with `--resume --out {}`", out.display())));
+        bail!(Failure::resumable(&out));
     }
     let failed = chosen.iter().filter(|index| sweep.experiments[**index].status != Status::Done).count();
     ensure!(
@@ -174,75 +173,6 @@ pub fn execute(
         chosen.len()
     );
     Ok(())
-}
-
-/// Puts every row through the checks of its own command.
-pub fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Result<Sweep> {
-    let (mut experiments, mut varied, mut checked) =
-        (Vec::<Experiment>::new(), Vec::new(), Vec::<(Overrides, Config, u64)>::new());
-    let mut folders = HashMap::new();
-    for row in rows {
-        let mut given = base.clone().then(&row.overrides()?);
-        if command != "train" {
-            given.insert("algo", command.clone())?;
-        }
-        let Config { seed, threads, deterministic, single_node, .. } =
-            given.resolve().with_context(|| row.origin.clone())?;
-        if threads == 0 && deterministic && single_node {
-            // Such a run writes its threads into its config, and has only its share of the cores.
-            given.insert("threads", (placement::cores().len() / parallel).max(1) as i64)?;
-        }
-        // No check depends on the seed.
-        given.insert("seed", 0)?;
-        if !checked.iter().any(|(earlier, ..)| *earlier == given) {
-            let Plan { job, data, .. } = prepare(given.clone()).with_context(|| row.origin.clone())?;
-            checked.push((given.clone(), job.config, data.fingerprint()));
-        }
-        let (_, config, data_fingerprint) =
-            checked.iter().find(|(earlier, ..)| *earlier == given).cloned().expect("it is checked");
-        let Row { id, name, phase, cells, origin } = row;
-        for (key, _) in cells {
-            varied.extend((key != "seed" && !varied.contains(&key)).then_some(key));
-        }
-        let config = Config { seed, ..config }.to_toml();
-        let experiment = Experiment { id, name, phase, config, data_fingerprint, status: Status::Pending, error: None };
-        if let Some(first) =
-            folders.insert(experiment.folder(Path::new("")).to_string_lossy().to_lowercase(), origin.clone())
-        {
-            bail!("{origin}: the id `{}` is too like that of {first}; give each its own", experiment.id);
-        }
-        experiments.push(experiment);
-    }
-    Ok(Sweep::new(command, study, varied, experiments))
-}
-
-/// Unless told otherwise, each run is evaluated at its start and its end, which takes nothing from its throughput.
-fn prepare(mut given: Overrides) -> Result<Plan> {
-    let config = Job::resolve(&given)?.config;
-    if !given.contains("eval.every") && config.eval.every == 0 && !config.algo.is_supervised() {
-        given.insert("eval.every", config.steps as i64)?;
-    }
-    let plan = Plan::new(&given)?;
-    fit::check(&plan).map(|()| plan)
-}
-
-/// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.
-fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> (Sweep, Vec<PathBuf>) {
-    let (earlier, mut changed) = (earlier.filter(|earlier| earlier.command == sweep.command), Vec::new());
-    for new in sweep.experiments.iter_mut().filter(|new| new.folder(out).exists()) {
-        // Read as settings, a config from an earlier release gains the defaults of any added since.
-        let meaning =
-            |experiment: &Experiment| (Config::from_toml(&experiment.config).ok(), experiment.data_fingerprint);
-        match earlier
-            .iter()
-            .flat_map(|earlier| &earlier.experiments)
-            .find(|old| old.id == new.id && meaning(old) == meaning(new))
-        {
-            Some(old) => (new.status, new.error) = (old.status, old.error.clone()),
-            None => changed.push(new.folder(out)),
-        }
-    }
-    (sweep, changed)
 }
 
 impl Options {

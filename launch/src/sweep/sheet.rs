@@ -19,10 +19,11 @@ enum Column {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Row>> {
-    parse(&read_text(path)?, &path.display().to_string())
+    parse(&read_text(path)?, &path.display().to_string(), &str::to_owned)
 }
 
-pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
+/// `fill` rewrites each setting's cell before it is checked.
+pub fn parse(text: &str, file: &str, fill: &dyn Fn(&str) -> String) -> Result<Vec<Row>> {
     let Some(sheet) = Sheet::parse(text, file, |name| name.eq_ignore_ascii_case("id"))? else {
         bail!("{file} has no `id` column; begin it with a header such as id,name,phase,staleness");
     };
@@ -53,7 +54,7 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Row>> {
                 Column::Name => row.name = cell.into(),
                 Column::Phase => row.phase = cell.into(),
                 Column::Setting(setting) => {
-                    row.cells.push((setting.key.clone(), value(setting, cell, *separator).with_context(place)?))
+                    row.cells.push((setting.key.clone(), value(setting, &fill(cell), *separator).with_context(place)?))
                 }
                 Column::Unnamed => return Err(sheet.stray(*line, index, cell)),
             }
@@ -101,7 +102,7 @@ mod tests {
     use super::*;
 
     fn meaning(text: &str) -> Vec<(String, String, stagger_common::Config)> {
-        let rows = parse(text, "f.csv").unwrap().into_iter();
+        let rows = parse(text, "f.csv", &str::to_owned).unwrap().into_iter();
         rows.map(|row| (row.id.clone(), row.name.clone(), row.overrides().unwrap().resolve().unwrap())).collect()
     }
 
@@ -132,7 +133,7 @@ mod tests {
             ("name,lr\na,1", "no `id` column"),
             ("id,lr\n", "no experiment"),
         ] {
-            let message = format!("{:#}", parse(text, "f.csv").unwrap_err());
+            let message = format!("{:#}", parse(text, "f.csv", &str::to_owned).unwrap_err());
             assert!(message.contains(expected), "{message}");
         }
     }

@@ -5,7 +5,7 @@ pub mod placement;
 mod plan;
 mod process;
 pub mod progress;
-mod resume;
+pub mod resume;
 pub mod roles;
 mod supervisor;
 pub mod worker;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
-use stagger_common::config::{Algo, Judge, Overrides};
+use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place};
 use stagger_common::{Config, Sample};
 use stagger_learner::data::{Data, Row};
 use stagger_model::Scorer;
@@ -48,6 +48,9 @@ impl Plan {
         }
         let mut job = if plain.algo == Algo::RewardModel { Job::resolve(given) } else { Job::to_sample(given) }?;
         job.config.check_for_training()?;
+        if job.config.kl_weight(Place::Loss) > 0.0 && job.config.kl.estimator == Estimator::K1 {
+            say!("warning: in the loss, k1 has no expected gradient and will not hold the KL down; use k2 or k3");
+        }
         access::with_tls(&job.config, stagger_proto::Access::new("")?)?;
         let machine = Machine::detect(job.compute);
         if job.config.deterministic && job.config.threads == 0 {
@@ -87,11 +90,12 @@ impl Plan {
                 let mut rewards = Rewards::new(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
                 let sources = self.first_of_each_source();
                 let case = |row: &&Row| {
+                    let tokens = self.job.tokenizer.encode_answer(&row.answer).unwrap_or_default();
                     Ok(Case {
                         row: row.context.clone(),
                         answer: row.answer.clone(),
-                        texts: vec![row.answer.clone()],
-                        samples: vec![Sample::default()],
+                        texts: vec![row.answer.clone(); config.group_size],
+                        samples: vec![Sample { tokens, ..Sample::default() }; config.group_size],
                     })
                 };
                 let mut errors = Vec::new();
@@ -100,9 +104,11 @@ impl Plan {
                     Ok(())
                 })?;
                 let tried = || sources.iter().zip(&errors);
-                if let Some(((source, row), error)) = tried().find(|(_, error)| !error.is_empty()) {
-                    let known: Vec<_> =
-                        tried().filter(|(_, error)| error.is_empty()).map(|((source, _), _)| &**source).collect();
+                let known: Vec<_> =
+                    tried().filter(|(_, error)| error.is_empty()).map(|((source, _), _)| &**source).collect();
+                // Where every source fails, the made-up completions may be to blame.
+                if let Some(((source, row), error)) = tried().find(|(_, error)| !error.is_empty() && !known.is_empty())
+                {
                     bail!(
                         "{}, row {}: for the `data_source` {source}, {error}; it works for [{}]",
                         config.data,

@@ -33,9 +33,12 @@ const FREE: [&str; 17] = [
     "rollout.lease_timeout_s",
 ];
 
-pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)> {
+/// The run's own settings, if it has begun, with those `given` on top.
+pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
+    if !out.join(CONFIG_FILE).exists() {
+        return Ok(given.clone());
+    }
     let mut stored = Overrides::from_file(&out.join(CONFIG_FILE))?;
-    let before = stored.resolve()?;
     // Asking for one layout takes back the other.
     if given.contains("single_node") {
         stored.insert("rollouts", 1)?;
@@ -43,7 +46,11 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)>
     } else if given.contains("rollouts") || given.contains("learners") {
         stored.insert("single_node", false)?;
     }
-    let plan = Plan::new(&stored.then(given))?;
+    Ok(stored.then(given))
+}
+
+pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)> {
+    let (before, plan) = (Config::from_file(&out.join(CONFIG_FILE))?, Plan::new(&settings(out, given)?)?);
     check_meaning(&before, &plan.job.config)?;
     let checkpoint = newest(out)?;
     check_data(&before, &plan.data, checkpoint.as_ref())?;

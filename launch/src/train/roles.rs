@@ -89,7 +89,7 @@ pub fn single_node(
     interrupted: &AtomicBool,
 ) -> Result<Ending> {
     let Plan { job, data, placement } = plan;
-    tracing_subscriber::fmt().with_ansi(false).with_writer(Mutex::new(folder.log("single-node")?)).init();
+    crate::output::log_to(Mutex::new(folder.log("single-node")?));
     supervisor::write_workers(&folder.path, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
     crate::prometheus::serve(&job.config, "learner", 0, 0, Some(&folder.path))?;
     job.start_runtime();

@@ -42,7 +42,7 @@ pub fn run(assignment: &str) -> Result<()> {
     let Assignment { seat, out, private, .. } = &assignment;
     placement::pin(&seat.cores)?;
     signals::stay_tethered(Some(private.clone()))?;
-    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+    crate::output::log_to(std::io::stderr);
     tracing::info!("{seat}, process {}", std::process::id());
     let config = Config::from_file(&out.join(CONFIG_FILE))?;
     let access = access::access(&config, &assignment.token_file)?;

@@ -8,7 +8,7 @@ use stagger_model::hub;
 
 use super::table::{EXTENSIONS, extension};
 
-const SPLITS: [&str; 6] = ["train", "test", "validation", "valid", "val", "dev"];
+const SPLITS: [&str; 8] = ["train", "test", "validation", "valid", "val", "dev", "eval", "evaluation"];
 
 /// Downloads `owner/name[:subset[:split]]`. The subset may be empty, and the split is `train` unless given.
 pub fn files(name: &str) -> Result<Vec<PathBuf>> {
@@ -28,13 +28,19 @@ fn is_data(path: &str) -> bool {
     EXTENSIONS.contains(&&*extension(Path::new(path)))
 }
 
-/// A file's subset and split. Shards are called `SPLIT-00000-of-00001`, and other files have the split as a word.
-fn label(path: &str) -> (&str, &str) {
+/// The split that a word such as `Testing` or `test1` names.
+fn split_named(word: &str) -> Option<&'static str> {
+    let word = word.trim_end_matches(char::is_numeric).to_lowercase();
+    SPLITS.into_iter().find(|split| *split == word.trim_end_matches("ing"))
+}
+
+/// A file's subset, and any split. Shards are called `SPLIT-00000-of-00001`, and other files have the split as a word.
+fn label(path: &str) -> (&str, Option<&str>) {
     let (folder, file) = path.rsplit_once('/').unwrap_or(("", path));
-    let is_shard = file.contains("-of-");
-    let named = path.split(['/', '-', '_', '.']).rfind(|word| SPLITS.contains(word));
-    let split = if is_shard { file.split('-').next() } else { named }.unwrap_or("train");
-    (folder.split('/').find(|name| !["", "data", split].contains(name)).unwrap_or("default"), split)
+    let named = || path.rsplit(['/', '-', '_', '.', ' ']).find_map(split_named);
+    let split = if file.contains("-of-") { file.split('-').next() } else { named() };
+    let is_subset = |name: &&str| !["", "data"].contains(name) && Some(*name) != split && split_named(name).is_none();
+    (folder.split('/').find(is_subset).unwrap_or("default"), split)
 }
 
 fn choose(paths: &[String], subset: &str, split: &str) -> Result<Vec<String>> {
@@ -51,10 +57,12 @@ fn choose(paths: &[String], subset: &str, split: &str) -> Result<Vec<String>> {
     };
     ensure!(subsets.contains(subset), "its subsets are {subsets:?}; name one, as in owner/name:subset");
     paths.retain(|path| label(path).0 == subset);
-    let splits: BTreeSet<&str> = paths.iter().map(|path| label(path).1).collect();
+    // Beside a file that is named for training, one that names no split may well be a test.
+    let unnamed = if paths.iter().any(|path| label(path).1 == Some("train")) { "other" } else { "train" };
+    let splits: BTreeSet<&str> = paths.iter().map(|path| label(path).1.unwrap_or(unnamed)).collect();
     ensure!(splits.contains(split), "its splits are {splits:?}; name one, as in owner/name:{subset}:split");
     paths.sort_unstable();
-    Ok(paths.into_iter().filter(|path| label(path).1 == split).map(str::to_owned).collect())
+    Ok(paths.into_iter().filter(|path| label(path).1.unwrap_or(unnamed) == split).map(str::to_owned).collect())
 }
 
 #[cfg(test)]
@@ -73,5 +81,7 @@ mod tests {
         assert!(choose(shards, "", "train_sft").starts_with("data/train_sft-00000-of-00002.parquet data/"));
         assert_eq!(choose("sums_test.jsonl latest.jsonl", "", "train"), "latest.jsonl");
         assert_eq!(choose("en/train/0.csv en/test/0.csv", "", "test"), "en/test/0.csv");
+        assert_eq!(choose("Training.csv Testing.csv test1.csv eval.csv holdout.csv", "", "train"), "Training.csv");
+        assert_eq!(choose("sums.csv Test/0.csv eval.csv", "", "train"), "sums.csv");
     }
 }

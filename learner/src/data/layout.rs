@@ -90,7 +90,17 @@ impl<'a> Columns<'a> {
 
     /// With any last assistant's turn of a whole conversation, which the model must not be shown.
     pub fn prompt(&self) -> Result<Option<(Asked, Option<String>)>> {
-        let Some((name, json)) = self.first(&self.settings.column, &PROMPTS)? else { return Ok(None) };
+        self.prompt_among(&PROMPTS)
+    }
+
+    /// Some supervised sets repeat the first turn of `messages` as a `prompt`, which has no answer of its own.
+    pub fn prompt_to_imitate(&self) -> Result<Option<(Asked, Option<String>)>> {
+        let is_whole = self.get("messages").is_some() && self.completion()?.is_none();
+        self.prompt_among(if is_whole { &["messages"] } else { &PROMPTS })
+    }
+
+    fn prompt_among(&self, usual: &[&'a str]) -> Result<Option<(Asked, Option<String>)>> {
+        let Some((name, json)) = self.first(&self.settings.column, usual)? else { return Ok(None) };
         let (mut prompt, mut reply) = (turns(name, json)?, None);
         match &mut prompt {
             Prompt::Text(text) => ensure!(!text.trim().is_empty(), "`{name}` is empty"),
@@ -119,9 +129,20 @@ impl<'a> Columns<'a> {
         self.first(&self.settings.answer_column, &ANSWERS)?.map_or(Ok(None), |(name, _)| self.text(name))
     }
 
-    /// Whether the answer is a list or an object, which only a user's own reward can make sense of.
-    pub fn answer_is_nested(&self) -> bool {
-        matches!(self.first(&self.settings.answer_column, &ANSWERS), Ok(Some((_, json))) if json.starts_with(['[', '{']))
+    pub fn answer_json(&self) -> Result<&'a str> {
+        Ok(self.first(&self.settings.answer_column, &ANSWERS)?.map_or("null", |(_, json)| json))
+    }
+
+    /// For answers that come with no prompt: whether the row seems to have one under another name.
+    pub fn hides_prompt(&self, answers: &[Prompt]) -> bool {
+        let holds = |answer: &Prompt, prompt: &str| match answer {
+            Prompt::Text(text) => text.contains(prompt),
+            Prompt::Chat(turns) => turns.iter().any(|turn| content(turn).contains(prompt)),
+        };
+        let mut likely =
+            ["instruction", "input", "query", "context"].into_iter().filter_map(|name| self.text(name).ok()?);
+        matches!(&answers[0], Prompt::Chat(turns) if turns[0]["role"] == "assistant")
+            || likely.any(|prompt| !answers.iter().all(|answer| holds(answer, prompt.trim())))
     }
 
     /// What a model should learn to write. A written-out completion wins over a bare final answer.
@@ -181,18 +202,15 @@ fn turns(name: &str, json: &str) -> Result<Prompt> {
 
 /// The whole of a prompt and an answer, with the prompt in it once, whether or not the answer repeats it.
 pub(super) fn joined(prompt: &Prompt, answer: &Prompt) -> Prompt {
-    match (prompt, answer) {
-        (_, Prompt::Text(text)) => prompt.answered(text),
-        (_, Prompt::Chat(turns)) if turns[0]["role"] != "assistant" && repeats(prompt, turns) => answer.clone(),
-        (Prompt::Text(text), Prompt::Chat(turns)) => Prompt::Chat([&[message("user", text)], &turns[..]].concat()),
-        (Prompt::Chat(before), Prompt::Chat(turns)) => Prompt::Chat([&before[..], turns].concat()),
-    }
-}
-
-fn repeats(prompt: &Prompt, turns: &[Value]) -> bool {
-    let last = match prompt {
-        Prompt::Text(text) => text.clone(),
-        Prompt::Chat(messages) => messages.last().map(content).unwrap_or_default(),
+    let (before, turns) = match (prompt, answer) {
+        (_, Prompt::Text(text)) => return prompt.answered(text),
+        (Prompt::Text(text), Prompt::Chat(turns)) => (&[message("user", text)][..], turns),
+        (Prompt::Chat(before), Prompt::Chat(turns)) => (&before[..], turns),
     };
-    turns.iter().any(|turn| turn["role"] != "assistant" && content(turn).trim() == last.trim())
+    let last = before.last().map(content).unwrap_or_default();
+    let repeats = |turn: &Value| turn["role"] != "assistant" && content(turn).trim() == last.trim();
+    match turns.iter().rposition(repeats).filter(|_| turns[0]["role"] != "assistant") {
+        Some(at) if at + 1 >= before.len() => answer.clone(),
+        at => Prompt::Chat([before, &turns[at.map_or(0, |at| at + 1)..]].concat()),
+    }
 }

@@ -82,7 +82,7 @@ impl Reader<'_> {
             }
             _ => ("prompt", prompts.max_tokens, "raise `prompts.max_tokens`"),
         };
-        let (table, terms) = (Table::open(name, prompts, self.asks(true))?, self.config.reward_terms()?);
+        let (table, terms) = self.open(name)?;
         let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text, &terms)).collect();
         let (total, mut rows) = (read.len(), Vec::new());
         for (row, (line, _)) in read.into_iter().zip(&table.rows) {
@@ -103,7 +103,7 @@ impl Reader<'_> {
 
     /// Rows that bring their own `completion`. They need no prompt, and nothing in them is tokenized.
     pub fn read_completed(&self, name: &str) -> Result<Vec<(Row, String)>> {
-        let (table, terms) = (Table::open(name, &self.config.prompts, self.asks(true))?, self.config.reward_terms()?);
+        let (table, terms) = self.open(name)?;
         let row = |line: usize, text: &str| {
             let columns = Columns::new(text, &self.config.prompts)?;
             let prompt = columns.prompt()?.map_or(Prompt::Text(String::new()), |(asked, _)| self.dress(asked));
@@ -118,6 +118,15 @@ impl Reader<'_> {
         };
         let rows: Vec<Result<_>> = table.rows.par_iter().map(|(line, text)| row(*line, text)).collect();
         rows.into_iter().zip(&table.rows).map(|(row, (line, _))| row.with_context(|| table.place(*line))).collect()
+    }
+
+    fn open(&self, name: &str) -> Result<(Table, Vec<Term>)> {
+        let (mut table, terms) =
+            (Table::open(name, &self.config.prompts, self.asks(true))?, self.config.reward_terms()?);
+        if terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
+            table.fill_columns();
+        }
+        Ok((table, terms))
     }
 
     fn row(&self, line: usize, text: &str, terms: &[Term]) -> Result<Row> {
@@ -148,7 +157,7 @@ impl Reader<'_> {
         let part = |prompt: &Prompt, answer: &str| {
             Ok(Part { prompt: self.tokenizer.encode(prompt)?, completion: self.tokenizer.encode_answer(answer)? })
         };
-        let Some((asked, reply)) = columns.prompt()? else {
+        let Some((asked, reply)) = columns.prompt_to_imitate()? else {
             let text = columns.text("text")?.ok_or_else(|| columns.no_prompt())?;
             let Part { mut prompt, completion: stop } = part(&Prompt::Text(text), "")?;
             let completion = [prompt.split_off(1), stop].concat();
@@ -172,6 +181,7 @@ impl Reader<'_> {
 
     fn ranking(&self, columns: &Columns) -> Result<Lesson> {
         let (asked, answers) = (columns.prompt()?.map(|(asked, _)| asked), columns.ranking()?);
+        ensure!(asked.is_some() || !columns.hides_prompt(&answers), columns.no_prompt());
         // A prompt may stand in its own column and at the start of every answer too.
         let repeated = match &asked {
             Some(Asked { prompt: Prompt::Text(prompt), .. }) => Some(prompt.clone())
@@ -220,17 +230,19 @@ impl Reader<'_> {
 
 /// Adds what rewards read. Refuses a row that none would score, or that lacks what one needs.
 fn scored(row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>, terms: &[Term]) -> Result<Row> {
-    let source = columns.text("data_source")?;
+    let (source, written) = (columns.text("data_source")?, columns.answer_json()?);
     let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);
     if applying().all(|term| term.weight == 0.0) && terms.iter().any(|term| term.weight != 0.0) {
         let known: BTreeSet<_> = terms.iter().filter_map(|term| term.source.as_ref()).collect();
         bail!("no reward is for the `data_source` {:?}; there are rewards for {known:?}", source.unwrap_or_default());
     }
     if applying().any(|term| matches!(term.judge, Judge::Exact | Judge::Math)) {
-        ensure!(answer.is_some(), "the row has no answer; add an `answer`, or set `prompts.answer_column`");
-        ensure!(!columns.answer_is_nested(), "the answer must be text or a number for `math` and `exact`");
+        let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());
+        ensure!(is_given, "the row has no answer; add an `answer`, or set `prompts.answer_column`");
+        ensure!(!written.starts_with(['[', '{']), "the answer must be text or a number for `math` and `exact`");
     }
-    let context = || format!(r#"{{"prompt":{},"columns":{}}}"#, serde_json::json!(prompt), columns.written);
+    let context =
+        || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
     let context = if terms.iter().any(Term::reads_row) { context() } else { String::new() };
     Ok(Row { answer: answer.unwrap_or_default(), context, ..row })
 }

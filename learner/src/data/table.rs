@@ -1,11 +1,15 @@
 //! Reads rows from any supported file, each as the text of a JSON object, so that no value is retyped on the way.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parquet::file::reader::SerializedFileReader;
 use parquet::record::{Field, Row};
+use rayon::prelude::*;
+use regex::{Captures, Regex};
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use stagger_common::config::Prompts;
@@ -47,6 +51,18 @@ impl Table {
         Ok(Self { name: name.into(), unit, rows })
     }
 
+    /// Gives each row every column, as null where it lacks one. A broken row is left for its reader to name.
+    pub fn fill_columns(&mut self) {
+        let names = |row: &str| serde_json::from_str::<BTreeMap<String, IgnoredAny>>(row).unwrap_or_default();
+        let all: BTreeSet<String> = self.rows.par_iter().flat_map_iter(|(_, row)| names(row).into_keys()).collect();
+        self.rows.par_iter_mut().for_each(|(_, row)| {
+            let own = names(row);
+            for name in all.iter().filter(|name| !own.is_empty() && !own.contains_key(*name)) {
+                row.insert_str(row.trim_end().len() - 1, &format!(",{}:null", Value::from(&**name)));
+            }
+        });
+    }
+
     /// Names a row, for a message.
     pub fn place(&self, number: usize) -> String {
         format!("{}, {} {number}", self.name, self.unit)
@@ -65,7 +81,7 @@ fn read(path: &Path, settings: &Prompts) -> Result<(&'static str, Vec<(usize, St
             return Ok(("row", rows.with_context(|| format!("cannot read {name} as Parquet"))?));
         }
         "csv" | "tsv" => return Ok(("row", from_sheet(&read_text(path)?, &name, settings)?)),
-        _ => read_text(path)?,
+        _ => without_nan(read_text(path)?)?,
     };
     if text.trim_start().starts_with('[') && extension(path) != "jsonl" {
         let rows: Vec<&RawValue> = serde_json::from_str(&text).context(name)?;
@@ -73,6 +89,13 @@ fn read(path: &Path, settings: &Prompts) -> Result<(&'static str, Vec<(usize, St
     }
     let lines = (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty());
     Ok(("line", lines.map(|(line, text)| (line, text.to_owned())).collect()))
+}
+
+/// Python writes a missing number as a bare `NaN`, which JSON lacks.
+fn without_nan(text: String) -> Result<String> {
+    let keep_strings = |found: &Captures| if &found[0] == "NaN" { "null" } else { &found[0] }.to_owned();
+    let tokens = Regex::new(r#""(?:[^"\\\n]|\\.)*"|NaN"#)?;
+    Ok(if text.contains("NaN") { tokens.replace_all(&text, keep_strings).into_owned() } else { text })
 }
 
 fn from_parquet(path: &Path) -> Result<Vec<(usize, String)>> {
@@ -85,6 +108,7 @@ fn from_parquet(path: &Path) -> Result<Vec<(usize, String)>> {
             Field::ListInternal(list) => list.elements().iter().map(value).collect(),
             // Widening would turn 0.1 into 0.10000000149.
             Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
+            Field::Decimal(_) => field.to_string().trim_end_matches('.').into(),
             field => field.to_json_value(),
         }
     }
@@ -104,6 +128,7 @@ fn from_sheet(text: &str, name: &str, settings: &Prompts) -> Result<Vec<(usize, 
         let twice = sheet.header[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(column));
         ensure!(!twice, "{}: the header has this column twice", sheet.place(sheet.header_line, index));
     }
+    let decimal = Regex::new(r"^[-+]?(?:[0-9]*|[0-9]{1,3}(?:\.[0-9]{3})+),[0-9]+(?:[eE][-+]?[0-9]+| ?%)?$")?;
     let mut rows = Vec::new();
     for (line, cells) in &sheet.rows {
         let mut row: Map<_, _> =
@@ -112,11 +137,12 @@ fn from_sheet(text: &str, name: &str, settings: &Prompts) -> Result<Vec<(usize, 
             // pandas writes its index in a first column with no name.
             let column = sheet.header.get(index).filter(|column| !column.is_empty() || index == 0);
             let column = column.ok_or_else(|| sheet.stray(*line, index, cell))?;
-            let is_decimal = || cell.contains(',') && cell.trim().replacen(',', ".", 1).parse::<f64>().is_ok();
-            let cell = match sheet.separator == b';' && layout::is_answer(column, settings) && is_decimal() {
-                true => with_point(cell.trim(), false).with_context(|| sheet.place(*line, index))?,
-                false => cell.replace("\r\n", "\n"),
-            };
+            let cell =
+                match sheet.separator == b';' && layout::is_answer(column, settings) && decimal.is_match(cell.trim()) {
+                    true if cell.contains('.') => with_point(&cell.trim().replace('.', ""), true)?,
+                    true => with_point(cell.trim(), false).with_context(|| sheet.place(*line, index))?,
+                    false => cell.replace("\r\n", "\n"),
+                };
             row.insert(column.clone(), cell.into());
         }
         rows.push((*line, Value::from(row).to_string()));

@@ -48,6 +48,7 @@ fn each_layout_gives_the_prompt_and_the_answer_as_written() {
             asked,
             "12345678901234567890.50",
         ),
+        (r#"{"prompt": "Sum?", "answer": "NaN", "weight": NaN}"#.into(), "Sum?", "NaN"),
         (format!(r#"{{"prompt": [{user}], "answer": 3}}"#), asked, "3"),
         (format!(r#"{{"messages": [{user}, {{"role": "assistant", "content": "4"}}]}}"#), asked, "4"),
     ] {
@@ -63,6 +64,7 @@ fn a_bad_row_is_named_by_line_and_cause() {
         (r#"["a", "1"]"#, "one JSON object"),
         (r#"{"input": "a", "answer": "1"}"#, r#"line 2: the row has no prompt among ["answer", "input"]"#),
         (r#"{"prompt": "a", "answer": null}"#, "line 2: the row has no answer"),
+        (r#"{"prompt": "a", "answer": " "}"#, "line 2: the row has no answer"),
         (r#"{"prompt": " ", "answer": "1"}"#, "line 2: `prompt` is empty"),
         (r#"{"prompt": [{"role": "user"}], "answer": "1"}"#, "needs a `role` and a `content`"),
         (r#"{"prompt": "0123456", "answer": "1"}"#, "line 2: the prompt has 7 tokens, and the limit is 6"),
@@ -148,7 +150,8 @@ fn only_answers_are_imitated_in_each_layout() {
     assert_eq!(learned(r#"{"text": "123"}"#), ["1|23<end>"]);
     let turns = [("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")];
     let parts = learned(
-        &json!({"messages": turns.map(|(role, content)| json!({"role": role, "content": content}))}).to_string(),
+        &json!({"prompt": "a", "messages": turns.map(|(role, content)| json!({"role": role, "content": content}))})
+            .to_string(),
     );
     assert!(
         parts.len() == 2
@@ -175,7 +178,22 @@ fn a_pair_has_its_prompt_exactly_once_in_every_layout() {
         assert!(texts.iter().all(|text| text.matches("Why?").count() == 1), "{row}: {texts:?}");
         assert!(texts.len() == 2 && texts[0].contains("yes") && texts[1].contains("no"), "{row}: {texts:?}");
     }
+    let row = json!({"prompt": [say("system", "Mind."), user], "chosen": [user, yes], "rejected": [user, no]});
+    let text = &read_as("a.jsonl", row.to_string(), "", Use::Rank).unwrap().1[0];
+    assert!(text.contains("Mind.") && text.matches("Why?").count() == 1, "{text}");
+    for row in [
+        json!({"instruction": "Why?", "chosen": "yes", "rejected": "no"}),
+        json!({"ask": "Why?", "chosen": [yes], "rejected": [no]}),
+    ] {
+        assert!(read_as("a.jsonl", row.to_string(), "", Use::Rank).unwrap_err().contains("`prompts.column`"));
+    }
     assert!(
         read_as("a.jsonl", r#"{"prompt": "a", "chosen": "b"}"#, "", Use::Rank).unwrap_err().contains("no `rejected`")
     );
+}
+
+#[test]
+fn decimal_commas_become_points_beside_thousands_and_percent_signs() {
+    let (data, _) = read_as("a.csv", "prompt;answer\na;1.250,5\nb;12,5%\nc;1, 2", "", Use::Score).unwrap();
+    assert_eq!(data.train.iter().map(|row| &row.answer).collect::<Vec<_>>(), ["1250.5", "12.5%", "1, 2"]);
 }

@@ -44,23 +44,23 @@ def number(result: Any) -> float | None:
     return None if result is None or math.isnan(float(result)) else float(result)
 
 
-def verl_arguments(call: Any, prompt: Any, columns: Any) -> dict[str, Any]:
-    rules = columns.get("reward_model")
+def verl_arguments(call: Any, row: Any) -> dict[str, Any]:
+    columns = row["columns"]
     return {
         "data_source": columns.get("data_source"),
         "solution_str": call["texts"][0],
-        "ground_truth": rules.get("ground_truth") if isinstance(rules, dict) else call["answer"],
+        "ground_truth": call["answer"] if row["truth"] is None else row["truth"],
         "extra_info": columns.get("extra_info") or {},
     }
 
 
-def trl_arguments(call: Any, prompt: Any, columns: Any) -> dict[str, Any]:
-    texts = call["texts"]
-    row = {"answer": call["answer"], **columns, "prompts": prompt}
+def trl_arguments(call: Any, row: Any) -> dict[str, Any]:
+    texts, prompt = call["texts"], row["prompt"]
+    columns = {"answer": call["answer"], **row["columns"], "prompts": prompt}
     return {
-        **{name: [value] * len(texts) for name, value in row.items() if name not in ("prompt", "completion")},
+        **{name: [value] * len(texts) for name, value in columns.items() if name not in ("prompt", "completion")},
         "completions": texts if isinstance(prompt, str) else [[{"role": "assistant", "content": t}] for t in texts],
-        "completion_ids": call["ids"],
+        "completion_ids": call["ids"] if all(call["ids"]) else None,
         "trainer_state": SimpleNamespace(global_step=call["step"], max_steps=call["steps"]),
         "log_metric": lambda *_, **__: None,
         "log_extra": lambda *_, **__: None,
@@ -77,7 +77,7 @@ class Reward:
             raise TypeError(f"`{name}` must take `completions`, as in TRL, or `solution_str`, as in verl")
 
     def score(self, call: Any) -> list[float | None]:
-        arguments = (trl_arguments if self.takes_groups else verl_arguments)(call, **json.loads(call["row"]))
+        arguments = (trl_arguments if self.takes_groups else verl_arguments)(call, json.loads(call["row"]))
         result = self.function(**{k: v for k, v in arguments.items() if self.takes_any or k in self.parameters})
         if inspect.isawaitable(result):
             result = self.loop.run_until_complete(result)

@@ -7,6 +7,10 @@ use super::value::Value;
 const MAX_BYTES: usize = 500;
 
 pub fn same(expected: &str, given: &str) -> bool {
+    let [ours, theirs] = [expected, given].map(|text| pattern!(r"\\pmod\s*\{?([0-9]+)").captures(text));
+    if ours.zip(theirs).is_some_and(|(ours, theirs)| ours[1] != theirs[1]) {
+        return false;
+    }
     let (expected, given) = (tidy(expected), tidy(given));
     if expected.len().max(given.len()) > MAX_BYTES {
         return expected == given;
@@ -29,7 +33,10 @@ fn tidy(text: &str) -> String {
         (pattern!(r"\\div|÷"), "/"),
         (pattern!(r"[−–]"), "-"),
         (pattern!(r"\\approx|\\equiv|≈|\\in\b"), "="),
-        (pattern!(r"\\([lg]e)q"), r"\$1"),
+        (pattern!(r"\\([lgn]e)q"), r"\$1"),
+        (pattern!(r"<=|≤"), r"\le "),
+        (pattern!(r">=|≥"), r"\ge "),
+        (pattern!(r"([^0-9])!=|≠"), r"$1\ne "),
         (pattern!(r"\\pi|\bpi\b"), "π"),
         (pattern!(r"\\infty"), "∞"),
         (pattern!(r"√"), r"\sqrt"),
@@ -130,33 +137,49 @@ fn tuple(text: &str) -> Option<(String, Vec<&str>)> {
         .then(|| (format!("{}{}{}", &text[..1], inner.matches('&').count(), &text[text.len() - 1..]), items))
 }
 
-/// A value without its unit, its percent sign or its base. Of a unit, only the first letter is compared.
-fn quantity(text: &str) -> (String, Option<char>) {
-    let text = pattern!(r"\s(thousand|million|billion)\b").replace(text, |word: &regex::Captures| {
-        format!("*10^{}", ["thousand", "million"].iter().position(|name| *name == &word[1]).map_or(9, |at| 3 * at + 3))
-    });
+/// A value, and the first word of its unit, its percent sign or its base.
+fn quantity(text: &str) -> (String, Option<String>) {
+    let text = pattern!(r"(?i)\s(?:(hundred)|(thousand)|(million)|(billion)|(trillion))\b").replace_all(
+        text,
+        |word: &regex::Captures| {
+            format!(
+                "*10^{{{}}}",
+                word.iter().skip(1).zip([2, 3, 6, 9, 12]).find_map(|(word, power)| word.and(Some(power))).unwrap_or(0)
+            )
+        },
+    );
+    // Any other two letters are two variables.
     let unit = pattern!(
-        r"^(.*?[0-9}π])(?:\s*(%)|_\{?([0-9]+)\}?|(?:\s+|[-/])(\p{Latin}{2,}|[mghsL])|([kcm]?m|[km]?g|m[lL]|lbs?|ft|mph|st|nd|rd|th))",
-        r"(?:\^\{?[23]\}?)?(?:[\s/.-]+\p{Latin}+(?:\^\{?[23]\}?)?)*$"
+        r"^(.*?[0-9}π])(?:\s*(%)|_\{?([0-9]+)\}?|(?:\s+|[-/])(\p{Latin}{3,}|(?i:[kcdm][mgl]|lb|oz|ft|in|yd|mi|hr|sq|[ap]m)|[mghsL])",
+        r"|([kcm]?m|[km]?g|m[lL]|lbs?|ft|mph|st|nd|rd|th))(?:\^\{?[23]\}?)?(?:[\s/.-]+\p{Latin}+(?:\^\{?[23]\}?)?)*$"
     );
     match unit.captures(&text) {
         Some(parts) => {
-            (parts[1].to_owned(), parts.iter().skip(2).flatten().find_map(|unit| unit.as_str().chars().next()))
+            (parts[1].to_owned(), parts.iter().skip(2).flatten().next().map(|unit| unit.as_str().to_lowercase()))
         }
         None => (text.into_owned(), None),
     }
 }
 
+/// Whether one could be short for the other, as `km` is for `kilometres`.
+fn same_unit(a: &str, b: &str) -> bool {
+    let (short, long) = if a.len() < b.len() { (a, b) } else { (b, a) };
+    let mut letters = long.chars();
+    let may_be_short = long.len() > 2 && short.chars().next() == long.chars().next();
+    short == long || (may_be_short && short.chars().all(|letter| letters.any(|own| own == letter)))
+}
+
 fn same_quantity(expected: &str, given: &str, fuel: &Fuel) -> Option<bool> {
     let [(expected, our_unit), (given, their_unit)] = [expected, given].map(quantity);
+    let (our_unit, their_unit) = (our_unit.as_deref(), their_unit.as_deref());
     let Parsed { value: ours, is_unfinished: may_be_unfinished } = parse(&expected, fuel)?;
     let Parsed { value: theirs, is_unfinished } = parse(&given, fuel)?;
-    if (is_unfinished && !may_be_unfinished) || our_unit.zip(their_unit).is_some_and(|(a, b)| a != b) {
+    if (is_unfinished && !may_be_unfinished) || our_unit.zip(their_unit).is_some_and(|(a, b)| !same_unit(a, b)) {
         return Some(false);
     }
     let as_shares = match (our_unit, their_unit) {
-        (Some('%'), None) => equal(Some(&ours), Some(&theirs.times(&100.into())), fuel),
-        (None, Some('%')) => equal(Some(&ours.times(&100.into())), Some(&theirs), fuel),
+        (Some("%"), None) => equal(Some(&ours), Some(&theirs.times(&100.into())), fuel),
+        (None, Some("%")) => equal(Some(&ours.times(&100.into())), Some(&theirs), fuel),
         _ => false,
     };
     Some(as_shares || equal(Some(&ours), Some(&theirs), fuel))

@@ -1,8 +1,11 @@
 //! Which part of a text is its final answer.
 
+/// How many markers of each kind are tried, from the end.
+const MARKERS: usize = 8;
+
 /// A reference may be a bare answer, or a worked solution that marks one.
 pub fn in_solution(text: &str) -> String {
-    let marked = [boxed(text), hashed(text).map(|(at, line)| (at, line.to_owned()))].into_iter().flatten().max();
+    let marked = [boxed(text), hashed(text).next().map(|(at, line)| (at, line.to_owned()))].into_iter().flatten().max();
     marked.map_or_else(|| text.to_owned(), |(_, answer)| answer)
 }
 
@@ -10,16 +13,17 @@ pub fn in_solution(text: &str) -> String {
 pub fn in_completion(text: &str, expected: &str) -> Option<String> {
     let after = |marker: &regex::Regex| marker.find_iter(text).last().map(|found| (found.end(), &text[found.end()..]));
     let tagged = after(pattern!("<answer>")).and_then(|(at, rest)| Some((at, rest.split_once("</answer>")?.0)));
-    let declared = after(pattern!(r"(?i)final answer\**\s*(?:is\b:?|:|\n)")).map(|(at, rest)| (at, sentence(rest)));
-    let stated = [hashed(text), tagged, declared].into_iter().flatten();
-    let stated = stated.filter(|(at, said)| !said.trim().is_empty() && !text[*at..].contains("\\boxed")).max();
-    match (stated, boxed(text)) {
-        (Some((_, said)), boxed) if boxed.is_none() || !formulas(said, expected).is_empty() => only(said, expected),
+    let declared: Vec<_> = pattern!(r"(?i)final answer\**\s*(?:is\b:?|:|\n)").find_iter(text).collect();
+    let declared = declared.iter().rev().take(MARKERS).map(|found| (found.end(), sentence(&text[found.end()..])));
+    let has_answer = |said: &str| !formulas(said, expected).is_empty();
+    let stated = hashed(text).chain(tagged).chain(declared);
+    let stated = stated.filter(|(at, said)| !said.trim().is_empty() && !text[*at..].contains("\\boxed"));
+    // Later talk about the answer does not take it back.
+    match (stated.max_by_key(|(at, said)| (is_words(expected) || has_answer(said), *at)), boxed(text)) {
+        (Some((_, said)), boxed) if boxed.is_none() || has_answer(said) => only(said, expected),
         (_, Some((_, boxed))) => Some(boxed),
         _ => match after(pattern!(r"(?im)\banswer\**\s*(?:is\b:?|:)|^A:")) {
-            Some((_, rest)) if is_words(expected) || !formulas(sentence(rest), expected).is_empty() => {
-                only(sentence(rest), expected)
-            }
+            Some((_, rest)) if is_words(expected) || has_answer(sentence(rest)) => only(sentence(rest), expected),
             _ if is_words(expected) => Some(text.to_owned()),
             _ => formulas(text, expected).pop(),
         },
@@ -44,12 +48,14 @@ fn boxed(text: &str) -> Option<(usize, String)> {
     (!contents.is_empty()).then(|| (start, contents.join(", ")))
 }
 
-/// The line after the last `####`, unless that is a Markdown heading with more text under it.
-fn hashed(text: &str) -> Option<(usize, &str)> {
-    let at = text.rfind("####")? + 4;
-    let mut lines = text[at..].trim().lines();
-    let is_heading = |line: &str| pattern!(r"^\**(?:\p{L}|[0-9]+[.)] )").is_match(line);
-    lines.next().filter(|line| lines.next().is_none() || !is_heading(line)).map(|line| (at, line))
+/// From the end, the line after each `####`, unless that is a Markdown heading with more text under it.
+fn hashed(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    text.rmatch_indices("####").take(MARKERS).filter_map(|(at, marker)| {
+        let at = at + marker.len();
+        let mut lines = text[at..].trim().lines();
+        let is_heading = |line: &str| pattern!(r"^\**(?:\p{L}|[0-9]+[.)] )").is_match(line);
+        lines.next().filter(|line| lines.next().is_none() || !is_heading(line)).map(|line| (at, line))
+    })
 }
 
 /// Up to the end of the first sentence or line that says anything.
@@ -62,13 +68,14 @@ fn is_words(answer: &str) -> bool {
     pattern!(r"^[\s$]*(?:\\text\w*\{)?[\p{L}\s'.()-]+\}?[\s$]*$").is_match(answer)
 }
 
-/// The one answer in a statement. Among several formulas, that is the only one after the last "is".
+/// The one answer in a statement. Among several formulas, that is the only one before a reason, or after the last "is".
 fn only(statement: &str, expected: &str) -> Option<String> {
     if is_words(expected) {
         return Some(pattern!(r"(?i)^.*\banswer is\b").replace(statement, "").into_owned());
     }
     let predicate = pattern!(r"\b(?:is|are|was|be)\b").split(statement).last()?;
-    [statement, predicate].into_iter().find_map(|text| {
+    let claim = pattern!(r"\b(?:because|since)\b").split(statement).next()?;
+    [statement, claim, predicate].into_iter().find_map(|text| {
         let mut found = formulas(text, expected);
         found.dedup();
         found.pop().filter(|_| found.is_empty())
@@ -78,14 +85,22 @@ fn only(statement: &str, expected: &str) -> Option<String> {
 /// The stretches of mathematics between the words of a text. For an expected number, only those with a digit.
 fn formulas(text: &str, expected: &str) -> Vec<String> {
     let breaks = pattern!(
-        r"(?m)<<[^<>]*>>|<\|\w+\|>|</?[a-z]{3,}>|\*\*|`|^\s*[-*•] |[.;:!?](?:\s|$)|[.]\$|\\\]|\\\[",
+        r"(?m)<<[^<>]*>>|<\|\w+\|>|</?[a-z]{3,}>|\*\*|`|\n\s*[-*•] |\A\s*[*•] |[.;:!?](?:\s|$)|[.]\$|\\\]|\\\[",
         r#"|["“”—。，：]|[[\p{L}\p{So}]--[\p{Latin}\p{Greek}°]]"#
     );
     let is_prose = |word: &str| {
-        let mathematical = pattern!(r"^(?:and|or|pi|percent|pct|thousand|million|billion),?$|[0-9\\{}^_$]");
-        (pattern!(r"\p{L}{2}").is_match(word) || ["a", "A", "I"].contains(&word)) && !mathematical.is_match(word)
+        let mathematical = pattern!(r"^(?i:and|or|pi|percent|pct|hundred|thousand|(?:m|b|tr)illion),?$|[0-9\\{}^_$]");
+        pattern!(r"\p{L}{2}|^(?:a|A|\(?I(?:['’][md])?)$").is_match(word) && !mathematical.is_match(word)
     };
-    let (text, mut found) = (breaks.replace_all(&text.replace("\\! ", "\\!"), "\n").into_owned(), Vec::new());
+    let (mut text, mut found) = (text.replace("\\! ", "\\!"), Vec::new());
+    for (words, meaning) in [
+        (pattern!(r"(?i)\b(?:negative|minus) +(\$?[0-9])"), "-$1"),
+        (pattern!(r"(?i)([0-9]) and a half\b"), "$1 1/2"),
+        (pattern!(r"(?i)\b(?:not|(?:less|fewer|more|greater) than) +-?\$?[0-9](?:[.,/]?[0-9])*"), "\n"),
+        (breaks, "\n"),
+    ] {
+        text = words.replace_all(&text, meaning).into_owned();
+    }
     for line in text.lines() {
         let words: Vec<&str> = line.split_whitespace().collect();
         found.extend(words.split(|word| is_prose(word)).map(|run| trim(&run.join(" "))));
@@ -97,7 +112,7 @@ fn formulas(text: &str, expected: &str) -> Vec<String> {
 
 /// Without the conjunctions and the lone brackets that belong to the sentence around it.
 fn trim(run: &str) -> String {
-    let run = pattern!(r"^(?:[\s,=]|and\b|or\b)+|(?:[\s,]|\band|\bor)+$").replace_all(run, "");
+    let run = pattern!(r"^(?:[\s,=]|and\b|or\b)+|(?:[\s,]|\s-|\band|\bor)+$").replace_all(run, "");
     let count = |brackets: [char; 2]| run.matches(brackets).count();
     match count(['(', '[']).cmp(&count([')', ']'])) {
         std::cmp::Ordering::Greater => run.strip_prefix('(').unwrap_or(&run),

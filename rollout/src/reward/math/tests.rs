@@ -21,6 +21,16 @@ fn right_answers_pass_however_they_are_written() {
         \boxed{12} was a slip. Final answer: 21 <> 21
         <think>2 or 3</think><answer> 4 </answer> 5 <> 4
         The answer is 12. A dozen is 3 times 4. <> 12
+        #### 1,250¶The final answer is given above. <> 1250
+        #### 1,250¶¶#### Explanation¶It follows. <> 1250
+        #### 1,250 (I am sure) <> 1250
+        #### 1,250 - done <> 1250
+        The answer is 18, because 9 * 2 = 18. <> 18
+        The answer is negative 5, not 5. <> -5
+        Final answer:¶- 5 <> 5
+        It is 5 and a half. <> 5.5
+        \boxed{5 \text{ kilometres}} <> 5 km
+        \boxed{x >= 5} <> x \geq 5
         37+48=85 <> 85
         He pays 3 * 4 = $<<3*4=12>>12 a day <> 12
         #### Step 2: add¶So there are 7. <> 7
@@ -84,6 +94,20 @@ fn near_misses_fail() {
         \boxed{5!} <> 5
         \boxed{x > 5} <> 5
         5 million <> 5
+        5 Trillion <> 5
+        \boxed{5 \text{ hundred}} <> 5
+        \boxed{x >= 5} <> 5
+        \boxed{x != 5} <> 5
+        #### - 5 <> 5
+        The answer is minus 5 <> 5
+        The answer is not 5 <> 5
+        #### less than 5 <> 5
+        \boxed{2} <> 2 xy
+        \boxed{2 ac} <> 2 ab
+        \boxed{5 km} <> 5 kg
+        \boxed{5 mm} <> 5 m
+        \boxed{5 meters} <> 5 miles
+        \boxed{3 \pmod 7} <> 3 \pmod 5
         \boxed{5 \text{ km}} <> 5 \text{ m}
         \boxed{1\frac{1}{2}} <> 11/2
         \boxed{(1,2]} <> (1,2)
