@@ -14,6 +14,7 @@ enum Column {
     Id,
     Name,
     Phase,
+    Remark,
     Setting(&'static Setting),
     Unnamed,
 }
@@ -53,6 +54,7 @@ pub fn parse(text: &str, file: &str, fill: &dyn Fn(&str) -> String) -> Result<Ve
                 Column::Id => row.id = cell.into(),
                 Column::Name => row.name = cell.into(),
                 Column::Phase => row.phase = cell.into(),
+                Column::Remark => {}
                 Column::Setting(setting) => {
                     row.cells.push((setting.key.clone(), value(setting, &fill(cell), *separator).with_context(place)?))
                 }
@@ -76,6 +78,7 @@ fn column(name: &str) -> Result<Column> {
         "id" => Column::Id,
         "name" => Column::Name,
         "phase" => Column::Phase,
+        "note" | "notes" | "comment" | "comments" | "remark" | "remarks" | "description" => Column::Remark,
         key => Column::Setting(Overrides::setting(&key.replace(' ', "_"))?),
     })
 }
@@ -111,7 +114,7 @@ mod tests {
         let clean = meaning("id,name,phase,lr,tis,steps,single_node\na,\"x, y\",1,0.0003,seq-tis,20,true\nb,,1,,,,\n");
         assert_eq!((clean[0].2.lr, clean[0].2.steps, &clean[1].2), (3e-4, 20, &stagger_common::Config::default()));
         for saved in [
-            "Plan, December;;;\r\n;;;\r\nID;Name;Phase;LR;TIS;Steps;Single node\r\n\r\na;x, y;1;0,0003;Seq-TIS;20,0;TRUE\r\n## later;;;oops\r\nb;;1\r\n;;;;\r\n",
+            "Plan, December;;;\r\n;;;\r\nID;Name;Phase;LR;TIS;Steps;Single node;Notes\r\n\r\na;x, y;1;0,0003;Seq-TIS;20,0;TRUE;first\r\n## later;;;oops\r\nb;;1\r\n;;;;\r\n",
             "sep=\t\r\tid\tname\tphase\tlr\ttis\tsteps\tsingle-node\t\r\t a \tx, y\t1\t3,00E-04\tseq-tis\t20\tTrue\r\tb\t\t1",
         ] {
             assert_eq!(meaning(saved), clean);

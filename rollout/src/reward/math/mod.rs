@@ -18,6 +18,11 @@ mod tests;
 mod value;
 
 pub fn is_right(completion: &str, answer: &str) -> bool {
-    let expected = find::in_solution(answer);
-    find::in_completion(completion, &expected).is_some_and(|given| compare::same(&expected, &given))
+    let expected = find::in_solution(&narrow(answer));
+    find::in_completion(&narrow(completion), &expected).is_some_and(|given| compare::same(&expected, &given))
+}
+
+/// With the full-width digits of East Asian text, and their sign and point, in ASCII.
+fn narrow(text: &str) -> String {
+    text.chars().map(|c| if ('－'..='９').contains(&c) { char::from((c as u32 - 0xfee0) as u8) } else { c }).collect()
 }

@@ -40,6 +40,7 @@ fn right_answers_pass_however_they_are_written() {
         It is worth $2.5 million. <> 2500000
         about 40km <> 40
         答案是17。 <> 17
+        答案是－１．５。 <> -1.5
         \boxed{1\frac{1}{2}} <> 1.5
         It takes 2 1/4 hours. <> 9/4
         $\boxed{-\dfrac12}$ <> -.5
