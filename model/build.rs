@@ -20,7 +20,7 @@ fn main() {
         return;
     }
 
-    println!("cargo:rustc-env=STAGGER_LIBTORCH={LIBTORCH_VERSION} in {}", torch.display());
+    println!("cargo:rustc-env=STAGGER_LIBTORCH={LIBTORCH_VERSION}");
 
     let mut build = cc::Build::new();
     build.cpp(true).std("c++17").opt_level(1).files(["bridge/runtime.cpp", "bridge/collective.cpp", "bridge/gpu.cpp"]);

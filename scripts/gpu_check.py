@@ -45,7 +45,7 @@ class Checks:
     def train(self, flags: str, **values: object) -> list[Any]:
         out = self.scratch / "run"
         shutil.rmtree(out, ignore_errors=True)
-        launch(f"--checkpoint-every 0 --set learner.timeout_s=60 {flags}", out=out, **values)
+        launch(f"{flags} --checkpoint-every 0 --set learner.timeout_s=60", out=out, **values)
         return records(out / "metrics.jsonl")
 
     def collective(self) -> Figures:

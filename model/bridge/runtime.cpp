@@ -4,6 +4,7 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <c10/core/CPUAllocator.h>
+#include <dlfcn.h>
 
 #include <cstdlib>
 
@@ -35,6 +36,11 @@ void stagger_set_allocator(void* (*obtain)(size_t, size_t), void (*release)(void
   allocator->obtain = obtain;
   allocator->release = release;
   c10::SetCPUAllocator(allocator, /*priority=*/1);
+}
+
+const char* stagger_library() {
+  Dl_info found;
+  return dladdr(reinterpret_cast<void*>(&at::get_num_threads), &found) ? found.dli_fname : "an unknown file";
 }
 
 void stagger_on_each_thread(void (*work)(void*), void* context) {

@@ -10,8 +10,10 @@ use crate::bridge;
 pub use crate::bridge::gpu_bytes;
 use crate::bridge::gpu_has_bf16;
 
-/// The release that this build is linked to, and its folder.
-pub const LIBTORCH: &str = env!("STAGGER_LIBTORCH");
+/// The release that this build is linked to, and the library that was loaded.
+pub fn libtorch() -> String {
+    format!("{} from {}", env!("STAGGER_LIBTORCH"), bridge::library())
+}
 
 /// Where a model's weights live, and the type in which they are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq)]

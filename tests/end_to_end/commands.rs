@@ -128,6 +128,16 @@ fn a_hub_data_set_is_found_by_subset_and_split_and_then_works_offline() {
 fn doctor_runs_a_collective_and_the_cuda_backend_is_linked() {
     let report = Place::new().run("doctor --device cpu --learners 3 --json").json();
     assert_eq!((&report["collective"], &report["ranks"], &report["status"]), (&json!("gloo"), &json!(3), &json!("ok")));
-    let folder = report["libtorch"].as_str().unwrap().split_once(" in ").unwrap().1;
-    assert_eq!(report["libtorch_has_cuda"], std::path::Path::new(folder).join("lib/libtorch_cuda.so").exists());
+    let library = report["libtorch"].as_str().unwrap().split_once(" from ").unwrap().1;
+    assert_eq!(report["libtorch_has_cuda"], std::path::Path::new(library).with_file_name("libtorch_cuda.so").exists());
+}
+
+#[test]
+fn the_gpu_check_s_comparisons_pass_when_rehearsed_on_the_cpu() {
+    let script = format!("{}/../../scripts/gpu_check.py", crate::harness::FIXTURES);
+    let checks = ["--device", "cpu", "--only", "collective", "graphs_match_eager_decoding", "gradients_match_the_cpu"];
+    let mut python = std::process::Command::new("python3");
+    let ended = python.arg(script).args(checks).env("LAUNCH", env!("CARGO_BIN_EXE_launch")).output().unwrap();
+    let lines = String::from_utf8_lossy(&ended.stdout);
+    assert!(ended.status.success() && lines.matches(r#""passed": true"#).count() == 3, "{lines}");
 }

@@ -53,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     let report = json!({
         "stagger": env!("CARGO_PKG_VERSION"),
-        "libtorch": runtime::LIBTORCH,
+        "libtorch": runtime::libtorch(),
         "libtorch_has_cuda": tch::utils::has_cudart(),
         "gpus": Cuda::device_count(),
         "cores": machine.cores.len(),

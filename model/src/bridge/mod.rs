@@ -51,6 +51,7 @@ unsafe extern "C" {
         release: unsafe extern "C" fn(*mut c_void),
     );
     fn stagger_on_each_thread(work: Callback, context: *const c_void);
+    safe fn stagger_library() -> *const c_char;
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
@@ -83,6 +84,11 @@ pub fn use_mimalloc() {
     mi_option_set(PURGE_DELAY, 120_000);
     // SAFETY: the two functions are a matching pair, and each tensor remembers the one that frees it.
     unsafe { stagger_set_allocator(libmimalloc_sys::mi_malloc_aligned, libmimalloc_sys::mi_free) }
+}
+
+pub fn library() -> String {
+    // SAFETY: the loader keeps this C string for as long as libtorch is loaded.
+    unsafe { CStr::from_ptr(stagger_library()) }.to_string_lossy().into_owned()
 }
 
 pub fn prefer_deterministic_kernels() {
