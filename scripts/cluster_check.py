@@ -19,7 +19,7 @@ from statistics import mean
 from typing import Any
 
 import local_slurm
-from runner import LAUNCH, ROOT, launch, records, run, until
+from runner import LAUNCH, ROOT, records, run, until
 
 Figures = dict[str, Any]
 QUICK = "--device cpu --threads 1 --checkpoint-every 50"
