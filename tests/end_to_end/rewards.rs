@@ -174,6 +174,11 @@ fn stored_completions_get_their_ids_every_column_and_the_chosen_answer_as_it_was
     assert_eq!(rewards("--reward python:r.py:tokens --model tiny"), [14.0, 2.0]);
     assert_eq!(rewards("--reward python:r.py:typed --set prompts.answer_column=fixed"), [1.0, 0.0]);
     assert_eq!(place.run("score --data rows.jsonl --reward python:r.py:tokens").code, Some(1));
+
+    place.write("rows.jsonl", format!("{first}\n{}", json!({"Completion": "12"})));
+    assert_eq!(rewards("--reward python:r.py:tokens --model tiny"), [14.0, 3.0]);
+    place.write("rows.jsonl", format!("{first}\n{}", json!({"hint": 1})));
+    place.refuses("score --data rows.jsonl --reward python:r.py:tokens", "line 2: the row has no `completion`");
 }
 
 #[test]

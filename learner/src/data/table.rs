@@ -57,7 +57,11 @@ impl Table {
         let all: BTreeSet<String> = self.rows.par_iter().flat_map_iter(|(_, row)| names(row).into_keys()).collect();
         self.rows.par_iter_mut().for_each(|(_, row)| {
             let own = names(row);
-            for name in all.iter().filter(|name| !own.is_empty() && !own.contains_key(*name)) {
+            // A null would hide the same column in another letter case, and pass for an empty completion.
+            let is_settled = |name: &str| {
+                own.keys().map(String::as_str).chain(["completion"]).any(|own| own.eq_ignore_ascii_case(name))
+            };
+            for name in all.iter().filter(|name| !own.is_empty() && !is_settled(name)) {
                 row.insert_str(row.trim_end().len() - 1, &format!(",{}:null", Value::from(&**name)));
             }
         });
