@@ -48,7 +48,9 @@ pub fn run(Arguments { name, copy, from, stage, options }: &Arguments) -> Result
         return if options.json { output::line(json!(studies)) } else { output::table(&studies) };
     };
     let out = run_folder::choose(options.out.as_deref());
+    let is_exact = ["tis", "best-of-n"].contains(&name.as_str());
     let (study, given) = preflight(|| {
+        ensure!(from.is_none() || !is_exact, "`{name}` trains nothing; leave out `--from`");
         ensure!(stage.is_none() || name == "precision", "only `precision` has stages; leave out `--stage`");
         Ok((Study::named(name)?, options.settings.overrides()?))
     })?;
@@ -69,11 +71,7 @@ pub fn run(Arguments { name, copy, from, stage, options }: &Arguments) -> Result
         }
         Ok(earlier)
     })?;
-    if ["tis", "best-of-n"].contains(&study.name) {
-        preflight(|| {
-            ensure!(from.is_none(), "`{name}` trains nothing, and so has no recipe");
-            Ok(())
-        })?;
+    if is_exact {
         return calculate(study, &given, options, &out);
     } else if let Some(stage) = stage.filter(|stage| *stage != Stage::Train) {
         let sweep = preflight(|| Sweep::open(&out))?;
