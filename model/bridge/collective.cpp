@@ -9,6 +9,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #endif
 
+#include <mutex>
+
 #include "bridge.h"
 
 struct Group {
@@ -88,7 +90,13 @@ Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int
 }
 
 Error stagger_group_start(Group* group, Operation operation, const at::Tensor* tensor) {
-  return guarded([&] { group->pending.push_back(start(*group, operation, *tensor)); });
+  return guarded([&] {
+    // A group's first collective enters it in c10d's flight recorder, which the whole process shares, without a lock.
+    // Gloo only queues the work, so ranks that share a process can take turns. NCCL may wait here for its peers.
+    static std::mutex recorder;
+    auto turn = group->nccl ? std::unique_lock<std::mutex>() : std::unique_lock(recorder);
+    group->pending.push_back(start(*group, operation, *tensor));
+  });
 }
 
 Error stagger_group_wait(Group* group) {

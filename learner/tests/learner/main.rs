@@ -1,5 +1,6 @@
 //! The learner's tests, as one binary so that libtorch is linked once.
 
+mod collective;
 mod data;
 mod ledger;
 mod objective;
