@@ -182,6 +182,18 @@ fn stored_completions_get_their_ids_every_column_and_the_chosen_answer_as_it_was
 }
 
 #[test]
+fn an_edited_reward_runs_as_edited_though_its_size_and_time_are_the_same() {
+    let (place, time) = (place(), std::time::SystemTime::now());
+    place.write("rows.jsonl", json!({"completion": "1"}).to_string());
+    for value in [1.0, 5.0] {
+        place.write("own.py", format!("\u{feff}def f(solution_str):\r\n    return {value}\r\n"));
+        std::fs::File::open(place.path("own.py")).unwrap().set_modified(time).unwrap();
+        let scored = place.run("score --data rows.jsonl --json --reward python:own.py:f").lines();
+        assert_eq!(column(&scored, "reward"), [value]);
+    }
+}
+
+#[test]
 fn groups_with_no_score_are_counted_though_they_are_replaced() {
     let place = place();
     place.run("--reward python:r.py:half --single-node --staleness 0 --steps 3 --out run").ok();

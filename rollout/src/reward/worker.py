@@ -13,6 +13,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -23,10 +24,11 @@ def load(path: str, name: str) -> Function:
     # The file may import its neighbours, but they must not hide the standard library.
     sys.path[:] = [*filter(None, sys.path), os.path.dirname(os.path.abspath(path)), os.getcwd()]
     spec = importlib.util.spec_from_file_location("reward_file", path)
-    if spec is None or spec.loader is None:
+    if spec is None:
         raise ImportError(f"{path} is not a .py file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Python's cached bytecode would miss an edit that keeps the file's size and the second of its time stamp.
+    exec(compile(Path(path).read_bytes(), os.path.abspath(path), "exec", dont_inherit=True), vars(module))
     function: Function | None = getattr(module, name, None)
     if not callable(function):
         present = [key for key, value in vars(module).items() if inspect.isfunction(value)]
