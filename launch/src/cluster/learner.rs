@@ -15,7 +15,7 @@ use super::World;
 use crate::cli::RunArgs;
 use crate::failure::preflight;
 use crate::job::Job;
-use crate::train::{self, Plan, Start, resume, roles};
+use crate::train::{self, Plan, Start, fit, resume, roles};
 use crate::{access, prometheus, signals};
 
 const PORT: u16 = 50_051;
@@ -54,8 +54,11 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
     }
     let implied =
         |given: &mut Overrides| given.insert("single_node", false).and(given.insert("learners", world.size as i64));
-    let Some(Start { plan: Plan { mut job, data, .. }, folder, checkpoint }) =
-        train::start(arguments, implied, |_| Ok(()))?
+    // A dry run may stand in for learners on other hosts.
+    let fits = |plan: &Plan| {
+        if arguments.dry_run { Ok(()) } else { fit::check_learner(plan, compute.device, world.local_size) }
+    };
+    let Some(Start { plan: Plan { mut job, data, .. }, folder, checkpoint }) = train::start(arguments, implied, fits)?
     else {
         return collective.broadcast(Vec::new()).map(drop);
     };

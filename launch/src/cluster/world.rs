@@ -16,7 +16,7 @@ pub struct World {
     pub size: usize,
     /// Among the processes of this host.
     pub local_rank: usize,
-    local_size: usize,
+    pub local_size: usize,
     master: Option<(String, u16)>,
     /// torchrun serves the store itself, and keeps it from one start of the workers to the next.
     agent_attempt: Option<String>,

@@ -7,6 +7,7 @@ use stagger_common::records::Role;
 use stagger_lab::memory::{self, Need};
 use stagger_learner::data::Row;
 use stagger_model::runtime;
+use tch::Device;
 
 use super::Plan;
 
@@ -29,16 +30,27 @@ pub fn check(plan: &Plan) -> Result<()> {
         };
         *loads.entry(seat.gpu).or_default() += need.state_gb;
     }
-    for (gpu, needed) in loads {
-        let (place, bytes) =
-            gpu.map_or(("this machine".into(), host_bytes()), |gpu| (format!("GPU {gpu}"), runtime::gpu_bytes(gpu)));
-        let present = bytes as f64 / 1e9;
-        ensure!(
-            needed <= present || bytes == 0,
-            "weights and optimizer state alone need {needed:.1} GB, and {place} has {present:.1} GB; \
-             use a smaller model, fewer processes on each device, or more GPUs (see `launch plan`)"
-        );
+    loads.into_iter().try_for_each(|(gpu, needed)| check_load(gpu, needed))
+}
+
+/// For learner 0 on `device`, among `neighbours` learners on its host. Where the servers are is not known.
+pub fn check_learner(plan: &Plan, device: Device, neighbours: usize) -> Result<()> {
+    let [Need { state_gb, .. }, ..] = needs(plan);
+    match device {
+        Device::Cuda(gpu) => check_load(Some(gpu), state_gb),
+        _ => check_load(None, neighbours as f64 * state_gb),
     }
+}
+
+fn check_load(gpu: Option<usize>, needed: f64) -> Result<()> {
+    let (place, bytes) =
+        gpu.map_or(("this machine".into(), host_bytes()), |gpu| (format!("GPU {gpu}"), runtime::gpu_bytes(gpu)));
+    let present = bytes as f64 / 1e9;
+    ensure!(
+        needed <= present || bytes == 0,
+        "weights and optimizer state alone need {needed:.1} GB, and {place} has {present:.1} GB; \
+         use a smaller model, fewer processes on each device, or more GPUs (see `launch plan`)"
+    );
     Ok(())
 }
 
