@@ -1,5 +1,6 @@
 //! Whether two answers say the same: as text, or as lists, equations and tuples of exact values.
 
+use super::find::is_operation;
 use super::parse::{Fuel, Parsed, parse};
 use super::value::Value;
 
@@ -153,7 +154,7 @@ fn quantity(text: &str) -> (String, Option<String>) {
         r"^(.*?[0-9}π])(?:\s*(%)|_\{?([0-9]+)\}?|(?:\s+|[-/])(\p{Latin}{3,}|(?i:[kcdm][mgl]|lb|oz|ft|in|yd|mi|hr|sq|[ap]m)|[mghsL])",
         r"|([kcm]?m|[km]?g|m[lL]|lbs?|ft|mph|st|nd|rd|th))(?:\^\{?[23]\}?)?(?:[\s/.-]+\p{Latin}+(?:\^\{?[23]\}?)?)*$"
     );
-    match unit.captures(&text) {
+    match unit.captures(&text).filter(|parts| !parts.get(4).is_some_and(|word| is_operation(word.as_str()))) {
         Some(parts) => {
             (parts[1].to_owned(), parts.iter().skip(2).flatten().next().map(|unit| unit.as_str().to_lowercase()))
         }

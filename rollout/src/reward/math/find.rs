@@ -82,6 +82,12 @@ fn only(statement: &str, expected: &str) -> Option<String> {
     })
 }
 
+/// Whether a word changes the number before it. Halves, quarters and dozens are also things that people count.
+pub fn is_operation(word: &str) -> bool {
+    pattern!(r"^(?i:squared|cubed|factorial|thirds|(?:four|fif|six|seven|eigh|nin|ten|twelf|hundred|thousand)ths),?$")
+        .is_match(word)
+}
+
 /// The stretches of mathematics between the words of a text. For an expected number, only those with a digit.
 fn formulas(text: &str, expected: &str) -> Vec<String> {
     let breaks = pattern!(
@@ -90,7 +96,9 @@ fn formulas(text: &str, expected: &str) -> Vec<String> {
     );
     let is_prose = |word: &str| {
         let mathematical = pattern!(r"^(?i:and|or|pi|percent|pct|hundred|thousand|(?:m|b|tr)illion),?$|[0-9\\{}^_$]");
-        pattern!(r"\p{L}{2}|^(?:a|A|\(?I(?:['’][md])?)$").is_match(word) && !mathematical.is_match(word)
+        pattern!(r"\p{L}{2}|^(?:a|A|\(?I(?:['’][md])?)$").is_match(word)
+            && !mathematical.is_match(word)
+            && !is_operation(word)
     };
     let (mut text, mut found) = (text.replace("\\! ", "\\!"), Vec::new());
     for (words, meaning) in [

@@ -39,6 +39,10 @@ fn right_answers_pass_however_they_are_written() {
         That makes 12 500 (about a week's worth). <> 12500
         It is worth $2.5 million. <> 2500000
         about 40km <> 40
+        The area is 12 meters squared. <> 12
+        \boxed{12 \text{ cm squared}} <> 12
+        She has 3 quarters. <> 3
+        There are 20 fifth graders. <> 20
         答案是17。 <> 17
         答案是－１．５。 <> -1.5
         \boxed{1\frac{1}{2}} <> 1.5
@@ -95,6 +99,10 @@ fn near_misses_fail() {
         \boxed{5!} <> 5
         \boxed{x > 5} <> 5
         5 million <> 5
+        \boxed{5 \text{ thirds}} <> 5
+        The answer is 7 tenths. <> 7
+        #### 5 squared <> 5
+        It is 5 factorial <> 5
         5 Trillion <> 5
         \boxed{5 \text{ hundred}} <> 5
         \boxed{x >= 5} <> 5
