@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
 use stagger_proto::wire::WeightChunk;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::Version;
 use crate::messages::{Invalid, require};
@@ -71,11 +71,20 @@ pub struct Download {
     /// The version and checksum that the first chunk announced.
     label: Option<(u64, u64)>,
     bytes: Vec<u8>,
+    /// Takes each chunk while that is in the cache, and while the next is on its way.
+    hasher: Xxh3Default,
 }
 
 impl Download {
     pub fn new(epoch: u64, total_bytes: usize, base: Option<Arc<Snapshot>>) -> Self {
-        Self { epoch, total_bytes, base, label: None, bytes: Vec::with_capacity(total_bytes) }
+        Self {
+            epoch,
+            total_bytes,
+            base,
+            label: None,
+            bytes: Vec::with_capacity(total_bytes),
+            hasher: Xxh3Default::new(),
+        }
     }
 
     pub fn add(&mut self, chunk: WeightChunk) -> Result<(), Invalid> {
@@ -90,23 +99,24 @@ impl Download {
             chunk.length,
             chunk.offset
         );
-        if !chunk.delta {
+        if chunk.delta {
+            let base = self.base.as_ref().and_then(|base| base.bytes.get(start..start + chunk.length as usize));
+            self.bytes.extend_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
+            require!(apply_delta(&mut self.bytes[start..], &chunk.data).is_some(), "a delta is malformed");
+        } else {
             require!(chunk.data.len() as u64 == chunk.length, "a chunk's data differs from its stated length");
             self.bytes.extend_from_slice(&chunk.data);
-            return Ok(());
         }
-        let base = self.base.as_ref().and_then(|base| base.bytes.get(start..start + chunk.length as usize));
-        self.bytes.extend_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
-        apply_delta(&mut self.bytes[start..], &chunk.data).ok_or_else(|| Invalid("a delta is malformed".into()))
+        self.hasher.update(&self.bytes[start..]);
+        Ok(())
     }
 
     pub fn finish(self) -> Result<Snapshot, Invalid> {
         let (received, total) = (self.bytes.len(), self.total_bytes);
         require!(received == total, "the weights stopped after {received} of {total} bytes");
         let (version, checksum) = self.label.unwrap_or_default();
-        let snapshot = Snapshot::new(Version(version), self.bytes);
-        require!(snapshot.checksum == checksum, "the checksum of version {version} does not match");
-        Ok(snapshot)
+        require!(self.hasher.digest() == checksum, "the checksum of version {version} does not match");
+        Ok(Snapshot { version: Version(version), bytes: self.bytes.into(), checksum })
     }
 }
 
