@@ -114,6 +114,7 @@ fn formulas(text: &str, expected: &str) -> Vec<String> {
         found.extend(words.split(|word| is_prose(word)).map(|run| trim(&run.join(" "))));
     }
     let has_digit = |text: &str| text.contains(|c: char| c.is_ascii_digit());
+    found.retain(|run| !is_operation(run));
     found.retain(|run| if has_digit(expected) { has_digit(run) } else { run.contains(char::is_alphanumeric) });
     found
 }

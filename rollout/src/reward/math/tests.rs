@@ -41,6 +41,7 @@ fn right_answers_pass_however_they_are_written() {
         about 40km <> 40
         The area is 12 meters squared. <> 12
         \boxed{12 \text{ cm squared}} <> 12
+        The answer is $\pi$ units squared. <> \pi
         She has 3 quarters. <> 3
         There are 20 fifth graders. <> 20
         答案是17。 <> 17
