@@ -1,0 +1,52 @@
+"""How a kernel states its parameters and its variants. The build compiles what is declared, and Rust checks each
+launch against it.
+
+Grid axis 0 always counts rows. An offset made from it, or from a loaded index, must be computed in 64 bits.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import triton.language as tl
+
+# Pointers: to the model's type, which is bf16 or fp32, then to fp32, int32 and int64.
+Activations: TypeAlias = tl.tensor
+Floats: TypeAlias = tl.tensor
+Ints: TypeAlias = tl.tensor
+Longs: TypeAlias = tl.tensor
+# A width or a stride, in elements. Loads are vectorised in the variant which is promised that each is a multiple of 8.
+Width: TypeAlias = tl.tensor
+
+# The modules that hold kernels.
+MODULES = ("attention", "gate", "logits", "norm", "rotary", "rows")
+
+Constants = dict[str, int]
+
+
+@dataclass
+class Kernel:
+    function: Any
+    constants: list[Constants]
+    warps: Callable[[Constants], int]
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def kernel(warps: Callable[[Constants], int] = lambda _: 4, **constants: Sequence[int]) -> Callable[[Any], Any]:
+    """Declares a variant for each combination of the constants' values."""
+
+    def declare(function: Any) -> Any:
+        combinations = [dict(zip(constants, values, strict=True)) for values in itertools.product(*constants.values())]
+        KERNELS[function.fn.__name__] = Kernel(function, combinations, warps)
+        return function
+
+    return declare
+
+
+def load_kernels() -> dict[str, Kernel]:
+    for module in MODULES:
+        __import__(module)
+    return KERNELS

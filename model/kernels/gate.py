@@ -1,0 +1,36 @@
+"""SwiGLU, over rows that hold the gates and then the values that they let through."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from declare import Activations, Width, kernel
+
+
+@kernel(lambda _: 8, BLOCK=[2048])
+@triton.jit
+def swiglu(GATE_UP: Activations, OUT: Activations, width: Width, BLOCK: tl.constexpr) -> None:
+    """Grid: rows, blocks of columns."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    gates = GATE_UP + row * 2 * width + columns
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + width, inside, 0.0).to(tl.float32)
+    tl.store(OUT + row * width + columns, gate / (1.0 + tl.exp(-gate)) * up, inside)
+
+
+@kernel(lambda _: 8, BLOCK=[2048])
+@triton.jit
+def swiglu_backward(GATE_UP: Activations, DY: Activations, width: Width, BLOCK: tl.constexpr) -> None:
+    """Grid: rows, blocks of columns. Replaces GATE_UP by its gradient."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    gates = GATE_UP + row * 2 * width + columns
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + width, inside, 0.0).to(tl.float32)
+    dy = tl.load(DY + row * width + columns, inside, 0.0).to(tl.float32)
+    sigmoid = 1.0 / (1.0 + tl.exp(-gate))
+    tl.store(gates, dy * up * sigmoid * (1.0 + gate * (1.0 - sigmoid)), inside)
+    tl.store(gates + width, dy * gate * sigmoid, inside)
