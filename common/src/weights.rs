@@ -1,7 +1,9 @@
 //! One version of the weights as bytes, and its trip over the wire: chunked, checksummed, and sent as a
 //! lossless delta wherever that is smaller.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
@@ -13,22 +15,38 @@ use crate::messages::{Invalid, require};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
+/// Weights that become bytes only if somebody needs them as bytes.
+pub trait Deferred: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
+    /// Called at most once, on any thread. It may wait for a copy that is under way.
+    fn bytes(&self) -> Bytes;
+}
+
+/// Its bytes and its checksum are each made by the thread that first asks for them.
 pub struct Snapshot {
     version: Version,
-    bytes: Bytes,
-    checksum: u64,
+    source: Option<Box<dyn Deferred>>,
+    bytes: OnceLock<Bytes>,
+    checksum: OnceLock<u64>,
 }
 
 impl std::fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "version {} ({} bytes, checksum {:016x})", self.version, self.bytes.len(), self.checksum)
+        write!(f, "version {}", self.version)
     }
 }
 
 impl Snapshot {
     pub fn new(version: Version, bytes: impl Into<Bytes>) -> Self {
-        let bytes = bytes.into();
-        Self { version, checksum: xxh3_64(&bytes), bytes }
+        Self { version, source: None, bytes: OnceLock::from(bytes.into()), checksum: OnceLock::new() }
+    }
+
+    pub fn deferred(version: Version, source: impl Deferred) -> Self {
+        Self { version, source: Some(Box::new(source)), bytes: OnceLock::new(), checksum: OnceLock::new() }
+    }
+
+    /// What it was deferred to, if that has this type.
+    pub fn source<T: Deferred>(&self) -> Option<&T> {
+        (self.source.as_deref()? as &dyn Any).downcast_ref()
     }
 
     pub fn version(&self) -> Version {
@@ -36,24 +54,28 @@ impl Snapshot {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+        self.shared_bytes()
+    }
+
+    fn shared_bytes(&self) -> &Bytes {
+        self.bytes.get_or_init(|| self.source.as_ref().expect("a snapshot has bytes or a source").bytes())
     }
 
     pub fn checksum(&self) -> u64 {
-        self.checksum
+        *self.checksum.get_or_init(|| xxh3_64(self.bytes()))
     }
 
     /// The chunks that give these weights to a server that holds `base`. Each is encoded as it is taken.
     pub fn chunks(self: Arc<Self>, epoch: u64, base: Option<Arc<Self>>) -> impl Iterator<Item = WeightChunk> {
-        (0..self.bytes.len()).step_by(CHUNK_BYTES).map(move |offset| {
-            let range = offset..self.bytes.len().min(offset + CHUNK_BYTES);
-            let plain = self.bytes.slice(range.clone());
-            let delta = base.as_ref().and_then(|base| encode_delta(base.bytes.get(range)?, &plain));
+        (0..self.bytes().len()).step_by(CHUNK_BYTES).map(move |offset| {
+            let range = offset..self.bytes().len().min(offset + CHUNK_BYTES);
+            let plain = self.shared_bytes().slice(range.clone());
+            let delta = base.as_ref().and_then(|base| encode_delta(base.bytes().get(range)?, &plain));
             WeightChunk {
                 epoch,
                 version: self.version.0,
-                checksum: self.checksum,
-                total_bytes: self.bytes.len() as u64,
+                checksum: self.checksum(),
+                total_bytes: self.bytes().len() as u64,
                 offset: offset as u64,
                 length: plain.len() as u64,
                 delta: delta.is_some(),
@@ -63,32 +85,37 @@ impl Snapshot {
     }
 }
 
+/// Memory that a [`Download`] can fill.
+pub trait Buffer: AsRef<[u8]> + AsMut<[u8]> + Send + 'static {}
+
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> Buffer for T {}
+
 /// Collects chunks beside the weights in use, which a cut or corrupt transfer therefore never touches.
-pub struct Download {
+pub struct Download<B = Vec<u8>> {
     epoch: u64,
-    total_bytes: usize,
     base: Option<Arc<Snapshot>>,
     /// The version and checksum that the first chunk announced.
     label: Option<(u64, u64)>,
-    bytes: Vec<u8>,
+    buffer: B,
+    received: usize,
     /// Takes each chunk while that is in the cache, and while the next is on its way.
     hasher: Xxh3Default,
 }
 
 impl Download {
     pub fn new(epoch: u64, total_bytes: usize, base: Option<Arc<Snapshot>>) -> Self {
-        Self {
-            epoch,
-            total_bytes,
-            base,
-            label: None,
-            bytes: Vec::with_capacity(total_bytes),
-            hasher: Xxh3Default::new(),
-        }
+        Self::into_buffer(epoch, vec![0; total_bytes], base)
+    }
+}
+
+impl<B: Buffer> Download<B> {
+    /// `buffer` has the length of the weights. The snapshot will own it.
+    pub fn into_buffer(epoch: u64, buffer: B, base: Option<Arc<Snapshot>>) -> Self {
+        Self { epoch, base, label: None, buffer, received: 0, hasher: Xxh3Default::new() }
     }
 
     pub fn add(&mut self, chunk: WeightChunk) -> Result<(), Invalid> {
-        let (start, total) = (self.bytes.len(), self.total_bytes);
+        let (start, total) = (self.received, self.buffer.as_ref().len());
         let label = (chunk.version, chunk.checksum);
         require!(chunk.epoch == self.epoch, "weights come from another start of the learner");
         require!(*self.label.get_or_insert(label) == label, "one transfer mixes two versions of the weights");
@@ -99,24 +126,27 @@ impl Download {
             chunk.length,
             chunk.offset
         );
+        let end = start + chunk.length as usize;
+        let bytes = &mut self.buffer.as_mut()[start..end];
         if chunk.delta {
-            let base = self.base.as_ref().and_then(|base| base.bytes.get(start..start + chunk.length as usize));
-            self.bytes.extend_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
-            require!(apply_delta(&mut self.bytes[start..], &chunk.data).is_some(), "a delta is malformed");
+            let base = self.base.as_ref().and_then(|base| base.bytes().get(start..end));
+            bytes.copy_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
+            require!(apply_delta(bytes, &chunk.data).is_some(), "a delta is malformed");
         } else {
             require!(chunk.data.len() as u64 == chunk.length, "a chunk's data differs from its stated length");
-            self.bytes.extend_from_slice(&chunk.data);
+            bytes.copy_from_slice(&chunk.data);
         }
-        self.hasher.update(&self.bytes[start..]);
+        self.hasher.update(bytes);
+        self.received = end;
         Ok(())
     }
 
     pub fn finish(self) -> Result<Snapshot, Invalid> {
-        let (received, total) = (self.bytes.len(), self.total_bytes);
+        let (received, total) = (self.received, self.buffer.as_ref().len());
         require!(received == total, "the weights stopped after {received} of {total} bytes");
         let (version, checksum) = self.label.unwrap_or_default();
         require!(self.hasher.digest() == checksum, "the checksum of version {version} does not match");
-        Ok(Snapshot { version: Version(version), bytes: self.bytes.into(), checksum })
+        Ok(Snapshot { checksum: checksum.into(), ..Snapshot::new(Version(version), Bytes::from_owner(self.buffer)) })
     }
 }
 

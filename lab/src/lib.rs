@@ -7,6 +7,7 @@ pub mod memory;
 pub mod report;
 mod run;
 pub mod simulate;
+pub mod sizes;
 pub mod statistics;
 pub mod study;
 pub mod sweep;

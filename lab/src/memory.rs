@@ -46,15 +46,37 @@ pub struct Need {
     pub total_gb: f64,
 }
 
+pub(crate) fn value_bytes(config: &Config) -> f64 {
+    if config.precision == Precision::Fp32 { 4.0 } else { 2.0 }
+}
+
+/// What a block keeps for each token: the fp32 residual twice, and the input of each product.
+fn block_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
+    let (queries, keys) = model.attention_widths();
+    let inputs = 2 * model.hidden + 3 * model.intermediate + 2 * (queries + keys);
+    8.0 * model.hidden as f64 + value_bytes(config) * inputs as f64
+}
+
+/// What the blocks keep in a training pass, and one block's gradients.
+pub(crate) fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
+    let (block, layers) = (block_bytes_per_token(config, model), model.layers as f64);
+    block
+        + if config.learner.activation_checkpointing {
+            4.0 * model.hidden as f64 * layers + block
+        } else {
+            block * layers
+        }
+}
+
+pub(crate) fn cache_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
+    value_bytes(config) * model.cached_per_token() as f64
+}
+
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [Need; 3] {
-    let bf16 = config.precision != Precision::Fp32;
-    let (size, parameters) = (if bf16 { 2.0 } else { 4.0 }, model.parameters() as f64);
+    let (size, parameters) = (value_bytes(config), model.parameters() as f64);
     let weights = size * parameters;
-    let [hidden, inner, vocabulary] = [model.hidden, model.intermediate, model.vocabulary].map(|width| width as f64);
-    let (queries, keys) = model.attention_widths();
-    // What a block keeps for each token: the fp32 residual twice, and the input of each product.
-    let block = 8.0 * hidden + size * (2.0 * hidden + 3.0 * inner + 2.0 * (queries + keys) as f64);
+    let [hidden, vocabulary] = [model.hidden, model.vocabulary].map(|width| width as f64);
     let group = |samples: usize| longest_prompt + samples * config.max_new_tokens;
 
     let optimizer = match config.precision {
@@ -71,20 +93,19 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
         config.reward_terms().iter().flatten().filter(|term| matches!(term.judge, Judge::Model(_))).count() as f64;
     let (samples, sent) = (!config.algo.is_supervised(), size * trained);
     let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
-    let tokens = config.learner.micro_batch_tokens.min(own_share).max(group(1)) as f64;
-    let layers = model.layers as f64;
-    let kept = if config.learner.activation_checkpointing { 4.0 * hidden * layers + block } else { block * layers };
-    let passes =
-        tokens * (kept + block) + size * ((tokens * vocabulary).min(CHUNK_LOGITS as f64) + vocabulary * hidden);
+    let tokens = config.micro_batch_tokens().min(own_share).max(group(1)) as f64;
+    let logits = size * ((tokens * vocabulary).min(CHUNK_LOGITS as f64) + vocabulary * hidden);
+    let passes = tokens * pass_bytes_per_token(config, model) + logits;
     let served = match config.staleness {
         Staleness::Bounded(k) if config.deterministic => k as f64 + 2.0,
         _ => 2.0,
     };
 
-    let (lanes, token) = (config.lanes(), size * model.cached_per_token() as f64);
+    let (lanes, token) = (config.lanes(), cache_bytes_per_token(config, model));
     let cache = token * (lanes.div_ceil(config.group_size) * group(config.group_size)) as f64;
-    let cache = cache.min(config.rollout.cache_gb * 1e9).max(token * group(config.group_size) as f64);
-    let sampling = 2.0 * size * lanes as f64 * vocabulary + block * longest_prompt as f64;
+    let cache = cache.min(config.cache_gb() * 1e9).max(token * group(1) as f64);
+    let sampling =
+        2.0 * size * lanes as f64 * vocabulary + block_bytes_per_token(config, model) * longest_prompt as f64;
 
     let apart = f64::from(!config.single_node);
     let need = |role, processes, bytes: [f64; 4], own_process: f64| {

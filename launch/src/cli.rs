@@ -65,8 +65,10 @@ pub enum Command {
     Settings,
     /// Print a script that completes commands and flags in your shell
     Completions { shell: clap_complete::Shell },
-    /// Check libtorch and the devices, and run a collective between processes
+    /// Check libtorch, the devices and the kernels, and run a collective between processes
     Doctor(doctor::Arguments),
+    #[command(hide = true)]
+    Probe { request: String },
     #[command(hide = true)]
     Worker { assignment: String },
 }

@@ -3,7 +3,7 @@
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 pub const INTERRUPTED: u8 = 130;
 
@@ -25,6 +25,24 @@ impl Failure {
 /// Runs the checks that come before a command's work, so that whatever fails in them counts as bad input.
 pub fn preflight<T>(checks: impl FnOnce() -> Result<T>) -> Result<T> {
     checks().map_err(|error| Failure::Input(error).into())
+}
+
+/// If memory ran out, adds the settings to change, and how to go on with the run in `out`.
+pub fn with_memory_advice(error: anyhow::Error, out: Option<&std::path::Path>) -> anyhow::Error {
+    let text = format!("{error:#}");
+    if !["out of memory", "ALLOC_FAILED"].iter().any(|sign| text.contains(sign)) {
+        return error;
+    }
+    let sampling = "lower `rollout.cache_gb` or `rollout.lanes`";
+    match out {
+        None => anyhow!("{text}; {sampling}"),
+        Some(out) => anyhow!(
+            "{text}; for a learner, lower `learner.micro_batch_tokens` or set `learner.activation_checkpointing=true`, \
+             and for a sampler, {sampling}; the logs give the sizes in use, and \
+             `launch --resume --out {} --set KEY=VALUE` goes on with others",
+            out.display()
+        ),
+    }
 }
 
 /// The error with which the process that wrote this log ended.

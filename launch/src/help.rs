@@ -9,7 +9,7 @@ use crate::cli::Cli;
 /// The flags under each heading. Any other setting goes under the last.
 const GROUPS: [(&str, &str); 4] = [
     ("What to train", "model data reward algo recipe lora_rank"),
-    ("Where", "rollouts learners single_node device threads precision listen token_file"),
+    ("Where", "rollouts learners single_node device threads precision kernels listen token_file"),
     ("Staleness", "staleness late tis tis_cap deterministic"),
     ("How", ""),
 ];
@@ -20,7 +20,7 @@ const TRAINING: &str = "Examples:
 
 Defaults adapt to the model and the data: --dry-run shows them. `launch settings` lists all that --set takes.";
 const SUPERVISED: &str =
-    "model data lora_rank learners device threads precision lr steps prompts_per_step seed checkpoint_every";
+    "model data lora_rank learners device threads precision kernels lr steps prompts_per_step seed checkpoint_every";
 
 /// Each command's example, and the settings that its help shows. With none named, it takes all of training's.
 const COMMANDS: [(&str, &str, &str); 14] = [
@@ -34,16 +34,16 @@ const COMMANDS: [(&str, &str, &str); 14] = [
     (
         "eval",
         "--model runs/first/model --base tiny --off-task reversal",
-        "model data reward device threads precision max_new_tokens temperature seed",
+        "model data reward device threads precision kernels max_new_tokens temperature seed",
     ),
     ("score", "--data answers.jsonl --reward math --json", "data reward model device"),
     (
         "generate",
         "--model runs/first/model --data prompts.jsonl --temperature 0",
-        "model data device threads precision max_new_tokens temperature seed",
+        "model data device threads precision kernels max_new_tokens temperature seed",
     ),
     ("rollout", "--connect node1:50051 --set tls.authority=learner.pem", "model device threads"),
-    ("doctor", "--learners 4", "learners device"),
+    ("doctor", "--learners 4", "learners device model precision kernels deterministic"),
     ("compare", "tiny runs/first/model", "-"),
     ("completions", "bash > ~/.local/share/bash-completion/completions/launch", "-"),
 ];

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
-use stagger_common::config::{Algo, DeviceChoice, Judge, Overrides, Precision, Term};
+use stagger_common::config::{Algo, DeviceChoice, Judge, Kernels, Overrides, Precision, Term};
 use stagger_learner::data::{Data, Reader, Use, is_built_in};
-use stagger_model::{Compute, Source, Tokenizer};
+use stagger_model::{Compute, Source, Tokenizer, check_kernels};
 
 use crate::presets::presets;
 
 pub struct Job {
-    /// With nothing left on `auto`, and paths that hold from any folder.
+    /// With the device and the precision settled, and paths that hold from any folder.
     pub config: Config,
     pub source: Source,
     pub tokenizer: Tokenizer,
@@ -33,7 +33,7 @@ impl Job {
     pub fn resolve(given: &Overrides) -> Result<Self> {
         // What can be refused without the model is refused before any download.
         let plain = given.resolve()?;
-        let compute = Compute::choose(plain.device, plain.precision)?;
+        let compute = choose_compute(&plain)?;
         let source = Source::open(&plain.model)?;
         let mut config = presets(&plain, &source.architecture).then(given).resolve()?;
         let compute = compute.with(config.precision);
@@ -42,6 +42,8 @@ impl Job {
         }
         config.device = if compute.device.is_cuda() { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
         anchor_paths(&mut config)?;
+        // Kernels that were asked for by name must be there.
+        check_kernels(config.kernels, &source.architecture, config.lora_rank, compute)?;
         Self::new(config, source, compute)
     }
 
@@ -78,6 +80,14 @@ impl Job {
             if self.config.threads == 0 { crate::train::placement::cores().len() } else { self.config.threads };
         stagger_model::runtime::start(threads, self.config.deterministic);
     }
+}
+
+/// The interpreter turns `auto` into the CPU and fp32.
+pub fn choose_compute(config: &Config) -> Result<Compute> {
+    let interpreted = config.kernels == Kernels::Interpreted;
+    let device = if interpreted && config.device == DeviceChoice::Auto { DeviceChoice::Cpu } else { config.device };
+    let precision = if interpreted && config.precision == Precision::Auto { Precision::Fp32 } else { config.precision };
+    Compute::choose(device, precision)
 }
 
 pub fn warn_of_skipped(skipped: usize, kept: usize) {

@@ -21,6 +21,7 @@ mod job;
 mod judging;
 mod output;
 mod presets;
+mod probe;
 mod prometheus;
 mod run_folder;
 mod sampling;
@@ -28,6 +29,7 @@ mod signals;
 mod study;
 mod sweep;
 mod train;
+mod tuning;
 
 use std::process::ExitCode;
 
@@ -62,6 +64,7 @@ pub fn main() -> ExitCode {
         Some(Command::Settings) => output::line(help::settings()),
         Some(Command::Completions { shell }) => output::line(help::completions(shell)?),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
+        Some(Command::Probe { request }) => probe::Probe::answer(&request),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),
     })
 }

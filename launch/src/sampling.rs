@@ -5,12 +5,18 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
+use stagger_common::records::Role;
 use stagger_common::{Config, Sample};
 use stagger_learner::data::Row;
-use stagger_model::{Decoder, Weights};
+use stagger_model::{Decoder, Weights, runtime};
 use stagger_rollout::{Engine, Limits, Nucleus, Request};
 
+use crate::failure::with_memory_advice;
 use crate::job::Job;
+use crate::tuning;
+
+/// A CPU decodes no faster with more.
+const CPU_LANES: usize = 64;
 
 /// Each row's samples, in the order of the rows.
 pub struct Completions {
@@ -22,14 +28,19 @@ pub struct Completions {
 impl Completions {
     pub fn new(job: &Job, rows: &[Row], samples: usize, temperature: f64, nucleus: Option<Nucleus>) -> Result<Self> {
         let Job { config, source, tokenizer, compute } = job;
-        let mut sized = Config { group_size: samples, ..config.clone() };
-        sized.rollout.lanes = samples.max(if config.rollout.lanes == 0 { 64 } else { config.rollout.lanes });
+        let mut sized = Config { group_size: samples, prompts_per_step: rows.len(), rollouts: 1, ..config.clone() };
+        sized.eval.samples = samples;
+        sized.rollout.lanes = match config.rollout.lanes {
+            0 if compute.device.is_cuda() => 0,
+            0 => samples.max(CPU_LANES),
+            lanes => samples.max(lanes),
+        };
+        let sized = tuning::tune_own(&sized, &source.files, *compute, Role::Rollout, 1)?.applied_to(&sized);
         let limits = Limits { nucleus, ..Limits::new(&sized, &source.architecture, *compute) };
-        let mut engine = Engine::new(
-            Decoder::new(&source.architecture, Weights::load(source, *compute)?),
-            tokenizer.stop_ids(),
-            limits,
-        );
+        let mut engine = advised(|| {
+            let decoder = Decoder::with_kernels(&source.architecture, Weights::load(source, *compute)?, sized.kernels)?;
+            Ok(Engine::new(decoder, tokenizer.stop_ids(), limits))
+        })?;
         for (index, row) in rows.iter().enumerate() {
             let stream = Stream::new(config.seed).named("generate").branch(index as u64);
             engine.submit(index, Request { prompt: row.prompt.clone(), samples, temperature, stream });
@@ -40,6 +51,14 @@ impl Completions {
     pub fn effort(&mut self) -> Effort {
         self.engine.take_effort()
     }
+
+    pub fn pauses(&self) -> u64 {
+        self.engine.pauses()
+    }
+}
+
+fn advised<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    runtime::guard(work).map_err(|error| with_memory_advice(error, None))
 }
 
 impl Iterator for Completions {
@@ -48,7 +67,7 @@ impl Iterator for Completions {
     fn next(&mut self) -> Option<Self::Item> {
         let index = self.rows.next()?;
         while !self.finished.contains_key(&index) {
-            match self.engine.step() {
+            match advised(|| self.engine.step()) {
                 Ok(groups) => self.finished.extend(groups),
                 Err(error) => return Some(Err(error)),
             }

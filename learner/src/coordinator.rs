@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use stagger_common::messages::Invalid;
 use stagger_common::records::{Evaluation, Span};
 use stagger_common::{Config, Group, Lease, Order, Report, Sample, Snapshot, Version};
+use stagger_model::Published;
 use stagger_proto::wire::RunStatus;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
@@ -176,8 +177,20 @@ impl Coordinator {
     /// This version or the newest, and the kept version with this checksum.
     pub(crate) fn weights(&self, version: Option<Version>, base: Option<u64>) -> [Option<Arc<Snapshot>>; 2] {
         let state = self.lock();
-        let mut kept = state.snapshots.values().map(|(snapshot, _)| snapshot);
-        [find(&state, version), kept.find(|snapshot| Some(snapshot.checksum()) == base).cloned()]
+        let wanted = find(&state, version);
+        let kept: Vec<_> = state.snapshots.values().map(|(snapshot, _)| snapshot.clone()).collect();
+        // A checksum is computed when it is first asked for, which must not hold up the ledger.
+        drop(state);
+        [wanted, base.and_then(|base| kept.into_iter().find(|snapshot| snapshot.checksum() == base))]
+    }
+
+    /// The learner is about to change its tensors. If the latest version is still only in those, it is copied out
+    /// when a lease may name it later or the server has yet to take it in, and otherwise given up.
+    pub(crate) fn settle_latest(&self) {
+        let state = self.lock();
+        let latest = state.latest();
+        let is_needed = state.ledger.pins(latest.version()) || Arc::strong_count(latest) > 1;
+        Published::of(latest).inspect(|published| if is_needed { published.keep() } else { published.give_up() });
     }
 
     pub(crate) fn count_sent(&self, bytes: usize) {

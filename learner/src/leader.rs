@@ -86,6 +86,7 @@ impl Lead for Leader<'_> {
                 bail!("{cause}; no sample of step {} could be scored", version.0 + 1);
             }
             self.taken_s = self.coordinator.now();
+            self.coordinator.settle_latest();
             self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
             let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| Entry {
                 prompt: data.row(*task, config.seed).prompt.clone(),
@@ -108,7 +109,8 @@ impl Lead for Leader<'_> {
     }
 
     fn publish(&mut self, trainer: &Trainer, batch: &Batch, learned: StepMetrics, _: Option<[f64; 2]>) -> Result<()> {
-        let snapshot = trainer.snapshot();
+        let in_place = self.local_server.is_some() && self.coordinator.config.single_node;
+        let snapshot = if in_place { trainer.snapshot_in_place() } else { trainer.start_snapshot() };
         let (now, mut activity) = (self.coordinator.now(), self.coordinator.take_activity());
         self.coordinator.publish(snapshot);
         let elapsed = now - std::mem::replace(&mut self.published_s, now);

@@ -322,8 +322,12 @@ impl<G> Ledger<G> {
 
     /// Whether a lease may still name this version.
     pub fn needs(&self, version: Version) -> bool {
-        version == self.latest
-            || self.evaluation.as_ref().is_some_and(|(under_test, _)| *under_test == version)
+        version == self.latest || self.pins(version)
+    }
+
+    /// Whether one may even after a newer version is published.
+    pub(crate) fn pins(&self, version: Version) -> bool {
+        self.evaluation.as_ref().is_some_and(|(under_test, _)| *under_test == version)
             || (self.rules.deterministic && version >= self.rules.oldest_for(self.step))
     }
 

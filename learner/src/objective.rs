@@ -75,8 +75,9 @@ pub fn ranking_loss(scores: &Tensor) -> Tensor {
 
 /// For each pair in a ranking, the better text's score less the worse one's.
 pub fn margins(scores: &Tensor) -> Tensor {
-    let differences = scores.unsqueeze(1) - scores;
-    differences.masked_select(&differences.ones_like().triu(1).to_kind(Kind::Bool))
+    let count = scores.size()[0];
+    let pairs = Tensor::triu_indices(count, count, 1, (Kind::Int64, scores.device()));
+    scores.index_select(0, &pairs.get(0)) - scores.index_select(0, &pairs.get(1))
 }
 
 pub struct Importance {
@@ -104,8 +105,12 @@ impl Importance {
 
     /// How many tokens the cap touched.
     pub fn truncated(&self, tis: Tis) -> f64 {
+        self.is_truncated(tis).sum(Kind::Double).double_value(&[])
+    }
+
+    pub(crate) fn is_truncated(&self, tis: Tis) -> Tensor {
         let capped = matches!(tis, Tis::TokenTis | Tis::SeqTis);
-        if capped { self.weight.lt_tensor(&self.ratio).sum(Kind::Double).double_value(&[]) } else { 0.0 }
+        self.weight.lt_tensor(if capped { &self.ratio } else { &self.weight })
     }
 }
 

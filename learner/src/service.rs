@@ -133,11 +133,19 @@ impl Learner for Service {
         if epoch != self.epoch {
             return Err(Status::failed_precondition("the learner has started again"));
         }
-        let [snapshot, base] = if frozen {
-            [self.frozen.clone(), None]
-        } else {
-            self.coordinator.weights(version.map(Version), base_checksum)
+        let service = self.clone();
+        // The first request for a version waits for its copy from the device, and hashes it.
+        let find = move || {
+            let found = if frozen {
+                [service.frozen, None]
+            } else {
+                service.coordinator.weights(version.map(Version), base_checksum)
+            };
+            found[0].as_ref().inspect(|snapshot| _ = snapshot.checksum());
+            found
         };
+        let [snapshot, base] =
+            tokio::task::spawn_blocking(find).await.map_err(|_| Status::aborted("the run is over"))?;
         let snapshot = snapshot.ok_or_else(|| Status::not_found("that version is not kept"))?;
         let coordinator = self.coordinator.clone();
         let chunks = snapshot

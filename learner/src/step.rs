@@ -5,9 +5,9 @@ use anyhow::Result;
 use stagger_common::config::{Aggregation, Place};
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Sample, pulse};
-use stagger_model::{Collective, Decoder, Output, Packed};
+use stagger_model::{Collective, Decoder, Output, Packed, download, upload};
 use stagger_proto::wire::{Batch, Lesson, batch::Entry};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use crate::Trainer;
 use crate::advantage::{self, Episode};
@@ -124,11 +124,11 @@ impl Trainer {
         }
 
         let (mut minibatch, all) = (Minibatch::default(), examples(&episodes));
-        for examples in divide(&all, collective, config.learner.micro_batch_tokens) {
+        for examples in divide(&all, collective, config.micro_batch_tokens()) {
             let per_token = |value: &dyn Fn(&Episode, usize) -> f32| {
                 let episodes = examples.iter().map(|example| &episodes[example.extra]);
                 let values = episodes.flat_map(|episode| (0..episode.sample.tokens.len()).map(|at| value(episode, at)));
-                Tensor::from_slice(&values.collect::<Vec<_>>()).to_device(device)
+                upload(&Tensor::from_slice(&values.collect::<Vec<_>>()), device)
             };
             let (packed, surveyed) = (|| Packed::new(&continuations(examples), device), !episodes[0].old.is_empty());
             let shares = per_token(&|episode, _| (share(episode) as f32).recip());
@@ -145,7 +145,7 @@ impl Trainer {
                 reference: config.has_reference().then(|| per_token(&|episode, at| episode.reference[at])),
                 advantage: per_token(&|episode, at| episode.advantages[at] as f32),
                 share: shares,
-                sequence: Tensor::repeat_interleave(&Tensor::from_slice(&lengths), None).to_device(device),
+                sequence: upload(&Tensor::repeat_interleave(&Tensor::from_slice(&lengths), None), device),
             });
         }
         let Imitation { passes, tokens, .. } = Imitation::new(config, collective, lessons, device);
@@ -178,14 +178,14 @@ fn survey<'a>(
     let starts: Vec<usize> =
         all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.completion.len()))).collect();
     let total = all.iter().map(|example| example.completion.len()).sum::<usize>().max(1);
-    let whole = Tensor::zeros([total as i64], (Kind::Float, Device::Cpu));
-    for examples in divide(&all, collective, config.learner.micro_batch_tokens) {
+    let whole = Tensor::zeros([total as i64], (Kind::Float, decoder.compute().device));
+    for examples in divide(&all, collective, config.micro_batch_tokens()) {
         pulse::beat();
         let own = decoder.measure(&Packed::new(&continuations(examples), decoder.compute().device), output);
         whole.narrow(0, starts[examples[0].extra] as i64, own.numel() as i64).copy_(&own);
     }
     collective.sum_tensor(&whole)?;
-    let whole = Vec::<f32>::try_from(whole)?;
+    let whole = download::<f32>(&whole);
     for (episode, start) in episodes.iter_mut().zip(starts) {
         *field(episode) = whole[start..start + episode.sample.tokens.len()].to_vec();
     }

@@ -12,6 +12,7 @@ use crate::Trainer;
 use crate::micro_batch::{Example, continuations, divide};
 use crate::objective::{margins, ranking_loss};
 use crate::optimizer::schedule;
+use crate::tally::Sums;
 use crate::trainable::Pass;
 
 /// One rank's passes over some rows' answers.
@@ -32,7 +33,7 @@ impl Imitation {
         let length = |example: &Example<()>| example.completion.len() as i64;
         let pass =
             |own| ((Packed::new(&continuations(own), device), Output::LogProbs(1.0)), own.iter().map(length).collect());
-        let (passes, lengths) = divide(&all, ranks, config.learner.micro_batch_tokens).into_iter().map(pass).unzip();
+        let (passes, lengths) = divide(&all, ranks, config.micro_batch_tokens()).into_iter().map(pass).unzip();
         Self { passes, lengths, tokens: all.iter().map(length).sum::<i64>() as f64 }
     }
 }
@@ -44,7 +45,7 @@ fn rankings(config: &Config, ranks: &Collective, lessons: &[Lesson], device: Dev
         let tokens = lesson.parts.iter().map(|part| part.prompt.len()).sum();
         if tokens > room {
             batches.push(Vec::new());
-            room = config.learner.micro_batch_tokens;
+            room = config.micro_batch_tokens();
         }
         room = room.saturating_sub(tokens);
         batches.last_mut().expect("a batch was just begun").push(lesson);
@@ -69,14 +70,14 @@ impl Trainer {
     }
 
     pub(crate) fn supervise(&mut self, lessons: &[Lesson]) -> Result<StepMetrics> {
-        let ((passes, sizes, count), mut total) = (self.lay_out(lessons), 0.0);
+        let ((passes, sizes, count), mut total) = (self.lay_out(lessons), Sums::<1>::default());
         self.policy.accumulate(&mut self.collective, &passes, |index, output| {
             let loss = summed_loss(self.config.algo, output, &sizes[index]) / count;
-            total += loss.double_value(&[]);
+            total.add([&loss]);
             loss
         })?;
         let lr = self.config.lr * schedule(&self.config, self.version.0);
-        let (grad_norm, [loss]) = (self.policy.update(&mut self.collective, lr)?, self.collective.sum([total])?);
+        let (grad_norm, [loss]) = (self.policy.update(&mut self.collective, lr)?, self.collective.sum(total.read())?);
         Ok(StepMetrics {
             loss: Some(loss),
             grad_norm,

@@ -1,9 +1,10 @@
-//! The metrics that a step's passes give, summed on each rank and then over the ranks.
+//! The metrics that a step's passes give, summed on each rank and then over the ranks. The sums stay on the
+//! device until the step is over, since each read would wait for the pass that is under way.
 
 use anyhow::Result;
 use stagger_common::Config;
 use stagger_common::records::StepMetrics;
-use stagger_model::Collective;
+use stagger_model::{Collective, download};
 use tch::{Kind, Tensor};
 
 use crate::objective::{Importance, Loss, Tokens};
@@ -18,65 +19,86 @@ pub struct Tally {
     /// Of each update's gradient; absent where it was skipped.
     pub norms: Vec<Option<f64>>,
     pub critic_norms: Vec<Option<f64>>,
-    /// Rows computed, and the policy's, the critic's and the pretraining loss.
-    work: [f64; 4],
+    rows: f64,
+    policy_loss: Sums<1>,
+    value_loss: Sums<1>,
+    pretraining_loss: Sums<1>,
     /// Tokens clipped from below and from above; then for rare and for common tokens with a positive advantage,
     /// how many were clipped from above and how many there were.
-    clips: [f64; 6],
+    clips: Sums<6>,
     /// Over the first epoch: tokens, KL, gap, importance ratio, its square, and truncated weights.
-    mismatch: [f64; 6],
+    mismatch: Sums<6>,
     /// The gap and the importance ratio.
-    largest: [f64; 2],
+    largest: Option<Tensor>,
 }
 
-/// One read from the device for them all.
-fn add<const N: usize>(totals: &mut [f64; N], values: [&Tensor; N]) {
-    let sums = Tensor::stack(&values.map(|values| values.detach().sum(Kind::Double)), 0);
-    totals
-        .iter_mut()
-        .zip(Vec::<f64>::try_from(sums).expect("sums are a vector"))
-        .for_each(|(total, sum)| *total += sum);
+/// `N` running sums on the device.
+#[derive(Default)]
+pub struct Sums<const N: usize>(Option<Tensor>);
+
+impl<const N: usize> Sums<N> {
+    pub fn add(&mut self, values: [&Tensor; N]) {
+        let sums = Tensor::stack(&values.map(|values| values.detach().sum(Kind::Double)), 0);
+        self.0 = Some(self.0.iter().fold(sums, |sums, earlier| sums + earlier));
+    }
+
+    pub fn read(&self) -> [f64; N] {
+        read(self.0.as_ref())
+    }
+}
+
+/// Zeros, where there was no pass.
+fn read<const N: usize>(values: Option<&Tensor>) -> [f64; N] {
+    values.map_or([0.0; N], |values| download::<f64>(values).try_into().expect("there are N values"))
 }
 
 impl Tally {
     pub fn add_passes(&mut self, passes: &[Pass]) {
-        self.work[0] += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>() as f64;
+        self.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>() as f64;
     }
 
     pub fn add_value_loss(&mut self, loss: Tensor) -> Tensor {
-        self.work[2] += loss.double_value(&[]);
+        self.value_loss.add([&loss]);
         loss
     }
 
     pub fn add_pretraining_loss(&mut self, loss: Tensor) -> Tensor {
-        self.work[3] += loss.double_value(&[]);
+        self.pretraining_loss.add([&loss]);
         loss
     }
 
     pub fn add(&mut self, config: &Config, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
-        self.work[1] += loss.total.double_value(&[]);
+        self.policy_loss.add([&loss.total]);
         let ([low, high], rising) = (&loss.clipped, tokens.advantage.gt(0.0));
         let [rare, common] =
             [tokens.old.lt(RARE.ln()), tokens.old.gt(COMMON.ln())].map(|kind| kind.logical_and(&rising));
-        add(&mut self.clips, [low, high, &high.logical_and(&rare), &rare, &high.logical_and(&common), &common]);
+        self.clips.add([low, high, &high.logical_and(&rare), &rare, &high.logical_and(&common), &common]);
         if first_epoch {
             let log_ratio = &tokens.old - &tokens.sampler;
             let (importance, gap) = (Importance::new(config, &log_ratio, &tokens.sequence), log_ratio.abs());
             let (ratio, none) = (&importance.ratio, gap.zeros_like());
             let kl = loss.kl.as_ref().unwrap_or(&none);
-            add(&mut self.mismatch, [&gap.ones_like(), kl, &gap, ratio, &ratio.square(), &none]);
-            self.mismatch[5] += importance.truncated(config.tis);
-            for (largest, values) in self.largest.iter_mut().zip([&gap, ratio]) {
-                *largest = largest.max(values.max().double_value(&[]));
-            }
+            self.mismatch.add([
+                &gap.ones_like(),
+                kl,
+                &gap,
+                ratio,
+                &ratio.square(),
+                &importance.is_truncated(config.tis),
+            ]);
+            let largest = Tensor::stack(&[gap.max(), ratio.max()], 0);
+            self.largest = Some(self.largest.iter().fold(largest, |largest, earlier| largest.fmax(earlier)));
         }
     }
 
     pub fn reduce(self, config: &Config, collective: &mut Collective) -> Result<StepMetrics> {
-        let [rows, loss, value_loss, pretraining_loss] = collective.sum(self.work)?;
-        let [low, high, rare_clipped, rare, common_clipped, common] = collective.sum(self.clips)?;
-        let [tokens, kl, gap, ratio, ratio_squared, truncated] = collective.sum(self.mismatch)?;
-        let [largest_gap, largest_ratio] = collective.max(self.largest)?;
+        let [[loss], [value_loss], [pretraining_loss]] =
+            [&self.policy_loss, &self.value_loss, &self.pretraining_loss].map(Sums::read);
+        let [rows, loss, value_loss, pretraining_loss] =
+            collective.sum([self.rows, loss, value_loss, pretraining_loss])?;
+        let [low, high, rare_clipped, rare, common_clipped, common] = collective.sum(self.clips.read())?;
+        let [tokens, kl, gap, ratio, ratio_squared, truncated] = collective.sum(self.mismatch.read())?;
+        let [largest_gap, largest_ratio] = collective.max(read(self.largest.as_ref()))?;
         let finite = |value: f64| value.is_finite().then_some(value);
         let measured = |value: f64| finite(value).filter(|_| tokens > 0.0);
         let (updates, seen) = (self.norms.len() as f64, tokens * config.learner.epochs as f64);

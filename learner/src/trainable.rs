@@ -3,7 +3,7 @@
 use anyhow::Result;
 use stagger_common::config::Precision;
 use stagger_common::{Config, pulse};
-use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights};
+use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download};
 use tch::{Kind, Tensor};
 
 use crate::AdamW;
@@ -26,7 +26,7 @@ impl Trainable {
             masters.push(if own_masters { collective.own_slice(exact).copy() } else { collective.own_slice(bucket) });
             let _ = exact.shallow_clone().zero_();
         }
-        let decoder = Decoder::new(&source.architecture, weights);
+        let decoder = Decoder::with_kernels(&source.architecture, weights, config.kernels)?;
         Ok(Self { decoder, optimizer: AdamW::new(masters), config: config.clone() })
     }
 
@@ -67,10 +67,11 @@ impl Trainable {
     /// Applies the accumulated gradient, and returns its norm. If that is not finite, every rank skips the update.
     pub fn update(&mut self, collective: &mut Collective, lr: f64) -> Result<Option<f64>> {
         let slices: Vec<_> = self.gradients().iter().map(|bucket| collective.own_slice(bucket)).collect();
-        // One fp32 sum over a whole bucket would lose digits.
-        let norms: Vec<_> = slices.iter().flat_map(|slice| slice.split(1 << 20, 0)).map(|part| part.norm()).collect();
-        let [squares] =
-            collective.sum([Tensor::stack(&norms, 0).to_kind(Kind::Double).norm().double_value(&[]).powi(2)])?;
+        // On a CPU, one fp32 sum over a whole bucket would lose digits. A GPU sums in a tree.
+        let piece = if self.decoder.compute().device.is_cuda() { 1 << 30 } else { 1 << 20 };
+        let norms: Vec<_> = slices.iter().flat_map(|slice| slice.split(piece, 0)).map(|part| part.norm()).collect();
+        let own = download::<f64>(&Tensor::stack(&norms, 0).to_kind(Kind::Double).norm())[0];
+        let [squares] = collective.sum([own.powi(2)])?;
         let norm = Some(squares.sqrt()).filter(|norm| norm.is_finite());
         if let Some(norm) = norm {
             self.optimizer.update(&self.config.optimizer, lr, &slices, norm);

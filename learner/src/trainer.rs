@@ -7,8 +7,9 @@ use prost::Message;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Snapshot, Version, pulse};
-use stagger_model::{Buckets, Collective, Compute, Decoder, Source, Weights};
+use stagger_model::{Buckets, Collective, Compute, Decoder, HostBuffers, Published, Source, Weights};
 use stagger_proto::wire::Batch;
+use tch::Kind;
 
 use crate::Trainable;
 use crate::checkpoint::{self, Checkpoint};
@@ -53,6 +54,8 @@ pub struct Trainer {
     pub(crate) reference: Option<Decoder>,
     pub collective: Collective,
     pub(crate) version: Version,
+    /// For the versions that it publishes.
+    buffers: HostBuffers,
 }
 
 impl Trainer {
@@ -68,10 +71,13 @@ impl Trainer {
                 if config.critic.model.is_empty() { source.clone() } else { Source::open(&config.critic.model)? };
             Trainable::load(&Config { lora_rank: 0, ..config.clone() }, &start.into_scorer()?, compute, &collective)
         };
+        let decoder = |weights| Decoder::with_kernels(&source.architecture, weights, config.kernels);
+        let sampler_kind = compute.with(config.rollout.precision).kind;
         Ok(Self {
+            buffers: HostBuffers::new(policy.decoder.weights.trained.byte_len_as(sampler_kind), compute.device, 0),
             config: config.clone(),
             critic: (config.algo == Algo::Ppo).then(critic).transpose()?,
-            reference: reference.map(|weights| Decoder::new(&source.architecture, weights)),
+            reference: reference.map(decoder).transpose()?,
             policy,
             collective,
             version: Version(0),
@@ -88,8 +94,32 @@ impl Trainer {
         self.policy.decoder.weights.frozen.as_ref().map(|(_, base)| self.for_sampler(base))
     }
 
+    /// As [`Self::snapshot`], but this thread only starts a copy, and neither waits for it nor hashes it.
+    pub fn start_snapshot(&self) -> Snapshot {
+        let snapshot = self.snapshot_in_place();
+        Published::of(&snapshot).inspect(|published| published.keep());
+        snapshot
+    }
+
+    /// For a sampler on this thread, with no copy at all. A [`Leader`](crate::Leader) settles it before the next step.
+    pub fn snapshot_in_place(&self) -> Snapshot {
+        let weights = &self.policy.decoder.weights.trained;
+        Published::snapshot(self.version, weights, self.sampler_kind(), &self.buffers)
+    }
+
+    /// As [`Self::frozen`], for a sampler on this thread.
+    pub fn frozen_in_place(&self) -> Option<Snapshot> {
+        let (_, base) = self.policy.decoder.weights.frozen.as_ref()?;
+        let buffers = HostBuffers::new(base.byte_len_as(self.sampler_kind()), base.compute().device, 0);
+        Some(Published::snapshot(self.version, base, self.sampler_kind(), &buffers))
+    }
+
     fn for_sampler(&self, weights: &Buckets) -> Snapshot {
-        Snapshot::new(self.version, weights.to_bytes(weights.compute().with(self.config.rollout.precision).kind))
+        Snapshot::new(self.version, weights.to_bytes(self.sampler_kind()))
+    }
+
+    fn sampler_kind(&self) -> Kind {
+        self.policy.decoder.compute().with(self.config.rollout.precision).kind
     }
 
     /// The policy, then any critic.

@@ -23,3 +23,11 @@ Error guarded(Body body) {
   }
   return message.c_str();
 }
+
+// For the body of a function that needs a libtorch with CUDA.
+#ifdef USE_C10D_NCCL
+#define WITH_CUDA(...) guarded([&] { __VA_ARGS__ })
+#else
+#define WITH_CUDA(...) "this libtorch was built without CUDA"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#endif

@@ -1,11 +1,14 @@
-// CUDA's device properties, graphs and pinned transfers. Without CUDA in libtorch, each is an error.
+// CUDA's device properties, graphs, events and pinned transfers. Without CUDA in libtorch, each is an error.
 // Streams are used in their device-neutral form, which spares the binary a link of its own to the CUDA runtime.
+#include <c10/core/Event.h>
+
 #include "bridge.h"
 
 #ifdef USE_C10D_NCCL
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/core/StreamGuard.h>
 
 struct Graph {
@@ -15,11 +18,8 @@ struct Graph {
 
   explicit Graph(c10::Stream stream) : stream(stream) {}
 };
-#define WITH_CUDA(...) guarded([&] { __VA_ARGS__ })
 #else
 struct Graph {};
-#define WITH_CUDA(...) "this libtorch was built without CUDA"
-#pragma GCC diagnostic ignored "-Wunused-parameter"
 #endif
 
 extern "C" {
@@ -29,6 +29,14 @@ Error stagger_gpu_properties(int8_t gpu, uint64_t* bytes, int32_t* generation) {
     const auto* properties = at::cuda::getDeviceProperties(gpu);
     *bytes = properties->totalGlobalMem;
     *generation = properties->major;
+  });
+}
+
+Error stagger_gpu_free_bytes(int8_t gpu, uint64_t* bytes) {
+  return WITH_CUDA({
+    // The first tensor sets up libtorch's allocator.
+    at::empty({1}, at::Device(at::kCUDA, gpu));
+    *bytes = c10::cuda::CUDACachingAllocator::get()->getMemoryInfo(gpu).first;
   });
 }
 
@@ -53,10 +61,42 @@ Error stagger_graph_replay(Graph* graph) { return WITH_CUDA({ graph->graph.repla
 
 void stagger_graph_free(Graph* graph) { delete graph; }
 
-// Copies flat bytes between the host and a GPU through two pinned buffers, so that the host fills or empties one
-// while the other is on the bus.
+Error stagger_event_record(int8_t gpu, c10::Event** out) {
+  return WITH_CUDA({
+    auto made = std::make_unique<c10::Event>(c10::kCUDA);
+    made->record(c10::cuda::getCurrentCUDAStream(gpu).unwrap());
+    *out = made.release();
+  });
+}
+
+Error stagger_event_wait(c10::Event* event) { return guarded([&] { event->synchronize(); }); }
+
+void stagger_event_free(c10::Event* event) { delete event; }
+
+Error stagger_pinned_bytes(int64_t count, at::Tensor** out) {
+  return WITH_CUDA({ *out = new at::Tensor(at::empty({count}, at::TensorOptions(at::kByte).pinned_memory(true)).zero_()); });
+}
+
+// libtorch keeps the pinned copy from other uses until the GPU has read it.
+Error stagger_upload(const at::Tensor* from, int8_t gpu, at::Tensor** out) {
+  return WITH_CUDA({
+    const auto pinned = at::empty(from->sizes(), from->options().pinned_memory(true)).copy_(*from);
+    *out = new at::Tensor(pinned.to(at::Device(at::kCUDA, gpu), from->scalar_type(), /*non_blocking=*/true));
+  });
+}
+
+Error stagger_start_copy(const at::Tensor* to, const at::Tensor* from) {
+  return guarded([&] { to->copy_(*from, /*non_blocking=*/true); });
+}
+
+// Copies flat bytes between the host and a GPU. Ordinary memory goes through two pinned buffers, so that the host
+// fills or empties one while the other is on the bus.
 Error stagger_transfer(const at::Tensor* to, const at::Tensor* from) {
   return WITH_CUDA({
+    if ((to->is_cuda() ? from : to)->is_pinned()) {
+      to->copy_(*from);
+      return;
+    }
     const int64_t piece = int64_t{1} << 24;
     const auto stream = c10::cuda::getCurrentCUDAStream((to->is_cuda() ? to : from)->get_device()).unwrap();
     const auto targets = to->split(piece);

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
 
@@ -26,6 +27,9 @@ class ForeignAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
+thread_local void (*call_entered)(const char*) = nullptr;
+thread_local void (*call_left)() = nullptr;
+
 }  // namespace
 
 extern "C" {
@@ -48,10 +52,28 @@ void stagger_on_each_thread(void (*work)(void*), void* context) {
 }
 
 void stagger_prefer_deterministic_kernels() {
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  // With next to no workspace cuBLAS cannot split a sum, so a row of a product has the same bits in any batch.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8", /*overwrite=*/1);
+  setenv("CUBLASLT_WORKSPACE_SIZE", "1", /*overwrite=*/1);
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
+
+uint64_t stagger_observe_calls(void (*enter)(const char*), void (*leave)()) {
+  call_entered = enter;
+  call_left = leave;
+  // Autograd's threads inherit the callbacks, but not these two pointers.
+  return at::addThreadLocalCallback(at::RecordFunctionCallback(
+      [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        if (call_entered) call_entered(call.name());
+        return nullptr;
+      },
+      [](const at::RecordFunction&, at::ObserverContext*) {
+        if (call_left) call_left();
+      }));
+}
+
+void stagger_stop_observing(uint64_t handle) { at::removeCallback(handle); }
 
 struct AdamStep {
   double lr, beta1, beta2, weight_decay, eps;

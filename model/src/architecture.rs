@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::buckets::Layout;
+use crate::family;
+use crate::ops::Heads;
 
 /// How the name of a sequence classifier's class ends in transformers.
 pub(crate) const CLASSIFIER: &str = "ForSequenceClassification";
@@ -125,6 +127,10 @@ impl Architecture {
         (self.heads * self.head_size, self.kv_heads * self.head_size)
     }
 
+    pub(crate) fn attention_heads(&self) -> Heads {
+        Heads { queries: self.heads, keys: self.kv_heads, size: self.head_size }
+    }
+
     /// The numbers that the KV cache holds for one token.
     pub fn cached_per_token(&self) -> usize {
         2 * self.layers * self.attention_widths().1 as usize
@@ -137,28 +143,8 @@ impl Architecture {
     /// Each parameter's name in transformers and its shape, in the order stored: a bucket for the embedding, one
     /// for each block, and one for the output. Parameters that are multiplied as one lie next to each other.
     pub(crate) fn buckets(&self) -> Layout {
-        let Self { vocabulary, hidden, intermediate, head_size, .. } = *self;
-        let (queries, keys) = self.attention_widths();
-        let block = |layer: usize| {
-            let mut parameters = Vec::new();
-            let mut add = |name: &str, shape| parameters.push((format!("model.layers.{layer}.{name}"), shape));
-            let mut fused = |parts: &[(&str, i64)], inputs: i64, bias: bool| {
-                parts.iter().for_each(|(name, outputs)| add(&format!("{name}.weight"), vec![*outputs, inputs]));
-                parts.iter().filter(|_| bias).for_each(|(name, outputs)| add(&format!("{name}.bias"), vec![*outputs]));
-            };
-            let qkv = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-            fused(&qkv, hidden, self.qkv_bias);
-            fused(&[("self_attn.o_proj", hidden)], queries, self.out_bias);
-            fused(&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], hidden, self.mlp_bias);
-            fused(&[("mlp.down_proj", hidden)], intermediate, self.mlp_bias);
-            add("input_layernorm.weight", vec![hidden]);
-            add("post_attention_layernorm.weight", vec![hidden]);
-            if self.qk_norm {
-                add("self_attn.q_norm.weight", vec![head_size]);
-                add("self_attn.k_norm.weight", vec![head_size]);
-            }
-            parameters
-        };
+        let Self { vocabulary, hidden, .. } = *self;
+        let block = |index: usize| family::tensors(&family::block(self, index), hidden);
         let embedding = vec![("model.embed_tokens.weight".into(), vec![vocabulary, hidden])];
         let mut output = vec![("model.norm.weight".into(), vec![hidden])];
         if self.scorer {

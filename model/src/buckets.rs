@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
+use stagger_common::Snapshot;
 use tch::{Kind, Tensor};
 
-use crate::{Compute, Source, bridge};
+use crate::{Compute, Published, Source, bridge};
 
 /// The name and the shape of each tensor in each bucket.
 pub(crate) type Layout = Vec<Vec<(String, Vec<i64>)>>;
@@ -78,12 +79,16 @@ impl Buckets {
     }
 
     pub fn byte_len(&self) -> usize {
-        self.unpadded(self.compute().kind).last().map_or(0, |(_, range)| range.end)
+        self.byte_len_as(self.compute().kind)
+    }
+
+    pub fn byte_len_as(&self, kind: Kind) -> usize {
+        self.unpadded(kind).last().map_or(0, |(_, range)| range.end)
     }
 
     /// The buckets end to end as `kind`, without padding, so that the bytes do not depend on the number of learners.
     pub fn to_bytes(&self, kind: Kind) -> Vec<u8> {
-        let mut bytes = vec![0; self.unpadded(kind).last().map_or(0, |(_, range)| range.end)];
+        let mut bytes = vec![0; self.byte_len_as(kind)];
         self.unpadded(kind).for_each(|(bucket, range)| bridge::copy_out(&bucket.to_kind(kind), &mut bytes[range]));
         bytes
     }
@@ -91,6 +96,28 @@ impl Buckets {
     /// Takes on the values from [`Self::to_bytes`], in place.
     pub fn set_bytes(&self, bytes: &[u8]) {
         self.unpadded(self.compute().kind).for_each(|(bucket, range)| bridge::copy_in(&bucket, &bytes[range]));
+    }
+
+    /// Takes on a snapshot's values, in place: from the learner's tensors if it is still in those.
+    pub fn set(&self, snapshot: &Snapshot) {
+        if !Published::of(snapshot).is_some_and(|published| published.copy_in_place(self)) {
+            self.set_bytes(snapshot.bytes());
+        }
+    }
+
+    /// `other` has the same layout, in any type and with any padding.
+    pub(crate) fn copy_from(&self, other: &Self) {
+        for ((mut own, _), (theirs, _)) in self.unpadded(Kind::Float).zip(other.unpadded(Kind::Float)) {
+            own.copy_(&theirs);
+        }
+    }
+
+    /// Starts to write [`Self::to_bytes`] into a flat tensor of bytes on the host.
+    pub(crate) fn start_copy(&self, kind: Kind, bytes: &Tensor) {
+        for (bucket, range) in self.unpadded(kind) {
+            let part = bytes.narrow(0, range.start as i64, range.len() as i64).view_dtype(kind);
+            bridge::start_copy(&part, &bucket.to_kind(kind));
+        }
     }
 
     fn unpadded(&self, kind: Kind) -> impl Iterator<Item = (Tensor, Range<usize>)> {

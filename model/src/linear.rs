@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ops::{Ops, product};
+use crate::ops::{Ops, Purpose, product};
 
 pub(crate) struct Parameter {
     pub value: Tensor,
@@ -27,36 +27,40 @@ pub(crate) struct Adapter {
     pub scale: f64,
 }
 
+impl Parameter {
+    /// `gradient` is computed only if the parameter is being trained.
+    pub fn add_gradient(&self, gradient: impl FnOnce() -> Tensor) {
+        if let Some(total) = &self.gradient {
+            let _ = total.shallow_clone().g_add_(&gradient());
+        }
+    }
+}
+
 impl Linear {
-    pub fn forward(&self, x: &Tensor) -> Tensor {
-        let (weight, bias) = (&self.weight.value, self.bias.as_ref().map(|bias| &bias.value));
-        let biased = |y: Tensor| bias.iter().fold(y, |y, bias| y + *bias);
+    pub fn forward(&self, ops: &dyn Ops, x: &Tensor, purpose: Purpose) -> Tensor {
+        let bias = self.bias.as_ref().map(|bias| &bias.value);
         let y = match &self.packed {
-            Some(packed) => biased(product::packed(x, packed)),
-            None if product::suits(weight) => biased(product::forward(x, weight)),
-            None => x.linear(weight, bias),
+            Some(packed) => bias.into_iter().fold(product::packed(x, packed), |y, bias| y + bias),
+            None => ops.linear(x, &self.weight.value, bias, purpose),
         };
-        for (adapter, mut part) in self.adapted(&y) {
-            part += adapter.up.forward(&(adapter.down.forward(x) * adapter.scale));
+        for (Adapter { down, up, scale }, mut part) in self.adapted(&y) {
+            part += up.forward(ops, &(down.forward(ops, x, purpose) * *scale), purpose);
         }
         y
     }
 
     /// Adds to the gradients of the layer's parameters, and returns that of its input `x`.
     pub fn backward(&self, ops: &dyn Ops, x: &Tensor, dy: &Tensor) -> Tensor {
-        let (weight, fast) = (&self.weight.value, product::suits(&self.weight.value));
-        if let Some(total) = self.bias.as_ref().and_then(|bias| bias.gradient.as_ref()) {
-            ops.accumulate(total, &dy.sum_dim_intlist(0, false, Kind::Float));
+        if let Some(bias) = &self.bias {
+            bias.add_gradient(|| dy.sum_dim_intlist(0, false, Kind::Float));
         }
-        match &self.weight.gradient {
-            Some(total) if fast => product::accumulate(total, dy, x),
-            Some(total) if x.kind() == Kind::Float => drop(total.shallow_clone().addmm_(&dy.tr(), x)),
-            Some(total) => ops.accumulate(total, &dy.tr().mm(x)),
-            None => {}
+        if let Some(total) = &self.weight.gradient {
+            ops.add_weight_gradient(total, dy, x);
         }
-        let mut dx = if fast { product::backward(dy, weight) } else { dy.mm(weight) };
+        let mut dx = ops.linear_backward(dy, &self.weight.value);
         for (Adapter { down, up, scale }, dy) in self.adapted(dy) {
-            let d_middle = up.backward(ops, &(down.forward(x) * *scale), &dy.contiguous());
+            let middle = down.forward(ops, x, Purpose::Training) * *scale;
+            let d_middle = up.backward(ops, &middle, &dy.contiguous());
             dx += down.backward(ops, x, &(d_middle * *scale));
         }
         dx

@@ -1,8 +1,11 @@
 //! Lays sequences end to end with no padding, each prompt once however many completions follow it.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
+
+use crate::transfer::upload;
 
 /// A prompt and completions of it.
 #[derive(Clone, Debug)]
@@ -23,7 +26,7 @@ pub(crate) struct Spans {
 impl Spans {
     pub fn new(ranges: Vec<Range<usize>>, device: Device) -> Self {
         let bounds = ranges.iter().map(|range| range.start).chain(ranges.last().map(|range| range.end));
-        let upload = |values: Vec<i32>| Tensor::from_slice(&values).to_device(device);
+        let upload = |values: Vec<i32>| upload(&Tensor::from_slice(&values), device);
         Self {
             starts: upload(bounds.map(|bound| bound as i32).collect()),
             lengths: upload(ranges.iter().map(|range| range.len() as i32).collect()),
@@ -32,24 +35,66 @@ impl Spans {
         }
     }
 
-    /// Spans that only the device knows, for the portable operations. `longest` may be any upper bound.
-    pub fn on_device(starts: &Tensor, lengths: Tensor, longest: i64) -> Self {
-        Self { ranges: Vec::new(), starts: starts.shallow_clone(), lengths, longest }
+    /// Spans that start every `step` rows, with `lengths` that only the device knows. A CUDA graph can make these.
+    pub fn evenly_spaced(step: i64, lengths: Tensor) -> Self {
+        let end = (lengths.size()[0] + 1) * step;
+        let starts = Tensor::arange_start_step(0, end, step, (Kind::Int, lengths.device()));
+        Self { ranges: Vec::new(), starts, lengths, longest: step }
+    }
+}
+
+/// A choice of rows, in which one may come many times. Its backward pass sums each row's copies.
+pub(crate) struct Gather {
+    pub rows: Tensor,
+    on_host: Vec<usize>,
+    copies: OnceLock<Copies>,
+}
+
+/// For each distinct row of a [`Gather`], the places of its copies.
+pub(crate) struct Copies {
+    pub rows: Tensor,
+    /// `[rows + 1]`: where each one's list starts in `places`, and then the last one's end.
+    pub starts: Tensor,
+    pub places: Tensor,
+}
+
+impl Gather {
+    pub fn new(rows: Vec<usize>, device: Device) -> Self {
+        Self { rows: indices(rows.iter().copied(), device), on_host: rows, copies: OnceLock::new() }
+    }
+
+    pub fn of(&self, x: &Tensor) -> Tensor {
+        x.index_select(0, &self.rows)
+    }
+
+    pub fn copies(&self) -> &Copies {
+        self.copies.get_or_init(|| {
+            let (rows, device) = (&self.on_host, self.rows.device());
+            let mut places = Vec::from_iter(0..rows.len());
+            places.sort_by_key(|place| rows[*place]);
+            let is_first = |at: &usize| *at == 0 || rows[places[*at - 1]] != rows[places[*at]];
+            let starts: Vec<usize> = (0..places.len()).filter(is_first).collect();
+            Copies {
+                rows: indices(starts.iter().map(|start| rows[places[*start]]), device),
+                starts: indices(starts.into_iter().chain([places.len()]), device),
+                places: indices(places, device),
+            }
+        })
     }
 }
 
 /// The input of one pass. A completion's last token predicts nothing, so it has no row.
 pub struct Packed {
     /// `[rows]`.
-    pub(crate) tokens: Tensor,
+    pub(crate) tokens: Gather,
     pub(crate) positions: Tensor,
     /// The rows of each prompt and of each completion.
     pub(crate) queries: Spans,
     /// For each of those, what it attends to within `key_rows`: its prompt, then itself.
     pub(crate) keys: Spans,
-    pub(crate) key_rows: Tensor,
+    pub(crate) key_rows: Gather,
     /// `[completion tokens]`: the row that predicts each token, and the token.
-    pub(crate) sources: Tensor,
+    pub(crate) sources: Gather,
     pub(crate) targets: Tensor,
 }
 
@@ -77,12 +122,12 @@ impl Packed {
             }
         }
         Self {
-            tokens: indices(tokens, device),
+            tokens: Gather::new(tokens, device),
             positions: indices(positions, device),
             queries: Spans::new(queries, device),
             keys: Spans::new(keys, device),
-            key_rows: indices(key_rows, device),
-            sources: indices(sources, device),
+            key_rows: Gather::new(key_rows, device),
+            sources: Gather::new(sources, device),
             targets: indices(targets, device),
         }
     }
@@ -95,10 +140,10 @@ impl Packed {
 
     /// How many tokens pass through the blocks.
     pub fn rows(&self) -> usize {
-        self.tokens.numel()
+        self.tokens.rows.numel()
     }
 }
 
 pub(crate) fn indices(values: impl IntoIterator<Item = usize>, device: Device) -> Tensor {
-    Tensor::from_slice(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>()).to_device(device)
+    upload(&Tensor::from_slice(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>()), device)
 }

@@ -1,14 +1,17 @@
 //! The process's use of libtorch: device, precision, threads, and errors that arrive as panics.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
 use stagger_common::config::{DeviceChoice, Precision};
 use tch::{Cuda, Device, Kind};
 
 use crate::bridge;
-pub use crate::bridge::gpu_bytes;
 use crate::bridge::gpu_has_bf16;
+pub use crate::bridge::{gpu_bytes, gpu_free_bytes};
+pub use crate::ops::cuda::is_built as has_gpu_kernels;
+pub use crate::ops::is_batch_invariant;
 
 /// The release that this build is linked to, and the library that was loaded.
 pub fn libtorch() -> String {
@@ -71,11 +74,25 @@ pub(crate) fn cpu_has_avx512() -> bool {
     false
 }
 
+/// Whether it multiplies and adds in one vector instruction, as nearly all since 2013 do.
+pub(crate) fn cpu_has_fma() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
 pub fn cpu_has_bf16() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx512bf16");
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+static DETERMINISTIC: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn is_deterministic() -> bool {
+    DETERMINISTIC.load(Ordering::Relaxed)
 }
 
 /// Prepares libtorch. Call it on the thread that will do the tensor work.
@@ -84,6 +101,7 @@ pub fn start(threads: usize, deterministic: bool) {
     ALLOCATOR.call_once(bridge::use_mimalloc);
     tch::set_num_threads(threads as i32);
     if deterministic {
+        DETERMINISTIC.store(true, Ordering::Relaxed);
         bridge::prefer_deterministic_kernels();
     }
 }

@@ -1,6 +1,7 @@
 //! A reward model: a sequence classifier with one output, which reads text through its own tokenizer.
 
 use anyhow::{Result, ensure};
+use stagger_common::config::Kernels;
 use stagger_common::pulse;
 
 use crate::{Compute, Decoder, Output, Packed, Prompt, Source, Tokenizer, Weights};
@@ -26,9 +27,13 @@ impl Scorer {
     }
 
     pub fn load(model: &str, compute: Compute) -> Result<Self> {
+        Self::with_kernels(model, compute, Kernels::Auto)
+    }
+
+    pub fn with_kernels(model: &str, compute: Compute, kernels: Kernels) -> Result<Self> {
         let source = Self::find(model)?;
         Ok(Self {
-            decoder: Decoder::new(&source.architecture, Weights::load(&source, compute)?),
+            decoder: Decoder::with_kernels(&source.architecture, Weights::load(&source, compute)?, kernels)?,
             tokenizer: Tokenizer::new(&source.files)?,
             offset: source.files.json("config.json")?[Self::OFFSET].as_f64().unwrap_or_default(),
         })

@@ -4,20 +4,11 @@ use anyhow::Result;
 use stagger_common::Config;
 use tch::Kind;
 
+use crate::family::{self, Projection};
+use crate::layers::Layer;
 use crate::linear::{Adapter, Linear, Parameter};
 use crate::ops::product;
 use crate::{Architecture, Buckets, Compute, Lora, Source};
-
-pub(crate) struct Block {
-    pub attention_norm: Parameter,
-    pub qkv: Linear,
-    /// For the query heads and for the key heads.
-    pub qk_norm: Option<[Parameter; 2]>,
-    pub out: Linear,
-    pub mlp_norm: Parameter,
-    pub gate_up: Linear,
-    pub down: Linear,
-}
 
 pub struct Weights {
     /// What training changes and sends: every parameter or, under LoRA, the adapters alone.
@@ -27,7 +18,7 @@ pub struct Weights {
     /// Those of `trained`, in fp32, for weights that were loaded to be trained.
     pub gradients: Option<Buckets>,
     pub(crate) embedding: Parameter,
-    pub(crate) blocks: Vec<Block>,
+    pub(crate) blocks: Vec<Vec<Layer>>,
     pub(crate) norm: Parameter,
     pub(crate) head: Linear,
 }
@@ -87,27 +78,19 @@ impl Weights {
             let [down, up] = ["lora_A", "lora_B"].map(|half| weight(&format!("{module}.{half}")).map(plain));
             Some(Adapter { down: down?, up: up?, scale: frozen.as_ref()?.0.scale() })
         };
-        let block = |layer: usize| {
-            let at = |name: &str| format!("model.layers.{layer}.{name}");
-            let linear = |names: &[&str]| {
-                let modules: Vec<String> = names.iter().map(|name| at(name)).collect();
-                let (bias, adapters) = (parameter(&modules, "bias"), modules.iter().filter_map(adapter).collect());
-                Some(Linear { bias, adapters, ..plain(parameter(&modules, "weight")?) })
-            };
-            Some(Block {
-                attention_norm: weight(&at("input_layernorm"))?,
-                qkv: linear(&["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"])?,
-                qk_norm: weight(&at("self_attn.q_norm")).zip(weight(&at("self_attn.k_norm"))).map(Into::into),
-                out: linear(&["self_attn.o_proj"])?,
-                mlp_norm: weight(&at("post_attention_layernorm"))?,
-                gate_up: linear(&["mlp.gate_proj", "mlp.up_proj"])?,
-                down: linear(&["mlp.down_proj"])?,
-            })
-        };
         const LISTED: &str = "the architecture lists every parameter";
+        let linear = |projection: &Projection| {
+            let modules: Vec<String> = projection.parts.iter().map(|(module, _)| module.clone()).collect();
+            let (bias, adapters) = (parameter(&modules, "bias"), modules.iter().filter_map(adapter).collect());
+            Linear { bias, adapters, ..plain(parameter(&modules, "weight").expect(LISTED)) }
+        };
+        let block = |index: usize| {
+            let layers = family::block(architecture, index);
+            layers.iter().map(|layer| Layer::new(layer, linear, |module| weight(module).expect(LISTED))).collect()
+        };
         Self {
             embedding: weight("model.embed_tokens").expect(LISTED),
-            blocks: (0..architecture.layers).map(|layer| block(layer).expect(LISTED)).collect(),
+            blocks: (0..architecture.layers).map(block).collect(),
             norm: weight("model.norm").expect(LISTED),
             head: plain(["score", "lm_head", "model.embed_tokens"].into_iter().find_map(weight).expect(LISTED)),
             trained,
@@ -119,7 +102,7 @@ impl Weights {
     /// Speeds up decoding where the CPU has a kernel for it, by rearranging the matrices in place. They are then
     /// good for nothing else. Call it once, and once more each time that `trained` has been set again.
     pub fn prepack(&mut self) {
-        let blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.qkv, &mut b.out, &mut b.gate_up, &mut b.down]);
+        let blocks = self.blocks.iter_mut().flatten().flat_map(Layer::linears);
         for Linear { weight: Parameter { value, .. }, packed, .. } in blocks.chain([&mut self.head]) {
             if product::suits(value) && (self.frozen.is_none() || packed.is_none()) {
                 *packed = None;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::Config;
+use stagger_common::config::Kernels;
 use stagger_model::{
     Architecture, Compute, Continuations, Decoder, Lane, Output, Packed, Prompt, Source, Tokenizer, Weights,
 };
@@ -50,6 +51,26 @@ fn cases() -> Vec<Case> {
     computes.flat_map(|compute| ["llama", "qwen2", "qwen3"].map(|family| case(family, compute))).collect()
 }
 
+/// With those, each family on libtorch's own calls and on the GPU's kernels.
+fn cases_in_every_form() -> Vec<Case> {
+    let with = |kernels: Kernels, case: Case| Case {
+        name: format!("{} with {kernels} kernels", case.name),
+        decoder: Decoder::with_kernels(&case.source.architecture, case.decoder.weights, kernels).unwrap(),
+        ..case
+    };
+    let on_gpu = |case: &Case| case.decoder.compute().device.is_cuda();
+    // The interpreter is slow, so it takes each family in one precision.
+    let is_interpreted =
+        |case: &Case| case.name.starts_with("qwen2") == (case.decoder.compute().kind == Kind::BFloat16);
+    let mut all = cases();
+    all.extend(
+        cases().into_iter().map(|case| with(if on_gpu(&case) { Kernels::Fused } else { Kernels::Portable }, case)),
+    );
+    let interpreted = cases().into_iter().filter(|case| !on_gpu(case) && is_interpreted(case));
+    all.extend(interpreted.map(|case| with(Kernels::Interpreted, case)));
+    all
+}
+
 impl Case {
     fn check(&self, what: &str, ours: &Tensor) {
         let (ours, expected) = (ours.to_device(Device::Cpu).to_kind(Kind::Float), &self.expected[what]);
@@ -68,7 +89,7 @@ impl Case {
 
 #[test]
 fn logits_match_with_the_cache_and_without() {
-    for case in cases() {
+    for case in cases_in_every_form() {
         let (decoder, (prompt, completions)) = (&case.decoder, &case.inputs.groups[0]);
         let whole = [&prompt[..], &completions[2]].concat();
         let mut cache = decoder.new_cache(1000);
@@ -87,7 +108,7 @@ fn logits_match_with_the_cache_and_without() {
 
 #[test]
 fn packed_gradients_match_whether_chunked_recomputed_or_neither() {
-    for mut case in cases() {
+    for mut case in cases_in_every_form() {
         for (keep_activations, rows_in_a_chunk) in [(true, 1000), (false, 7)] {
             let weights = Weights::to_train(&case.source, &Config::default(), case.decoder.compute(), 3).unwrap();
             weights.gradients.iter().flat_map(|all| all.iter()).for_each(|bucket| drop(bucket.shallow_clone().zero_()));

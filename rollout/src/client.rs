@@ -9,9 +9,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use stagger_common::config::{Judge, Term};
 use stagger_common::files::read_text;
 use stagger_common::messages::Checker;
-use stagger_common::weights::Download;
+use stagger_common::weights::{Buffer, Download};
 use stagger_common::{Config, Order, Report, Snapshot, Version, pulse};
-use stagger_model::{Compute, ModelFiles, Source};
+use stagger_model::{Compute, HostBuffers, ModelFiles, Source};
 use stagger_proto::wire::{self, order, report};
 use stagger_proto::{Access, Client, PROTOCOL};
 use tch::{Device, Kind};
@@ -40,11 +40,19 @@ pub struct Host {
 /// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
 /// unless the learner stays out of reach for `patience`.
 pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration) -> Result<()> {
+    serve_tuned(address, access, host, patience, &mut |config, _, _| Ok(config.clone()))
+}
+
+/// Fits the learner's settings to this server's device.
+type Tune<'a> = &'a mut dyn FnMut(&Config, &ModelFiles, Compute) -> Result<Config>;
+
+/// As [`serve`]. `tune` is called each time that it joins, before the model is loaded.
+pub fn serve_tuned(address: &str, access: &Access, host: &Host, patience: Duration, tune: Tune) -> Result<()> {
     loop {
         // Dropping the runtime ends whatever the last connection left running.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let (client, run) = runtime.block_on(join(address, access, patience))?;
-        match work(&runtime, client, run, host)? {
+        match work(&runtime, client, run, host, tune)? {
             None => return Ok(()),
             Some(cause) => warn!("lost the learner, and will join again: {cause:#}"),
         }
@@ -85,7 +93,7 @@ async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Cli
 }
 
 /// Returns why the connection was lost, or nothing when the run is over. An error is this server's own.
-fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host) -> Result<Option<anyhow::Error>> {
+fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tune) -> Result<Option<anyhow::Error>> {
     let (mut config, epoch, &Host { rank, device, .. }) = (Config::from_toml(&run.config)?, run.epoch, host);
     let files = ModelFiles(run.model_files.into_iter().collect());
     if let Some(own) = &host.model {
@@ -101,9 +109,10 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host) -> Resul
     }
     let _copies = localize_rewards(&mut config, &run.reward_files, host)?;
     let compute = Compute { device, kind: Kind::Float }.with(config.precision);
+    let config = tune(&config, &files, compute)?;
     let base = |total_bytes| {
         let request = wire::WeightsRequest { epoch, frozen: true, ..Default::default() };
-        let base = runtime.block_on(download(client.clone(), request, total_bytes, None));
+        let base = runtime.block_on(download(client.clone(), request, vec![0; total_bytes], None));
         base.and_then(|base| base.context("the learner has none")).context("cannot fetch the base model")
     };
     let mut server = Server::new(&config, &files, compute, rank, base)?;
@@ -121,7 +130,9 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host) -> Resul
         };
         listener.send(ended.await)
     });
-    let fetcher = Fetcher { client, epoch, total_bytes: server.weight_bytes(), base: Arc::default() };
+    // One holds the version in use, as the base of the next one's deltas, while the other fills.
+    let buffers = HostBuffers::new(server.weight_bytes(), device, 2);
+    let fetcher = Fetcher { client, epoch, buffers, base: Arc::default() };
 
     loop {
         for report in server.turn()? {
@@ -190,7 +201,7 @@ async fn listen(
 struct Fetcher {
     client: Client,
     epoch: u64,
-    total_bytes: usize,
+    buffers: HostBuffers,
     /// The weights fetched last, against which the next may be a delta.
     base: Arc<Mutex<Option<Arc<Snapshot>>>>,
 }
@@ -218,17 +229,17 @@ impl Fetcher {
             base_checksum,
             frozen: false,
         };
-        Ok(download(self.client.clone(), request, self.total_bytes, base).await?.map(Arc::new))
+        Ok(download(self.client.clone(), request, self.buffers.take(), base).await?.map(Arc::new))
     }
 }
 
 async fn download(
     mut client: Client,
     request: wire::WeightsRequest,
-    total_bytes: usize,
+    buffer: impl Buffer,
     base: Option<Arc<Snapshot>>,
 ) -> Result<Option<Snapshot>> {
-    let mut download = Download::new(request.epoch, total_bytes, base);
+    let mut download = Download::into_buffer(request.epoch, buffer, base);
     let mut chunks = match client.weights(request).await {
         Err(status) if status.code() == Code::NotFound => return Ok(None),
         response => response?.into_inner(),

@@ -8,6 +8,7 @@ use anyhow::Result;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
 use stagger_model::{Compute, Decoder, Lora, ModelFiles, Tokenizer, Weights};
+use tracing::warn;
 
 use crate::{Case, Engine, Limits, Request, Rewards};
 
@@ -49,17 +50,20 @@ impl Server {
         let (rewards, compute) = (Rewards::new(config, compute)?, compute.with(config.rollout.precision));
         let weights = Weights::zeros(&architecture, Lora::of(config), compute);
         if let Some((_, frozen)) = &weights.frozen {
-            frozen.set_bytes(base(frozen.byte_len())?.bytes());
+            frozen.set(&base(frozen.byte_len())?);
         }
         metrics::describe_counter!("stagger_sampled_tokens_total", "Tokens that this server has decoded");
+        metrics::describe_counter!("stagger_paused_sequences_total", "Times that a full cache has paused a sequence");
         metrics::describe_gauge!("stagger_weights_version", "The version of the weights that this server samples with");
         metrics::describe_gauge!("stagger_free_lanes", "Sequences that this server has room for");
         let limits = Limits::new(config, &architecture, compute);
+        let weight_bytes = weights.trained.byte_len();
+        let decoder = Decoder::with_kernels(&architecture, weights, config.kernels)?;
         Ok(Self {
             config: config.clone(),
             rank,
-            weight_bytes: weights.trained.byte_len(),
-            engine: Engine::new(Decoder::new(&architecture, weights), tokenizer.stop_ids(), limits),
+            weight_bytes,
+            engine: Engine::new(decoder, tokenizer.stop_ids(), limits),
             tokenizer,
             rewards,
             version: None,
@@ -116,7 +120,12 @@ impl Server {
         // Waiting for a score counts too, since each call of a reward has a deadline of its own.
         self.progress += u64::from(self.is_busy());
         if !self.engine.is_idle() {
-            for (task, samples) in self.engine.step()? {
+            let had_room = self.engine.pauses() == 0;
+            let ended = self.engine.step()?;
+            if had_room && self.engine.pauses() > 0 {
+                warn!("the KV cache is full, so sequences are paused and computed again; see `rollout.cache_gb`");
+            }
+            for (task, samples) in ended {
                 let Lease { row, answer, .. } = self.started.remove(&task).expect("the engine runs started leases");
                 let texts = samples.iter().map(|sample| self.tokenizer.decode(&sample.tokens)).collect();
                 self.rewards.submit(task, Case { row, answer, texts, samples });
@@ -195,6 +204,7 @@ impl Server {
         let held = self.started.keys().chain(self.queued.keys()).chain(self.rewards.pending()).copied().collect();
         let (rank, version, progress, effort) = (self.rank, self.version, self.progress, self.engine.take_effort());
         metrics::counter!("stagger_sampled_tokens_total").increment(effort.decode_tokens);
+        metrics::counter!("stagger_paused_sequences_total").absolute(self.engine.pauses());
         metrics::gauge!("stagger_weights_version").set(version.unwrap_or_default().0 as f64);
         metrics::gauge!("stagger_free_lanes").set(self.engine.free_lanes() as f64);
         // The effort goes first, so that it is counted in the step that its groups complete.

@@ -6,6 +6,7 @@ mod commands;
 mod evaluation;
 mod faults;
 mod harness;
+mod kernels;
 mod resume;
 mod rewards;
 mod studies;

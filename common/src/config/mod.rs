@@ -33,6 +33,8 @@ settings! {
         threads: usize = 0,
         /// `auto`, `fp32`, `bf16`, which keeps fp32 master weights, or `bf16-pure`, which does not
         precision: Precision = Precision::Auto,
+        /// `fused` kernels, libtorch's `portable` calls, or `auto`: fused, on a GPU only after a check. `interpreted` is for tests
+        kernels: Kernels = Kernels::Auto,
         /// The most versions by which a trained token may lag; 0 is synchronous, `inf` unbounded
         staleness: Staleness = Staleness::Bounded(1),
         /// `wait` for slow groups, or train on the first ready and `drop` the stale
@@ -211,8 +213,8 @@ settings! {
         epochs: usize = 1,
         /// Optimizer updates in each pass
         minibatches: usize = 1,
-        /// Tokens in one forward and backward pass; changes memory and speed, never the result
-        micro_batch_tokens: usize = 1280,
+        /// Tokens in one forward and backward pass, which changes only memory, speed and rounding; 0 fits the free memory
+        micro_batch_tokens: usize = 0,
         /// Skip the passes of samples that can give no gradient
         skip_zero_advantage: bool = true,
         /// Recompute each block in the backward pass instead of keeping its activations
@@ -228,13 +230,13 @@ settings! {
     }
 
     Rollout {
-        /// Sequences that a server decodes at once; 0 fits twice its share of a step, up to 512
+        /// Sequences that a server decodes at once; 0 fits twice its share of a step, as far as memory allows
         lanes: usize = 0,
         /// The sampler's precision: `fp32`, `bf16`, or `auto` for the learner's
         precision: Precision = Precision::Auto,
-        /// The most memory, in GB, for a server's KV cache; requests wait when it is full
-        cache_gb: f64 = 8.0,
-        /// On a GPU in bf16, replay each decode step as a CUDA graph
+        /// The most memory, in GB, for a server's KV cache; 0 takes its share of the free memory
+        cache_gb: f64 = 0.0,
+        /// On a GPU, replay each decode step as a CUDA graph
         cuda_graphs: bool = true,
         /// With `staleness = inf`, how many steps generation may run ahead
         run_ahead: u64 = 16,
@@ -284,6 +286,7 @@ settings! {
 choices! {
     DeviceChoice { Auto, Cpu, Cuda }
     Precision { Auto, Fp32, Bf16, Bf16Pure }
+    Kernels { Auto, Fused, Portable, Interpreted }
     Late { Wait, Drop }
     Tis { None, Token, TokenTis, Seq, SeqTis }
     Algo { Grpo, Ppo, Sft, RewardModel }
@@ -320,13 +323,33 @@ impl Config {
         format!("format = {FORMAT}\n{}", toml::to_string(self).expect("settings are plain values"))
     }
 
+    /// The most completions of one prompt, in training or in evaluation.
+    pub fn largest_group(&self) -> usize {
+        self.group_size.max(self.eval.samples)
+    }
+
+    // The launcher fits the next three to the device. What they give for 0 is for a process that has not measured it.
+
     /// How many sequences each rollout server decodes at once.
     pub fn lanes(&self) -> usize {
-        let largest_group = self.group_size.max(self.eval.samples);
         match self.rollout.lanes {
-            _ if self.deterministic => largest_group,
-            0 => (2 * self.prompts_per_step.div_ceil(self.rollouts) * self.group_size).min(512).max(largest_group),
+            0 => self.useful_lanes().min(512).max(self.largest_group()),
+            // Deterministic runs of the first release ignored this setting, and may have stored a smaller one.
+            lanes if self.deterministic => lanes.max(self.largest_group()),
             lanes => lanes,
         }
+    }
+
+    pub fn cache_gb(&self) -> f64 {
+        if self.rollout.cache_gb > 0.0 { self.rollout.cache_gb } else { 8.0 }
+    }
+
+    pub fn micro_batch_tokens(&self) -> usize {
+        if self.learner.micro_batch_tokens > 0 { self.learner.micro_batch_tokens } else { 1280 }
+    }
+
+    /// Twice a server's share of a step, so that the next step's groups can take over lanes as they come free.
+    pub fn useful_lanes(&self) -> usize {
+        2 * self.prompts_per_step.div_ceil(self.rollouts) * self.group_size
     }
 }

@@ -30,7 +30,7 @@ impl Config {
             ("prompts.max_tokens", self.prompts.max_tokens, 1..=MANY),
             ("learner.epochs", self.learner.epochs, 1..=1000),
             ("learner.minibatches", self.learner.minibatches, 1..=MANY),
-            ("learner.micro_batch_tokens", self.learner.micro_batch_tokens, 1..=MANY),
+            ("learner.micro_batch_tokens", self.learner.micro_batch_tokens, 0..=MANY),
             ("learner.keep_checkpoints", self.learner.keep_checkpoints, 1..=MANY),
             ("rollout.lanes", self.rollout.lanes, 0..=MANY),
             ("lora_rank", self.lora_rank, 0..=4096),
@@ -65,6 +65,7 @@ impl Config {
             ("optimizer.beta2", self.optimizer.beta2, 0.0..=0.999_999),
             ("optimizer.weight_decay", self.optimizer.weight_decay, 0.0..=100.0),
             ("learner.timeout_s", self.learner.timeout_s, 0.1..=1e6),
+            ("rollout.cache_gb", self.rollout.cache_gb, 0.0..=f64::INFINITY),
             ("rollout.lease_timeout_s", self.rollout.lease_timeout_s, 0.1..=1e6),
             ("eval.temperature", self.eval.temperature, 0.0..=100.0),
             ("sft.target_accuracy", self.sft.target_accuracy, 0.0..=1.0),
@@ -88,8 +89,7 @@ impl Config {
             "`prometheus.address` is {address:?}, and must be an IP address with a port, such as 0.0.0.0:9100"
         );
         positive("optimizer.eps", self.optimizer.eps)?;
-        positive("optimizer.max_grad_norm", self.optimizer.max_grad_norm)?;
-        positive("rollout.cache_gb", self.rollout.cache_gb)
+        positive("optimizer.max_grad_norm", self.optimizer.max_grad_norm)
     }
 
     /// Refuses settings that are each in range, but that make no sense together.
@@ -147,7 +147,7 @@ impl Config {
             self.learner.minibatches,
             self.prompts_per_step
         );
-        let largest_group = self.group_size.max(self.eval.samples);
+        let largest_group = self.largest_group();
         ensure!(
             self.lanes() >= largest_group,
             "`rollout.lanes` is {}, and must be at least {largest_group} to hold one group",

@@ -7,16 +7,18 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::config::Overrides;
-use stagger_common::records::CONFIG_FILE;
+use stagger_common::records::{CONFIG_FILE, Role};
+use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Collective, Compute, Source, runtime};
+use tch::{Kind, Tensor};
 
 use super::World;
 use crate::cli::RunArgs;
-use crate::failure::preflight;
+use crate::failure::{preflight, with_memory_advice};
 use crate::job::Job;
 use crate::train::{self, Plan, Start, fit, resume, roles};
-use crate::{access, prometheus, signals};
+use crate::{access, prometheus, signals, tuning};
 
 const PORT: u16 = 50_051;
 
@@ -77,11 +79,13 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
 
     let interrupted = signals::stop_request()?;
     job.compute = Compute { device: compute.device, ..job.compute };
-    settle(&world, &job.config, &briefing)?;
-    let mut trainer = roles::trainer(&job, collective, checkpoint.as_ref())?;
-    let listen = || Ok((listener, access));
-    let work = || roles::head(&job, &mut trainer, data, checkpoint.as_ref(), &folder.path, &interrupted, listen);
-    train::end(roles::watched(&job, &folder, work), &folder.path, arguments.json)
+    let ending = runtime::guard(|| {
+        let mut trainer = start(&world, &job, &briefing, collective, checkpoint.as_ref())?;
+        let listen = || Ok((listener, access));
+        let work = || roles::head(&job, &mut trainer, data, checkpoint.as_ref(), &folder.path, &interrupted, listen);
+        roles::watched(&job, &folder, work)
+    });
+    train::end(ending, &folder.path, arguments.json)
 }
 
 fn follow(world: &World, mut collective: Collective) -> Result<()> {
@@ -109,12 +113,29 @@ fn follow(world: &World, mut collective: Collective) -> Result<()> {
         }
         Ok(job)
     })?;
-    settle(world, &job.config, &briefing)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
-    roles::trainer(&job, collective, checkpoint.as_ref())?.run(out, None).map(drop)
+    runtime::guard(|| start(world, &job, &briefing, collective, checkpoint.as_ref())?.run(out, None).map(drop))
+        .map_err(|error| with_memory_advice(error, Some(out)))
 }
 
-fn settle(world: &World, config: &Config, briefing: &Briefing) -> Result<()> {
+fn start(
+    world: &World,
+    job: &Job,
+    briefing: &Briefing,
+    mut collective: Collective,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<Trainer> {
+    let Job { config, source, compute, .. } = job;
     runtime::start(world.threads(config), config.deterministic);
-    prometheus::serve(config, "learner", world.rank, world.local_rank, Some(&briefing.out))
+    prometheus::serve(config, "learner", world.rank, world.local_rank, Some(&briefing.out))?;
+    let tuning = tuning::tune_own(config, &source.files, *compute, Role::Learner, world.sharing(compute.device))?;
+    // No rank loads its model until all have measured the free memory.
+    collective.sum([0.0])?;
+    let trainer = roles::trainer(job, tuning, collective, checkpoint)?;
+    if compute.device.is_cuda() {
+        // libtorch keeps what it once had. So a server that joins on this GPU does not count a pass's memory as free.
+        let bytes = tuning.sizes.pass_gb(config, &source.architecture, true) * 1e9;
+        drop(Tensor::f_empty([bytes as i64], (Kind::Uint8, compute.device)));
+    }
+    Ok(trainer)
 }

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use stagger_model::{Source, runtime};
+use stagger_common::Config;
+use stagger_common::records::Role;
+use stagger_model::{Compute, ModelFiles, Source, runtime};
 use stagger_rollout::Host;
 
 use super::World;
 use crate::cli::Settings;
-use crate::failure::preflight;
-use crate::{access, prometheus};
+use crate::failure::{preflight, with_memory_advice};
+use crate::{access, prometheus, tuning};
 
 const OWN: [&str; 9] = [
     "model",
@@ -66,5 +68,10 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
     crate::output::log_to(std::io::stderr);
     prometheus::serve(&config, "rollout", world.rank, world.local_rank, None)?;
     runtime::start(world.threads(&config), false);
-    stagger_rollout::serve(connect, &access, &host, Duration::from_secs_f64(config.learner.timeout_s))
+    let mut tune = |config: &Config, files: &ModelFiles, compute: Compute| {
+        Ok(tuning::tune_own(config, files, compute, Role::Rollout, world.sharing(compute.device))?.applied_to(config))
+    };
+    let patience = Duration::from_secs_f64(config.learner.timeout_s);
+    runtime::guard(|| stagger_rollout::serve_tuned(connect, &access, &host, patience, &mut tune))
+        .map_err(|error| with_memory_advice(error, None))
 }

@@ -77,7 +77,7 @@ impl World {
     }
 
     pub fn compute(&self, config: &Config) -> Result<Compute> {
-        let compute = Compute::choose(config.device, config.precision)?;
+        let compute = crate::job::choose_compute(config)?;
         let own = || Device::Cuda(self.local_rank % Cuda::device_count() as usize);
         Ok(Compute { device: if compute.device.is_cuda() { own() } else { Device::Cpu }, ..compute })
     }
@@ -85,6 +85,15 @@ impl World {
     pub fn threads(&self, config: &Config) -> usize {
         let share = placement::cores().len() / if self.own_cores { 1 } else { self.local_size };
         if config.threads > 0 { config.threads } else { share.max(1) }
+    }
+
+    /// How many of this host's processes use the same device as this one, itself included.
+    pub fn sharing(&self, device: Device) -> usize {
+        match device {
+            Device::Cuda(_) if self.own_gpu => 1,
+            Device::Cuda(_) => self.local_size.div_ceil(Cuda::device_count() as usize),
+            _ => self.local_size,
+        }
     }
 
     /// NCCL needs a GPU for each process.

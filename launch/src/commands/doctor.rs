@@ -1,4 +1,5 @@
-//! `launch doctor`: what this machine has, and whether a collective really runs on it.
+//! `launch doctor`: what this machine has, whether the fused kernels are right on it, and whether
+//! a collective really runs on it.
 
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -6,14 +7,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use stagger_model::{Collective, Meeting, Rendezvous, runtime};
+use stagger_common::config::Kernels;
+use stagger_common::records::Role;
+use stagger_model::{Collective, Meeting, Rendezvous, Source, runtime};
 use tch::{Cuda, Device, Kind, Tensor};
 
 use crate::cli::Settings;
 use crate::cluster::World;
 use crate::failure::preflight;
 use crate::train::placement::{self, Machine};
-use crate::{output, signals};
+use crate::{output, signals, tuning};
 
 const VALUES: i64 = 1 << 22;
 
@@ -37,10 +40,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Collective::join(Rendezvous { meeting, rank, size, device, timeout: Duration::from_secs(60) })?;
         return output::line(exercise(collective, device)?);
     }
-    let (config, world, compute) = preflight(|| {
+    let (config, world, compute, source) = preflight(|| {
         let (config, world) = (arguments.settings.overrides()?.resolve()?, World::detect()?);
-        world.compute(&config).map(|compute| (config, world, compute))
+        let (compute, source) = (world.compute(&config)?, Source::open(&config.model)?);
+        Ok((config, world, compute, source))
     })?;
+    let gpus = if let Device::Cuda(gpu) = compute.device { vec![gpu] } else { Vec::new() };
+    let roles = [Role::Learner, Role::Rollout].map(|role| (role, compute.device));
+    let probe = tuning::kernel_probe(&config, &source.files, compute, gpus, &roles)?;
+    let findings = probe.run()?;
     let machine = Machine::detect(compute);
     let (nccl, ranks, seconds) = if world.size > 1 {
         let device = world.collective_device(compute.device);
@@ -60,6 +68,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "cpu_has_bf16": runtime::cpu_has_bf16(),
         "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
         "precision": compute.precision(),
+        "build_has_gpu_kernels": runtime::has_gpu_kernels(),
+        "kernels": if findings.problem.is_some() { Kernels::Portable } else { probe.kernels },
+        "kernel_checks_passed": findings.passed.join(", "),
+        "kernel_problem": findings.problem,
+        "gpu_free_gb": findings.free_bytes.first().map(|bytes| *bytes as f64 / 1e9),
         "collective": if nccl { "nccl" } else { "gloo" },
         "ranks": ranks,
         "collective_gb_per_s": 4e-9 * VALUES as f64 / seconds,

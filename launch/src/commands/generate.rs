@@ -47,10 +47,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let effort = completions.effort();
     if effort.decode_tokens > 0 {
         say!(
-            "decoded {} tokens at {:.1} tokens/s",
+            "decoded {} tokens at {:.1} tokens/s, in {} steps",
             effort.decode_tokens,
-            effort.decode_tokens as f64 / effort.decode_s
+            effort.decode_tokens as f64 / effort.decode_s,
+            effort.decode_steps
         );
+    }
+    if completions.pauses() > 0 {
+        say!("the KV cache was full, and paused a sequence {} times; see `rollout.cache_gb`", completions.pauses());
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use stagger_model::runtime;
 use tch::Device;
 
 use super::Plan;
+use crate::tuning::HostMemory;
 
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
@@ -55,7 +56,6 @@ fn check_load(gpu: Option<usize>, needed: f64) -> Result<()> {
 }
 
 fn host_bytes() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) + system.total_swap()
+    let HostMemory { total, swap, .. } = HostMemory::measure();
+    total + swap
 }

@@ -21,12 +21,13 @@ use stagger_common::{Config, Slot, Task};
 use stagger_lab::{Run, report};
 use stagger_learner::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
+use stagger_model::runtime;
 
 use crate::cli::RunArgs;
-use crate::failure::{Failure, preflight};
+use crate::failure::{Failure, preflight, with_memory_advice};
 use crate::output::{self, printable};
 use crate::run_folder::{self, RunFolder};
-use crate::signals;
+use crate::{signals, tuning};
 
 /// A run whose folder is claimed, and wound back to its checkpoint.
 pub struct Start {
@@ -54,11 +55,14 @@ pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
     if !plan.job.config.algo.is_supervised() {
         say!("{}; staleness {}", plan.placement.headline(), plan.job.config.staleness);
     }
+    let roles: Vec<_> = plan.placement.seats.iter().map(|seat| (seat.role, seat.device())).collect();
+    let tunings = tuning::tune(&plan.job.config, &plan.job.source.files, plan.job.compute, &roles)?;
     let interrupted = signals::interruption()?;
     let ending = if plan.job.config.single_node {
-        roles::single_node(plan, &folder, checkpoint.as_ref(), &interrupted)
+        runtime::guard(|| roles::single_node(plan, tunings[0], &folder, checkpoint.as_ref(), &interrupted))
     } else {
-        supervisor::supervise(&plan.job, &plan.placement, &folder, &arguments.door, checkpoint, &interrupted)
+        let Plan { job, placement, .. } = &plan;
+        supervisor::supervise(job, placement, &tunings, &folder, &arguments.door, checkpoint, &interrupted)
     };
     end(ending, &folder.path, arguments.json)
 }
@@ -103,7 +107,7 @@ pub fn end(ending: Result<Ending>, out: &Path, json: bool) -> Result<()> {
     if !matches!(ending, Ok(Ending::Finished)) {
         // A run that failed has a report too, and its own error matters more than the report's.
         let _ = report::write(out);
-        ending?;
+        ending.map_err(|error| with_memory_advice(error, Some(out)))?;
         let (step, out) = (checkpoint::saved_step(out)?, out.display());
         bail!(Failure::Interrupted(format!("saved up to step {step}; go on with `launch --resume --out {out}`")));
     }

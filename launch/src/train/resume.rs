@@ -13,12 +13,13 @@ use stagger_learner::data::Data;
 use super::Plan;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: [&str; 17] = [
+const FREE: [&str; 18] = [
     "rollouts",
     "learners",
     "single_node",
     "device",
     "threads",
+    "kernels",
     "checkpoint_every",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::json;
 use stagger_common::config::Algo;
+use stagger_common::records::Role;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_learner::data::Data;
 use stagger_learner::{Coordinator, Ending, Leader, Service, Trainer, Tutor};
@@ -21,12 +22,14 @@ use super::progress::Progress;
 use super::{Plan, resume, supervisor};
 use crate::job::Job;
 use crate::run_folder::RunFolder;
+use crate::tuning::{Tuning, describe};
 
 /// A reward model's offset is its mean score over at most this many rows.
 const CENTRING_ROWS: usize = 256;
 
-pub fn trainer(job: &Job, collective: Collective, checkpoint: Option<&Checkpoint>) -> Result<Trainer> {
-    let mut trainer = Trainer::new(&job.config, &job.source, job.compute, collective)?;
+pub fn trainer(job: &Job, tuning: Tuning, collective: Collective, checkpoint: Option<&Checkpoint>) -> Result<Trainer> {
+    info!("{}", describe(Role::Learner, &tuning));
+    let mut trainer = Trainer::new(&tuning.applied_to(&job.config), &job.source, job.compute, collective)?;
     checkpoint.map_or(Ok(()), |checkpoint| trainer.restore(checkpoint))?;
     info!("loaded {} in {} on {:?}", job.config.model, job.config.precision, job.compute.device);
     Ok(trainer)
@@ -35,7 +38,8 @@ pub fn trainer(job: &Job, collective: Collective, checkpoint: Option<&Checkpoint
 fn coordinator(job: &Job, data: Data, trainer: &Trainer, checkpoint: Option<&Checkpoint>) -> Result<Arc<Coordinator>> {
     resume::check_data(&job.config, &data, checkpoint)?;
     let standing = checkpoint.map(Checkpoint::standing).transpose()?;
-    Ok(Arc::new(Coordinator::new(&job.config, data, trainer.snapshot(), standing)))
+    let latest = if job.config.single_node { trainer.snapshot_in_place() } else { trainer.start_snapshot() };
+    Ok(Arc::new(Coordinator::new(&job.config, data, latest, standing)))
 }
 
 /// Runs learner 0, for rollout servers in other processes.
@@ -84,6 +88,7 @@ fn finish(ending: Ending, job: &Job, files: &ModelFiles, trainer: &Trainer, out:
 /// Both roles take turns on this thread, so that each has all the cores and neither spins against the other.
 pub fn single_node(
     plan: Plan,
+    tuning: Tuning,
     folder: &RunFolder,
     checkpoint: Option<&Checkpoint>,
     interrupted: &AtomicBool,
@@ -93,13 +98,14 @@ pub fn single_node(
     supervisor::write_workers(&folder.path, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
     crate::prometheus::serve(&job.config, "learner", 0, 0, Some(&folder.path))?;
     job.start_runtime();
-    let mut trainer = trainer(&job, Collective::alone(), checkpoint)?;
+    let mut trainer = trainer(&job, tuning, Collective::alone(), checkpoint)?;
     if job.config.algo.is_supervised() {
         return watched(&job, folder, || teach(&job, &mut trainer, &data, &folder.path, interrupted));
     }
     let coordinator = coordinator(&job, data, &trainer, checkpoint)?;
-    let base = |_| trainer.frozen().context("the learner has no frozen weights");
-    let mut server = Server::new(&job.config, &job.source.files, job.compute, 0, base)?;
+    let base = |_| trainer.frozen_in_place().context("the learner has no frozen weights");
+    info!("{}", describe(Role::Rollout, &tuning));
+    let mut server = Server::new(&tuning.applied_to(&job.config), &job.source.files, job.compute, 0, base)?;
     let (id, mut orders) = coordinator.join();
     let turn = || {
         while let Ok(order) = orders.try_recv() {

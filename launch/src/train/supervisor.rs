@@ -21,6 +21,7 @@ use super::worker::Assignment;
 use crate::access::{self, Door};
 use crate::job::Job;
 use crate::run_folder::RunFolder;
+use crate::tuning::Tuning;
 
 const TICK: Duration = Duration::from_millis(25);
 
@@ -33,6 +34,7 @@ pub fn write_workers<'a>(out: &Path, workers: impl Iterator<Item = (&'a Seat, u3
 pub fn supervise(
     job: &Job,
     placement: &Placement,
+    tunings: &[Tuning],
     folder: &RunFolder,
     door: &Door,
     mut checkpoint: Option<Checkpoint>,
@@ -43,11 +45,12 @@ pub fn supervise(
         // Made first and so dropped last, after the processes that use it.
         let private =
             tempfile::Builder::new().prefix("stagger-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
-        let loss =
-            match Crew::start(job, placement, folder, door, private.path(), checkpoint.as_ref())?.watch(interrupted)? {
-                Ok(ending) => return Ok(ending),
-                Err(loss) => loss,
-            };
+        let loss = match Crew::start(job, placement, tunings, folder, door, private.path(), checkpoint.as_ref())?
+            .watch(interrupted)?
+        {
+            Ok(ending) => return Ok(ending),
+            Err(loss) => loss,
+        };
         ensure!(
             restarts < job.config.learner.max_restarts,
             "{loss}; the {restarts} restarts of `learner.max_restarts` are used up"
@@ -76,6 +79,7 @@ impl<'a> Crew<'a> {
     fn start(
         job: &'a Job,
         placement: &Placement,
+        tunings: &[Tuning],
         folder: &'a RunFolder,
         door: &Door,
         private: &Path,
@@ -86,9 +90,10 @@ impl<'a> Crew<'a> {
         let token_file = access::token_file(door.token_file.as_deref().or(own.as_deref()))?;
         let progress = Progress::new(&folder.path, job.config.steps);
         let mut crew = Self { job, folder, learners: Vec::new(), servers: Vec::new(), progress };
-        for seat in &placement.seats {
+        for (seat, &tuning) in placement.seats.iter().zip(tunings) {
             let assignment = Assignment {
                 seat: seat.clone(),
+                tuning,
                 nccl: placement.nccl,
                 out: folder.path.clone(),
                 private: private.to_owned(),

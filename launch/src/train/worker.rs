@@ -19,6 +19,7 @@ use super::placement::{self, Seat};
 use super::roles;
 use crate::failure::Failure;
 use crate::job::Job;
+use crate::tuning::{self, Tuning};
 use crate::{access, prometheus, signals};
 
 const ADDRESS_FILE: &str = "address";
@@ -26,6 +27,7 @@ const ADDRESS_FILE: &str = "address";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Assignment {
     pub seat: Seat,
+    pub tuning: Tuning,
     pub nccl: bool,
     pub out: PathBuf,
     /// Only this user can read it. It holds the learner's address, the learners' rendezvous and any token of the run's own.
@@ -59,7 +61,9 @@ pub fn run(assignment: &str) -> Result<()> {
     let (address, patience) =
         (read_text(&private.join(ADDRESS_FILE))?, Duration::from_secs_f64(config.learner.timeout_s));
     let host = stagger_rollout::Host { rank: seat.rank as u32, device: seat.device(), model: None, python: None };
-    stagger_rollout::serve(&address, &access, &host, patience)
+    tracing::info!("{}", tuning::describe(Role::Rollout, &assignment.tuning));
+    let mut tune = |config: &Config, _: &_, _| Ok(assignment.tuning.applied_to(config));
+    stagger_rollout::serve_tuned(&address, &access, &host, patience, &mut tune)
 }
 
 fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> {
@@ -77,7 +81,7 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
     let compute = Compute { device: seat.device(), ..Compute::choose(config.device, config.precision)? };
     let job = Job::new(config, Source::open(model)?, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
-    let mut trainer = roles::trainer(&job, collective, checkpoint.as_ref())?;
+    let mut trainer = roles::trainer(&job, assignment.tuning, collective, checkpoint.as_ref())?;
     if seat.rank > 0 {
         return trainer.run(out, None).map(drop);
     }

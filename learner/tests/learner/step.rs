@@ -6,7 +6,7 @@ use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Sample};
 use stagger_learner::Trainer;
-use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source};
+use stagger_model::{Collective, Compute, Meeting, Published, Rendezvous, Source, Weights, trace};
 use stagger_proto::wire::{Batch, Lesson, batch::Entry, lesson::Part};
 use tch::{Device, Kind, Tensor};
 
@@ -249,5 +249,43 @@ fn pure_bf16_loses_those_updates() {
                     .all(|weights| distance(weights, &weights.full_like(expected)) <= lr / 50.0)
             );
         }
+    });
+}
+
+#[test]
+fn the_host_waits_for_the_device_no_more_often_with_many_micro_batches_than_with_one() {
+    for settings in ["", "algo = 'ppo'\nkl_beta = 0.1\ntis = 'seq-tis'", "algo = 'sft'", "algo = 'reward-model'"] {
+        let [(few_calls, few_waits), (many_calls, many_waits)] = [100_000, 1].map(|tokens| {
+            let settings = format!("{settings}\nlearner.micro_batch_tokens = {tokens}");
+            on_ranks(1, &settings, Kind::Float, |trainer, config| {
+                let lessons = if config.algo.is_supervised() { lessons(config.algo) } else { Vec::new() };
+                let batch = Batch { lessons, ..batch() };
+                let calls = trace::calls(|| drop(trainer.step(&batch).unwrap()));
+                (calls.len(), calls.iter().filter(|call| *call == trace::WAIT).count())
+            })[0]
+        });
+        assert!(many_calls > few_calls && few_waits > 0, "{settings}");
+        assert_eq!(many_waits, few_waits, "{settings}");
+    }
+}
+
+#[test]
+fn a_snapshot_in_place_gives_its_own_version_or_nothing() {
+    on_ranks(1, "rollout.precision = 'bf16'", Kind::Float, |trainer, _| {
+        let architecture = trainer.policy.decoder.architecture.clone();
+        let sampler =
+            Weights::zeros(&architecture, None, Compute { device: Device::Cpu, kind: Kind::BFloat16 }).trained;
+        let (expected, started) = (trainer.snapshot(), trainer.start_snapshot());
+        let [kept, given_up] = [(); 2].map(|()| trainer.snapshot_in_place());
+        sampler.set(&given_up);
+        assert!(sampler.to_bytes(Kind::BFloat16) == expected.bytes());
+
+        Published::of(&kept).unwrap().keep();
+        // Had setting the sampler made bytes of it, those would outlive this.
+        Published::of(&given_up).unwrap().give_up();
+        trainer.step(&batch()).unwrap();
+        assert!(trainer.snapshot().bytes() != expected.bytes());
+        assert!(kept.bytes() == expected.bytes() && started.checksum() == expected.checksum());
+        assert!(std::panic::catch_unwind(|| given_up.bytes().len()).is_err());
     });
 }

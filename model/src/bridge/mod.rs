@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 
 mod collective;
+mod function;
 mod gpu;
+mod host_buffer;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -14,11 +16,14 @@ use std::sync::Mutex;
 
 use anyhow::{Result, bail};
 pub use collective::{Collective, Meeting, Rendezvous};
-pub use gpu::{Graph, gpu_bytes, gpu_has_bf16};
+pub use function::GpuFunction;
+pub use gpu::{Event, Graph, gpu_bytes, gpu_free_bytes, gpu_has_bf16, start_copy, upload};
+pub use host_buffer::{HostBuffer, HostBuffers};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
 use crate::packing::Spans;
+use crate::trace;
 
 type In = *const C_tensor;
 type Out = *mut *mut C_tensor;
@@ -54,6 +59,8 @@ unsafe extern "C" {
     safe fn stagger_library() -> *const c_char;
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
+    safe fn stagger_observe_calls(enter: extern "C" fn(*const c_char), leave: extern "C" fn()) -> u64;
+    safe fn stagger_stop_observing(handle: u64);
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
     -> Error;
     fn stagger_flash(q: In, k: In, v: In, spans: FlashSpans, causal: bool, out: Out, logsumexp: Out) -> Error;
@@ -93,6 +100,20 @@ pub fn library() -> String {
 
 pub fn prefer_deterministic_kernels() {
     stagger_prefer_deterministic_kernels();
+}
+
+/// Runs `work`, and tells [`trace`] of the start and the end of each libtorch call on this thread.
+pub fn observe_calls(work: impl FnOnce()) {
+    extern "C" fn enter(name: *const c_char) {
+        // SAFETY: libtorch passes a C string that outlives this call.
+        trace::enter(&unsafe { CStr::from_ptr(name) }.to_string_lossy());
+    }
+    extern "C" fn leave() {
+        trace::leave();
+    }
+    let handle = stagger_observe_calls(enter, leave);
+    work();
+    stagger_stop_observing(handle);
 }
 
 /// Gives `call` a C callback that runs `work`. A panic in it goes on once `call` has returned.
@@ -154,6 +175,12 @@ pub fn map_file(path: &std::path::Path) -> std::io::Result<memmap2::Mmap> {
     // SAFETY: the map is read only while loading. Stagger replaces model files by renaming, as the Hub client does,
     // and never changes one in place.
     unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }
+}
+
+/// Maps a private file that a child process maps too.
+pub fn map_shared(file: &std::fs::File) -> std::io::Result<memmap2::MmapMut> {
+    // SAFETY: the two processes take turns, and the file only ever grows.
+    unsafe { memmap2::MmapMut::map_mut(file) }
 }
 
 /// Copies the bytes of a tensor on any device into `bytes`, which must be as long.

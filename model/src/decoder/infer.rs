@@ -1,25 +1,30 @@
 //! Sampling's passes: a prefill that fills the KV cache, and a decode step that reads it.
 
-use std::ops::Range;
+use tch::{Kind, Tensor};
 
-use tch::Tensor;
-
-use super::Decoder;
-use crate::packing::{Spans, indices};
+use super::{Decoder, KvCache};
+use crate::layers::{Context, Stream};
+use crate::ops::{CacheWrite, Lanes, Purpose};
+use crate::packing::indices;
+use crate::transfer::{download, upload};
 use crate::{Continuations, Packed};
 
-/// One preallocated arena for each layer, `[rows, keys and values]`. Its user decides which rows hold what.
-pub struct KvCache(Vec<Tensor>);
+/// A prompt, and the cache row for each of its tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Prefill<'a> {
+    pub tokens: &'a [u32],
+    pub rows: &'a [u32],
+}
 
-/// A sequence in a decode step.
-#[derive(Clone, Debug)]
-pub struct Lane {
-    /// The token drawn last.
+/// One token going into a decode step. Its table already lists the rows of the tokens before it, unless those are in
+/// the same step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Feed {
     pub token: u32,
-    /// The cache rows of its prompt.
-    pub prompt: Range<usize>,
-    /// The cache rows of its completion so far. The step writes the last, which is `token`'s.
-    pub own: Range<usize>,
+    pub position: usize,
+    pub table: usize,
+    /// The cache row that it takes.
+    pub row: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,79 +44,126 @@ pub struct Drawn {
 impl Drawn {
     /// Brings the rows that [`Ops::sample`](crate::ops::Ops::sample) made to the host.
     pub(super) fn read(rows: &Tensor) -> Vec<Self> {
-        let values = Vec::<f32>::try_from(rows.view(-1)).expect("draws are fp32");
         let drawn = |&[token, logprob, entropy]: &[f32; 3]| Self { token: token as u32, logprob, entropy };
-        values.as_chunks().0.iter().map(drawn).collect()
+        download::<f32>(rows).as_chunks().0.iter().map(drawn).collect()
     }
 }
 
-impl KvCache {
-    /// A row past those asked for, which the lanes that only pad a batch use.
-    pub(super) fn spare_row(&self) -> usize {
-        self.0[0].size()[0] as usize - 1
+/// All that a decode step reads from the host, `[5, lanes]` of int64, so that it goes to the device in one copy.
+pub(super) struct Inputs(pub Tensor);
+
+impl Inputs {
+    const TOKENS: usize = 0;
+    const POSITIONS: usize = 1;
+    const TABLES: usize = 2;
+    const ROWS: usize = 3;
+    /// Two fp32 numbers in each cell.
+    const DRAWS: usize = 4;
+
+    /// Lanes beyond `feeds` are padding, and touch only the cache's spare row and table.
+    pub fn new(cache: &KvCache, feeds: &[Feed], draws: &[Draw], lanes: usize) -> Self {
+        let (tables, width) = cache.tables.size2().expect("tables are a matrix");
+        let spare_row = cache.spare_row;
+        let mut cells = vec![0; (Self::DRAWS + 1) * lanes];
+        cells[Self::ROWS * lanes..][..lanes].fill(spare_row);
+        for (lane, feed) in feeds.iter().enumerate() {
+            let (table, position, row) = (feed.table as i64 + 1, feed.position as i64, i64::from(feed.row));
+            // A GPU's kernels would not notice.
+            assert!(table < tables && position < width && row < spare_row, "{feed:?} is outside the cache");
+            cells[Self::TOKENS * lanes + lane] = feed.token.into();
+            cells[Self::POSITIONS * lanes + lane] = position;
+            cells[Self::TABLES * lanes + lane] = table;
+            cells[Self::ROWS * lanes + lane] = row;
+        }
+        for (cell, draw) in cells[Self::DRAWS * lanes..].iter_mut().zip(draws) {
+            *cell = i64::from(draw.temperature.to_bits()) | i64::from(draw.uniform.to_bits()) << 32;
+        }
+        Self(upload(&Tensor::from_slice(&cells).view([-1, lanes as i64]), cache.tables.device()))
     }
+
+    fn field(&self, field: usize) -> Tensor {
+        self.0.get(field as i64)
+    }
+
+    pub fn draws(&self) -> Tensor {
+        self.field(Self::DRAWS).view_dtype(Kind::Float).view([-1, 2])
+    }
+}
+
+/// The most tokens that one of these attends to.
+pub(super) fn longest(feeds: &[Feed]) -> usize {
+    feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(1)
 }
 
 impl Decoder {
-    pub fn new_cache(&self, rows: usize) -> KvCache {
-        let shape = [rows as i64 + 1, 2 * self.architecture.attention_widths().1];
-        KvCache((0..self.architecture.layers).map(|_| Tensor::empty(shape, self.compute().options())).collect())
-    }
-
-    /// Stores each prompt from the cache row given. Returns the logits of each one's next token.
-    pub fn prefill(&self, cache: &mut KvCache, prompts: &[(&[u32], usize)]) -> Tensor {
-        let device = self.compute().device;
-        let groups: Vec<_> = prompts.iter().map(|&(prompt, _)| Continuations { prompt, completions: vec![] }).collect();
-        let packed = Packed::new(&groups, device);
-        let rows = indices(prompts.iter().flat_map(|&(prompt, start)| start..start + prompt.len()), device);
-        let x = self.through_blocks(cache, [&packed.tokens, &packed.positions, &rows], |q, kv, _| {
-            let [out, _] = self.attend_packed(&packed, q, kv);
-            out
-        });
+    /// Stores each prompt in its rows. Returns the logits of each one's next token.
+    pub fn prefill_rows(&self, cache: &mut KvCache, prompts: &[Prefill]) -> Tensor {
+        let (device, spare_row) = (self.compute().device, cache.spare_row);
+        let fits = |Prefill { tokens, rows }: &Prefill| {
+            tokens.len() == rows.len() && rows.iter().all(|row| i64::from(*row) < spare_row)
+        };
+        assert!(prompts.iter().all(fits), "each token of a prompt needs a row within the cache");
+        let groups = prompts.iter().map(|prompt| Continuations { prompt: prompt.tokens, completions: vec![] });
+        let packed = Packed::new(&groups.collect::<Vec<_>>(), device);
+        let rows = indices(prompts.iter().flat_map(|prompt| prompt.rows).map(|row| *row as usize), device);
+        let stream =
+            self.through_blocks(cache, &packed.tokens.rows, &packed.positions, &rows, Context::Packed(&packed));
         let last_rows = indices(packed.queries.ranges.iter().map(|rows| rows.end - 1), device);
-        self.weights.head.forward(&self.final_norm(&x.index_select(0, &last_rows)))
+        self.logits(&stream, Some(&last_rows))
     }
 
-    /// The logits of each lane's next token.
-    pub fn decode(&self, cache: &mut KvCache, lanes: &[Lane]) -> Tensor {
-        let device = self.compute().device;
-        let tokens = indices(lanes.iter().map(|lane| lane.token as usize), device);
-        let positions = indices(lanes.iter().map(|lane| lane.prompt.len() + lane.own.len() - 1), device);
-        let rows = indices(lanes.iter().map(|lane| lane.own.end - 1), device);
-        let prompts = Spans::new(lanes.iter().map(|lane| lane.prompt.clone()).collect(), device);
-        let own = Spans::new(lanes.iter().map(|lane| lane.own.clone()).collect(), device);
-        self.decode_rows(cache, [&tokens, &positions, &rows], [&prompts, &own])
+    /// A decode step. Returns the logits of the token after each one fed.
+    pub fn feed(&self, cache: &mut KvCache, feeds: &[Feed]) -> Tensor {
+        let inputs = Inputs::new(cache, feeds, &[], feeds.len());
+        self.logits(&self.step(cache, &inputs, longest(feeds)), None)
     }
 
-    /// `inputs` are each lane's token, its position, and the cache row that it goes into.
-    pub(super) fn decode_rows(&self, cache: &KvCache, inputs: [&Tensor; 3], spans: [&Spans; 2]) -> Tensor {
-        let x = self.through_blocks(cache, inputs, |q, _, arena| {
-            self.with_qkv(q, arena, |qkv| self.ops.attend_cached(qkv, spans))
-        });
-        self.weights.head.forward(&self.final_norm(&x))
+    /// Computes again the cache rows of tokens that were fed before, many of one sequence at once. They take the path
+    /// that they took then, so that they can get the very same bits.
+    pub fn refeed(&self, cache: &mut KvCache, feeds: &[Feed]) {
+        self.step(cache, &Inputs::new(cache, feeds, &[], feeds.len()), longest(feeds));
     }
 
     /// Draws a token from each row of `logits`, on their device.
     pub fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Vec<Drawn> {
         let draws: Vec<f32> = draws.iter().flat_map(|draw| [draw.temperature, draw.uniform]).collect();
-        let drawn = self.ops.sample(logits, &Tensor::from_slice(&draws).view([-1, 2]).to_device(logits.device()));
-        Drawn::read(&drawn)
+        Drawn::read(&self.ops.sample(logits, &upload(&Tensor::from_slice(&draws).view([-1, 2]), logits.device())))
     }
 
-    /// `attend` gets the new queries, the new keys and values, and the layer's arena with those already in it.
+    /// Takes everything that varies from `inputs`, and reads nothing back, so that a graph can record it.
+    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize) -> Stream {
+        let lanes = Lanes {
+            tables: cache.tables.shallow_clone(),
+            lane_tables: inputs.field(Inputs::TABLES),
+            positions: inputs.field(Inputs::POSITIONS),
+            longest: longest as i64,
+        };
+        let rows = inputs.field(Inputs::ROWS);
+        self.ops.extend_tables(&lanes, &rows);
+        self.through_blocks(cache, &inputs.field(Inputs::TOKENS), &lanes.positions, &rows, Context::Cached(&lanes))
+    }
+
+    pub(super) fn logits(&self, stream: &Stream, rows: Option<&Tensor>) -> Tensor {
+        self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling)
+    }
+
+    /// `rows` are the cache rows that the `tokens` go into.
     fn through_blocks(
         &self,
         cache: &KvCache,
-        [tokens, positions, rows]: [&Tensor; 3],
-        attend: impl Fn(&Tensor, &Tensor, &Tensor) -> Tensor,
-    ) -> Tensor {
-        let (mut x, angles) = self.embed(tokens, positions);
-        for (block, arena) in self.weights.blocks.iter().zip(&cache.0) {
-            (x, _) = self.block(block, &x, &angles, |q, kv| {
-                let _ = arena.shallow_clone().index_copy_(0, rows, kv);
-                [attend(q, kv, arena), Tensor::new()]
-            });
+        tokens: &Tensor,
+        positions: &Tensor,
+        rows: &Tensor,
+        context: Context,
+    ) -> Stream {
+        let angles = self.angles(positions);
+        let pass = self.pass(Purpose::Sampling, &angles, context);
+        let mut stream = self.embed(tokens);
+        for (block, pool) in self.weights.blocks.iter().zip(&cache.pools) {
+            for layer in block {
+                layer.forward(pass, &mut stream, Some(CacheWrite { pool, rows }));
+            }
         }
-        x
+        stream
     }
 }

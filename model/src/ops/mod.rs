@@ -1,62 +1,185 @@
-//! The operations that the decoder is made of, each with its backward pass.
+//! The operations that the decoder is made of, each with its backward pass, in three forms.
 //!
-//! [`portable`] says it in libtorch calls, which is what GPUs run and what the CPU kernels are tested against.
+//! [`portable`] says them in libtorch calls, and is what the others are checked against. [`cpu`] and [`cuda`] are
+//! fused kernels. A method with a body here is a plain libtorch call, which a form replaces only where that pays.
 //! Every matrix is `[rows, width]` with contiguous rows. Unless stated, results have their first input's type.
 
+pub mod check;
+mod composed;
 mod cpu;
+pub mod cuda;
 mod portable;
 #[cfg(test)]
 mod tests;
 
+use anyhow::Result;
 pub use cpu::product;
-#[cfg(test)]
 pub use portable::Portable;
-use tch::{Device, Tensor};
+use stagger_common::config::Kernels;
+use tch::{Device, Kind, Tensor};
 
-use crate::packing::Spans;
+use crate::linear::Parameter;
+use crate::packing::{Gather, Spans};
+use crate::{Architecture, Compute};
 
-/// Queries `[rows, heads * size]`, and keys and values `[key rows, kv heads * size]`.
+/// What a product is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A row's result should not depend on the other rows.
+    Sampling,
+    Training,
+}
+
 #[derive(Clone, Copy)]
-pub struct Qkv<'a> {
-    pub q: &'a Tensor,
-    pub k: &'a Tensor,
-    pub v: &'a Tensor,
+pub struct Norm<'a> {
+    pub weight: &'a Parameter,
+    pub eps: f64,
+}
+
+pub struct Normed {
+    /// The fp32 rows that were normalised.
+    pub input: Tensor,
+    /// In the type of the norm's weight.
+    pub output: Tensor,
+}
+
+/// How a token's row of queries, keys and values divides.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Heads {
+    pub queries: i64,
+    /// There are as many value heads.
+    pub keys: i64,
+    pub size: i64,
+}
+
+/// The angle by which each row's heads turn, `[rows, head size / 2]`.
+pub struct Angles {
+    pub cos: Tensor,
+    pub sin: Tensor,
+}
+
+#[derive(Clone, Copy)]
+pub struct Rotation<'a> {
+    pub heads: Heads,
+    pub angles: &'a Angles,
+    pub head_norms: Option<HeadNorms<'a>>,
+}
+
+/// Applied to each head before it turns.
+#[derive(Clone, Copy)]
+pub struct HeadNorms<'a> {
+    pub queries: Norm<'a>,
+    pub keys: Norm<'a>,
+}
+
+/// Where a pass stores its keys and values.
+#[derive(Clone, Copy)]
+pub struct CacheWrite<'a> {
+    /// One layer's pool, `[cache rows, keys and values]`.
+    pub pool: &'a Tensor,
+    /// `[rows]`: the cache row of each.
+    pub rows: &'a Tensor,
+}
+
+/// Which cache rows each lane of a decode step attends to.
+pub struct Lanes {
+    /// `[tables, width]` of int32: the cache rows of each sequence, by position.
+    pub tables: Tensor,
+    /// `[lanes]`: each one's table, and the position of its token, which is the last that it sees.
+    pub lane_tables: Tensor,
+    pub positions: Tensor,
+    /// Above every position, and at most the tables' width.
+    pub longest: i64,
+}
+
+/// Queries `[rows, heads * size]`, and keys and values `[key rows, kv heads * size]`; or their gradients.
+pub struct Qkv {
+    pub q: Tensor,
+    pub k: Tensor,
+    pub v: Tensor,
     pub head_size: i64,
 }
 
+pub struct Attended {
+    pub output: Tensor,
+    pub saved: Saved,
+}
+
+/// What attention's backward pass needs besides the inputs and the output.
+pub enum Saved {
+    Nothing,
+    LogSumExp(Tensor),
+    Runs(Vec<cuda::Run>),
+}
+
 pub trait Ops: Sync {
-    /// `total += x`, where `total` is fp32.
-    fn accumulate(&self, total: &Tensor, x: &Tensor);
+    /// `x weight^T + bias`, with `weight` `[out, in]`.
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
+        x.linear(weight, bias)
+    }
 
-    /// Normalises each row, and gives it the type of `weight`.
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f64) -> Tensor;
+    /// The gradient of a product's input.
+    fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
+        dy.mm(weight)
+    }
 
-    /// Adds the gradients of `x` and of `weight` to the two fp32 `totals`.
-    fn rms_norm_backward(&self, dy: &Tensor, x: &Tensor, weight: &Tensor, eps: f64, totals: [&Tensor; 2]);
+    /// `total += dy^T x`, where `total` is fp32.
+    fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
+        let mut total = total.shallow_clone();
+        let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), x) } else { total.g_add_(&dy.tr().mm(x)) };
+    }
 
-    /// Turns each head of `x` in place, by angles `[rows, size / 2]`. Turning back is the backward pass.
-    fn rotate(&self, x: &Tensor, cos: &Tensor, sin: &Tensor);
+    /// Adds each row of `x` to the row of `total` that it was gathered from. Both are fp32.
+    fn add_rows(&self, total: &Tensor, gather: &Gather, x: &Tensor) {
+        let _ = total.shallow_clone().index_add_(0, &gather.rows, x);
+    }
+
+    /// Sets each row of `out`, all of which were gathered, to the sum of its copies in `x`.
+    fn sum_rows(&self, out: &Tensor, gather: &Gather, x: &Tensor) {
+        let total = Tensor::zeros(out.size(), (Kind::Float, out.device()));
+        self.add_rows(&total, gather, &x.to_kind(Kind::Float));
+        out.shallow_clone().copy_(&total);
+    }
+
+    /// Adds any `change` to the fp32 `residual`, and normalises each row of the sum.
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, norm: Norm) -> Normed;
+
+    /// Adds to the gradient of the norm's weight, and to `dx`, the fp32 gradient of its input `x`. Returns the new `dx`
+    /// in the type of `dy`.
+    fn norm_backward(&self, dy: &Tensor, x: &Tensor, norm: Norm, dx: &Tensor) -> Tensor;
+
+    /// `qkv` with its queries and keys normalised and turned. It may be overwritten, unless there are norms.
+    fn rotate(&self, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor;
+
+    /// Turns `d_qkv` from the gradient of [`Self::rotate`]'s output into that of its input `qkv`, which is read only
+    /// if there are norms.
+    fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation);
 
     /// `silu(gate) * up`, from `[rows, gate and up]`.
     fn swiglu(&self, gate_up: &Tensor) -> Tensor;
 
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: &Tensor) -> Tensor;
+    /// The gradient of `gate_up`, which may be overwritten.
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor;
 
     /// Causal attention of each query span over its key span, which ends with the queries' own tokens.
-    /// Returns the output, and whatever the backward pass needs besides.
-    fn attend(&self, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 2];
+    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended;
 
-    /// The gradients of `q`, `k` and `v`.
-    fn attend_backward(&self, dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans, saved: &[Tensor; 2])
-    -> [Tensor; 3];
+    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv;
 
-    /// Attention of each row over two spans of the cache: its prompt's and its own.
-    fn attend_cached(&self, qkv: Qkv, spans: [&Spans; 2]) -> Tensor;
+    /// Enters `rows` `[lanes]` in the lanes' tables, at their positions.
+    fn extend_tables(&self, lanes: &Lanes, rows: &Tensor) {
+        let places = &lanes.lane_tables * lanes.tables.size()[1] + &lanes.positions;
+        let _ = lanes.tables.view(-1).index_copy_(0, &places, &rows.to_kind(Kind::Int));
+    }
 
-    /// The fp32 log-probability of each row's target, at this temperature.
-    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor;
+    /// Attention of the queries in each row of `qkv` over the rows of `pool` that its lane sees.
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor;
 
-    /// The gradient of the logits, which may be overwritten, from that of the log-probabilities.
+    /// In fp32, the log-probability of each row's target at this temperature: `[rows]`, or `[rows, 2]` with the
+    /// distribution's entropy beside it.
+    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor;
+
+    /// The gradient of the logits, which may be overwritten, from that of either result of [`Self::log_probs`].
     fn log_probs_backward(&self, dy: &Tensor, logits: Tensor, targets: &Tensor, temperature: f64) -> Tensor;
 
     /// Draws a token for each row from `draws` `[rows, 2]`, a temperature and a uniform number. Returns fp32
@@ -65,6 +188,66 @@ pub trait Ops: Sync {
     fn sample(&self, logits: &Tensor, draws: &Tensor) -> Tensor;
 }
 
-pub fn for_device(device: Device) -> &'static dyn Ops {
-    if device == Device::Cpu { &cpu::Cpu } else { &portable::Portable }
+impl Heads {
+    pub fn query_width(self) -> i64 {
+        self.queries * self.size
+    }
+
+    /// Also that of the values.
+    pub fn key_width(self) -> i64 {
+        self.keys * self.size
+    }
+
+    pub fn keys_and_values(self, qkv: &Tensor) -> Tensor {
+        qkv.narrow(1, self.query_width(), 2 * self.key_width())
+    }
+
+    /// Views of the queries in `qkv`, and of the two halves of `kv`.
+    pub fn split(self, qkv: &Tensor, kv: &Tensor) -> Qkv {
+        Qkv {
+            q: qkv.narrow(1, 0, self.query_width()),
+            k: kv.narrow(1, 0, self.key_width()),
+            v: kv.narrow(1, self.key_width(), self.key_width()),
+            head_size: self.size,
+        }
+    }
+}
+
+/// What the setting `kernels` comes to on a device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    Portable,
+    Cpu,
+    Cuda,
+    Interpreted,
+}
+
+impl Form {
+    /// On a GPU, `auto` stays portable until its user has checked the kernels and asks for `fused`.
+    pub fn of(kernels: Kernels, device: Device) -> Self {
+        match kernels {
+            Kernels::Auto | Kernels::Fused if device == Device::Cpu => Self::Cpu,
+            Kernels::Auto | Kernels::Portable => Self::Portable,
+            Kernels::Fused => Self::Cuda,
+            Kernels::Interpreted => Self::Interpreted,
+        }
+    }
+
+    pub fn ops(self, architecture: &Architecture, device: Device) -> Result<&'static dyn Ops> {
+        Ok(match self {
+            Self::Portable => &Portable,
+            Self::Cpu => &cpu::Cpu,
+            Self::Cuda => cuda::on_gpu(architecture)?,
+            Self::Interpreted => cuda::interpreted(architecture, device)?,
+        })
+    }
+}
+
+/// Whether, in a deterministic process, a sampled token has the same bits whatever else is in its batch.
+pub fn is_batch_invariant(kernels: Kernels, architecture: &Architecture, compute: Compute) -> bool {
+    match Form::of(kernels, compute.device) {
+        Form::Cpu => crate::runtime::cpu_has_fma(),
+        Form::Cuda => compute.has_flash(architecture.head_size),
+        Form::Portable | Form::Interpreted => false,
+    }
 }

@@ -2,30 +2,30 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Ops, Qkv};
+use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Qkv, Rotation, Saved, composed};
 use crate::packing::Spans;
 use crate::{Compute, bridge};
 
 pub struct Portable;
 
 impl Ops for Portable {
-    fn accumulate(&self, total: &Tensor, x: &Tensor) {
-        let _ = total.shallow_clone().g_add_(x);
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
+        let input = change.map_or_else(|| float(residual), |change| residual + change);
+        Normed { output: rms_norm(&input, &float(&weight.value), eps).to_kind(weight.value.kind()), input }
     }
 
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
-        float(x).rms_norm(weight.size(), Some(float(weight)), eps).to_kind(weight.kind())
+    fn norm_backward(&self, dy: &Tensor, x: &Tensor, Norm { weight, eps }: Norm, dx: &Tensor) -> Tensor {
+        let [d_input, d_weight] = gradients(dy, [x, &float(&weight.value)], |[x, weight]| rms_norm(x, weight, eps));
+        weight.add_gradient(|| d_weight);
+        dx.shallow_clone().g_add_(&d_input).to_kind(dy.kind())
     }
 
-    fn rms_norm_backward(&self, dy: &Tensor, x: &Tensor, weight: &Tensor, eps: f64, totals: [&Tensor; 2]) {
-        let gradients = gradients(dy, [&float(x), &float(weight)], |[x, weight]| self.rms_norm(x, weight, eps));
-        totals.iter().zip(gradients).for_each(|(total, gradient)| self.accumulate(total, &gradient));
+    fn rotate(&self, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
+        composed::rotate(self, turn, qkv, rotation, cache)
     }
 
-    fn rotate(&self, x: &Tensor, cos: &Tensor, sin: &Tensor) {
-        let mut pairs = x.unflatten(1, [-1, 2, cos.size()[1]]);
-        let (a, b, cos, sin) = (pairs.select(2, 0), pairs.select(2, 1), cos.unsqueeze(1), sin.unsqueeze(1));
-        pairs.copy_(&Tensor::stack(&[&a * &cos - &b * &sin, &b * &cos + &a * &sin], 2));
+    fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
+        composed::rotate_backward(self, turn, d_qkv, qkv, rotation);
     }
 
     fn swiglu(&self, gate_up: &Tensor) -> Tensor {
@@ -33,78 +33,81 @@ impl Ops for Portable {
         halves[0].silu() * &halves[1]
     }
 
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: &Tensor) -> Tensor {
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor {
         let halves = gate_up.chunk(2, 1);
         Tensor::cat(&[Tensor::silu_backward(&halves[0], &(dy * &halves[1])), dy * halves[0].silu()], 1)
     }
 
-    fn attend(&self, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 2] {
-        let [out, logsumexp] = attention(by_head(qkv).each_ref(), queries, keys, true);
-        [out.flatten(1, 2), logsumexp]
+    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
+        let [output, logsumexp] = attention(by_head(qkv).each_ref(), queries, keys, true);
+        Attended { output: output.flatten(1, 2), saved: Saved::LogSumExp(logsumexp) }
     }
 
-    fn attend_backward(
-        &self,
-        dy: &Tensor,
-        qkv: Qkv,
-        queries: &Spans,
-        keys: &Spans,
-        saved: &[Tensor; 2],
-    ) -> [Tensor; 3] {
+    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
         let [q, k, v] = &by_head(qkv);
         let dy = dy.view_as(q);
-        let by_head = if has_flash(q) {
-            // The random state is read only for dropout, but must have the type that the forward pass gives it.
-            let state = Tensor::zeros([2], (Kind::Int64, q.device()));
-            Tensor::internal_flash_attention_backward(
-                &dy,
-                q,
-                k,
-                v,
-                &saved[0].view_as(q),
-                &saved[1],
-                &queries.starts,
-                &keys.starts,
-                queries.longest,
-                keys.longest,
-                0.0,
-                true,
-                &state,
-                &state,
-                None,
-                None,
-                None,
-            )
-            .into()
-        } else {
-            gradients(&dy, [q, k, v], |qkv| {
-                let [out, _] = plain_attention(qkv, queries, keys, true);
-                out
-            })
+        let by_head = match &attended.saved {
+            Saved::LogSumExp(logsumexp) if has_flash(q) => {
+                // The random state is read only for dropout, but must have the type that the forward pass gives it.
+                let state = Tensor::zeros([2], (Kind::Int64, q.device()));
+                Tensor::internal_flash_attention_backward(
+                    &dy,
+                    q,
+                    k,
+                    v,
+                    &attended.output.view_as(q),
+                    logsumexp,
+                    &queries.starts,
+                    &keys.starts,
+                    queries.longest,
+                    keys.longest,
+                    0.0,
+                    true,
+                    &state,
+                    &state,
+                    None,
+                    None,
+                    None,
+                )
+                .into()
+            }
+            _ => gradients(&dy, [q, k, v], |qkv| {
+                let [output, _] = plain_attention(qkv, queries, keys, true);
+                output
+            }),
         };
-        by_head.map(|gradient: Tensor| gradient.flatten(1, 2))
+        let [q, k, v] = by_head.map(|gradient: Tensor| gradient.flatten(1, 2).contiguous());
+        Qkv { q, k, v, head_size: qkv.head_size }
     }
 
-    fn attend_cached(&self, qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+        // Each lane's cache rows are copied out, and padded to one length with rows that are never looked at.
+        let count = qkv.size()[0];
+        let rows = lanes.tables.narrow(1, 0, lanes.longest).index_select(0, &lanes.lane_tables);
+        let [q, k, v] = by_head(&heads.split(qkv, &pool.index_select(0, &rows.view(-1))));
         // The heads that share a key become rows of their own, so that each key is read once for all of them.
-        let [q, k, v] = by_head(qkv);
-        let (rows, kv_heads) = (q.size()[0], k.size()[1]);
-        let shared = q.size()[1] / kv_heads;
-        let q = q.unflatten(1, [kv_heads, shared]).transpose(1, 2).flatten(0, 1);
-        // Made on the device, since a CUDA graph cannot copy from the host.
-        let starts = Tensor::arange_start_step(0, (rows + 1) * shared, shared, (Kind::Int, q.device()));
-        let queries = Spans::on_device(&starts, starts.narrow(0, 0, rows).full_like(shared), shared);
-        let [[prompt, prompt_mass], [own, own_mass]] = spans.map(|keys| attention([&q, &k, &v], &queries, keys, false));
-        let own_share = (own_mass - prompt_mass).sigmoid().tr().unsqueeze(2);
-        let merged = float(&prompt).lerp_tensor(&float(&own), &own_share).to_kind(q.kind());
-        merged.unflatten(0, [rows, shared]).transpose(1, 2).flatten(1, 3)
+        let shared = heads.queries / heads.keys;
+        let q = q.unflatten(1, [heads.keys, shared]).transpose(1, 2).flatten(0, 1);
+        let lengths = (&lanes.positions + 1i64).to_kind(Kind::Int);
+        let queries = Spans::evenly_spaced(shared, lengths.full_like(shared));
+        let [output, _] = attention([&q, &k, &v], &queries, &Spans::evenly_spaced(lanes.longest, lengths), false);
+        output.unflatten(0, [count, shared]).transpose(1, 2).flatten(1, 3)
     }
 
-    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor {
-        (float(logits) / temperature).log_softmax(1, Kind::Float).gather(1, &targets.unsqueeze(1), false).squeeze_dim(1)
+    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor {
+        let log_p = (float(logits) / temperature).log_softmax(1, Kind::Float);
+        let chosen = log_p.gather(1, &targets.unsqueeze(1), false).squeeze_dim(1);
+        if !with_entropy {
+            return chosen;
+        }
+        Tensor::stack(&[chosen, -(log_p.exp() * &log_p).sum_dim_intlist(1, false, Kind::Float)], 1)
     }
 
     fn log_probs_backward(&self, dy: &Tensor, logits: Tensor, targets: &Tensor, temperature: f64) -> Tensor {
+        if dy.dim() == 2 {
+            let [gradient] = gradients(dy, [&logits], |[logits]| self.log_probs(logits, targets, temperature, true));
+            return gradient;
+        }
         let dy = dy.unsqueeze(1) / temperature;
         let mut gradient = (float(&logits) / temperature).softmax(1, Kind::Float);
         gradient.g_mul_(&-&dy).scatter_add_(1, &targets.unsqueeze(1), &dy).to_kind(logits.kind())
@@ -128,8 +131,20 @@ fn float(x: &Tensor) -> Tensor {
     x.to_kind(Kind::Float)
 }
 
-fn by_head(Qkv { q, k, v, head_size }: Qkv) -> [Tensor; 3] {
-    [q, k, v].map(|x| x.unflatten(1, [-1, head_size]))
+fn rms_norm(x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
+    x.rms_norm(weight.size(), Some(weight), eps)
+}
+
+fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor) {
+    let mut pairs = x.unflatten(1, [-1, 2, cos.size()[1]]);
+    let (a, b) = (pairs.select(2, 0), pairs.select(2, 1));
+    let (cos, sin) = (cos.unsqueeze(1), sin.unsqueeze(1));
+    pairs.copy_(&Tensor::stack(&[&a * &cos - &b * &sin, &b * &cos + &a * &sin], 2));
+}
+
+/// Each as `[rows, heads, size]`.
+pub(super) fn by_head(Qkv { q, k, v, head_size }: &Qkv) -> [Tensor; 3] {
+    [q, k, v].map(|x| x.unflatten(1, [-1, *head_size]))
 }
 
 /// The gradient of each input of `forward`, given that of its output.

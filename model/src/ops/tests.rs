@@ -1,11 +1,14 @@
-//! The CPU kernels against libtorch, in both precisions, at sizes that are no multiple of any vector or block.
+//! Both fused forms against libtorch, in both precisions, at sizes that are no multiple of any vector or block. The
+//! GPU's kernels run in Triton's interpreter.
 
+use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
+use super::check::{Bench, CASES};
 use super::cpu::Cpu;
-use super::portable::Portable;
-use super::{Ops, Qkv};
-use crate::packing::Spans;
+use super::cuda::{self, Launch};
+use super::{Ops, Portable};
+use crate::{Architecture, Compute};
 
 /// Seeded by its arguments, since libtorch's generator is shared among the tests' threads.
 fn random(seed: u64, shape: &[i64], kind: Kind) -> Tensor {
@@ -14,75 +17,135 @@ fn random(seed: u64, shape: &[i64], kind: Kind) -> Tensor {
     Tensor::from_slice(&values).view(shape).to_kind(kind)
 }
 
-fn agree(compute: impl Fn(&dyn Ops, Kind) -> Vec<Tensor>) {
-    for (kind, tolerance) in [(Kind::Float, 1e-5), (Kind::BFloat16, 2e-2)] {
-        for (index, (ours, expected)) in compute(&Cpu, kind).iter().zip(compute(&Portable, kind)).enumerate() {
-            assert_eq!(ours.size(), expected.size());
-            let (ours, expected) = (ours.to_kind(Kind::Float), expected.to_kind(Kind::Float));
-            let error = ((ours - &expected).abs().max() / expected.abs().max()).double_value(&[]);
-            assert!(error < tolerance, "result {index} in {kind:?} is off by {error}");
+/// The widths of the stream, of the MLP and of the logits; then query heads, key heads and their size.
+fn model(family: &str, [hidden, inner, vocabulary]: [i64; 3], [heads, kv_heads, size]: [i64; 3]) -> Architecture {
+    let config = json!({
+        "model_type": family, "hidden_size": hidden, "intermediate_size": inner, "vocab_size": vocabulary,
+        "num_hidden_layers": 1, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size,
+    });
+    Architecture::from_json(config.to_string().as_bytes()).unwrap()
+}
+
+fn small() -> Architecture {
+    model("qwen2", [70, 37, 1301], [6, 2, 20])
+}
+
+fn interpreted() -> &'static dyn Ops {
+    cuda::interpreted(&small(), Device::Cpu).unwrap()
+}
+
+fn benches(model: &Architecture, rows: i64) -> [Bench; 2] {
+    [Kind::Float, Kind::BFloat16].map(|kind| Bench {
+        model: model.clone(),
+        compute: Compute { device: Device::Cpu, kind },
+        rows,
+    })
+}
+
+/// All cases, or those that are named.
+fn agree(ops: &dyn Ops, model: &Architecture, rows: i64, names: &[&str]) {
+    assert!(names.iter().all(|name| CASES.iter().any(|(known, _)| known == name)));
+    for bench in benches(model, rows) {
+        for (name, case) in CASES.into_iter().filter(|(name, _)| names.is_empty() || names.contains(name)) {
+            if let Err(error) = bench.compare(ops, case) {
+                panic!("{name} in {:?} with {rows} rows: {error}; {model:?}", bench.compute.kind);
+            }
         }
     }
 }
 
 #[test]
-fn norms_match_libtorch() {
-    agree(|ops, kind| {
-        let (x, weight) = (random(0, &[300, 70], Kind::Float), random(1, &[70], kind));
-        let totals = [random(2, &[300, 70], Kind::Float), random(3, &[70], Kind::Float)];
-        ops.rms_norm_backward(&random(4, &[300, 70], kind), &x, &weight, 0.01, totals.each_ref());
-        [ops.rms_norm(&x, &weight, 0.01)].into_iter().chain(totals).collect()
-    });
+fn cpu_kernels_match_libtorch() {
+    for (family, size) in [("qwen2", 20), ("qwen3", 48), ("qwen2", 64), ("qwen3", 128)] {
+        agree(&Cpu, &model(family, [70, 37, 1301], [6, 2, size]), 300, &[]);
+    }
+    agree(&Cpu, &small(), 1, &[]);
 }
 
 #[test]
-fn rotation_and_gating_match_libtorch() {
-    agree(|ops, kind| {
-        let (x, angles) = (random(0, &[300, 100], kind), random(1, &[300, 10], Kind::Float));
-        ops.rotate(&x.narrow(1, 0, 60), &angles.cos(), &angles.sin());
-        let gate_up = random(2, &[300, 74], kind) * 40.0;
-        vec![x, ops.swiglu(&gate_up), ops.swiglu_backward(&random(3, &[300, 37], kind), &gate_up)]
-    });
+fn gpu_kernels_match_libtorch_at_odd_widths_and_with_one_row() {
+    agree(interpreted(), &model("qwen3", [1031, 2051, 8195], [6, 2, 22]), 5, &[]);
+    agree(interpreted(), &model("qwen2", [64, 128, 16], [4, 4, 16]), 1, &[]);
 }
 
 #[test]
-fn packed_attention_matches_libtorch() {
-    agree(|ops, kind| {
-        let queries = Spans::new(vec![0..70, 70..71, 71..104], Device::Cpu);
-        let keys = Spans::new(vec![0..70, 70..141, 141..244], Device::Cpu);
-        let (q, kv) = (random(0, &[104, 120], kind), random(1, &[244, 80], kind));
-        let qkv = Qkv { q: &q, k: &kv.narrow(1, 0, 40), v: &kv.narrow(1, 40, 40), head_size: 20 };
-        let saved = ops.attend(qkv, &queries, &keys);
-        let gradients = ops.attend_backward(&random(2, &[104, 120], kind), qkv, &queries, &keys, &saved);
-        saved.into_iter().take(1).chain(gradients).collect()
-    });
+fn gpu_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() {
+    let cases = ["rotation", "decode attention"];
+    for (index, size) in [16, 32, 40, 64, 80, 96, 128, 192, 256].into_iter().enumerate() {
+        agree(interpreted(), &model(["qwen2", "qwen3"][index % 2], [8, 8, 8], [3, 1, size]), 3, &cases);
+    }
+    agree(interpreted(), &model("qwen3", [8, 8, 8], [38, 2, 16]), 3, &cases);
 }
 
 #[test]
-fn cached_attention_matches_two_spans_merged_by_logsumexp() {
-    agree(|ops, kind| {
-        let prompts = Spans::new(vec![50..90, 50..90, 3..4], Device::Cpu);
-        let own = Spans::new(vec![90..91, 100..119, 10..45], Device::Cpu);
-        let attend = |head_size: i64| {
-            let [q, k, v] = [(0, 3, 6), (1, 120, 2), (2, 120, 2)]
-                .map(|(seed, rows, heads)| random(seed, &[rows, heads * head_size], kind));
-            ops.attend_cached(Qkv { q: &q, k: &k, v: &v, head_size }, [&prompts, &own])
-        };
-        [20, 48, 64, 128].map(attend).into()
-    });
+fn gpu_norms_match_libtorch_in_every_block_size_and_with_many_rows_to_a_program() {
+    for hidden in [3, 256, 896, 1536, 3584, 8192, 16_384] {
+        agree(interpreted(), &model("qwen2", [hidden, 8, 8], [1, 1, 2]), 3, &["norm"]);
+    }
+    agree(interpreted(), &small(), 261, &["norm"]);
 }
 
 #[test]
-fn log_probs_and_draws_match_libtorch() {
-    agree(|ops, kind| {
-        let (logits, targets) =
-            (random(0, &[40, 1301], kind) * 4.0, Tensor::arange(40, (Kind::Int64, Device::Cpu)) * 33);
-        let temperatures = Tensor::from_slice(&[0f32, 0.6, 1.0, 1.5]).repeat([10]);
-        let drawn = ops.sample(&logits, &Tensor::stack(&[temperatures, random(1, &[40], Kind::Float).sigmoid()], 1));
-        let log_probs = ops.log_probs(&logits, &targets, 0.7);
-        let gradient = ops.log_probs_backward(&random(2, &[40], Kind::Float), logits, &targets, 0.7);
-        drawn.unbind(1).into_iter().chain([log_probs, gradient]).collect()
-    });
+fn gpu_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_in_any_batch() {
+    let [bench, _] = benches(&model("qwen2", [8, 8, 8], [2, 1, 16]), 0);
+    bench.compare(interpreted(), |bench, ops| bench.attend_over(ops, &[8192, 8193, 257])).unwrap();
+
+    let heads = bench.model.attention_heads();
+    let (qkv, pool) = (random(0, &[2, 64], Kind::Float), random(1, &[2000, 32], Kind::Float));
+    let tables = Tensor::arange(2000, (Kind::Int, Device::Cpu)).flip(0).view([1, -1]);
+    let attend = |positions: &[i64]| {
+        let (longest, positions) = (positions.iter().max().unwrap() + 1, Tensor::from_slice(positions));
+        let lanes = super::Lanes { tables: tables.copy(), lane_tables: positions.zeros_like(), positions, longest };
+        interpreted().attend_cached(&qkv.narrow(0, 0, lanes.positions.size()[0]), heads, &pool, &lanes).get(0)
+    };
+    assert!(attend(&[599]).equal(&attend(&[599, 1999])));
+}
+
+#[test]
+fn long_spans_padded_for_dense_attention_match_packed_attention() {
+    let [bench, _] = benches(&model("qwen2", [8, 8, 8], [2, 1, 8]), 0);
+    bench.compare(interpreted(), Bench::long_attention).unwrap();
+}
+
+#[test]
+fn a_row_of_the_sampler_s_products_has_the_same_bits_in_any_batch() {
+    for model in [small(), model("llama", [576, 1536, 640], [9, 3, 64])] {
+        benches(&model, 0).iter().for_each(|bench| bench.invariance(&Cpu, 3).unwrap());
+    }
+}
+
+#[test]
+fn a_kernel_that_leaves_its_tensors_or_gets_the_wrong_type_is_an_error() {
+    interpreted();
+    let swiglu = |gate_up: Tensor, rows: i64| {
+        let out = Tensor::empty([2, 8], (Kind::Float, Device::Cpu));
+        let launch = Launch::new("swiglu", &[rows]).tensors([&gate_up, &out]).ints([8]);
+        crate::runtime::guard(|| {
+            launch.run_on(&cuda::Interpreter);
+            Ok(())
+        })
+    };
+    swiglu(random(0, &[2, 16], Kind::Float), 2).unwrap();
+    assert!(swiglu(random(0, &[2, 16], Kind::Float), 3).unwrap_err().to_string().contains("outside its tensors"));
+    assert!(swiglu(random(0, &[2, 16], Kind::BFloat16), 2).unwrap_err().to_string().contains("no variant of swiglu"));
+}
+
+#[test]
+fn logits_that_are_not_numbers_give_a_token_in_range_and_no_log_probability() {
+    let logits = Tensor::from_slice(&[f32::NAN; 10]).view([2, 5]);
+    let drawn = interpreted().sample(&logits, &Tensor::from_slice(&[1f32, 0.5, 0.0, 0.5]).view([2, 2]));
+    for row in 0..2 {
+        assert!((0.0..5.0).contains(&drawn.double_value(&[row, 0])) && drawn.double_value(&[row, 1]).is_nan());
+    }
+}
+
+#[test]
+fn the_build_s_proof_tells_a_32_bit_offset_from_a_64_bit_one() {
+    let library = crate::bridge::library();
+    let mut python = crate::python::beside(std::path::Path::new(&library).ancestors().nth(2).unwrap());
+    let cache = tempfile::tempdir().unwrap();
+    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/offsets_test.py")).env("TRITON_CACHE_DIR", cache.path());
+    assert!(python.status().unwrap().success());
 }
 
 #[test]
@@ -90,7 +153,7 @@ fn evenly_spread_uniforms_draw_each_token_in_proportion() {
     let logits = Tensor::from_slice(&[1e-44f32, 0.5, 0.3, 0.15, 0.05, 1e-44]).log().repeat([102, 1]);
     let uniforms: Vec<f32> = (0..100).map(|i| (i as f32 + 0.5) / 100.0).chain([1e-20, 1.0]).collect();
     let uniforms = Tensor::from_slice(&uniforms);
-    for ops in [&Cpu as &dyn Ops, &Portable] {
+    for ops in [&Cpu as &dyn Ops, &Portable, interpreted()] {
         let tokens = ops.sample(&logits, &Tensor::stack(&[&uniforms.ones_like(), &uniforms], 1)).select(1, 0);
         let counts: Vec<i64> = tokens.to_kind(Kind::Int64).bincount(None::<Tensor>, 6).try_into().unwrap();
         assert_eq!(counts, [0, 51, 30, 15, 6, 0]);

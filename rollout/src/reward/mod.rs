@@ -83,7 +83,7 @@ impl<Id> Rewards<Id> {
             Ok(match judge {
                 Judge::Exact => Backend::Rule(|text, answer| text.trim() == answer.trim()),
                 Judge::Math => Backend::Rule(math::is_right),
-                Judge::Model(model) => Backend::Model(Box::new(Scorer::load(model, compute)?)),
+                Judge::Model(model) => Backend::Model(Box::new(Scorer::with_kernels(model, compute, config.kernels)?)),
                 Judge::Python { file, function } => Backend::Pool(python::pool(config, file, function, &verdicts.0)?),
                 Judge::Http(url) => Backend::Pool(http::pool(&config.rewards, url, &verdicts.0)?),
             })

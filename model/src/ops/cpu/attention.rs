@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::empty;
-use super::rows::{Matrix, Rows, parallel};
+use super::rows::{Matrix, Rows, int32s, parallel};
 use super::vector::{dot, softmax, zip};
-use crate::ops::Qkv;
+use super::{empty, integers};
+use crate::ops::{Lanes, Qkv};
 use crate::packing::Spans;
 
 /// Queries go in blocks of this many tokens, which bounds memory and skips most of the masked scores.
@@ -29,8 +29,8 @@ struct Heads<'a> {
 }
 
 impl<'a> Heads<'a> {
-    fn new(Qkv { q, k, v, head_size }: Qkv<'a>) -> Self {
-        let (q, k, v, size) = (Rows::new(q), Rows::new(k), Rows::new(v), head_size as usize);
+    fn new(Qkv { q, k, v, head_size }: &'a Qkv) -> Self {
+        let (q, k, v, size) = (Rows::new(q), Rows::new(k), Rows::new(v), *head_size as usize);
         Self { q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale: (size as f32).sqrt().recip() }
     }
 
@@ -54,7 +54,7 @@ impl<'a> Heads<'a> {
 
 /// Copies columns `head * width..` of some rows into a buffer.
 #[inline(always)]
-fn gather(from: Rows, rows: Range<usize>, head: usize, width: usize, buffer: &mut [f32]) {
+fn gather(from: Rows, rows: impl Iterator<Item = usize>, head: usize, width: usize, buffer: &mut [f32]) {
     for (row, values) in rows.zip(buffer.chunks_exact_mut(width)) {
         from.read(row, head * width, values);
     }
@@ -76,7 +76,7 @@ fn blocks(queries: &Range<usize>, keys: usize) -> impl Iterator<Item = (Range<us
         .map(move |start| (start..end.min(start + BLOCK), keys - end.saturating_sub(start + BLOCK)))
 }
 
-pub fn forward(qkv: Qkv, queries: &Spans, keys: &Spans) -> Tensor {
+pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     let heads = Heads::new(qkv);
     let Heads { size, shared, kv_heads, .. } = heads;
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
@@ -107,7 +107,7 @@ pub fn forward(qkv: Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     result
 }
 
-pub fn backward(dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 3] {
+pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 3] {
     let heads = Heads::new(qkv);
     let Heads { size, shared, kv_heads, .. } = heads;
     let results = [(heads.q, qkv.q.kind()), (heads.k, Kind::Float), (heads.v, Kind::Float)];
@@ -149,11 +149,12 @@ pub fn backward(dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor
     results
 }
 
-pub fn cached(qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
+pub fn cached(qkv: &Qkv, lanes: &Lanes) -> Tensor {
     let heads = Heads::new(qkv);
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
-    let (out, longest) = (Rows::new(&result), (spans[0].longest + spans[1].longest) as usize);
-    let (prompts, own) = (&spans[0].ranges, &spans[1].ranges);
+    let (out, longest) = (Rows::new(&result), lanes.longest as usize);
+    let (tables, width) = (int32s(&lanes.tables), lanes.tables.size()[1] as usize);
+    let (lane_tables, positions) = (integers(&lanes.lane_tables), integers(&lanes.positions));
     // A task takes all the heads of a row, so that it reads the cache in whole rows.
     let lengths = [heads.q.width, TILE * heads.k.width, heads.kv_heads * heads.shared * longest];
     parallel(
@@ -162,12 +163,12 @@ pub fn cached(qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
         #[inline(always)]
         |row, [q, tile, scores]| {
             heads.q.read(row, 0, q);
-            let spans = [&prompts[row], &own[row]];
+            let table = &tables[lane_tables[row] as usize * width..][..=positions[row] as usize];
             // With a fixed size, a head stays in registers.
             match heads.size {
-                size if size.is_multiple_of(64) => attend_row::<64>(heads, spans, q, tile, scores),
-                size if size.is_multiple_of(16) => attend_row::<16>(heads, spans, q, tile, scores),
-                _ => attend_row::<2>(heads, spans, q, tile, scores),
+                size if size.is_multiple_of(64) => attend_row::<64>(heads, table, q, tile, scores),
+                size if size.is_multiple_of(16) => attend_row::<16>(heads, table, q, tile, scores),
+                _ => attend_row::<2>(heads, table, q, tile, scores),
             }
             out.write(row, 0, q);
         },
@@ -175,26 +176,18 @@ pub fn cached(qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
     result
 }
 
-/// Replaces one token's queries by their attention over `spans`, working on `PIECE` values of a head at a time.
+/// Replaces one token's queries by their attention over the cache rows in `table`, working on `PIECE` values of a head at a time.
 #[inline(always)]
-fn attend_row<const PIECE: usize>(
-    heads: Heads,
-    spans: [&Range<usize>; 2],
-    q: &mut [f32],
-    tile: &mut [f32],
-    scores: &mut [f32],
-) {
-    let (count, width, pieces) = (spans[0].len() + spans[1].len(), heads.k.width, heads.size / PIECE);
+fn attend_row<const PIECE: usize>(heads: Heads, table: &[i32], q: &mut [f32], tile: &mut [f32], scores: &mut [f32]) {
+    let (count, width, pieces) = (table.len(), heads.k.width, heads.size / PIECE);
     let scores = &mut scores[..heads.kv_heads * heads.shared * count];
     // Each tile's cache rows, and the place of its first key among the scores.
-    let tiles = [(spans[0], 0), (spans[1], spans[0].len())].into_iter().flat_map(|(span, first)| {
-        span.clone().step_by(TILE).map(move |row| (row..span.end.min(row + TILE), first + row - span.start))
-    });
+    let tiles = table.chunks(TILE).zip((0..).step_by(TILE));
     let column = |piece: usize| piece / pieces / heads.shared * pieces + piece % pieces;
 
     scores.fill(0.0);
     for (rows, first) in tiles.clone() {
-        gather(heads.k, rows.clone(), 0, width, tile);
+        gather(heads.k, rows.iter().map(|row| *row as usize), 0, width, tile);
         for (piece, q) in q.as_chunks::<PIECE>().0.iter().enumerate() {
             let (scores, column) = (&mut scores[piece / pieces * count + first..][..rows.len()], column(piece));
             for (score, key) in scores.iter_mut().zip(tile.chunks_exact(width)) {
@@ -207,7 +200,7 @@ fn attend_row<const PIECE: usize>(
     }
     q.fill(0.0);
     for (rows, first) in tiles {
-        gather(heads.v, rows.clone(), 0, width, tile);
+        gather(heads.v, rows.iter().map(|row| *row as usize), 0, width, tile);
         for (piece, out) in q.as_chunks_mut::<PIECE>().0.iter_mut().enumerate() {
             let (mut total, column) = (*out, column(piece));
             for (weight, value) in

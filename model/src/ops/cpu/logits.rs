@@ -4,14 +4,10 @@ use tch::{Kind, Tensor};
 
 use super::rows::{Rows, parallel};
 use super::vector::{dot, exp, map, max, softmax, sum, zip};
-use super::{empty, floats};
+use super::{empty, floats, integers};
 
 /// Long sums go by blocks of this many values, which keeps fp32's rounding small.
 const BLOCK: usize = 512;
-
-fn ids(targets: &Tensor) -> Vec<i64> {
-    targets.try_into().expect("targets are a vector")
-}
 
 #[inline(always)]
 fn long_sum(values: &[f32]) -> f64 {
@@ -23,7 +19,7 @@ fn long_sum(values: &[f32]) -> f64 {
 }
 
 pub fn log_probs(logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor {
-    let (logits, targets, scale) = (Rows::new(logits), ids(targets), temperature.recip() as f32);
+    let (logits, targets, scale) = (Rows::new(logits), integers(targets), temperature.recip() as f32);
     let result = empty(logits.count, 1, Kind::Float);
     let out = Rows::new(&result);
     parallel(
@@ -46,7 +42,7 @@ pub fn log_probs(logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor 
 }
 
 pub fn log_probs_backward(dy: &Tensor, logits: &Tensor, targets: &Tensor, temperature: f64) {
-    let (dy, logits, targets, scale) = (floats(dy), Rows::new(logits), ids(targets), temperature.recip() as f32);
+    let (dy, logits, targets, scale) = (floats(dy), Rows::new(logits), integers(targets), temperature.recip() as f32);
     parallel(
         logits.count,
         [logits.width],

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod invariant;
 mod logits;
 pub mod product;
 mod rows;
@@ -13,7 +14,7 @@ use rows::{Rows, parallel};
 use tch::{Device, Kind, Tensor};
 use vector::{dot, exp, zip};
 
-use super::{Ops, Qkv};
+use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation, Saved, composed};
 use crate::packing::Spans;
 
 pub struct Cpu;
@@ -28,6 +29,10 @@ fn floats(vector: &Tensor) -> Vec<f32> {
     values
 }
 
+fn integers(vector: &Tensor) -> Vec<i64> {
+    vector.try_into().expect("indices are a vector")
+}
+
 #[inline(always)]
 fn inverse_rms(x: &[f32], eps: f64) -> f32 {
     (dot(x, x) / x.len() as f32 + eps as f32).sqrt().recip()
@@ -38,45 +43,81 @@ fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor) {
+    let (x, cosines, sines) = (Rows::new(x), Rows::new(cos), Rows::new(sin));
+    let half = cosines.width;
+    parallel(
+        x.count,
+        [x.width, half, half],
+        #[inline(always)]
+        |row, [values, cos, sin]| {
+            x.read(row, 0, values);
+            cosines.read(row, 0, cos);
+            sines.read(row, 0, sin);
+            for head in values.chunks_exact_mut(2 * half) {
+                let (first, second) = head.split_at_mut(half);
+                for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(&*cos).zip(&*sin) {
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            }
+            x.write(row, 0, values);
+        },
+    );
+}
+
 impl Ops for Cpu {
-    fn accumulate(&self, total: &Tensor, x: &Tensor) {
-        let (total, x) = (total.atleast_2d(), x.atleast_2d());
-        let (total, x) = (Rows::new(&total), Rows::new(&x));
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
+        if product::suits(weight) {
+            bias.into_iter().fold(product::forward(x, weight), |y, bias| y + bias)
+        } else if purpose == Purpose::Sampling && crate::runtime::cpu_has_fma() {
+            invariant::linear(x, weight, bias)
+        } else {
+            x.linear(weight, bias)
+        }
+    }
+
+    fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
+        if product::suits(weight) { product::backward(dy, weight) } else { dy.mm(weight) }
+    }
+
+    fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
+        if product::suits_shape(x.kind(), total) {
+            product::accumulate(total, dy, x);
+        } else {
+            Portable.add_weight_gradient(total, dy, x);
+        }
+    }
+
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
+        let x = Rows::new(residual);
+        let input = change.map_or_else(|| residual.shallow_clone(), |_| empty(x.count, x.width, Kind::Float));
+        let output = empty(x.count, x.width, weight.value.kind());
+        let (change, sum, y) = (change.map(Rows::new), Rows::new(&input), Rows::new(&output));
+        let weight = floats(&weight.value);
         parallel(
             x.count,
             [x.width; 2],
             #[inline(always)]
-            |row, [sum, term]| {
-                total.read(row, 0, sum);
-                x.read(row, 0, term);
-                zip(sum, term, |sum, term| sum + term);
-                total.write(row, 0, sum);
-            },
-        );
-    }
-
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
-        let x = Rows::new(x);
-        let result = empty(x.count, x.width, weight.kind());
-        let (y, weight) = (Rows::new(&result), floats(weight));
-        parallel(
-            x.count,
-            [x.width],
-            #[inline(always)]
-            |row, [values]| {
+            |row, [values, term]| {
                 x.read(row, 0, values);
+                if let Some(change) = change {
+                    change.read(row, 0, term);
+                    zip(values, term, |x, term| x + term);
+                    sum.write(row, 0, values);
+                }
                 let scale = inverse_rms(values, eps);
                 zip(values, &weight, |x, weight| x * scale * weight);
                 y.write(row, 0, values);
             },
         );
-        result
+        Normed { input, output }
     }
 
-    fn rms_norm_backward(&self, dy: &Tensor, x: &Tensor, weight: &Tensor, eps: f64, totals: [&Tensor; 2]) {
+    fn norm_backward(&self, dy: &Tensor, x: &Tensor, norm: Norm, d_total: &Tensor) -> Tensor {
         // The weight's gradient is summed in fixed blocks of rows, so that threads cannot change its rounding.
         const BLOCK: usize = 32;
-        let (dy, x, dx, weight) = (Rows::new(dy), Rows::new(x), Rows::new(totals[0]), floats(weight));
+        let (kind, weight) = (dy.kind(), floats(&norm.weight.value));
+        let (dy, x, dx) = (Rows::new(dy), Rows::new(x), Rows::new(d_total));
         let block_sums = empty(x.count.div_ceil(BLOCK), x.width, Kind::Float);
         let sums = Rows::new(&block_sums);
         parallel(
@@ -89,7 +130,7 @@ impl Ops for Cpu {
                     x.read(row, 0, unit);
                     dy.read(row, 0, gradient);
                     dx.read(row, 0, total);
-                    let scale = inverse_rms(unit, eps);
+                    let scale = inverse_rms(unit, norm.eps);
                     vector::map(unit, |x| x * scale);
                     for ((sum, gradient), unit) in sum.iter_mut().zip(&*gradient).zip(&*unit) {
                         *sum += gradient * unit;
@@ -103,29 +144,16 @@ impl Ops for Cpu {
                 sums.write(block, 0, sum);
             },
         );
-        self.accumulate(totals[1], &block_sums.sum_dim_intlist(0, false, Kind::Float));
+        norm.weight.add_gradient(|| block_sums.sum_dim_intlist(0, false, Kind::Float));
+        d_total.to_kind(kind)
     }
 
-    fn rotate(&self, x: &Tensor, cos: &Tensor, sin: &Tensor) {
-        let (x, cosines, sines) = (Rows::new(x), Rows::new(cos), Rows::new(sin));
-        let half = cosines.width;
-        parallel(
-            x.count,
-            [x.width, half, half],
-            #[inline(always)]
-            |row, [values, cos, sin]| {
-                x.read(row, 0, values);
-                cosines.read(row, 0, cos);
-                sines.read(row, 0, sin);
-                for head in values.chunks_exact_mut(2 * half) {
-                    let (first, second) = head.split_at_mut(half);
-                    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(&*cos).zip(&*sin) {
-                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-                    }
-                }
-                x.write(row, 0, values);
-            },
-        );
+    fn rotate(&self, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
+        composed::rotate(self, turn, qkv, rotation, cache)
+    }
+
+    fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
+        composed::rotate_backward(self, turn, d_qkv, qkv, rotation);
     }
 
     fn swiglu(&self, gate_up: &Tensor) -> Tensor {
@@ -151,9 +179,8 @@ impl Ops for Cpu {
         result
     }
 
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: &Tensor) -> Tensor {
-        let result = gate_up.empty_like();
-        let (dy, x, dx) = (Rows::new(dy), Rows::new(gate_up), Rows::new(&result));
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor {
+        let (dy, x) = (Rows::new(dy), Rows::new(&gate_up));
         parallel(
             x.count,
             [dy.width; 3],
@@ -166,31 +193,38 @@ impl Ops for Cpu {
                     let open = sigmoid(*gate);
                     (*gate, *up) = (gradient * *up * open * (1.0 + *gate * (1.0 - open)), gradient * *gate * open);
                 }
-                dx.write(row, 0, gate);
-                dx.write(row, dy.width, up);
+                x.write(row, 0, gate);
+                x.write(row, dy.width, up);
             },
         );
-        result
+        gate_up
     }
 
-    fn attend(&self, qkv: Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 2] {
-        // The backward pass computes its probabilities again, and needs no logsumexp.
-        [attention::forward(qkv, queries, keys), Tensor::new()]
+    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
+        // The backward pass computes its probabilities again.
+        Attended { output: attention::forward(qkv, queries, keys), saved: Saved::Nothing }
     }
 
-    fn attend_backward(&self, dy: &Tensor, qkv: Qkv, queries: &Spans, keys: &Spans, _: &[Tensor; 2]) -> [Tensor; 3] {
-        attention::backward(dy, qkv, queries, keys)
+    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, _: &Attended) -> Qkv {
+        let [q, k, v] = attention::backward(dy, qkv, queries, keys);
+        Qkv { q, k, v, head_size: qkv.head_size }
     }
 
-    fn attend_cached(&self, qkv: Qkv, spans: [&Spans; 2]) -> Tensor {
-        attention::cached(qkv, spans)
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+        attention::cached(&heads.split(qkv, pool), lanes)
     }
 
-    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor {
+    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor {
+        if with_entropy {
+            return Portable.log_probs(logits, targets, temperature, true);
+        }
         logits::log_probs(logits, targets, temperature)
     }
 
     fn log_probs_backward(&self, dy: &Tensor, logits: Tensor, targets: &Tensor, temperature: f64) -> Tensor {
+        if dy.dim() == 2 {
+            return Portable.log_probs_backward(dy, logits, targets, temperature);
+        }
         logits::log_probs_backward(dy, &logits, targets, temperature);
         logits
     }

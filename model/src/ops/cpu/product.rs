@@ -19,7 +19,12 @@ const ROWS: usize = 576;
 
 /// Whether these kernels can multiply by `weight` `[out, in]`.
 pub fn suits(weight: &Tensor) -> bool {
-    let usable = (weight.kind(), weight.device()) == (Kind::BFloat16, Device::Cpu) && crate::runtime::cpu_has_avx512();
+    suits_shape(weight.kind(), weight)
+}
+
+/// Whether they could by a weight of this type, with the shape and the device of `weight`.
+pub fn suits_shape(kind: Kind, weight: &Tensor) -> bool {
+    let usable = (kind, weight.device()) == (Kind::BFloat16, Device::Cpu) && crate::runtime::cpu_has_avx512();
     usable && weight.size().iter().all(|size| size % PANEL as i64 == 0)
 }
 

@@ -64,6 +64,20 @@ impl<'a> Rows<'a> {
         unsafe { std::slice::from_raw_parts(self.data.cast::<u16>().add(self.offset(row, column, len)), len) }
     }
 
+    /// A row that no task is writing, as fp32: where it lies if it has that type, and otherwise in `buffer`.
+    #[inline(always)]
+    pub fn widened<'b>(self, row: usize, buffer: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        if self.bf16 {
+            self.read(row, 0, buffer);
+            buffer
+        } else {
+            self.floats(row)
+        }
+    }
+
     /// A row of an fp32 matrix that no task is writing.
     #[inline(always)]
     pub fn floats(self, row: usize) -> &'a [f32] {
@@ -80,6 +94,12 @@ impl<'a> Rows<'a> {
         assert!(self.bf16 && data.is_aligned() && self.stride.is_multiple_of(2) && start <= end);
         // SAFETY: both ends lie within the tensor, and any bits are an f32.
         unsafe { std::slice::from_raw_parts(data, (end - start) / 2) }
+    }
+
+    /// Where a row would start, even one past the end. It is for prefetching only.
+    #[inline(always)]
+    pub fn address(self, row: usize) -> *const u8 {
+        self.data.wrapping_add(row * self.stride * if self.bf16 { 2 } else { 4 })
     }
 
     pub fn pair_stride(self) -> usize {
@@ -101,6 +121,13 @@ impl<'a> Rows<'a> {
             unsafe { std::slice::from_raw_parts_mut(self.data.cast::<f32>().add(offset), len) }.copy_from_slice(values);
         }
     }
+}
+
+/// The cells of a contiguous int32 tensor, which nothing writes while a kernel runs.
+pub fn int32s(tensor: &Tensor) -> &[i32] {
+    assert!(tensor.device() == Device::Cpu && tensor.kind() == Kind::Int && tensor.is_contiguous());
+    // SAFETY: the assertion checked where the cells lie, and their type.
+    unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), tensor.numel()) }
 }
 
 /// Runs `task(index, buffers)` for each index below `count`, on libtorch's threads. Each thread has its own

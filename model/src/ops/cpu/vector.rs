@@ -13,7 +13,7 @@ pub fn widest(body: impl FnOnce()) {
         fn avx512(body: impl FnOnce()) {
             body()
         }
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma")]
         fn avx2(body: impl FnOnce()) {
             body()
         }
@@ -21,8 +21,8 @@ pub fn widest(body: impl FnOnce()) {
             // SAFETY: the processor has these features.
             return unsafe { avx512(body) };
         }
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has this feature.
+        if crate::runtime::cpu_has_fma() {
+            // SAFETY: the processor has these features.
             return unsafe { avx2(body) };
         }
     }

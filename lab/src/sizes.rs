@@ -1,0 +1,160 @@
+//! Fits the micro-batch, the KV cache and the lanes to one device's memory.
+//!
+//! The roles on a device take their shares in turn. Weights and optimizer state come first. Then each learner gets
+//! a micro-batch, up to the size beyond which it gains nothing. The servers' caches divide the rest.
+
+use serde::{Deserialize, Serialize};
+use stagger_common::Config;
+use stagger_common::config::Precision;
+use stagger_model::Architecture;
+
+use crate::memory::{self, Need};
+
+/// The rest is lost between allocations.
+const USABLE: f64 = 0.9;
+/// A process's CUDA context, and the workspaces of cuBLAS and NCCL.
+const GPU_PROCESS_GB: f64 = 1.5;
+/// The most that learners take of what the state leaves, on a device that has servers too.
+const LEARNERS_SHARE: f64 = 2.0 / 3.0;
+/// A lane is worth having if the cache can give it this many rows.
+const ROWS_A_LANE: usize = 256;
+
+/// One device, and who will use it.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub is_gpu: bool,
+    pub free_gb: f64,
+    pub total_gb: f64,
+    pub learners: usize,
+    pub servers: usize,
+}
+
+/// The settings of these names: as they were given, or else fitted.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sizes {
+    pub micro_batch_tokens: usize,
+    pub cache_gb: f64,
+    pub lanes: usize,
+}
+
+impl Sizes {
+    pub fn fit(config: &Config, model: &Architecture, room: Room) -> Self {
+        let micro_batch_tokens = match config.learner.micro_batch_tokens {
+            // Its size changes rounding, so it must follow neither from other programs nor from the number of servers.
+            0 if config.deterministic => {
+                micro_batch(config, model, Room { free_gb: room.total_gb, servers: 1, ..room })
+            }
+            0 => micro_batch(config, model, room),
+            given => given,
+        };
+        // JSON has no infinity.
+        let cache_gb = config.rollout.cache_gb.min(1e9);
+        let mut sizes = Self { micro_batch_tokens, cache_gb, lanes: config.lanes() };
+        if config.rollout.lanes == 0 && room.is_gpu {
+            sizes.lanes = config.useful_lanes().min(1024).max(config.largest_group());
+        }
+        if config.rollout.cache_gb == 0.0 {
+            let left = spare_gb(config, model, room) - room.learners as f64 * sizes.pass_gb(config, model, room.is_gpu);
+            let [.., server] = needs(&sizes.applied_to(config), model);
+            // With nothing left, the run may still fit: no estimate is exact, and a host can swap.
+            sizes.cache_gb = (left / room.servers.max(1) as f64 - server.activations_gb).max(0.25);
+            if config.rollout.lanes == 0 {
+                let lane_bytes =
+                    memory::cache_bytes_per_token(config, model) * config.max_new_tokens.min(ROWS_A_LANE) as f64;
+                sizes.lanes = sizes.lanes.min((sizes.cache_gb * 1e9 / lane_bytes) as usize).max(config.largest_group());
+            }
+        }
+        sizes
+    }
+
+    pub fn applied_to(self, config: &Config) -> Config {
+        let mut config = config.clone();
+        config.learner.micro_batch_tokens = self.micro_batch_tokens;
+        config.rollout.cache_gb = self.cache_gb;
+        config.rollout.lanes = self.lanes;
+        config
+    }
+
+    /// What a learner's largest pass takes. One sequence is never cut, however long it is.
+    pub fn pass_gb(self, config: &Config, model: &Architecture, is_gpu: bool) -> f64 {
+        self.micro_batch_tokens.max(config.max_new_tokens) as f64 * token_gb(config, model, is_gpu)
+    }
+}
+
+fn needs(config: &Config, model: &Architecture) -> [Need; 3] {
+    memory::needs(config, model, config.prompts.max_tokens.min(model.context))
+}
+
+/// What is left once every role has its weights and its optimizer state.
+fn spare_gb(config: &Config, model: &Architecture, room: Room) -> f64 {
+    let [learner, _, server] = needs(config, model);
+    let fixed = |need: Need| need.state_gb + if room.is_gpu { GPU_PROCESS_GB } else { need.host_gb };
+    USABLE * room.free_gb - room.learners as f64 * fixed(learner) - room.servers as f64 * fixed(server)
+}
+
+/// A GPU keeps each token's logits too.
+fn token_gb(config: &Config, model: &Architecture, is_gpu: bool) -> f64 {
+    let logits = if is_gpu { memory::value_bytes(config) * model.vocabulary as f64 } else { 0.0 };
+    (memory::pass_bytes_per_token(config, model) + logits) / 1e9
+}
+
+fn micro_batch(config: &Config, model: &Architecture, room: Room) -> usize {
+    // A CPU is no faster with more, and a GPU's attention in fp32 pads every sequence to the longest.
+    let most = if room.is_gpu && config.precision != Precision::Fp32 { 12_288 } else { config.micro_batch_tokens() };
+    if config.deterministic && !room.is_gpu {
+        return most;
+    }
+    let share = if room.servers > 0 { LEARNERS_SHARE } else { 1.0 } / room.learners.max(1) as f64;
+    let fitting = (share * spare_gb(config, model, room) / token_gb(config, model, room.is_gpu)) as usize;
+    (fitting / 256 * 256).clamp(256, most)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const H100: Room = Room { is_gpu: true, free_gb: 84.0, total_gb: 85.0, learners: 1, servers: 1 };
+
+    fn qwen(hidden: i64, inner: i64, heads: i64, kv_heads: i64) -> Architecture {
+        let json = serde_json::json!({
+            "model_type": "qwen2", "vocab_size": 151_936, "hidden_size": hidden, "intermediate_size": inner,
+            "num_hidden_layers": 28, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
+            "tie_word_embeddings": hidden < 3000,
+        });
+        Architecture::from_json(json.to_string().as_bytes()).unwrap()
+    }
+
+    fn fit(settings: &str, model: &Architecture, room: Room) -> Sizes {
+        let config = Config::from_toml(&format!("precision = 'bf16'\nprompts_per_step = 32\n{settings}")).unwrap();
+        Sizes::fit(&config, model, room)
+    }
+
+    #[test]
+    fn roles_on_one_gpu_get_large_passes_and_all_their_lanes_and_together_fit() {
+        let sizes = fit("max_new_tokens = 4096", &qwen(1536, 8960, 12, 2), H100);
+        assert!(sizes.micro_batch_tokens > 8192 && sizes.lanes == 512, "{sizes:?}");
+        // By hand: 20 bytes for each of 1.54e9 parameters, 2.5 MB for a token in a pass, and 28,672 bytes in the cache.
+        assert!(30.9 + 0.0025 * sizes.micro_batch_tokens as f64 + sizes.cache_gb < 0.9 * 84.0, "{sizes:?}");
+        assert!(sizes.cache_gb * 1e9 / 28_672.0 > 256.0 * 1024.0, "{sizes:?}");
+    }
+
+    #[test]
+    fn servers_divide_what_their_weights_leave_and_lose_lanes_when_that_is_little() {
+        let fit =
+            |free_gb, servers| fit("", &qwen(3584, 18_944, 28, 4), Room { free_gb, learners: 0, servers, ..H100 });
+        assert!((55.0..61.0).contains(&fit(84.0, 1).cache_gb) && (18.0..23.0).contains(&fit(84.0, 2).cache_gb));
+        assert!((100..300).contains(&fit(23.0, 1).lanes) && fit(1.0, 1).lanes >= 8);
+    }
+
+    #[test]
+    fn what_is_set_stays_and_a_deterministic_micro_batch_ignores_the_servers_and_other_programs() {
+        let model = qwen(1536, 8960, 12, 2);
+        let given = fit("learner.micro_batch_tokens = 7\nrollout = {cache_gb = 0.001, lanes = 9}", &model, H100);
+        assert_eq!(given, Sizes { micro_batch_tokens: 7, cache_gb: 0.001, lanes: 9 });
+        let tokens = |settings, room| fit(settings, &model, room).micro_batch_tokens;
+        let crowded = Room { free_gb: 60.0, servers: 3, ..H100 };
+        assert!(tokens("", crowded) < tokens("", H100));
+        assert_eq!(tokens("deterministic = true", crowded), tokens("deterministic = true", H100));
+        assert_eq!(tokens("", Room { is_gpu: false, ..H100 }), 1280);
+    }
+}

@@ -1,0 +1,137 @@
+//! Settles what the settings leave to the device: `kernels = auto`, and the sizes that are 0. A run's stored config
+//! keeps them open, so that it fits whatever machine it is resumed on.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use stagger_common::Config;
+use stagger_common::config::{Judge, Kernels};
+use stagger_common::records::Role;
+use stagger_lab::sizes::{Room, Sizes};
+use stagger_model::{Compute, ModelFiles, Source, runtime};
+use tch::Device;
+
+use crate::probe::Probe;
+
+/// For one process.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Tuning {
+    pub kernels: Kernels,
+    pub sizes: Sizes,
+}
+
+impl Tuning {
+    pub fn applied_to(self, config: &Config) -> Config {
+        Config { kernels: self.kernels, ..self.sizes.applied_to(config) }
+    }
+}
+
+/// A tuning for each of these roles, on its device. None of them may have loaded its model yet.
+pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Role, Device)]) -> Result<Vec<Tuning>> {
+    let gpu_of = |device: Device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None };
+    let gpus: Vec<usize> =
+        BTreeSet::from_iter(roles.iter().filter_map(|(_, device)| gpu_of(*device))).into_iter().collect();
+    let (mut kernels, mut free_bytes) = (config.kernels, Vec::new());
+    if !gpus.is_empty() {
+        let mut probe = kernel_probe(config, files, compute, gpus.clone(), roles)?;
+        probe.models.retain(|_| kernels == Kernels::Auto);
+        let findings = probe.run()?;
+        if kernels == Kernels::Auto {
+            kernels = if findings.problem.is_some() { Kernels::Portable } else { Kernels::Fused };
+            findings.problem.inspect(|problem| say!("warning: {problem}; going on with the slower `portable` kernels"));
+        }
+        free_bytes = findings.free_bytes;
+    }
+
+    let architecture = files.architecture()?;
+    let host = HostMemory::measure();
+    let tuning = |&(role, device): &(Role, Device)| {
+        let count = |role: Role| roles.iter().filter(|other| **other == (role, device)).count();
+        let gpu = gpus.iter().zip(&free_bytes).find(|(gpu, _)| Some(**gpu) == gpu_of(device));
+        let (free, total) = gpu.map_or((host.free, host.total), |(gpu, free)| (*free, runtime::gpu_bytes(*gpu)));
+        let room = Room {
+            is_gpu: gpu.is_some(),
+            free_gb: free as f64 / 1e9,
+            total_gb: total as f64 / 1e9,
+            learners: count(Role::Learner),
+            servers: count(Role::Rollout),
+        };
+        (role, device, Tuning { kernels, sizes: Sizes::fit(config, &architecture, room) })
+    };
+    let tunings: Vec<_> = roles.iter().map(tuning).collect();
+    let on_gpus = tunings.iter().filter(|(_, device, _)| device.is_cuda());
+    for line in BTreeSet::from_iter(on_gpus.map(|(role, _, tuning)| describe(*role, tuning))) {
+        say!("{line}");
+    }
+    Ok(tunings.into_iter().map(|(.., tuning)| tuning).collect())
+}
+
+/// The config for this process, which shares its device with `peers - 1` others in the same role.
+pub fn tune_own(config: &Config, files: &ModelFiles, compute: Compute, role: Role, peers: usize) -> Result<Tuning> {
+    Ok(tune(config, files, compute, &vec![(role, compute.device); peers])?[0])
+}
+
+pub fn describe(role: Role, Tuning { kernels, sizes }: &Tuning) -> String {
+    let Sizes { micro_batch_tokens, cache_gb, lanes } = sizes;
+    match role {
+        Role::Learner => format!("learning with kernels={kernels} learner.micro_batch_tokens={micro_batch_tokens}"),
+        Role::Rollout => {
+            format!("sampling with kernels={kernels} rollout.lanes={lanes} rollout.cache_gb={cache_gb:.1}")
+        }
+    }
+}
+
+/// Checks the fused kernels for every model that these roles load, in each precision that they use.
+pub fn kernel_probe(
+    config: &Config,
+    files: &ModelFiles,
+    compute: Compute,
+    gpus: Vec<usize>,
+    roles: &[(Role, Device)],
+) -> Result<Probe> {
+    let has = |role: Role| roles.iter().any(|(own, _)| *own == role);
+    let mut others = Vec::new();
+    if has(Role::Learner) && !config.critic.model.is_empty() {
+        others.push(Source::open(&config.critic.model)?.files);
+    }
+    for term in config.reward_terms()? {
+        if let (Judge::Model(model), true) = (&term.judge, has(Role::Rollout)) {
+            others.push(Source::open(model)?.files);
+        }
+    }
+    let models =
+        others.iter().chain([files]).map(|files| String::from_utf8_lossy(&files.0["config.json"]).into_owned());
+    let mut precisions = vec![compute.precision(), compute.with(config.rollout.precision).precision()];
+    precisions.dedup();
+    Ok(Probe {
+        gpus,
+        models: models.collect(),
+        precisions,
+        lora_rank: config.lora_rank,
+        kernels: if config.kernels == Kernels::Interpreted { Kernels::Interpreted } else { Kernels::Fused },
+        deterministic: config.deterministic,
+    })
+}
+
+/// In bytes, within any limit that a container sets.
+pub struct HostMemory {
+    pub free: u64,
+    pub total: u64,
+    pub swap: u64,
+}
+
+impl HostMemory {
+    pub fn measure() -> Self {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let limits = system.cgroup_limits();
+        // A container's own figure for free memory counts its file cache as used.
+        let left = limits.as_ref().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+        Self {
+            free: system.available_memory().min(left),
+            total: limits.map_or(system.total_memory(), |limits| limits.total_memory),
+            swap: system.total_swap(),
+        }
+    }
+}

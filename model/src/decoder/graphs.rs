@@ -1,0 +1,87 @@
+//! Decode steps over fixed buffers, sampling included, so that a GPU replays each as one CUDA graph.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+
+use super::infer::{Inputs, longest};
+use super::{Decoder, Draw, Drawn, Feed, KvCache};
+use crate::bridge::Graph;
+use crate::ops::Form;
+use crate::runtime;
+
+/// Sequences up to this length share a graph. Beyond it, each doubling has its own.
+const SHORT: usize = 1024;
+
+/// Belongs to one decoder and one cache, whose addresses its graphs hold. Weights may change, but only in place.
+#[derive(Default)]
+pub struct Graphs {
+    /// By the number of lanes, and the bound on their lengths.
+    steps: BTreeMap<(usize, usize), Step>,
+    /// The shape of the cache's tables, which move whenever it changes.
+    tables: Vec<i64>,
+}
+
+struct Step {
+    inputs: Inputs,
+    drawn: Tensor,
+    graph: Option<Graph>,
+}
+
+/// Few enough sizes that capturing them all is quick, with at most a fifth of a large batch spent on padding.
+fn padded(lanes: usize) -> usize {
+    lanes.next_multiple_of((lanes.next_power_of_two() / 8).max(8))
+}
+
+impl Graphs {
+    /// Nothing where a step reads from the device, as libtorch's plain attention and its deterministic writes do.
+    pub fn new(decoder: &Decoder) -> Option<Self> {
+        let usable = match decoder.form {
+            Form::Cuda | Form::Interpreted => true,
+            Form::Portable => {
+                decoder.compute().has_flash(decoder.architecture.head_size) && !runtime::is_deterministic()
+            }
+            Form::Cpu => false,
+        };
+        usable.then(Self::default)
+    }
+
+    /// As [`Decoder::feed`] followed by [`Decoder::sample`].
+    pub fn step(
+        &mut self,
+        decoder: &Decoder,
+        cache: &mut KvCache,
+        feeds: &[Feed],
+        draws: &[Draw],
+    ) -> Result<Vec<Drawn>> {
+        if self.tables != cache.tables.size() {
+            *self = Self { steps: BTreeMap::new(), tables: cache.tables.size() };
+        }
+        let device = decoder.compute().device;
+        let lanes = padded(feeds.len()).max(crate::ops::cuda::fewest_rows(device) as usize);
+        let longest = longest(feeds).next_power_of_two().max(SHORT).min(self.tables[1] as usize);
+        let inputs = Inputs::new(cache, feeds, draws, lanes);
+        let mut step = self.steps.remove(&(lanes, longest)).unwrap_or_else(|| Step {
+            inputs: Inputs(inputs.0.empty_like()),
+            drawn: Tensor::empty([lanes as i64, 3], (Kind::Float, device)),
+            graph: None,
+        });
+        step.inputs.0.copy_(&inputs.0);
+        let work = || {
+            let logits = decoder.logits(&decoder.step(cache, &step.inputs, longest), None);
+            step.drawn.shallow_clone().copy_(&decoder.ops.sample(&logits, &step.inputs.draws()));
+        };
+        match &step.graph {
+            Some(graph) => graph.replay()?,
+            None if device.is_cuda() => {
+                let sibling = self.steps.values().find_map(|other| other.graph.as_ref());
+                step.graph = Some(Graph::capture(device, sibling, &work)?);
+            }
+            None => work(),
+        }
+        let drawn = Drawn::read(&step.drawn.narrow(0, 0, feeds.len() as i64));
+        self.steps.insert((lanes, longest), step);
+        Ok(drawn)
+    }
+}

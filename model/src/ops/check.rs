@@ -1,0 +1,290 @@
+//! Compares each operation of a fused form with the portable one, on a model's shapes. The tests do that on a CPU, and
+//! a run does it on its GPU before it trusts the kernels.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use stagger_common::config::Kernels;
+use tch::{Device, Kind, Tensor};
+
+use super::{Angles, CacheWrite, Form, HeadNorms, Lanes, Norm, Ops, Portable, Purpose, Rotation};
+use crate::linear::Parameter;
+use crate::packing::{Gather, Spans, indices};
+use crate::{Architecture, Compute, family, runtime};
+
+/// One comparison, by the name that a user is told.
+pub struct KernelCheck {
+    pub name: &'static str,
+    run: Box<dyn Fn() -> Result<()>>,
+}
+
+impl KernelCheck {
+    /// A kernel that fails on a GPU may leave the process unable to use that GPU again.
+    pub fn run(&self) -> Result<()> {
+        runtime::guard(&self.run)
+    }
+}
+
+/// The checks for these kernels and this model. In a deterministic process they include batch invariance.
+pub fn check_kernels(
+    kernels: Kernels,
+    architecture: &Architecture,
+    lora_rank: usize,
+    compute: Compute,
+) -> Result<Vec<KernelCheck>> {
+    let ops = Form::of(kernels, compute.device).ops(architecture, compute.device)?;
+    // The interpreter takes milliseconds for each row.
+    let rows = if compute.device.is_cuda() { 2100 } else { 5 };
+    let bench = || Bench { model: architecture.clone(), compute, rows };
+    let comparison = |(name, case): (&'static str, Case)| {
+        let bench = bench();
+        KernelCheck { name, run: Box::new(move || bench.compare(ops, case)) }
+    };
+    let mut checks = Vec::from(CASES.map(comparison));
+    if compute.device.is_cuda() && compute.has_flash(architecture.head_size) {
+        checks.push(comparison(("attention over long sequences", Bench::long_attention)));
+    }
+    if runtime::is_deterministic() && super::is_batch_invariant(kernels, architecture, compute) {
+        let bench = bench();
+        checks.push(KernelCheck {
+            name: "batch invariance",
+            run: Box::new(move || bench.invariance(ops, lora_rank as i64)),
+        });
+    }
+    Ok(checks)
+}
+
+/// Runs some operations on inputs that are the same each time, and returns all that they wrote.
+pub type Case = fn(&Bench, &dyn Ops) -> Vec<Tensor>;
+
+pub const CASES: [(&str, Case); 9] = [
+    ("norm", Bench::norm),
+    ("rotation", Bench::rotation),
+    ("SwiGLU", Bench::swiglu),
+    ("decode attention", Bench::decode_attention),
+    ("sampling", Bench::sampling),
+    ("log-probabilities", Bench::log_probs),
+    ("sums by row", Bench::row_sums),
+    ("products", Bench::products),
+    ("attention in training", Bench::attention),
+];
+
+pub struct Bench {
+    pub model: Architecture,
+    pub compute: Compute,
+    pub rows: i64,
+}
+
+impl Bench {
+    pub fn compare(&self, ops: &dyn Ops, case: Case) -> Result<()> {
+        let tolerance = if self.compute.kind == Kind::Float { 1e-5 } else { 2e-2 };
+        // A GPU's exponentials are approximate, and its long sums go in another order.
+        let tolerance = if self.compute.device.is_cuda() { f64::max(tolerance, 2e-4) } else { tolerance };
+        for (index, (ours, expected)) in case(self, ops).iter().zip(case(self, &Portable)).enumerate() {
+            ensure!(ours.size() == expected.size(), "result {index} is {:?}, not {:?}", ours.size(), expected.size());
+            if !expected.is_floating_point() {
+                ensure!(ours.equal(&expected), "result {index} has other integers than libtorch's");
+                continue;
+            }
+            let (ours, expected) = (ours.to_kind(Kind::Float), expected.to_kind(Kind::Float));
+            let error = ((ours - &expected).abs().max() / (expected.abs().max() + 1e-30)).double_value(&[]);
+            ensure!(error < tolerance, "result {index} differs from libtorch's by {error:.1e} of its largest value");
+        }
+        Ok(())
+    }
+
+    /// Evenly spread, with mean 0 and variance 1. It depends on the arguments alone.
+    fn random_as(&self, kind: Kind, seed: i64, shape: &[i64]) -> Tensor {
+        let index = Tensor::arange(shape.iter().product::<i64>(), (Kind::Double, self.compute.device));
+        let uniform = ((index * 1.7 + seed as f64 * 0.3).sin() * 98_765.432_1).remainder(1.0);
+        ((uniform - 0.5) * 12f64.sqrt()).view(shape).to_kind(kind)
+    }
+
+    fn random(&self, seed: i64, shape: &[i64]) -> Tensor {
+        self.random_as(self.compute.kind, seed, shape)
+    }
+
+    fn floats(&self, seed: i64, shape: &[i64]) -> Tensor {
+        self.random_as(Kind::Float, seed, shape)
+    }
+
+    fn indices(&self, values: impl IntoIterator<Item = i64>) -> Tensor {
+        indices(values.into_iter().map(|value| value as usize), self.compute.device)
+    }
+
+    fn parameter(&self, seed: i64, width: i64) -> Parameter {
+        Parameter { value: self.random(seed, &[width]), gradient: Some(self.floats(seed + 1, &[width])) }
+    }
+
+    fn qkv(&self, seed: i64, rows: i64) -> Tensor {
+        let heads = self.model.attention_heads();
+        self.random(seed, &[rows, heads.query_width() + 2 * heads.key_width()])
+    }
+
+    fn kv(&self, seed: i64, rows: i64) -> Tensor {
+        self.random(seed, &[rows, 2 * self.model.attention_heads().key_width()])
+    }
+
+    fn norm(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let shape = [self.rows, self.model.hidden];
+        let (weight, x, dx) = (self.parameter(0, shape[1]), self.floats(2, &shape), self.floats(3, &shape));
+        let norm = Norm { weight: &weight, eps: 0.01 };
+        let (alone, added) = (ops.add_norm(&x, None, norm), ops.add_norm(&x, Some(&self.random(4, &shape)), norm));
+        let rounded = ops.norm_backward(&self.random(5, &shape), &x, norm, &dx);
+        [alone.input, alone.output, added.input, added.output, rounded, dx].into_iter().chain(weight.gradient).collect()
+    }
+
+    fn rotation(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let (heads, rows) = (self.model.attention_heads(), self.rows);
+        let angles = self.floats(0, &[rows, heads.size / 2]) * 3.0;
+        let angles = Angles { cos: angles.cos(), sin: angles.sin() };
+        let (queries, keys) = (self.parameter(1, heads.size), self.parameter(3, heads.size));
+        let [query_norm, key_norm] = [&queries, &keys].map(|weight| Norm { weight, eps: 0.01 });
+        let head_norms = self.model.qk_norm.then_some(HeadNorms { queries: query_norm, keys: key_norm });
+        let rotation = Rotation { heads, angles: &angles, head_norms };
+
+        let (pool, cache_rows) = (self.kv(5, 2 * rows), self.indices((0..rows).rev().map(|row| 2 * row + 1)));
+        let cached = ops.rotate(&self.qkv(6, rows), rotation, Some(CacheWrite { pool: &pool, rows: &cache_rows }));
+        let (plain, gradient) = (ops.rotate(&self.qkv(7, rows), rotation, None), self.qkv(8, rows));
+        ops.rotate_backward(&gradient, &self.qkv(7, rows), rotation);
+        [cached, pool, plain, gradient].into_iter().chain(queries.gradient).chain(keys.gradient).collect()
+    }
+
+    fn swiglu(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let (rows, width) = (self.rows.min(64), self.model.intermediate);
+        let both = |scale: f64| {
+            let gate_up = self.random(0, &[rows, 2 * width]) * scale;
+            [ops.swiglu(&gate_up), ops.swiglu_backward(&self.random(1, &[rows, width]), gate_up)]
+        };
+        // The second overflows an exponential.
+        [both(2.0), both(80.0)].into_iter().flatten().collect()
+    }
+
+    /// Sequences of these lengths, whose rows lie scattered over a pool.
+    pub fn attend_over(&self, ops: &dyn Ops, lengths: &[i64]) -> Vec<Tensor> {
+        const POOL_ROWS: i64 = 701;
+        let (count, longest) = (lengths.len() as i64, lengths.iter().copied().max().unwrap_or(1));
+        let tables = self.indices((0..(count + 1) * (longest + 3)).map(|cell| cell * 37 % POOL_ROWS));
+        let lanes = Lanes {
+            tables: tables.to_kind(Kind::Int).view([count + 1, -1]),
+            lane_tables: self.indices((1..=count).rev()),
+            positions: self.indices(lengths.iter().map(|length| length - 1)),
+            longest,
+        };
+        ops.extend_tables(&lanes, &self.indices(0..count));
+        let qkv = self.qkv(0, count) * 2.0;
+        let output = ops.attend_cached(&qkv, self.model.attention_heads(), &self.kv(1, POOL_ROWS), &lanes);
+        output.unbind(0).into_iter().chain([lanes.tables]).collect()
+    }
+
+    fn decode_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let longest = if self.compute.device.is_cuda() { 8300 } else { 300 };
+        self.attend_over(ops, &[1, 65, longest, 256][..self.rows.min(4) as usize])
+    }
+
+    fn sampling(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let (rows, width) = (self.rows.min(12), self.model.vocabulary);
+        let temperatures = [1.0f32, 0.0, 0.6, 1.3].into_iter().cycle().take(rows as usize).collect::<Vec<_>>();
+        let temperatures = Tensor::from_slice(&temperatures).to_device(self.compute.device);
+        // Among a great many equal masses, rounding alone would decide the draw. So a few dozen stand out.
+        let standing_out = self.indices(0..width).remainder(width / 40 + 1).eq(0) * temperatures.sign().unsqueeze(1);
+        let logits = (self.floats(0, &[rows, width]) + standing_out * 30.0).to_kind(self.compute.kind);
+        let uniforms = self.floats(1, &[rows]) / 12f64.sqrt() + 0.5;
+        let drawn = ops.sample(&logits, &Tensor::stack(&[temperatures, uniforms], 1));
+        vec![drawn.select(1, 0).to_kind(Kind::Int64), drawn.select(1, 1), drawn.select(1, 2)]
+    }
+
+    fn log_probs(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let (rows, width) = (self.rows.min(12), self.model.vocabulary);
+        let logits = || self.random(0, &[rows, width]) * 4.0;
+        let targets = self.indices((0..rows).map(|row| (width - 1 + row * 7919) % width));
+        let with_entropy = ops.log_probs(&logits(), &targets, 0.7, true);
+        // With no gradient for the log-probability, which would dwarf the entropy's.
+        let of_entropy = self.floats(2, &[rows, 2]) * self.indices([0, 1]);
+        let gradients = [self.floats(1, &[rows]), self.floats(2, &[rows, 2]), of_entropy]
+            .map(|dy| ops.log_probs_backward(&dy, logits(), &targets, 0.7));
+        let plain = ops.log_probs(&logits(), &targets, 0.7, false);
+        [plain, with_entropy.select(1, 0), with_entropy.select(1, 1)].into_iter().chain(gradients).collect()
+    }
+
+    fn row_sums(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let (rows, width) = (self.rows as usize, self.model.attention_heads().key_width());
+        let gather = Gather::new((0..rows).rev().chain((0..rows).map(|row| row / 3)).collect(), self.compute.device);
+        let (total, out) = (self.floats(0, &[self.rows + 1, self.model.hidden]), self.qkv(1, self.rows));
+        ops.add_rows(&total, &gather, &self.floats(2, &[2 * self.rows, self.model.hidden]));
+        ops.sum_rows(&out.narrow(1, width, width), &gather, &self.random(3, &[2 * self.rows, width]));
+        vec![total, out]
+    }
+
+    fn products(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let (rows, inputs, outputs) = (self.rows, self.model.hidden, self.model.attention_heads().query_width());
+        let (x, dy) = (self.random(0, &[rows, inputs]), self.random(1, &[rows, outputs]));
+        let (weight, bias) = (self.random(2, &[outputs, inputs]), self.random(3, &[outputs]));
+        let total = self.floats(4, &[outputs, inputs]) * (rows as f64).sqrt();
+        ops.add_weight_gradient(&total, &dy, &x);
+        let [sampling, training] =
+            [Purpose::Sampling, Purpose::Training].map(|purpose| ops.linear(&x, &weight, Some(&bias), purpose));
+        vec![total, sampling, training, ops.linear_backward(&dy, &weight)]
+    }
+
+    /// Spans with so many queries, and so many keys.
+    fn attend_spans(&self, ops: &dyn Ops, lengths: &[(usize, usize)]) -> Vec<Tensor> {
+        let (queries, keys) = lengths.iter().copied().unzip();
+        let [queries, keys] = [queries, keys].map(|lengths: Vec<_>| spans(&lengths, self.compute.device));
+        let [query_rows, key_rows] = [&queries, &keys].map(|spans| spans.ranges[lengths.len() - 1].end as i64);
+        let qkv = self.model.attention_heads().split(&self.qkv(0, query_rows), &self.kv(1, key_rows));
+        let attended = ops.attend(&qkv, &queries, &keys);
+        let gradients = ops.attend_backward(&self.random(2, &qkv.q.size()), &qkv, &queries, &keys, &attended);
+        // A span's later rows are small means of many values, so each span is compared by itself.
+        let by_span = |x: &Tensor, spans: &Spans| -> Vec<Tensor> {
+            spans.ranges.iter().map(|rows| x.narrow(0, rows.start as i64, rows.len() as i64)).collect()
+        };
+        let of_queries = [&attended.output, &gradients.q].map(|x| by_span(x, &queries));
+        of_queries.into_iter().chain([&gradients.k, &gradients.v].map(|x| by_span(x, &keys))).flatten().collect()
+    }
+
+    fn attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        self.attend_spans(ops, &[(70, 70), (1, 71), (33, 103)])
+    }
+
+    pub fn long_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        self.attend_spans(ops, &[(40, 40), (9, 49), (2400, 2440), (5, 45)])
+    }
+
+    /// The sampler's calls into libraries give a row the same bits wherever it stands, in a batch of any size.
+    pub fn invariance(&self, ops: &dyn Ops, lora_rank: i64) -> Result<()> {
+        let (options, on_gpu) = (self.compute.options(), self.compute.device.is_cuda());
+        let counts: &[i64] = if on_gpu { &[1, 16, 24, 40, 96, 160, 256, 448, 1024] } else { &[1, 7, 16, 25, 70] };
+        let block = family::block(&self.model, 0);
+        let mut products = BTreeSet::from([([self.model.vocabulary, self.model.hidden], false)]);
+        for projection in block.iter().flat_map(family::LayerSpec::projections) {
+            products.insert((projection.shape(), projection.bias));
+            for (_, outputs) in projection.parts.iter().filter(|_| lora_rank > 0) {
+                products.extend([([lora_rank, projection.shape()[1]], false), ([*outputs, lora_rank], false)]);
+            }
+        }
+        for (shape, has_bias) in products {
+            let (weight, bias) = (Tensor::randn(shape, options), has_bias.then(|| Tensor::randn([shape[0]], options)));
+            let x = Tensor::randn([counts[counts.len() - 1] + 9, shape[1]], options);
+            let product = |x: &Tensor| ops.linear(&x.copy(), &weight, bias.as_ref(), Purpose::Sampling);
+            let whole = product(&x);
+            for &count in counts {
+                let same = product(&x.narrow(0, 9, count)).equal(&whole.narrow(0, 9, count));
+                ensure!(same, "a product with weights {shape:?} gives other bits in a batch of {count}");
+            }
+        }
+        let (heads, qkv) = (self.model.attention_heads(), self.qkv(0, 900));
+        let prefill = |qkv: &Tensor, lengths: &[usize]| {
+            let spans = spans(lengths, self.compute.device);
+            ops.attend(&heads.split(qkv, &heads.keys_and_values(qkv).contiguous()), &spans, &spans).output
+        };
+        let among_others = prefill(&qkv, &[37, 300, 563]).narrow(0, 37, 300);
+        ensure!(prefill(&qkv.narrow(0, 37, 300), &[300]).equal(&among_others), "attention depends on other prompts");
+        Ok(())
+    }
+}
+
+fn spans(lengths: &[usize], device: Device) -> Spans {
+    let ranges = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+    Spans::new(ranges.collect(), device)
+}

@@ -1,0 +1,49 @@
+//! The rotation with its norms and its cache write, put together from smaller steps for the forms that do not fuse it.
+
+use tch::{Kind, Tensor};
+
+use super::{CacheWrite, Norm, Ops, Rotation};
+
+/// Turns each head of a matrix in place, by the angles with these cosines and sines.
+type Turn = fn(&Tensor, &Tensor, &Tensor);
+
+pub fn rotate(ops: &dyn Ops, turn: Turn, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
+    let Rotation { heads, angles, head_norms } = rotation;
+    let rotated = if head_norms.is_some() { qkv.copy() } else { qkv.shallow_clone() };
+    for (mut columns, norm) in normed_columns(&rotated, rotation) {
+        let normed = ops.add_norm(&by_head(&columns, rotation), None, norm).output;
+        columns.copy_(&normed.view_as(&columns));
+    }
+    turn(&queries_and_keys(&rotated, rotation), &angles.cos, &angles.sin);
+    if let Some(CacheWrite { pool, rows }) = cache {
+        let _ = pool.shallow_clone().index_copy_(0, rows, &heads.keys_and_values(&rotated));
+    }
+    rotated
+}
+
+pub fn rotate_backward(ops: &dyn Ops, turn: Turn, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
+    turn(&queries_and_keys(d_qkv, rotation), &rotation.angles.cos, &-&rotation.angles.sin);
+    for ((mut dy, norm), (x, _)) in normed_columns(d_qkv, rotation).into_iter().zip(normed_columns(qkv, rotation)) {
+        let x = by_head(&x, rotation).to_kind(Kind::Float);
+        let dx = ops.norm_backward(&by_head(&dy, rotation), &x, norm, &x.zeros_like());
+        dy.copy_(&dx.view_as(&dy));
+    }
+}
+
+fn queries_and_keys(qkv: &Tensor, Rotation { heads, .. }: Rotation) -> Tensor {
+    qkv.narrow(1, 0, heads.query_width() + heads.key_width())
+}
+
+/// The columns of the queries and those of the keys, each with its norm; or nothing.
+fn normed_columns<'a>(qkv: &Tensor, Rotation { heads, head_norms, .. }: Rotation<'a>) -> Vec<(Tensor, Norm<'a>)> {
+    let Some(norms) = head_norms else { return Vec::new() };
+    vec![
+        (qkv.narrow(1, 0, heads.query_width()), norms.queries),
+        (qkv.narrow(1, heads.query_width(), heads.key_width()), norms.keys),
+    ]
+}
+
+/// With a row for each head.
+fn by_head(columns: &Tensor, rotation: Rotation) -> Tensor {
+    columns.contiguous().view([-1, rotation.heads.size])
+}

@@ -1,0 +1,280 @@
+//! The operations as Triton kernels, whose source is in `model/kernels`. Products stay with cuBLAS, and attention in
+//! training with libtorch.
+//!
+//! Each method describes a [`Launch`], which a back end hands to the CUDA driver or to Triton's interpreter. So all of
+//! this file runs on a CPU too.
+
+mod driver;
+mod interpreter;
+mod launch;
+mod long_spans;
+mod variants;
+
+use anyhow::{Result, ensure};
+pub use interpreter::Interpreter;
+pub use launch::{Backend, Launch};
+pub use long_spans::Run;
+use tch::{Device, Kind, Tensor};
+#[cfg(test)]
+pub use variants::Variant;
+pub use variants::is_built;
+
+use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation};
+use crate::packing::{Gather, Spans};
+use crate::{Architecture, runtime, trace};
+
+/// The largest shapes that have a variant.
+const MAX_HIDDEN: i64 = 16_384;
+const MAX_HEAD_SIZE: i64 = 256;
+const MAX_VOCABULARY: i64 = LOGIT_BLOCK * LOGIT_BLOCKS;
+
+const LOGIT_BLOCK: i64 = 4096;
+const LOGIT_BLOCKS: i64 = 256;
+const GATE_BLOCK: i64 = 2048;
+const HEAD_TILE: i64 = 16;
+/// Decode attention cuts a sequence into at most so many stretches, none shorter than this.
+const SPLITS: i64 = 32;
+const SHORTEST_STRETCH: i64 = 256;
+
+pub struct Fused<B>(pub B);
+
+pub fn on_gpu(architecture: &Architecture) -> Result<&'static dyn Ops> {
+    check_shape(architecture)?;
+    Ok(&Fused(driver::Driver))
+}
+
+pub fn interpreted(architecture: &Architecture, device: Device) -> Result<&'static dyn Ops> {
+    ensure!(device == Device::Cpu, "`--kernels interpreted` runs on a CPU; add `--device cpu`");
+    check_shape(architecture)?;
+    interpreter::start()?;
+    Ok(&Fused(Interpreter))
+}
+
+fn check_shape(architecture: &Architecture) -> Result<()> {
+    ensure!(is_built(), "this build has no fused GPU kernels, since the PyTorch that it was built with had no Triton");
+    for (name, size, most) in [
+        ("hidden size", architecture.hidden, MAX_HIDDEN),
+        ("head size", architecture.head_size, MAX_HEAD_SIZE),
+        ("vocabulary", architecture.vocabulary, MAX_VOCABULARY),
+    ] {
+        ensure!(size <= most, "the fused GPU kernels take a {name} of at most {most}, and this model's is {size}");
+    }
+    Ok(())
+}
+
+/// Below 16 rows cuBLAS sums in another order, so a deterministic process pads the sampler's products to that.
+pub fn fewest_rows(device: Device) -> i64 {
+    if device.is_cuda() && runtime::is_deterministic() { 16 } else { 1 }
+}
+
+fn shape(matrix: &Tensor) -> (i64, i64) {
+    matrix.size2().expect("a matrix")
+}
+
+fn blocks(count: i64, block: i64) -> i64 {
+    (count + block - 1) / block
+}
+
+fn floats(shape: &[i64], beside: &Tensor) -> Tensor {
+    Tensor::empty(shape, (Kind::Float, beside.device()))
+}
+
+/// The two weights, and epsilon. Without norms the kernel is given `unused`, and does not read it.
+fn head_norms<'a>(rotation: Rotation<'a>, unused: &'a Tensor) -> (&'a Tensor, &'a Tensor, f64) {
+    let found =
+        rotation.head_norms.map(|norms| (&norms.queries.weight.value, &norms.keys.weight.value, norms.keys.eps));
+    found.unwrap_or((unused, unused, 0.0))
+}
+
+impl<B: Backend> Fused<B> {
+    fn run(&self, launch: Launch) {
+        launch.run_on(&self.0);
+    }
+
+    fn gather_sums(&self, out: &Tensor, gather: &Gather, x: &Tensor, adds: bool) {
+        const BLOCK: i64 = 1024;
+        let (copies, width) = (gather.copies(), shape(x).1);
+        let launch = Launch::new("sum_rows", &[copies.rows.size()[0], blocks(width, BLOCK)])
+            .tensors([x])
+            .strided(out)
+            .tensors([&copies.rows, &copies.starts, &copies.places])
+            .ints([width, out.stride()[0], adds.into()]);
+        self.run(launch.constant("BLOCK", BLOCK));
+    }
+
+    fn add_column_sums(&self, total: &Tensor, x: &Tensor) {
+        const BLOCK: i64 = 32;
+        let (rows, width) = shape(x);
+        let launch = Launch::new("add_column_sums", &[1, blocks(width, BLOCK)]).tensors([x, total]).ints([rows, width]);
+        self.run(launch.constant("BLOCK", BLOCK));
+    }
+}
+
+impl<B: Backend> Ops for Fused<B> {
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
+        let (rows, fewest) = (shape(x).0, fewest_rows(x.device()));
+        if purpose == Purpose::Sampling && rows < fewest {
+            return x.constant_pad_nd([0, 0, 0, fewest - rows]).linear(weight, bias).narrow(0, 0, rows);
+        }
+        x.linear(weight, bias)
+    }
+
+    fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
+        if x.device().is_cuda() && x.kind() != Kind::Float {
+            let _ = total.addmm_dtype_out(total, &dy.tr(), x, Kind::Float);
+        } else {
+            // A CPU has no product from bf16 into fp32. This stands in for it.
+            trace::as_one("weight gradient", || Portable.add_weight_gradient(total, dy, x));
+        }
+    }
+
+    fn add_rows(&self, total: &Tensor, gather: &Gather, x: &Tensor) {
+        self.gather_sums(total, gather, x, true);
+    }
+
+    fn sum_rows(&self, out: &Tensor, gather: &Gather, x: &Tensor) {
+        self.gather_sums(out, gather, x, false);
+    }
+
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
+        let (rows, width) = shape(residual);
+        let input = change.map_or_else(|| residual.shallow_clone(), |_| residual.empty_like());
+        let output = Tensor::empty([rows, width], (weight.value.kind(), residual.device()));
+        let launch = Launch::new("add_norm", &[rows])
+            .tensors([residual, change.unwrap_or(&output), &weight.value, &input, &output])
+            .ints([width, change.is_some().into()])
+            .float(eps);
+        self.run(launch.at_least("BLOCK", width));
+        Normed { input, output }
+    }
+
+    fn norm_backward(&self, dy: &Tensor, x: &Tensor, Norm { weight, eps }: Norm, dx: &Tensor) -> Tensor {
+        // Enough programs to fill a GPU, each with a row of the weight's gradient to itself.
+        const PROGRAMS: i64 = 1024;
+        let (rows, width) = shape(x);
+        let rows_each = blocks(rows, PROGRAMS).max(2);
+        let (rounded, parts) = (dy.empty_like(), floats(&[blocks(rows, rows_each), width], x));
+        let launch = Launch::new("norm_backward", &[shape(&parts).0])
+            .tensors([dy, x, &weight.value, dx, &rounded, &parts])
+            .ints([rows, rows_each, width])
+            .float(eps);
+        self.run(launch.at_least("BLOCK", width));
+        if let Some(total) = &weight.gradient {
+            self.add_column_sums(total, &parts);
+        }
+        rounded
+    }
+
+    fn rotate(&self, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
+        let Rotation { heads, angles, .. } = rotation;
+        let (query_weight, key_weight, eps) = head_norms(rotation, qkv);
+        let (rotated, no_rows) = (qkv.empty_like(), Tensor::empty([1], (Kind::Int64, qkv.device())));
+        let CacheWrite { pool, rows } = cache.unwrap_or(CacheWrite { pool: qkv, rows: &no_rows });
+        let launch = Launch::new("rotate", &[shape(qkv).0, blocks(heads.queries + 2 * heads.keys, HEAD_TILE)])
+            .tensors([qkv, &rotated, &angles.cos, &angles.sin, query_weight, key_weight, pool, rows])
+            .ints([heads.queries, heads.keys, heads.size / 2])
+            .ints([rotation.head_norms.is_some().into(), cache.is_some().into()])
+            .float(eps);
+        self.run(launch.constant("HEADS", HEAD_TILE).at_least("HALF", heads.size / 2));
+        rotated
+    }
+
+    fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
+        let Rotation { heads, angles, .. } = rotation;
+        let (query_weight, key_weight, eps) = head_norms(rotation, qkv);
+        let (rows, tiles) = (shape(qkv).0, blocks(heads.queries + heads.keys, HEAD_TILE));
+        let parts = floats(&[if rotation.head_norms.is_some() { rows * tiles } else { 1 }, 2, heads.size], qkv);
+        let launch = Launch::new("rotate_backward", &[rows, tiles])
+            .tensors([d_qkv, qkv, &angles.cos, &angles.sin, query_weight, key_weight, &parts])
+            .ints([heads.queries, heads.keys, heads.size / 2, rotation.head_norms.is_some().into()])
+            .float(eps);
+        self.run(launch.constant("HEADS", HEAD_TILE).at_least("HALF", heads.size / 2));
+        if let Some(norms) = rotation.head_norms {
+            let sums = parts.sum_dim_intlist(0, false, Kind::Float);
+            norms.queries.weight.add_gradient(|| sums.get(0));
+            norms.keys.weight.add_gradient(|| sums.get(1));
+        }
+    }
+
+    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+        let (rows, width) = (shape(gate_up).0, shape(gate_up).1 / 2);
+        let gated = Tensor::empty([rows, width], (gate_up.kind(), gate_up.device()));
+        let launch = Launch::new("swiglu", &[rows, blocks(width, GATE_BLOCK)]).tensors([gate_up, &gated]).ints([width]);
+        self.run(launch.constant("BLOCK", GATE_BLOCK));
+        gated
+    }
+
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor {
+        let (rows, width) = shape(dy);
+        let launch = Launch::new("swiglu_backward", &[rows, blocks(width, GATE_BLOCK)]).tensors([&gate_up, dy]);
+        self.run(launch.ints([width]).constant("BLOCK", GATE_BLOCK));
+        gate_up
+    }
+
+    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
+        trace::as_one("attention", || long_spans::attend(qkv, queries, keys))
+    }
+
+    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
+        trace::as_one("attention backward", || long_spans::attend_backward(dy, qkv, queries, keys, attended))
+    }
+
+    fn extend_tables(&self, Lanes { tables, lane_tables, positions, .. }: &Lanes, rows: &Tensor) {
+        const BLOCK: i64 = 128;
+        let count = rows.size()[0];
+        let launch = Launch::new("extend_tables", &[blocks(count, BLOCK)])
+            .tensors([tables, lane_tables, positions, rows])
+            .ints([count, shape(tables).1]);
+        self.run(launch.constant("BLOCK", BLOCK));
+    }
+
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+        const MERGED_HEADS: i64 = 4;
+        let (count, stretches) = (shape(qkv).0, blocks(lanes.longest, SHORTEST_STRETCH).min(SPLITS));
+        let parts = floats(&[count, heads.queries, stretches, heads.size], qkv);
+        let log_masses = floats(&[count, heads.queries, stretches], qkv);
+        let output = Tensor::empty([count, heads.query_width()], (qkv.kind(), qkv.device()));
+        let run = |launch: Launch| {
+            self.run(
+                launch.at_least("SIZE", heads.size).constant("SPLITS", SPLITS).constant("SHORTEST", SHORTEST_STRETCH),
+            );
+        };
+        let tiles = heads.keys * blocks(heads.queries / heads.keys, HEAD_TILE);
+        run(Launch::new("attend_stretches", &[count, tiles, stretches])
+            .tensors([qkv, pool, &lanes.tables, &lanes.lane_tables, &lanes.positions, &parts, &log_masses])
+            .ints([shape(&lanes.tables).1, heads.queries, heads.keys, heads.size])
+            .float((heads.size as f64).sqrt().recip())
+            .constant("HEADS", HEAD_TILE));
+        run(Launch::new("merge_stretches", &[count, blocks(heads.queries, MERGED_HEADS)])
+            .tensors([&parts, &log_masses, &lanes.positions, &output])
+            .ints([stretches, heads.queries, heads.size])
+            .constant("HEADS", MERGED_HEADS));
+        output
+    }
+
+    fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor {
+        let ((rows, width), outputs) = (shape(logits), 1 + i64::from(with_entropy));
+        let result = floats(&[rows, outputs], logits);
+        let launch = Launch::new("log_probs", &[rows]).tensors([logits, targets, &result]).ints([width, outputs]);
+        self.run(launch.float(temperature.recip()));
+        result.squeeze_dim(1)
+    }
+
+    fn log_probs_backward(&self, dy: &Tensor, logits: Tensor, targets: &Tensor, temperature: f64) -> Tensor {
+        let ((rows, width), dy) = (shape(&logits), dy.contiguous());
+        let launch = Launch::new("log_probs_backward", &[rows]).tensors([&logits, targets, &dy]);
+        self.run(launch.ints([width, dy.numel() as i64 / rows]).float(temperature.recip()));
+        logits
+    }
+
+    fn sample(&self, logits: &Tensor, draws: &Tensor) -> Tensor {
+        let (rows, width) = shape(logits);
+        let count = blocks(width, LOGIT_BLOCK);
+        let (sums, drawn) = (floats(&[rows, count, 3], logits), floats(&[rows, 3], logits));
+        let launch = Launch::new("sum_up_blocks", &[rows, count]).tensors([logits, draws, &sums]).ints([width]);
+        self.run(launch.constant("BLOCK", LOGIT_BLOCK));
+        let launch = Launch::new("draw", &[rows]).tensors([logits, draws, &sums, &drawn]).ints([width]);
+        self.run(launch.constant("BLOCK", LOGIT_BLOCK).constant("BLOCKS", LOGIT_BLOCKS));
+        drawn
+    }
+}

@@ -1,0 +1,81 @@
+//! A version of the learner's weights as a [`Snapshot`] that costs the training thread next to nothing.
+//!
+//! It starts as a view of the learner's own tensors, which a sampler in the same process copies from. Before they
+//! change, it must be [kept](Published::keep), which starts a copy to the host, or [given up](Published::give_up).
+//! Whoever first wants its bytes waits for that copy, on its own thread.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+use stagger_common::weights::Deferred;
+use stagger_common::{Snapshot, Version};
+use tch::Kind;
+
+use crate::Buckets;
+use crate::bridge::{Event, HostBuffer, HostBuffers};
+
+pub struct Published {
+    /// The type of its bytes, which is the sampler's.
+    kind: Kind,
+    buffers: HostBuffers,
+    place: Mutex<Place>,
+}
+
+enum Place {
+    Learner(Buckets),
+    /// The buffer is whole once the event, if there is one, has passed.
+    Copying(HostBuffer, Option<Event>),
+    Gone,
+}
+
+impl Published {
+    /// `buffers` have the length of `weights` as `kind`.
+    pub fn snapshot(version: Version, weights: &Buckets, kind: Kind, buffers: &HostBuffers) -> Snapshot {
+        let place = Mutex::new(Place::Learner(weights.share()));
+        Snapshot::deferred(version, Self { kind, buffers: buffers.clone(), place })
+    }
+
+    /// Nothing for a snapshot that came as bytes.
+    pub fn of(snapshot: &Snapshot) -> Option<&Self> {
+        snapshot.source()
+    }
+
+    pub fn keep(&self) {
+        let mut place = self.lock();
+        if let Place::Learner(weights) = &*place {
+            let mut buffer = self.buffers.take();
+            weights.start_copy(self.kind, buffer.tensor());
+            *place = Place::Copying(buffer, Event::after_queued_work(weights.compute().device));
+        }
+    }
+
+    /// From now on, reading it panics instead of giving a later version's weights.
+    pub fn give_up(&self) {
+        let mut place = self.lock();
+        if let Place::Learner(_) = *place {
+            *place = Place::Gone;
+        }
+    }
+
+    /// Sets `weights` from the learner's tensors, and returns false if it has left those.
+    pub(crate) fn copy_in_place(&self, weights: &Buckets) -> bool {
+        let Place::Learner(learner) = &*self.lock() else { return false };
+        weights.copy_from(learner);
+        true
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Place> {
+        self.place.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Deferred for Published {
+    fn bytes(&self) -> Bytes {
+        self.keep();
+        let Place::Copying(buffer, event) = std::mem::replace(&mut *self.lock(), Place::Gone) else {
+            panic!("a version of the weights was read after the learner had given it up")
+        };
+        event.inspect(Event::wait);
+        Bytes::from_owner(buffer)
+    }
+}

@@ -1,0 +1,41 @@
+//! How much an engine may hold, and how it decodes.
+
+use stagger_common::Config;
+use stagger_model::{Architecture, Compute, runtime};
+
+use crate::Nucleus;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub lanes: usize,
+    pub cache_rows: usize,
+    pub max_new_tokens: usize,
+    /// Decode one group at a time, for kernels whose results depend on the batch.
+    pub alone: bool,
+    /// The longest prompt, if decode steps should be CUDA graphs wherever they can.
+    pub replay: Option<usize>,
+    /// Never for training, whose ratios need the whole distribution.
+    pub nucleus: Option<Nucleus>,
+}
+
+impl Limits {
+    /// The cache is no larger than its lanes could fill, and always holds the longest sequence.
+    pub fn new(config: &Config, architecture: &Architecture, compute: Compute) -> Self {
+        let lanes = config.lanes();
+        let prompt = config.prompts.max_tokens.min(architecture.context);
+        let alone = config.deterministic && !runtime::is_batch_invariant(config.kernels, architecture, compute);
+        let row_bytes = architecture.cached_per_token() * compute.kind.elt_size_in_bytes();
+        let affordable = (config.cache_gb() * 1e9 / row_bytes as f64) as usize;
+        let usable = lanes.div_ceil(config.group_size) * prompt + lanes * config.max_new_tokens;
+        // Pausing a sequence would change the batch of a group that decodes alone.
+        let least = prompt + config.max_new_tokens * if alone { config.largest_group() } else { 1 };
+        Self {
+            lanes,
+            cache_rows: usable.min(affordable).max(least).min(i32::MAX as usize - 1),
+            max_new_tokens: config.max_new_tokens,
+            alone,
+            replay: config.rollout.cuda_graphs.then_some(prompt),
+            nucleus: None,
+        }
+    }
+}

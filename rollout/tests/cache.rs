@@ -1,0 +1,95 @@
+//! The KV cache as a pool: what a small one costs, and that neither its size nor the batch changes a bit.
+
+use stagger_common::Sample;
+use stagger_common::config::Kernels;
+use stagger_common::messages::Effort;
+use stagger_common::random::Stream;
+use stagger_model::{Compute, Decoder, Source, Weights};
+use stagger_rollout::{Engine, Limits, Request};
+use tch::{Device, Kind};
+
+const GROUP: usize = 4;
+
+struct Outcome {
+    samples: Vec<Sample>,
+    effort: Effort,
+    pauses: u64,
+}
+
+fn prompt(id: usize) -> Vec<u32> {
+    (0..1 + id * 5 % 23).map(|index| (30 + 7 * index + id) as u32).collect()
+}
+
+fn limits(lanes: usize, cache_rows: usize, max_new_tokens: usize) -> Limits {
+    Limits { lanes, cache_rows, max_new_tokens, alone: false, replay: Some(23), nucleus: None }
+}
+
+/// Completions of about 25 tokens, with a long tail.
+fn generate(kernels: Kernels, kind: Kind, groups: usize, limits: Limits) -> anyhow::Result<Outcome> {
+    let source = Source::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/qwen3"))?;
+    let weights = Weights::load(&source, Compute { device: Device::Cpu, kind })?;
+    let decoder = Decoder::with_kernels(&source.architecture, weights, kernels)?;
+    let mut engine = Engine::new(decoder, &Vec::from_iter(0..12), limits);
+    for id in 0..groups {
+        engine.submit(
+            id,
+            Request { prompt: prompt(id), samples: GROUP, temperature: 3.0, stream: Stream::new(id as u64) },
+        );
+    }
+    let mut finished = Vec::new();
+    while !engine.is_idle() {
+        finished.extend(engine.step()?);
+    }
+    finished.sort_by_key(|(id, _)| *id);
+    let samples = finished.into_iter().flat_map(|(_, samples)| samples).collect();
+    Ok(Outcome { samples, effort: engine.take_effort(), pauses: engine.pauses() })
+}
+
+fn on_cpu(kind: Kind, limits: Limits) -> Outcome {
+    generate(Kernels::Auto, kind, 16, limits).unwrap()
+}
+
+#[test]
+fn a_cache_that_holds_only_the_tokens_written_decodes_every_lane_at_once() {
+    let ample = on_cpu(Kind::Float, limits(64, 64 * 4096 + 1000, 4096));
+    let lengths = || ample.samples.iter().map(|sample| sample.tokens.len());
+    let written = lengths().sum::<usize>() + (0..16).map(|id| prompt(id).len()).sum::<usize>();
+    assert!(written < 4096, "the cache is too small for even one lane of the greatest length");
+
+    let exact = on_cpu(Kind::Float, limits(64, written, 4096));
+    // All start together, so there are as many steps as the longest has tokens after its first.
+    assert_eq!((exact.effort.decode_steps as usize + 1, exact.pauses), (lengths().max().unwrap(), 0));
+    assert!(exact.samples == ample.samples);
+}
+
+#[test]
+fn neither_a_small_cache_nor_the_number_of_lanes_changes_a_bit() {
+    for kind in [Kind::Float, Kind::BFloat16] {
+        let ample = on_cpu(kind, limits(64, 10_000, 60));
+        // The least holds the longest prompt and one completion.
+        for cache_rows in [23 + 59, 150, 400] {
+            let small = on_cpu(kind, limits(64, cache_rows, 60));
+            assert!(small.pauses > 0 && small.samples == ample.samples, "{cache_rows} rows in {kind:?}");
+        }
+        for lanes in [GROUP, 7, 33] {
+            assert!(on_cpu(kind, limits(lanes, 10_000, 60)).samples == ample.samples, "{lanes} lanes in {kind:?}");
+        }
+    }
+}
+
+#[test]
+fn the_gpu_s_kernels_draw_the_same_tokens_through_pauses() {
+    let [expected, ours] = [(Kernels::Portable, 1000), (Kernels::Interpreted, 20)]
+        .map(|(kernels, cache_rows)| generate(kernels, Kind::Float, 2, limits(8, cache_rows, 4)).unwrap());
+    assert!(ours.pauses > 0);
+    for (ours, expected) in ours.samples.iter().zip(&expected.samples) {
+        assert_eq!(ours.tokens, expected.tokens);
+        assert!(ours.logprobs.iter().zip(&expected.logprobs).all(|(a, b)| (a - b).abs() < 1e-4));
+    }
+}
+
+#[test]
+fn a_sequence_that_outgrows_the_whole_cache_is_an_error_and_no_endless_wait() {
+    let error = generate(Kernels::Auto, Kind::Float, 16, limits(64, 30, 60)).err().unwrap();
+    assert!(error.to_string().contains("larger than the whole engine"));
+}
