@@ -1,6 +1,7 @@
-"""Times Stagger beside its peers and beside this machine's limits, on the CPU. Prints a line of JSON for each figure.
+"""Times Stagger beside its peers and beside this machine's limits. Prints a line of JSON for each figure.
 
-`train` needs GSM8K's training set, or any JSONL file of `question` and `answer`.
+`train` needs GSM8K's training set, or any JSONL file of `question` and `answer`. `gpu` needs no network, and all
+other parts run on the CPU.
 """
 
 import argparse
@@ -9,11 +10,14 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peers
+from gpu_workloads import SHAPES, Workloads
 from runner import decode_rate, launch, records, write_prompts
 
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
@@ -100,27 +104,53 @@ class Bench:
             show(f"{steps} steps", **self.run(tiny, steps=steps)[0])
 
 
+def gpu(work: Workloads) -> None:
+    """With default settings. The sliver is a rehearsal."""
+    prompts, new = (2, 8) if work.shape == "sliver" else (32, 512)
+    timed: dict[str, Callable[[], dict[str, Any]]] = {
+        **{f"decode {count}": partial(work.decode, count, new) for count in (8, 64, 256)},
+        "decode 256 with a long tail": partial(work.decode, 256, 8 * new, mean_length=new),
+        "decode 256, portable": partial(work.decode, 256, new, "--kernels portable"),
+    }
+    if work.shape != "7b":
+        timed |= {
+            "step": partial(work.step, prompts, new),
+            "step, deterministic": partial(work.step, prompts, new, "--single-node --staleness 0 --deterministic"),
+            "step, portable": partial(work.step, prompts, new, "--single-node --staleness 0 --kernels portable"),
+            "step with long sequences": partial(work.step, prompts // 2, 8 * new, steps=2),
+            "steps in two processes at k = 1": partial(work.step, prompts, new, "--staleness 1", steps=10),
+        }
+    for name, measure in timed.items():
+        print(json.dumps({"name": name, "shape": work.shape, **measure()}), flush=True)
+
+
+def find(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model).resolve()
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model.safetensors"], ignore_patterns="*/*")
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["train", "decode", "sync", "scale"])
+    parser.add_argument("parts", nargs="+", choices=["train", "decode", "sync", "scale", "gpu"])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
+    parser.add_argument("--shape", choices=SHAPES, default="1.5b", help="for gpu; the sliver rehearses it on the CPU")
     arguments: Any = parser.parse_args()
     if arguments.data is None and "train" in arguments.parts:
         parser.error("train needs --data")
-    from huggingface_hub import snapshot_download
-
-    model = arguments.model
-    if not Path(model).is_dir():
-        model = snapshot_download(
-            model, allow_patterns=["*.json", "*.jinja", "model.safetensors"], ignore_patterns="*/*"
-        )
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(model).resolve(), arguments.data, arguments.steps, Path(scratch))
         for part in arguments.parts:
             print(f"benchmark: {part}", file=sys.stderr)
-            getattr(bench, part)()
+            if part == "gpu":
+                gpu(Workloads(arguments.shape, "cpu" if arguments.shape == "sliver" else "cuda", Path(scratch)))
+            else:
+                getattr(Bench(find(arguments.model), arguments.data, arguments.steps, Path(scratch)), part)()
 
 
 if __name__ == "__main__":

@@ -1,23 +1,41 @@
-"""Checks the GPU path against the CPU, then times a random-weight 1.5B model beside transformers.
+"""Checks the GPU path against the CPU, and times a random-weight 1.5B model, within eight minutes.
 
-Every check runs even if another fails, and prints a line of JSON. `--device cpu` rehearses this script without a GPU.
+The most telling checks come first. Each runs even if another fails, and prints a line of JSON. `--device cpu` rehearses
+this script without a GPU.
 """
 
 import argparse
 import json
-import shutil
+import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from runner import ROOT, decode_rate, launch, records, write_prompts
+import runner
+from gpu_workloads import Figures, Workloads
+from runner import LAUNCH, ROOT, Result, launch, records, run, write_prompts
 
 FIXTURES = ROOT / "tests/fixtures/pytorch"
-Figures = dict[str, Any]
+BUDGET_S, CHECK_S = 470, 120
+NAMES = [
+    "kernels",
+    "decoding_matches_the_cpu",
+    "gradients_match_the_cpu",
+    "graphs_match_eager_decoding",
+    "speed",
+    "deterministic_bytes",
+    "long_tail_decodes_at_once",
+    "two_ranks",
+    "learning",
+    "deterministic_speed",
+    "out_of_memory",
+]
 
 
 def largest_gap(ours: list[Any], theirs: list[Any]) -> float:
@@ -32,118 +50,166 @@ def largest_gap(ours: list[Any], theirs: list[Any]) -> float:
     return float(max(gaps))
 
 
+def together(jobs: list[Any]) -> list[Any]:
+    """Runs functions side by side, since small runs spend their time in starting."""
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return [future.result() for future in [pool.submit(job) for job in jobs]]
+
+
 @dataclass
 class Checks:
     device: str
     scratch: Path
+    large: Workloads
+
+    def sized(self, on_gpu: int, rehearsal: int) -> int:
+        return on_gpu if self.device == "cuda" else rehearsal
 
     def greedy(self, family: str, flags: str) -> list[Any]:
-        data = write_prompts(self.scratch / "sums.jsonl", [f"{a} + {a * a} " * (1 + a % 5) for a in range(40)])
-        common = "generate --temperature 0 --max-new-tokens 24 --json --set rollout.lanes=19"
+        data = Path(tempfile.mkdtemp(dir=self.scratch)) / "sums.jsonl"
+        write_prompts(data, [f"{a} + {a * a} " * (1 + a % 5) for a in range(40)])
+        common = "generate --temperature 0 --max-new-tokens 24 --json --threads 1 --set rollout.lanes=19"
         return launch(f"{common} {flags}", model=FIXTURES / family, data=data).rows()
 
-    def train(self, flags: str, **values: object) -> list[Any]:
-        out = self.scratch / "run"
-        shutil.rmtree(out, ignore_errors=True)
-        launch(f"{flags} --checkpoint-every 0 --set learner.timeout_s=60", out=out, **values)
-        return records(out / "metrics.jsonl")
+    def train(self, flags: str, **values: object) -> Path:
+        out = Path(tempfile.mkdtemp(dir=self.scratch)) / "run"
+        launch(f"{flags} --threads 1 --set learner.timeout_s=60", out=out, **values)
+        return out
 
-    def collective(self) -> Figures:
-        report: Figures = launch("doctor --json", device=self.device).rows()[0]
-        assert report["collective"] == ("nccl" if self.device == "cuda" else "gloo"), report
-        return {key: report[key] for key in ("collective", "ranks", "collective_gb_per_s")}
+    def kernels(self) -> Figures:
+        """Each kernel against libtorch, as a run checks them before it starts."""
+        cases = {
+            "large": ("--precision bf16", self.large.model()),
+            "large, deterministic": ("--precision bf16 --deterministic", self.large.model()),
+            "qwen3 bf16": ("--precision bf16", FIXTURES / "qwen3"),
+            "qwen3 fp32": ("--precision fp32", FIXTURES / "qwen3"),
+        }
+        jobs = [partial(launch, f"doctor --json {f}", model=m, device=self.device) for f, m in cases.values()]
+        reports = {name: result.rows()[0] for name, result in zip(cases, together(jobs), strict=True)}
+        problems = {name: report["kernel_problem"] for name, report in reports.items() if report["kernel_problem"]}
+        assert not problems, problems
+        return {"checked": reports["large, deterministic"]["kernel_checks_passed"]}
 
     def decoding_matches_the_cpu(self) -> Figures:
+        forms = [("fused", "fp32", 1e-3), ("fused", "bf16", 0.3), ("portable", "bf16", 0.3)]
         gaps = {}
         for family in ("llama", "qwen2", "qwen3"):
-            cpu = self.greedy(family, "--device cpu --precision fp32")
-            for precision, limit in (("fp32", 1e-3), ("bf16", 0.3)):
-                ours = self.greedy(
-                    family, f"--device {self.device} --precision {precision} --set rollout.cuda_graphs=false"
-                )
-                gaps[f"{family} {precision}"] = gap = largest_gap(ours, cpu)
+            eager = f"--device {self.device} --set rollout.cuda_graphs=false"
+            flags = ["--device cpu --precision fp32", *(f"{eager} --kernels {k} --precision {p}" for k, p, _ in forms)]
+            cpu, *others = together([partial(self.greedy, family, own) for own in flags])
+            for (kernels, precision, limit), ours in zip(forms, others, strict=True):
+                gaps[f"{family} {kernels} {precision}"] = gap = largest_gap(ours, cpu)
                 assert gap < limit, gaps
         return gaps
 
-    def graphs_match_eager_decoding(self) -> Figures:
-        flags = f"--device {self.device} --precision bf16 --set rollout.cuda_graphs="
-        gap = largest_gap(self.greedy("qwen3", flags + "true"), self.greedy("qwen3", flags + "false"))
-        assert gap < 0.1, gap
-        return {"gap": gap}
-
     def gradients_match_the_cpu(self) -> Figures:
-        def norm(device: str, precision: str) -> float:
-            flags = f"sft --steps 1 --device {device} --precision {precision}"
-            return float(self.train(flags, model=FIXTURES / "qwen3")[0]["grad_norm"])
+        def norm(family: str, device: str, kernels: str, precision: str) -> float:
+            flags = f"sft --steps 1 --single-node --device {device} --kernels {kernels} --precision {precision}"
+            return float(records(self.train(flags, model=FIXTURES / family) / "metrics.jsonl")[0]["grad_norm"])
 
-        cpu = norm("cpu", "fp32")
-        errors = {precision: abs(norm(self.device, precision) / cpu - 1) for precision in ("fp32", "bf16")}
-        assert errors["fp32"] < 1e-3 and errors["bf16"] < 5e-2, errors
+        forms = [("fused", "fp32", 1e-3), ("fused", "bf16", 5e-2), ("portable", "bf16", 5e-2)]
+        errors = {}
+        for family in ("qwen2", "qwen3"):
+            jobs = [partial(norm, family, self.device, kernels, precision) for kernels, precision, _ in forms]
+            cpu, *others = together([partial(norm, family, "cpu", "auto", "fp32"), *jobs])
+            for (kernels, precision, limit), ours in zip(forms, others, strict=True):
+                errors[f"{family} {kernels} {precision}"] = error = abs(ours / cpu - 1)
+                assert error < limit, errors
         return errors
 
+    def graphs_match_eager_decoding(self) -> Figures:
+        gaps = {}
+        for kernels in ("fused", "portable"):
+            flags = f"--device {self.device} --kernels {kernels} --precision bf16 --set rollout.cuda_graphs="
+            gaps[kernels] = largest_gap(
+                *together([partial(self.greedy, "qwen3", flags + on) for on in ("true", "false")])
+            )
+        assert max(gaps.values()) < 0.1, gaps
+        return gaps
+
+    def speed(self) -> Figures:
+        new = self.sized(512, 8)
+        figures = {f"decode {n}": self.large.decode(n, new, "--kernels fused")["tokens_per_s"] for n in (8, 64, 256)}
+        step = self.large.step(self.sized(32, 2), new)
+        assert step["logprob_gap_mean"] < 0.05, step
+        return figures | {"step": step}
+
+    def deterministic_bytes(self) -> Figures:
+        """Through another layout, other lanes, and a cache that overflows."""
+        common = f"--deterministic --staleness 2 --steps 20 --precision bf16 --device {self.device}"
+        common += " --set prompts.max_tokens=8"
+        layouts = ["--single-node", "--rollouts 2 --set rollout.lanes=24", "--set rollout.cache_gb=0.00002"]
+        runs = together([partial(self.train, f"{common} {layout}") for layout in layouts])
+        log = (runs[2] / "logs/rollout-0.log").read_text()
+        assert "the KV cache is full" in log and "kernels=portable" not in log, log
+        assert len({(out / "model/model.safetensors").read_bytes() for out in runs}) == 1, "the weights differ"
+        return {}
+
+    def long_tail_decodes_at_once(self) -> Figures:
+        figures = self.large.decode(self.sized(256, 16), self.sized(4096, 256), "--kernels fused", self.sized(512, 16))
+        assert figures["all_at_once"], figures
+        return figures
+
+    def as_two_ranks(self, *words: object) -> Result:
+        """Both use the first GPU. NCCL allows that to ranks that it takes to be on different hosts."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+        shared |= {"LOCAL_RANK": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        command = [LAUNCH, *words, "--device", self.device, "--threads", 1]
+        ranks = [partial(run, command, shared | {"RANK": rank, "NCCL_HOSTID": f"host{rank}"}) for rank in "01"]
+        first: Result = together(ranks)[0]
+        return first
+
+    def two_ranks(self) -> Figures:
+        report = self.as_two_ranks("doctor", "--json").rows()[0]
+        assert (report["collective"], report["ranks"]) == ("nccl" if self.device == "cuda" else "gloo", 2), report
+        flags, out = "--steps 5 --precision fp32 --kernels fused", self.scratch / "two"
+        self.as_two_ranks("learner", "--algo", "sft", *flags.split(), "--out", out)
+        one = self.train(f"sft --single-node {flags}", device=self.device)
+        pairs = zip(records(out / "metrics.jsonl"), records(one / "metrics.jsonl"), strict=True)
+        gap = max(abs(ours["loss"] - expected["loss"]) for ours, expected in pairs)
+        assert gap < 1e-3, gap
+        return {"collective": report["collective"], "loss_gap": gap}
+
     def learning(self) -> Figures:
-        steps = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
+        out = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
+        steps = records(out / "metrics.jsonl")
         before, after = (mean(step["reward"] for step in part) for part in (steps[:5], steps[-20:]))
         assert after > before + 0.12 and max(step["lag_max"] for step in steps) <= 1, (before, after)
         return {"reward_before": before, "reward_after": after}
 
-    def speed(self) -> Figures:
-        import torch
-        from transformers import AutoModelForCausalLM, Qwen2Config
+    def deterministic_speed(self) -> Figures:
+        return self.large.step(self.sized(32, 2), self.sized(512, 8), "--single-node --staleness 0 --deterministic")
 
-        # Qwen2.5-1.5B's shape on a GPU. A rehearsal takes a sliver of it.
-        layers, vocabulary, count, new = (28, 151936, 256, 256) if self.device == "cuda" else (1, 1024, 8, 8)
-        shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
-        config = Qwen2Config(num_hidden_layers=layers, vocab_size=vocabulary, tie_word_embeddings=True, **shape)
-        with torch.device(self.device):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        folder = self.scratch / "large"
-        model.save_pretrained(folder)
-        shutil.copy(FIXTURES / "qwen2/tokenizer.json", folder)
-        data = write_prompts(self.scratch / "long.jsonl", ["12 + 34 " * 12] * count)
-
-        common = {"model": folder, "data": data, "max_new_tokens": new, "device": self.device, "precision": "bf16"}
-        figures: Figures = {}
-        for name, graphs in (("decode_graphs", "true"), ("decode_eager", "false")):
-            result = launch(f"generate --json --set rollout.lanes={count} --set rollout.cuda_graphs={graphs}", **common)
-            figures[name] = decode_rate(result)
-        prompts = torch.tensor([row["prompt_ids"] for row in result.rows()], device=self.device)
-        for tokens in (2, new):
-            start = time.perf_counter()
-            model.generate(prompts, do_sample=True, top_k=0, min_new_tokens=tokens, max_new_tokens=tokens).cpu()
-            figures["decode_transformers"] = count * tokens / (time.perf_counter() - start)
-        del model
-        torch.cuda.empty_cache()
-
-        flags = "--single-node --steps 3 --set learner.skip_zero_advantage=false --set learner.micro_batch_tokens=8192"
-        steps = self.train(flags, prompts_per_step=count // 8, **common)
-        figures["train"] = sum(step["completion_tokens"] for step in steps[1:]) / (
-            steps[-1]["time_s"] - steps[0]["time_s"]
-        )
-        return {f"{name}_tokens_per_s": round(rate) for name, rate in figures.items()}
+    def out_of_memory(self) -> Figures:
+        flags = f"--single-node --steps 2 --max-new-tokens 200 --kernels fused --device {self.device}"
+        out = self.scratch / "full"
+        try:
+            launch(f"{flags} --set rollout.cache_gb=inf --set rollout.lanes=1000000", out=out)
+        except RuntimeError as error:
+            assert "out of memory" in str(error) and "lower `rollout.cache_gb`" in str(error), error
+        else:
+            raise AssertionError("a cache of 240 GB was granted")
+        launch("--resume --set rollout.cache_gb=0 --set rollout.lanes=0", out=out)
+        return {}
 
 
 def main() -> None:
-    names = [
-        "collective",
-        "decoding_matches_the_cpu",
-        "graphs_match_eager_decoding",
-        "gradients_match_the_cpu",
-        "learning",
-        "speed",
-    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    arguments, failed = parser.parse_args(), False
-    for name in arguments.only:
-        start = time.perf_counter()
-        with tempfile.TemporaryDirectory() as scratch:
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    arguments, end, failed = parser.parse_args(), time.monotonic() + BUDGET_S, False
+    with tempfile.TemporaryDirectory() as folder:
+        large = Workloads("1.5b" if arguments.device == "cuda" else "sliver", arguments.device, Path(folder))
+        for name in arguments.only:
+            start = time.monotonic()
+            runner.give_up_at(min(start + CHECK_S, end))
             try:
-                outcome = {"passed": True, **getattr(Checks(arguments.device, Path(scratch)), name)()}
+                outcome = {"passed": True, **getattr(Checks(arguments.device, Path(folder), large), name)()}
             except (AssertionError, RuntimeError) as error:
                 outcome, failed = {"passed": False, "error": str(error)}, True
-        print(json.dumps({"check": name, "seconds": round(time.perf_counter() - start), **outcome}), flush=True)
+            print(json.dumps({"check": name, "seconds": round(time.monotonic() - start), **outcome}), flush=True)
     sys.exit(failed)
 
 

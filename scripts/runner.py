@@ -35,7 +35,20 @@ print(f"\\n{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}", file=sys.s
 sys.exit(code)"""
 
 
+_end: float | None = None
+
+
+def give_up_at(monotonic_s: float) -> None:
+    """From now on, a command that is still running then is ended, and fails."""
+    global _end
+    _end = monotonic_s
+
+
 def run(command: Sequence[object], environment: dict[str, str] | None = None) -> Result:
+    if _end is not None:
+        if _end <= time.monotonic():
+            raise RuntimeError("no time is left")
+        command = ["timeout", "--signal=KILL", _end - time.monotonic() + 0.01, *command]
     # Files, not pipes, which a daemon that the command starts would hold open.
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         words, variables = [str(word) for word in command], os.environ | (environment or {})

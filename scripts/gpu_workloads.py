@@ -1,0 +1,84 @@
+"""The workloads for a GPU, on random weights in the shapes of Qwen2.5. They need transformers, and no network."""
+
+import json
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from runner import ROOT, decode_rate, launch, records, run, write_prompts
+
+Figures = dict[str, Any]
+FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+SHAPES = {
+    # For a rehearsal on a CPU.
+    "sliver": dict(zip(FIELDS, (2, 128, 192, 4, 2), strict=True), vocab_size=2048),
+    "1.5b": dict(zip(FIELDS, (28, 1536, 8960, 12, 2), strict=True), vocab_size=151936),
+    "7b": dict(zip(FIELDS, (28, 3584, 18944, 28, 4), strict=True), vocab_size=152064),
+}
+# 96 tokens.
+PROMPT = "12 + 34 " * 12
+# Any reward that varies will do. With none, the gradients would be zeros, which a GPU multiplies faster.
+REWARD = "def reward(completion_ids, **_):\n    return [float(sum(ids) % 2) for ids in completion_ids]\n"
+
+
+@dataclass
+class Workloads:
+    shape: str
+    device: str
+    scratch: Path
+
+    def model(self, mean_length: int | None = None) -> Path:
+        """Its completions never stop or, given a mean length, stop at random."""
+        folder = self.scratch / self.shape
+        if not folder.exists():
+            # In a process of its own, which gives the GPU's memory back.
+            run([sys.executable, __file__, self.shape, self.device, folder])
+        count = SHAPES[self.shape]["vocab_size"] // mean_length if mean_length else 0
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(count))}))
+        return folder
+
+    def common(self, prompts: int, new: int, mean_length: int | None = None) -> dict[str, object]:
+        data = write_prompts(self.scratch / "prompts.jsonl", [PROMPT] * prompts)
+        model = self.model(mean_length)
+        return {"model": model, "data": data, "max_new_tokens": new, "device": self.device, "precision": "bf16"}
+
+    def decode(self, sequences: int, new: int, flags: str = "", mean_length: int | None = None) -> Figures:
+        result = launch(f"generate --json {flags}", **self.common(sequences, new, mean_length))
+        lengths = [len(row["completion_ids"]) for row in result.rows()]
+        steps = int(re.findall(r"in (\d+) steps", result.stderr)[-1])
+        # If all start together and none is paused, the longest takes part in every step.
+        return {"tokens_per_s": decode_rate(result), "length": mean(lengths), "all_at_once": steps == max(lengths) - 1}
+
+    def step(self, prompts: int, new: int, flags: str = "--single-node --staleness 0", steps: int = 3) -> Figures:
+        out, reward = self.scratch / "timed", self.scratch / "reward.py"
+        shutil.rmtree(out, ignore_errors=True)
+        reward.write_text(REWARD)
+        flags += f" --steps {steps} --checkpoint-every 0 --json --set learner.skip_zero_advantage=false"
+        values = self.common(prompts, new) | {"prompts_per_step": prompts, "reward": f"python:{reward}:reward"}
+        result = launch(flags, out=out, **values)
+        spans = records(out / "timeline.jsonl")
+        return {
+            "tokens_per_s": result.rows()[0]["tokens_per_s"],
+            "learner_s": [span["end_s"] - span["start_s"] for span in spans if span["role"] == "learner"][-1],
+            **{key: sum(span.get(key, 0.0) for span in spans) / steps for key in ("decode_s", "prefill_s", "swap_s")},
+            "logprob_gap_mean": records(out / "metrics.jsonl")[-1]["logprob_gap_mean"],
+            "tuning": re.findall(r"(?:learning|sampling) with (.*)", result.stderr),
+        }
+
+
+def make_model(shape: str, device: str, folder: Path) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, Qwen2Config
+
+    config = Qwen2Config(**SHAPES[shape], tie_word_embeddings=shape != "7b")
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    shutil.copy(ROOT / "tests/fixtures/pytorch/qwen2/tokenizer.json", folder)
+
+
+if __name__ == "__main__":
+    make_model(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
