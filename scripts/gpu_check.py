@@ -186,7 +186,10 @@ class Checks:
         flags = f"--single-node --steps 2 --max-new-tokens 200 --kernels fused --device {self.device}"
         out = self.scratch / "full"
         try:
-            launch(f"{flags} --set rollout.cache_gb=inf --set rollout.lanes=1000000", out=out)
+            # A host would promise the memory, unless it is told not to.
+            limit = ["prlimit", "--as=60000000000"] if self.device == "cpu" else []
+            huge = f"{flags} --set rollout.cache_gb=inf --set rollout.lanes=1000000"
+            run([*limit, LAUNCH, *huge.split(), "--out", out])
         except RuntimeError as error:
             assert "out of memory" in str(error) and "lower `rollout.cache_gb`" in str(error), error
         else:
@@ -207,8 +210,8 @@ def main() -> None:
             runner.give_up_at(min(start + CHECK_S, end))
             try:
                 outcome = {"passed": True, **getattr(Checks(arguments.device, Path(folder), large), name)()}
-            except (AssertionError, RuntimeError) as error:
-                outcome, failed = {"passed": False, "error": str(error)}, True
+            except Exception as error:
+                outcome, failed = {"passed": False, "error": repr(error)}, True
             print(json.dumps({"check": name, "seconds": round(time.monotonic() - start), **outcome}), flush=True)
     sys.exit(failed)
 

@@ -69,7 +69,15 @@ pub(crate) fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64
 }
 
 pub(crate) fn cache_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
-    value_bytes(config) * model.cached_per_token() as f64
+    sampler_value_bytes(config) * model.cached_per_token() as f64
+}
+
+fn sampler_value_bytes(config: &Config) -> f64 {
+    match config.rollout.precision {
+        Precision::Auto => value_bytes(config),
+        Precision::Fp32 => 4.0,
+        Precision::Bf16 | Precision::Bf16Pure => 2.0,
+    }
 }
 
 /// For learner 0, each other learner, and each rollout server.
@@ -91,7 +99,7 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let learner = to_train * (trained + critic) + if lora.is_some() || config.has_reference() { weights } else { 0.0 };
     let scorers =
         config.reward_terms().iter().flatten().filter(|term| matches!(term.judge, Judge::Model(_))).count() as f64;
-    let (samples, sent) = (!config.algo.is_supervised(), size * trained);
+    let (samples, sent) = (!config.algo.is_supervised(), sampler_value_bytes(config) * trained);
     let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
     let tokens = config.micro_batch_tokens().min(own_share).max(group(1)) as f64;
     let logits = size * ((tokens * vocabulary).min(CHUNK_LOGITS as f64) + vocabulary * hidden);
@@ -130,7 +138,7 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
         need(
             "rollout servers",
             config.rollouts * usize::from(samples),
-            [(1.0 + scorers) * weights, sampling, cache, 2.0 * apart * sent],
+            [sampler_value_bytes(config) * parameters + scorers * weights, sampling, cache, 2.0 * apart * sent],
             apart,
         ),
     ]

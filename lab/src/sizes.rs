@@ -104,7 +104,12 @@ fn micro_batch(config: &Config, model: &Architecture, room: Room) -> usize {
     if config.deterministic && !room.is_gpu {
         return most;
     }
-    let share = if room.servers > 0 { LEARNERS_SHARE } else { 1.0 } / room.learners.max(1) as f64;
+    let share = match room.servers {
+        // It counts one server, and must leave room for any others.
+        _ if config.deterministic => LEARNERS_SHARE / 2.0,
+        0 => 1.0,
+        _ => LEARNERS_SHARE,
+    } / room.learners.max(1) as f64;
     let fitting = (share * spare_gb(config, model, room) / token_gb(config, model, room.is_gpu)) as usize;
     (fitting / 256 * 256).clamp(256, most)
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use stagger_common::config::{Kernels, Precision};
 use stagger_common::pulse;
+use stagger_model::runtime::Fallback;
 use stagger_model::{Architecture, Compute, check_kernels, runtime};
 use tch::{Device, Kind};
 
@@ -35,7 +36,7 @@ pub struct Probe {
 #[derive(Serialize, Deserialize)]
 enum Event {
     FreeBytes(u64),
-    Began(String),
+    Began(String, Fallback),
     Passed,
     Failed(String),
 }
@@ -47,6 +48,7 @@ pub struct Findings {
     pub passed: Vec<String>,
     /// The first check that failed, and how.
     pub problem: Option<String>,
+    pub fallback: Option<Fallback>,
 }
 
 impl Probe {
@@ -107,16 +109,20 @@ impl Probe {
         let mut gpus = self.gpus.clone();
         gpus.dedup_by_key(|gpu| runtime::gpu_bytes(*gpu));
         let devices = if gpus.is_empty() { vec![Device::Cpu] } else { gpus.into_iter().map(Device::Cuda).collect() };
+        let mut checks = Vec::new();
         for model in &self.models {
             let architecture = Architecture::from_json(model.as_bytes())?;
             for (&device, &precision) in devices.iter().flat_map(|one| std::iter::repeat(one).zip(&self.precisions)) {
                 let compute = Compute { device, kind: Kind::Float }.with(precision);
-                for check in check_kernels(self.kernels, &architecture, self.lora_rank, compute)? {
-                    tell(Event::Began(check.name.into()))?;
-                    check.run()?;
-                    tell(Event::Passed)?;
-                }
+                checks.extend(check_kernels(self.kernels, &architecture, self.lora_rank, compute)?);
             }
+        }
+        // The first failure ends the checks, so those that a run can do without come last.
+        checks.sort_by_key(|check| check.fallback);
+        for check in checks {
+            tell(Event::Began(check.name.into(), check.fallback))?;
+            check.run()?;
+            tell(Event::Passed)?;
         }
         Ok(())
     }
@@ -133,17 +139,19 @@ impl Findings {
         for event in events.lines().filter_map(|line| serde_json::from_str(line).ok()) {
             match event {
                 Event::FreeBytes(bytes) => findings.free_bytes.push(bytes),
-                Event::Began(name) => under_way = Some(name),
-                Event::Passed => {
-                    findings.passed.extend(under_way.take().filter(|name| !findings.passed.contains(name)))
-                }
+                Event::Began(name, fallback) => under_way = Some((name, fallback)),
+                Event::Passed => findings
+                    .passed
+                    .extend(under_way.take().map(|(name, _)| name).filter(|name| !findings.passed.contains(name))),
                 Event::Failed(cause) => failure = Some(cause),
             }
         }
-        findings.problem = failure.or(crash).map(|cause| match under_way {
-            Some(name) => format!("the check of the fused kernels for {name} failed: {cause}"),
-            None => cause,
-        });
+        if let Some(cause) = failure.or(crash) {
+            let (name, fallback) = under_way.unzip();
+            let what = name.map(|name| format!("the check of the fused kernels for {name} failed: "));
+            findings.problem = Some(what.unwrap_or_default() + &cause);
+            findings.fallback = fallback.or(Some(Fallback::PortableKernels));
+        }
         findings
     }
 }
@@ -154,12 +162,18 @@ mod tests {
 
     #[test]
     fn a_mismatch_or_a_crash_is_laid_at_the_check_that_was_under_way() {
-        let events = "{\"FreeBytes\":7}\n{\"Began\":\"norm\"}\nnoise\n\"Passed\"\n{\"Began\":\"SwiGLU\"}\n";
+        let events = r#"{"FreeBytes": 7}
+            {"Began": ["norm", "PortableKernels"]}
+            noise
+            "Passed"
+            {"Began": ["long sequences", "FlashAttention"]}
+        "#;
         let found = |more: &str, crash: Option<&str>| Findings::read(&format!("{events}{more}"), crash.map(Into::into));
         let failed = |cause| Findings {
             free_bytes: vec![7],
             passed: vec!["norm".into()],
-            problem: Some(format!("the check of the fused kernels for SwiGLU failed: {cause}")),
+            problem: Some(format!("the check of the fused kernels for long sequences failed: {cause}")),
+            fallback: Some(Fallback::FlashAttention),
         };
         assert_eq!(found("", Some("signal 11")), failed("signal 11"));
         assert_eq!(found("{\"Failed\":\"it differs\"}", Some("signal 6")), failed("it differs"));

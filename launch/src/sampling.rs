@@ -35,7 +35,7 @@ impl Completions {
             0 => samples.max(CPU_LANES),
             lanes => samples.max(lanes),
         };
-        let sized = tuning::tune_own(&sized, &source.files, *compute, Role::Rollout, 1)?.applied_to(&sized);
+        let sized = tuning::tune_own(&sized, &source.files, *compute, Role::Rollout, 1)?.adopt(&sized);
         let limits = Limits { nucleus, ..Limits::new(&sized, &source.architecture, *compute) };
         let mut engine = advised(|| {
             let decoder = Decoder::with_kernels(&source.architecture, Weights::load(source, *compute)?, sized.kernels)?;

@@ -9,6 +9,7 @@ use stagger_common::Config;
 use stagger_common::config::{Judge, Kernels};
 use stagger_common::records::Role;
 use stagger_lab::sizes::{Room, Sizes};
+use stagger_model::runtime::Fallback;
 use stagger_model::{Compute, ModelFiles, Source, runtime};
 use tch::Device;
 
@@ -18,11 +19,14 @@ use crate::probe::Probe;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Tuning {
     pub kernels: Kernels,
+    pub fallback: Option<Fallback>,
     pub sizes: Sizes,
 }
 
 impl Tuning {
-    pub fn applied_to(self, config: &Config) -> Config {
+    /// Takes up any fallback in this process, and returns the settings that it should use.
+    pub fn adopt(self, config: &Config) -> Config {
+        self.fallback.into_iter().for_each(runtime::fall_back);
         Config { kernels: self.kernels, ..self.sizes.applied_to(config) }
     }
 }
@@ -32,14 +36,15 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
     let gpu_of = |device: Device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None };
     let gpus: Vec<usize> =
         BTreeSet::from_iter(roles.iter().filter_map(|(_, device)| gpu_of(*device))).into_iter().collect();
-    let (mut kernels, mut free_bytes) = (config.kernels, Vec::new());
+    let (mut kernels, mut fallback, mut free_bytes) = (config.kernels, None, Vec::new());
     if !gpus.is_empty() {
         let mut probe = kernel_probe(config, files, compute, gpus.clone(), roles)?;
         probe.models.retain(|_| kernels == Kernels::Auto);
         let findings = probe.run()?;
         if kernels == Kernels::Auto {
-            kernels = if findings.problem.is_some() { Kernels::Portable } else { Kernels::Fused };
-            findings.problem.inspect(|problem| say!("warning: {problem}; going on with the slower `portable` kernels"));
+            fallback = findings.fallback;
+            kernels = if fallback == Some(Fallback::PortableKernels) { Kernels::Portable } else { Kernels::Fused };
+            findings.problem.zip(fallback).inspect(|(problem, fallback)| warn(config, problem, *fallback));
         }
         free_bytes = findings.free_bytes;
     }
@@ -57,7 +62,7 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
             learners: count(Role::Learner),
             servers: count(Role::Rollout),
         };
-        (role, device, Tuning { kernels, sizes: Sizes::fit(config, &architecture, room) })
+        (role, device, Tuning { kernels, fallback, sizes: Sizes::fit(config, &architecture, room) })
     };
     let tunings: Vec<_> = roles.iter().map(tuning).collect();
     let on_gpus = tunings.iter().filter(|(_, device, _)| device.is_cuda());
@@ -67,12 +72,22 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
     Ok(tunings.into_iter().map(|(.., tuning)| tuning).collect())
 }
 
-/// The config for this process, which shares its device with `peers - 1` others in the same role.
+fn warn(config: &Config, problem: &str, fallback: Fallback) {
+    let instead = match fallback {
+        Fallback::PortableKernels => "the `portable` kernels",
+        Fallback::FlashAttention => "flash attention in place of cuDNN's",
+        Fallback::GroupsAlone => "one group at a time",
+    };
+    let bytes = if config.deterministic { ", and gives other bytes than where the check passes" } else { "" };
+    say!("warning: {problem}; going on with {instead}, which is slower{bytes}");
+}
+
+/// For this process, which shares its device with `peers - 1` others in the same role.
 pub fn tune_own(config: &Config, files: &ModelFiles, compute: Compute, role: Role, peers: usize) -> Result<Tuning> {
     Ok(tune(config, files, compute, &vec![(role, compute.device); peers])?[0])
 }
 
-pub fn describe(role: Role, Tuning { kernels, sizes }: &Tuning) -> String {
+pub fn describe(role: Role, Tuning { kernels, sizes, .. }: &Tuning) -> String {
     let Sizes { micro_batch_tokens, cache_gb, lanes } = sizes;
     match role {
         Role::Learner => format!("learning with kernels={kernels} learner.micro_batch_tokens={micro_batch_tokens}"),

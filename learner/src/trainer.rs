@@ -73,8 +73,11 @@ impl Trainer {
         };
         let decoder = |weights| Decoder::with_kernels(&source.architecture, weights, config.kernels);
         let sampler_kind = compute.with(config.rollout.precision).kind;
+        // Pinning is slow, so it is done now: for the latest version, the one before it, and the next.
+        let publishes = collective.rank() == 0 && !config.single_node && !config.algo.is_supervised();
+        let pinned = if publishes && compute.device.is_cuda() { 3 } else { 0 };
         Ok(Self {
-            buffers: HostBuffers::new(policy.decoder.weights.trained.byte_len_as(sampler_kind), compute.device, 0),
+            buffers: HostBuffers::new(policy.decoder.weights.trained.byte_len_as(sampler_kind), compute.device, pinned),
             config: config.clone(),
             critic: (config.algo == Algo::Ppo).then(critic).transpose()?,
             reference: reference.map(decoder).transpose()?,

@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <filesystem>
 
 #include "bridge.h"
 
@@ -45,6 +46,14 @@ void stagger_set_allocator(void* (*obtain)(size_t, size_t), void (*release)(void
 const char* stagger_library() {
   Dl_info found;
   return dladdr(reinterpret_cast<void*>(&at::get_num_threads), &found) ? found.dli_fname : "an unknown file";
+}
+
+// cuDNN compiles attention with NVRTC, which cannot find its own builtins in a wheel. Python's torch loads them too.
+void stagger_load_nvrtc() {
+  const auto folder = std::filesystem::path(stagger_library()).parent_path() / "../../nvidia/cu13/lib";
+  for (const char* name : {"libnvrtc-builtins.so.13.0", "libnvrtc.so.13"}) {
+    dlopen((folder / name).c_str(), RTLD_NOW | RTLD_GLOBAL);
+  }
 }
 
 void stagger_on_each_thread(void (*work)(void*), void* context) {

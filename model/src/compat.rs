@@ -25,13 +25,18 @@ pub struct Replay {
 }
 
 fn feeds(decoder: &Decoder, cache: &mut KvCache, lanes: &[Lane]) -> Vec<Feed> {
-    let feed = |(table, lane): (usize, &Lane)| {
-        let rows: Vec<u32> = lane.prompt.clone().chain(lane.own.clone()).map(|row| row as u32).collect();
-        cache.reserve_tables(lanes.len(), rows.len());
-        decoder.set_tables(cache, &[(table, &rows)]);
-        Feed { token: lane.token, position: rows.len() - 1, table, row: rows[rows.len() - 1] }
+    let rows = |lane: &Lane| lane.prompt.clone().chain(lane.own.clone()).map(|row| row as u32).collect();
+    let all: Vec<Vec<u32>> = lanes.iter().map(rows).collect();
+    let tables: Vec<(usize, &[u32])> = all.iter().map(Vec::as_slice).enumerate().collect();
+    cache.reserve_tables(lanes.len(), all.iter().map(Vec::len).max().unwrap_or(0));
+    decoder.set_tables(cache, &tables);
+    let feed = |((table, rows), lane): ((usize, &[u32]), &Lane)| Feed {
+        token: lane.token,
+        position: rows.len() - 1,
+        table,
+        row: rows[rows.len() - 1],
     };
-    lanes.iter().enumerate().map(feed).collect()
+    tables.into_iter().zip(lanes).map(feed).collect()
 }
 
 impl Decoder {

@@ -1,9 +1,10 @@
 //! The process's use of libtorch: device, precision, threads, and errors that arrive as panics.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use anyhow::{Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
 use stagger_common::config::{DeviceChoice, Precision};
 use tch::{Cuda, Device, Kind};
 
@@ -93,6 +94,28 @@ static DETERMINISTIC: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn is_deterministic() -> bool {
     DETERMINISTIC.load(Ordering::Relaxed)
+}
+
+/// What a process does without, when a [check](crate::check_kernels) of the fused kernels has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Fallback {
+    /// Without all of them. That is the setting `kernels`, and needs no call of [`fall_back`].
+    PortableKernels,
+    /// Without cuDNN.
+    FlashAttention,
+    /// Without batch invariance.
+    GroupsAlone,
+}
+
+static FALLBACKS: AtomicU8 = AtomicU8::new(0);
+
+/// Holds for the rest of the process.
+pub fn fall_back(to: Fallback) {
+    FALLBACKS.fetch_or(1 << to as u8, Ordering::Relaxed);
+}
+
+pub(crate) fn has_fallen_back(to: Fallback) -> bool {
+    FALLBACKS.load(Ordering::Relaxed) & 1 << to as u8 != 0
 }
 
 /// Prepares libtorch. Call it on the thread that will do the tensor work.

@@ -95,7 +95,10 @@ impl<Id> Engine<Id> {
             self.effort.prefill_s += start.elapsed().as_secs_f64();
         } else if !self.is_idle() {
             self.decode()?;
-            self.effort.decode_s += start.elapsed().as_secs_f64();
+            // Like a prefill, making a graph prepares for steps to come.
+            let capturing = self.graphs.as_mut().map(Graphs::take_capture_time).unwrap_or_default();
+            self.effort.prefill_s += capturing.as_secs_f64();
+            self.effort.decode_s += (start.elapsed() - capturing).as_secs_f64();
         }
         Ok(self.scheduler.take_ended())
     }

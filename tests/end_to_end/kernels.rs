@@ -45,14 +45,19 @@ fn a_deterministic_run_keeps_its_bytes_with_any_lanes_and_a_cache_that_overflows
     }
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn running_out_of_memory_names_the_settings_to_change_and_the_run_resumes_with_others() {
     let place = Place::new();
     place.run("--single-node --threads 1 --steps 2 --max-new-tokens 200 --out run").ok();
-    let huge = "--set rollout.cache_gb=inf --set rollout.lanes=1000000";
-    let ended = place.run(&format!("--resume --out run --steps 4 {huge}"));
-    assert!(ended.code == Some(1) && ended.stderr.contains("out of memory"), "{}", ended.stderr);
-    assert!(ended.stderr.contains("lower `rollout.cache_gb`") && ended.stderr.contains("--resume --out run"));
+    // The cache would take 240 GB, and the process may address 60.
+    let huge = "--resume --out run --steps 4 --set rollout.cache_gb=inf --set rollout.lanes=1000000";
+    let mut limited = std::process::Command::new("sh");
+    limited.args(["-c", &format!("ulimit -v 60000000 && exec \"$0\" {huge}"), env!("CARGO_BIN_EXE_launch")]);
+    let ended = limited.current_dir(place.path("")).output().unwrap();
+    let stderr = String::from_utf8_lossy(&ended.stderr);
+    assert!(ended.status.code() == Some(1) && stderr.contains("out of memory"), "{stderr}");
+    assert!(stderr.contains("lower `rollout.cache_gb`") && stderr.contains("--resume --out run"), "{stderr}");
     place.run("--resume --out run --set rollout.cache_gb=0 --set rollout.lanes=0").ok();
     assert_eq!(column(&place.metrics("run"), "step"), [1.0, 2.0, 3.0, 4.0]);
 }

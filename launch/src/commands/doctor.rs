@@ -69,7 +69,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
         "precision": compute.precision(),
         "build_has_gpu_kernels": runtime::has_gpu_kernels(),
-        "kernels": if findings.problem.is_some() { Kernels::Portable } else { probe.kernels },
+        "kernels": if findings.fallback == Some(runtime::Fallback::PortableKernels) { Kernels::Portable } else { probe.kernels },
         "kernel_checks_passed": findings.passed.join(", "),
         "kernel_problem": findings.problem,
         "gpu_free_gb": findings.free_bytes.first().map(|bytes| *bytes as f64 / 1e9),

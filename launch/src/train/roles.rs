@@ -29,7 +29,7 @@ const CENTRING_ROWS: usize = 256;
 
 pub fn trainer(job: &Job, tuning: Tuning, collective: Collective, checkpoint: Option<&Checkpoint>) -> Result<Trainer> {
     info!("{}", describe(Role::Learner, &tuning));
-    let mut trainer = Trainer::new(&tuning.applied_to(&job.config), &job.source, job.compute, collective)?;
+    let mut trainer = Trainer::new(&tuning.adopt(&job.config), &job.source, job.compute, collective)?;
     checkpoint.map_or(Ok(()), |checkpoint| trainer.restore(checkpoint))?;
     info!("loaded {} in {} on {:?}", job.config.model, job.config.precision, job.compute.device);
     Ok(trainer)
@@ -105,7 +105,7 @@ pub fn single_node(
     let coordinator = coordinator(&job, data, &trainer, checkpoint)?;
     let base = |_| trainer.frozen_in_place().context("the learner has no frozen weights");
     info!("{}", describe(Role::Rollout, &tuning));
-    let mut server = Server::new(&tuning.applied_to(&job.config), &job.source.files, job.compute, 0, base)?;
+    let mut server = Server::new(&tuning.adopt(&job.config), &job.source.files, job.compute, 0, base)?;
     let (id, mut orders) = coordinator.join();
     let turn = || {
         while let Ok(order) = orders.try_recv() {

@@ -57,6 +57,7 @@ unsafe extern "C" {
     );
     fn stagger_on_each_thread(work: Callback, context: *const c_void);
     safe fn stagger_library() -> *const c_char;
+    safe fn stagger_load_nvrtc();
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
     safe fn stagger_observe_calls(enter: extern "C" fn(*const c_char), leave: extern "C" fn()) -> u64;
@@ -96,6 +97,11 @@ pub fn use_mimalloc() {
 pub fn library() -> String {
     // SAFETY: the loader keeps this C string for as long as libtorch is loaded.
     unsafe { CStr::from_ptr(stagger_library()) }.to_string_lossy().into_owned()
+}
+
+pub fn prepare_cudnn() {
+    static LOADED: std::sync::Once = std::sync::Once::new();
+    LOADED.call_once(|| stagger_load_nvrtc());
 }
 
 pub fn prefer_deterministic_kernels() {

@@ -1,6 +1,7 @@
 //! Decode steps over fixed buffers, sampling included, so that a GPU replays each as one CUDA graph.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
@@ -21,6 +22,7 @@ pub struct Graphs {
     steps: BTreeMap<(usize, usize), Step>,
     /// The shape of the cache's tables, which move whenever it changes.
     tables: Vec<i64>,
+    capture_time: Duration,
 }
 
 struct Step {
@@ -30,7 +32,7 @@ struct Step {
 }
 
 /// Few enough sizes that capturing them all is quick, with at most a fifth of a large batch spent on padding.
-fn padded(lanes: usize) -> usize {
+pub(crate) fn padded(lanes: usize) -> usize {
     lanes.next_multiple_of((lanes.next_power_of_two() / 8).max(8))
 }
 
@@ -47,6 +49,11 @@ impl Graphs {
         usable.then(Self::default)
     }
 
+    /// The time since the last call that went into making graphs, and not into steps.
+    pub fn take_capture_time(&mut self) -> Duration {
+        std::mem::take(&mut self.capture_time)
+    }
+
     /// As [`Decoder::feed`] followed by [`Decoder::sample`].
     pub fn step(
         &mut self,
@@ -56,11 +63,19 @@ impl Graphs {
         draws: &[Draw],
     ) -> Result<Vec<Drawn>> {
         if self.tables != cache.tables.size() {
-            *self = Self { steps: BTreeMap::new(), tables: cache.tables.size() };
+            self.steps.clear();
+            self.tables = cache.tables.size();
         }
         let device = decoder.compute().device;
         let lanes = padded(feeds.len()).max(crate::ops::cuda::fewest_rows(device) as usize);
-        let longest = longest(feeds).next_power_of_two().max(SHORT).min(self.tables[1] as usize);
+        let longest = longest(feeds);
+        // The portable attention copies out all the rows that it is told of.
+        let grain = if decoder.form == Form::Portable {
+            (longest.next_power_of_two() / 8).max(256)
+        } else {
+            longest.next_power_of_two().max(SHORT)
+        };
+        let longest = longest.next_multiple_of(grain).min(self.tables[1] as usize);
         let inputs = Inputs::new(cache, feeds, draws, lanes);
         let mut step = self.steps.remove(&(lanes, longest)).unwrap_or_else(|| Step {
             inputs: Inputs(inputs.0.empty_like()),
@@ -76,7 +91,10 @@ impl Graphs {
             Some(graph) => graph.replay()?,
             None if device.is_cuda() => {
                 let sibling = self.steps.values().find_map(|other| other.graph.as_ref());
-                step.graph = Some(Graph::capture(device, sibling, &work)?);
+                let start = Instant::now();
+                let graph = step.graph.insert(Graph::capture(device, sibling, &work)?);
+                self.capture_time += start.elapsed();
+                graph.replay()?;
             }
             None => work(),
         }

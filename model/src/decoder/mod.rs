@@ -11,6 +11,7 @@ mod train;
 use anyhow::Result;
 pub use cache::KvCache;
 pub use graphs::Graphs;
+pub(crate) use graphs::padded;
 pub use head::Output;
 pub use infer::{Draw, Drawn, Feed, Prefill};
 use stagger_common::config::Kernels;

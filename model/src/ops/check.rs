@@ -10,11 +10,14 @@ use tch::{Device, Kind, Tensor};
 use super::{Angles, CacheWrite, Form, HeadNorms, Lanes, Norm, Ops, Portable, Purpose, Rotation};
 use crate::linear::Parameter;
 use crate::packing::{Gather, Spans, indices};
+use crate::runtime::Fallback;
 use crate::{Architecture, Compute, family, runtime};
 
 /// One comparison, by the name that a user is told.
 pub struct KernelCheck {
     pub name: &'static str,
+    /// What a failure calls for.
+    pub fallback: Fallback,
     run: Box<dyn Fn() -> Result<()>>,
 }
 
@@ -38,16 +41,18 @@ pub fn check_kernels(
     let bench = || Bench { model: architecture.clone(), compute, rows };
     let comparison = |(name, case): (&'static str, Case)| {
         let bench = bench();
-        KernelCheck { name, run: Box::new(move || bench.compare(ops, case)) }
+        KernelCheck { name, fallback: Fallback::PortableKernels, run: Box::new(move || bench.compare(ops, case)) }
     };
     let mut checks = Vec::from(CASES.map(comparison));
-    if compute.device.is_cuda() && compute.has_flash(architecture.head_size) {
-        checks.push(comparison(("attention over long sequences", Bench::long_attention)));
+    if compute.has_flash(architecture.head_size) && !runtime::is_deterministic() {
+        let check = comparison(("attention over long sequences", Bench::long_attention));
+        checks.push(KernelCheck { fallback: Fallback::FlashAttention, ..check });
     }
     if runtime::is_deterministic() && super::is_batch_invariant(kernels, architecture, compute) {
         let bench = bench();
         checks.push(KernelCheck {
             name: "batch invariance",
+            fallback: Fallback::GroupsAlone,
             run: Box::new(move || bench.invariance(ops, lora_rank as i64)),
         });
     }
@@ -254,7 +259,11 @@ impl Bench {
     /// The sampler's calls into libraries give a row the same bits wherever it stands, in a batch of any size.
     pub fn invariance(&self, ops: &dyn Ops, lora_rank: i64) -> Result<()> {
         let (options, on_gpu) = (self.compute.options(), self.compute.device.is_cuda());
-        let counts: &[i64] = if on_gpu { &[1, 16, 24, 40, 96, 160, 256, 448, 1024] } else { &[1, 7, 16, 25, 70] };
+        // cuBLAS chooses its kernel by the number of rows. These are all that a graph has, and some of a prefill's.
+        let of_graphs = (1..=1024).map(|lanes| crate::decoder::padded(lanes) as i64);
+        let mut counts = BTreeSet::from([1, 7, 16, 25, 70]);
+        counts.extend(of_graphs.chain([17, 97, 333, 701, 1500, 2049, 3071, 4096]).filter(|_| on_gpu));
+        let most = counts.last().copied().unwrap_or_default();
         let block = family::block(&self.model, 0);
         let mut products = BTreeSet::from([([self.model.vocabulary, self.model.hidden], false)]);
         for projection in block.iter().flat_map(family::LayerSpec::projections) {
@@ -265,10 +274,10 @@ impl Bench {
         }
         for (shape, has_bias) in products {
             let (weight, bias) = (Tensor::randn(shape, options), has_bias.then(|| Tensor::randn([shape[0]], options)));
-            let x = Tensor::randn([counts[counts.len() - 1] + 9, shape[1]], options);
+            let x = Tensor::randn([most + 9, shape[1]], options);
             let product = |x: &Tensor| ops.linear(&x.copy(), &weight, bias.as_ref(), Purpose::Sampling);
             let whole = product(&x);
-            for &count in counts {
+            for &count in &counts {
                 let same = product(&x.narrow(0, 9, count)).equal(&whole.narrow(0, 9, count));
                 ensure!(same, "a product with weights {shape:?} gives other bits in a batch of {count}");
             }

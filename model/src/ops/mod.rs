@@ -20,6 +20,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::linear::Parameter;
 use crate::packing::{Gather, Spans};
+use crate::runtime::{self, Fallback};
 use crate::{Architecture, Compute};
 
 /// What a product is for.
@@ -246,8 +247,8 @@ impl Form {
 /// Whether, in a deterministic process, a sampled token has the same bits whatever else is in its batch.
 pub fn is_batch_invariant(kernels: Kernels, architecture: &Architecture, compute: Compute) -> bool {
     match Form::of(kernels, compute.device) {
-        Form::Cpu => crate::runtime::cpu_has_fma(),
-        Form::Cuda => compute.has_flash(architecture.head_size),
+        Form::Cpu => runtime::cpu_has_fma(),
+        Form::Cuda => compute.has_flash(architecture.head_size) && !runtime::has_fallen_back(Fallback::GroupsAlone),
         Form::Portable | Form::Interpreted => false,
     }
 }

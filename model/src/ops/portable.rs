@@ -81,17 +81,14 @@ impl Ops for Portable {
     }
 
     fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
-        // Each lane's cache rows are copied out, and padded to one length with rows that are never looked at.
-        let count = qkv.size()[0];
-        let rows = lanes.tables.narrow(1, 0, lanes.longest).index_select(0, &lanes.lane_tables);
-        let [q, k, v] = by_head(&heads.split(qkv, &pool.index_select(0, &rows.view(-1))));
-        // The heads that share a key become rows of their own, so that each key is read once for all of them.
-        let shared = heads.queries / heads.keys;
-        let q = q.unflatten(1, [heads.keys, shared]).transpose(1, 2).flatten(0, 1);
-        let lengths = (&lanes.positions + 1i64).to_kind(Kind::Int);
-        let queries = Spans::evenly_spaced(shared, lengths.full_like(shared));
-        let [output, _] = attention([&q, &k, &v], &queries, &Spans::evenly_spaced(lanes.longest, lengths), false);
-        output.unflatten(0, [count, shared]).transpose(1, 2).flatten(1, 3)
+        const MOST_COPIED: i64 = 1 << 27;
+        let at_once = (MOST_COPIED / (lanes.longest * pool.size()[1])).max(1);
+        let [qkv, tables, positions] = [qkv, &lanes.lane_tables, &lanes.positions].map(|all| all.split(at_once, 0));
+        let some = |((qkv, lane_tables), positions)| {
+            let lanes = Lanes { tables: lanes.tables.shallow_clone(), lane_tables, positions, longest: lanes.longest };
+            attend_copies(qkv, heads, pool, &lanes)
+        };
+        Tensor::cat(&qkv.iter().zip(tables).zip(positions).map(some).collect::<Vec<_>>(), 0)
     }
 
     fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor {
@@ -125,6 +122,20 @@ impl Ops for Portable {
         let entropy = probabilities.special_entr().sum_dim_intlist(1, true, Kind::Float);
         Tensor::cat(&[float(&token), log_probs.gather(1, &token, false), entropy], 1)
     }
+}
+
+fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+    // Each lane's cache rows are copied out, and padded to one length with rows that are never looked at.
+    let count = qkv.size()[0];
+    let rows = lanes.tables.narrow(1, 0, lanes.longest).index_select(0, &lanes.lane_tables);
+    let [q, k, v] = by_head(&heads.split(qkv, &pool.index_select(0, &rows.view(-1))));
+    // The heads that share a key become rows of their own, so that each key is read once for all of them.
+    let shared = heads.queries / heads.keys;
+    let q = q.unflatten(1, [heads.keys, shared]).transpose(1, 2).flatten(0, 1);
+    let lengths = (&lanes.positions + 1i64).to_kind(Kind::Int);
+    let queries = Spans::evenly_spaced(shared, lengths.full_like(shared));
+    let [output, _] = attention([&q, &k, &v], &queries, &Spans::evenly_spaced(lanes.longest, lengths), false);
+    output.unflatten(0, [count, shared]).transpose(1, 2).flatten(1, 3)
 }
 
 fn float(x: &Tensor) -> Tensor {

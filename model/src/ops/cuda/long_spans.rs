@@ -11,6 +11,8 @@ use tch::{Kind, Tensor};
 use crate::ops::portable::by_head;
 use crate::ops::{Attended, Ops, Portable, Qkv, Saved};
 use crate::packing::Spans;
+use crate::runtime::Fallback;
+use crate::{bridge, runtime};
 
 const FEWEST_KEYS: usize = 2048;
 /// cuDNN is about 1.7 times as fast, so it wins while padding adds less work than this.
@@ -50,6 +52,7 @@ fn is_long(queries: usize, keys: usize) -> bool {
 /// libtorch chooses cuDNN on the GPUs where it is the faster, and never in a deterministic process. On a CPU its dense
 /// attention stands in.
 fn has_cudnn(qkv: &Qkv) -> bool {
+    bridge::prepare_cudnn();
     let [q, k, v] = by_head(qkv).map(|x| {
         let shape = [1, FEWEST_KEYS as i64, x.size()[1], qkv.head_size];
         Tensor::empty(shape, (x.kind(), x.device())).transpose(1, 2).set_requires_grad(true)
@@ -79,7 +82,7 @@ fn unpad(x: &Tensor, count: usize, keys: usize) -> Tensor {
 
 pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
     let long: Vec<bool> = queries.ranges.iter().zip(&keys.ranges).map(|(q, k)| is_long(q.len(), k.len())).collect();
-    if !long.contains(&true) || !has_cudnn(qkv) {
+    if !long.contains(&true) || runtime::has_fallen_back(Fallback::FlashAttention) || !has_cudnn(qkv) {
         return Portable.attend(qkv, queries, keys);
     }
     let (mut runs, mut outputs) = (Vec::new(), Vec::new());
