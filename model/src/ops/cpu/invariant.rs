@@ -45,10 +45,11 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
                 }
                 let ahead = weight.address(first_output + start + STRIP);
                 for (panel, block) in (first_panel..).zip(block.chunks_mut(PANEL)) {
-                    if block.len() > PANEL / 2 {
-                        multiply::<PANEL>(panels.floats(panel), strip, ahead, block, start);
-                    } else {
-                        multiply::<{ PANEL / 2 }>(panels.floats(panel), strip, ahead, block, start);
+                    let sums = multiply(panels.floats(panel).as_chunks().0, block.len(), strip, ahead);
+                    for (row, cells) in block.iter_mut().enumerate() {
+                        for (cell, sums) in cells[start..start + STRIP].iter_mut().zip(&sums) {
+                            *cell = sums[row];
+                        }
                     }
                 }
             }
@@ -88,42 +89,96 @@ fn transpose(x: Rows) -> Tensor {
     result
 }
 
-/// Writes the products of the first `ROWS` rows of a panel with a strip of weights into `block`, from column `start`.
-/// Meanwhile it fetches the weights at `ahead`.
-#[inline(always)]
-fn multiply<const ROWS: usize>(
-    panel: &[f32],
-    strip: [&[f32]; STRIP],
-    ahead: *const u8,
-    block: &mut [[f32; OUTPUTS]],
-    start: usize,
-) {
-    let panel = panel.as_chunks::<PANEL>().0;
-    let strip: [&[f32]; STRIP] = from_fn(|output| &strip[output][..panel.len()]);
-    let mut sums = [[0f32; ROWS]; STRIP];
-    for (input, x) in panel.iter().enumerate() {
-        prefetch(ahead.wrapping_add(input * STRIP * size_of::<f32>()));
-        for (sums, weights) in sums.iter_mut().zip(strip) {
-            for (sum, x) in sums.iter_mut().zip(x) {
-                *sum = x.mul_add(weights[input], *sum);
-            }
-        }
-    }
-    // Without this the compiler matches the loop above to the scattered stores below.
-    let sums = std::hint::black_box(sums);
-    for (row, cells) in block.iter_mut().enumerate().take(ROWS) {
-        for (cell, sums) in cells[start..start + STRIP].iter_mut().zip(&sums) {
-            *cell = sums[row];
-        }
-    }
-}
+/// For each output of a strip, its product with each row of a panel.
+type Sums = [[f32; PANEL]; STRIP];
 
+/// The products of at least the first `rows` rows of a panel. Meanwhile it fetches the weights at `ahead`.
+///
+/// The loops are spelled out for each instruction set, since the compiler does not reliably vectorise the plain one.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch(address: *const u8) {
+fn multiply(panel: &[[f32; PANEL]], rows: usize, strip: [&[f32]; STRIP], ahead: *const u8) -> Sums {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch reads nothing, and never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    if crate::runtime::cpu_has_fma() {
+        // SAFETY: the processor has AVX2 and FMA, and AVX-512 where that is used.
+        return unsafe {
+            match rows > PANEL / 2 {
+                true if is_x86_feature_detected!("avx512f") => x86::avx512(panel, strip, ahead),
+                true => x86::avx2::<2>(panel, strip, ahead),
+                false => x86::avx2::<1>(panel, strip, ahead),
+            }
+        };
+    }
+    plain(panel, strip)
+}
+
+fn plain(panel: &[[f32; PANEL]], strip: [&[f32]; STRIP]) -> Sums {
+    let mut sums = [[0.0; PANEL]; STRIP];
+    for (input, x) in panel.iter().enumerate() {
+        for (sums, weights) in sums.iter_mut().zip(strip) {
+            *sums = from_fn(|row| x[row].mul_add(weights[input], sums[row]));
+        }
+    }
+    sums
+}
+
+#[cfg(target_arch = "x86_64")]
+#[allow(clippy::needless_range_loop)]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::{PANEL, STRIP, Sums};
+
+    #[target_feature(enable = "avx512f")]
+    pub fn avx512(panel: &[[f32; PANEL]], strip: [&[f32]; STRIP], ahead: *const u8) -> Sums {
+        assert!(strip.iter().all(|weights| weights.len() >= panel.len()));
+        let mut sums = [_mm512_setzero_ps(); STRIP];
+        // SAFETY: each load and store covers one array of 16, and the lengths of the weights were just checked.
+        unsafe {
+            for (input, x) in panel.iter().enumerate() {
+                _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(input * STRIP * size_of::<f32>()).cast());
+                let x = _mm512_loadu_ps(x.as_ptr());
+                for output in 0..STRIP {
+                    sums[output] =
+                        _mm512_fmadd_ps(x, _mm512_set1_ps(*strip[output].get_unchecked(input)), sums[output]);
+                }
+            }
+            std::mem::transmute::<[__m512; STRIP], Sums>(sums)
+        }
+    }
+
+    /// The first `VECTORS` times 8 rows.
+    #[target_feature(enable = "avx2,fma")]
+    pub fn avx2<const VECTORS: usize>(panel: &[[f32; PANEL]], strip: [&[f32]; STRIP], ahead: *const u8) -> Sums {
+        assert!(strip.iter().all(|weights| weights.len() >= panel.len()));
+        let mut sums = [[_mm256_setzero_ps(); 2]; STRIP];
+        // SAFETY: each load covers half an array of 16, and the lengths of the weights were just checked.
+        unsafe {
+            for (input, x) in panel.iter().enumerate() {
+                _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(input * STRIP * size_of::<f32>()).cast());
+                let x = [_mm256_loadu_ps(x.as_ptr()), _mm256_loadu_ps(x[8..].as_ptr())];
+                for output in 0..STRIP {
+                    let weight = _mm256_set1_ps(*strip[output].get_unchecked(input));
+                    for half in 0..VECTORS {
+                        sums[output][half] = _mm256_fmadd_ps(x[half], weight, sums[output][half]);
+                    }
+                }
+            }
+            std::mem::transmute::<[[__m256; 2]; STRIP], Sums>(sums)
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_at_hand_gives_the_bits_of_the_plain_loop() {
+        let draw = |at: usize| stagger_common::random::Stream::new(0).normal(at as u64) as f32;
+        let panel = Vec::from_iter((0..37).map(|input| std::array::from_fn(|row| draw(input * PANEL + row))));
+        let weights = Vec::from_iter((1000..1000 + 37 * STRIP).map(draw));
+        let strip = std::array::from_fn(|output| &weights[37 * output..]);
+        let expected = super::plain(&panel, strip);
+        // SAFETY: each runs only where the processor has its features.
+        unsafe {
+            assert!(!is_x86_feature_detected!("avx512f") || avx512(&panel, strip, std::ptr::null()) == expected);
+            assert!(!crate::runtime::cpu_has_fma() || avx2::<2>(&panel, strip, std::ptr::null()) == expected);
+        }
     }
 }
