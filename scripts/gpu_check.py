@@ -31,6 +31,7 @@ NAMES = [
     "speed",
     "deterministic_bytes",
     "long_tail_decodes_at_once",
+    "collective",
     "two_ranks",
     "learning",
     "deterministic_speed",
@@ -161,16 +162,19 @@ class Checks:
         first: Result = together(ranks)[0]
         return first
 
-    def two_ranks(self) -> Figures:
+    def collective(self) -> Figures:
         report = self.as_two_ranks("doctor", "--json").rows()[0]
         assert (report["collective"], report["ranks"]) == ("nccl" if self.device == "cuda" else "gloo", 2), report
+        return {key: report[key] for key in ("collective", "ranks", "collective_gb_per_s")}
+
+    def two_ranks(self) -> Figures:
         flags, out = "--steps 5 --precision fp32 --kernels fused", self.scratch / "two"
         self.as_two_ranks("learner", "--algo", "sft", *flags.split(), "--out", out)
         one = self.train(f"sft --single-node {flags}", device=self.device)
         pairs = zip(records(out / "metrics.jsonl"), records(one / "metrics.jsonl"), strict=True)
         gap = max(abs(ours["loss"] - expected["loss"]) for ours, expected in pairs)
         assert gap < 1e-3, gap
-        return {"collective": report["collective"], "loss_gap": gap}
+        return {"loss_gap": gap}
 
     def learning(self) -> Figures:
         out = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
