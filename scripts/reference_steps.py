@@ -25,6 +25,7 @@ class Case:
     algo: str = "grpo"
     tis: str = "token-tis"
     mask: bool = False
+    radius: float = 0.0
     baseline: str = "mean"
     by_std: bool = True
     whiten: bool = False
@@ -66,6 +67,9 @@ CASES = [
     Case("lora_rank = 3\nlora.alpha = 6\nkl_beta = 0.3", lora=True, beta=0.3),
     Case("algo = 'sft'", algo="sft"),
     Case("algo = 'reward-model'", algo="reward-model"),
+    # The model's probabilities are small, and so must the radius be to mask some of them.
+    Case("tis = 'trust'\nloss.trust_radius = 0.002", radius=0.002),
+    Case("tis = 'trust'\nloss.trust_radius = 0.002\nalgo = 'ppo'", radius=0.002, algo="ppo", **RETURNS),
 ]
 
 
@@ -121,12 +125,20 @@ def estimate(case: Case, groups: list[list[Episode]]) -> None:
             known["advantage"] = (known["advantage"] - every.mean()) / (every.var() + 1e-8).sqrt()
 
 
+def is_outside(case: Case, episode: Episode) -> Tensor:
+    now, drawn = episode.known["old"].exp(), torch.tensor(episode.logprobs).exp()
+    advantage = episode.known["advantage"]
+    return ((advantage > 0) & (now > drawn + case.radius)) | ((advantage < 0) & (now < drawn - case.radius))
+
+
 def policy_loss(case: Case, model: Any, episode: Episode) -> Tensor:
     (ours, entropy), old, advantage = episode.outputs(model), episode.known["old"], episode.known["advantage"]
     rho = (old - torch.tensor(episode.logprobs)).exp()
     weight = {"none": torch.ones(1), "token": rho, "seq": rho.prod()}[case.tis.removesuffix("-tis")]
     if case.tis.endswith("-tis"):
         weight = weight * (weight <= 1.5) if case.mask else weight.clamp(max=1.5)
+    if case.radius:
+        weight = torch.where(advantage > 0, weight.clamp(min=1), weight) * ~is_outside(case, episode)
     ratio = (ours - old).mean().exp() if case.surrogate == "gspo" else (ours - old).exp()
     clipped = ratio.clamp(1 - case.clip[0], 1 + case.clip[1])
     gain = torch.minimum(ratio * advantage, clipped * advantage)
@@ -152,7 +164,8 @@ class Learner:
         self.model, self.trained = model, {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(self.trained.values(), lr=lr, eps=0.01, weight_decay=0.1)
 
-    def update(self, loss: Tensor) -> float:
+    def update(self, loss: Tensor, scale: float = 1.0) -> float:
+        self.optimizer.param_groups[0]["lr"] = scale * self.optimizer.defaults["lr"]
         self.optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), 1.0)
@@ -183,7 +196,14 @@ def reinforce(case: Case, policy: Learner, critic: Learner, start: Any, groups: 
         shares = 1 / torch.tensor([count[case.aggregation] for count in counts])
         loss = (torch.stack([policy_loss(case, policy.model, episode) for episode in episodes]) * shares).sum()
         whole = loss + case.pretrain * imitation_loss(policy.model, episodes) if case.pretrain else loss
-        updates.append({"loss": loss.item(), "grad_norm": policy.update(whole)})
+        scale = 1.0
+        if case.radius:
+            masked = torch.cat([is_outside(case, e)[e.known["advantage"].expand(len(e.tokens)) != 0] for e in episodes])
+            assert 0 < masked.sum() < len(masked)
+            scale = 0.01 / (0.01 + masked.double().mean().item())
+        updates.append({"loss": loss.item(), "grad_norm": policy.update(whole, scale)})
+        if case.radius:
+            updates[-1]["trust_step_scale"] = scale
         if case.algo == "ppo":
             loss = (torch.stack([value_loss(critic.model, episode) for episode in episodes]) * shares).sum()
             updates[-1]["value_loss"] = loss.item()

@@ -90,6 +90,8 @@ pub struct StepMetrics {
     pub is_ess: Option<f64>,
     pub is_ratio_max: Option<f64>,
     pub is_truncated_share: Option<f64>,
+    pub trust_masked_share: Option<f64>,
+    pub trust_step_scale: Option<f64>,
     pub learner_idle: f64,
     pub rollout_idle: Option<f64>,
     pub sync_bytes: Option<u64>,
@@ -132,6 +134,24 @@ pub struct SampleRecord {
 
 impl Record for SampleRecord {
     const FILE: &str = "samples.jsonl";
+}
+
+/// A sample as the loss saw it. Each list has an entry for each token of the completion.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TokenRecord {
+    #[serde(flatten)]
+    pub sample: SampleRecord,
+    /// The mean of `advantages`. Both are absent for a sample that was masked.
+    pub advantage: Option<f64>,
+    pub advantages: Option<Vec<f64>>,
+    pub tokens: Vec<u32>,
+    pub lags: Vec<u64>,
+    pub sampler_logprobs: Vec<f32>,
+    pub learner_logprobs: Vec<Option<f32>>,
+}
+
+impl Record for TokenRecord {
+    const FILE: &str = "tokens.jsonl";
 }
 
 /// The held-out reward of the weights after `step` steps.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use stagger_common::records::StepMetrics;
+use stagger_common::records::{Evaluation, StepMetrics};
 
 use crate::statistics::mean;
 
@@ -14,6 +14,7 @@ pub struct Health {
     recent: VecDeque<StepMetrics>,
     best_reward: f64,
     first_gap: Option<f64>,
+    start_reward: Option<f64>,
     warned: BTreeSet<&'static str>,
 }
 
@@ -50,6 +51,17 @@ impl Health {
         }
         found.retain(|(kind, _)| self.warned.insert(kind));
         found.into_iter().map(|(_, warning)| format!("step {}: {warning}", step.step)).collect()
+    }
+
+    /// A warning, the first time that the held-out reward is below that of the first evaluation.
+    pub fn observe_evaluation(&mut self, &Evaluation { step, reward, prompts, .. }: &Evaluation) -> Option<String> {
+        let start = *self.start_reward.get_or_insert(reward);
+        (reward < start && self.warned.insert("held out")).then(|| {
+            format!(
+                "step {step}: the held-out reward on {prompts} prompts is {reward:.3}, below the {start:.3} that it \
+                 started from; if it stays there, lower `lr` or `staleness`"
+            )
+        })
     }
 
     fn judge_window(&mut self, found: &mut Vec<(&'static str, String)>) {
@@ -97,6 +109,25 @@ mod tests {
             health.observe(&metrics)
         };
         (1..=40).flat_map(observe).collect()
+    }
+
+    #[test]
+    fn a_held_out_reward_below_its_start_is_reported_once() {
+        let mut health = Health::default();
+        let observe = |(step, reward)| {
+            health.observe_evaluation(&Evaluation {
+                step,
+                reward,
+                time_s: 0.0,
+                length: 1.0,
+                prompts: 9,
+                scores: [].into(),
+            })
+        };
+        let warnings: Vec<_> = (0..).zip([0.8, 0.9, 0.8, 0.76, 0.5]).filter_map(observe).collect();
+        assert!(
+            warnings.len() == 1 && warnings[0].starts_with("step 3") && warnings[0].contains("0.760, below the 0.800")
+        );
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Runs to conclusions: summaries, the simulator, the memory plan, reports and studies.
 
+pub mod answer;
 pub mod compare;
 pub mod evaluation;
 mod health;

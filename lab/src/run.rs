@@ -8,6 +8,7 @@ use stagger_common::Config;
 use stagger_common::records::{CONFIG_FILE, Evaluation, Record, StepMetrics, tokens_per_s};
 use stagger_learner::SupervisedMetrics;
 
+use crate::Health;
 use crate::statistics::mean;
 
 pub struct Run {
@@ -25,7 +26,8 @@ pub struct Summary {
     /// The mean over the first tenth of the steps, and over the last; at most 20 steps each.
     pub first_reward: Option<f64>,
     pub reward: Option<f64>,
-    /// From the last evaluation.
+    /// Held out, before the first step and after the last. A run that is not over has no final one.
+    pub start_reward: Option<f64>,
     pub held_out_reward: Option<f64>,
     pub tokens_per_s: Option<f64>,
     pub lag_mean: Option<f64>,
@@ -53,15 +55,30 @@ impl Run {
         })
     }
 
+    /// The steps over which the first and the final reward are taken.
+    pub(crate) fn window(&self) -> usize {
+        self.steps.len().div_ceil(10).min(20)
+    }
+
+    /// Those that the launcher gave, or would have given, as the run went.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut health = Health::default();
+        let mut warnings: Vec<String> = self.steps.iter().flat_map(|step| health.observe(step)).collect();
+        warnings.extend(self.evaluations.iter().filter_map(|evaluation| health.observe_evaluation(evaluation)));
+        warnings
+    }
+
     pub fn summary(&self) -> Summary {
-        let (steps, window) = (&self.steps, self.steps.len().div_ceil(10).min(20));
+        let (steps, window) = (&self.steps, self.window());
+        let held_out = |step: u64| self.evaluations.iter().find(|one| one.step == step).map(|one| one.reward);
         let rewards = || steps.iter().map(|step| step.reward);
         let last_supervised = self.supervised.last();
         Summary {
             steps: (steps.len() + self.supervised.len()) as u64,
             first_reward: mean(rewards().take(window)),
             reward: mean(rewards().rev().take(window)),
-            held_out_reward: self.evaluations.last().map(|evaluation| evaluation.reward),
+            start_reward: held_out(0),
+            held_out_reward: held_out(self.config.steps),
             tokens_per_s: tokens_per_s(steps).filter(|rate| *rate > 0.0),
             lag_mean: mean(steps.iter().filter_map(|step| step.lag_mean)),
             lag_max: steps.iter().filter_map(|step| step.lag_max).max(),

@@ -79,6 +79,18 @@ impl From<Estimate> for Spread {
     }
 }
 
+/// How many values like these it would take for their interval to leave `threshold` out. Nothing if over a hundred.
+/// With no spread to go by, it is three.
+pub(crate) fn runs_to_decide(values: &[f64], threshold: f64) -> Option<usize> {
+    if values.len() < 2 {
+        return Some(3);
+    }
+    let distance = (mean(values.iter().copied())? - threshold).abs();
+    let reach = |count: f64| Some(StudentsT::new(0.0, 1.0, count - 1.0).ok()?.inverse_cdf(0.975) / count.sqrt());
+    (values.len() + 1..=100)
+        .find(|count| reach(*count as f64).is_some_and(|reach| reach * variance(values).sqrt() < distance))
+}
+
 /// How two groups differ: Welch's test, and Cohen's d with the pooled deviation.
 pub(crate) struct Contrast {
     pub difference: f64,

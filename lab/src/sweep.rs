@@ -12,6 +12,7 @@ use crate::statistics::Spread;
 use crate::{Run, Summary};
 
 pub const MANIFEST_FILE: &str = "sweep.json";
+pub const SUMMARY_FILE: &str = "summary.json";
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,8 +116,18 @@ impl Sweep {
             let Experiment { id, name, phase, status, error, .. } = experiment;
             let config = Config::from_toml(&experiment.config)?;
             let run = (*status != Status::Pending).then(|| Run::open(&experiment.folder(folder)).ok()).flatten();
-            let Summary { reward, held_out_reward, tokens_per_s, lag_mean, lag_max, time_s, loss, accuracy, .. } =
-                run.map(|run| run.summary()).unwrap_or_default();
+            let Summary {
+                start_reward,
+                reward,
+                held_out_reward,
+                tokens_per_s,
+                lag_mean,
+                lag_max,
+                time_s,
+                loss,
+                accuracy,
+                ..
+            } = run.map(|run| run.summary()).unwrap_or_default();
             let mut row = Map::new();
             let mut add = |fields: Value| row.extend(fields.as_object().cloned().unwrap_or_default());
             add(json!({"id": id, "name": name, "phase": phase}));
@@ -125,7 +136,7 @@ impl Sweep {
             add(self.varied.iter().map(|key| (column(key), setting(&config, key))).collect());
             add(json!({"seed": config.seed, "status": status, "reward": reward, "held_out_reward": held_out_reward}));
             add(json!({"tokens_per_s": tokens_per_s, "lag_mean": lag_mean, "lag_max": lag_max, "time_s": time_s}));
-            add(json!({"loss": loss, "accuracy": accuracy, "error": error}));
+            add(json!({"loss": loss, "accuracy": accuracy, "error": error, "start_reward": start_reward}));
             Ok(row)
         };
         self.experiments.iter().map(row).collect()

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
-use stagger_common::Config;
 use stagger_common::config::{Overrides, Setting, Term};
 
 use crate::commands::{compare, doctor, eval, generate, plan, score, simulate};
@@ -117,7 +116,7 @@ impl Settings {
 }
 
 fn flags() -> impl Iterator<Item = Setting> {
-    Config::settings().into_iter().filter(|setting| !setting.key.contains('.'))
+    crate::presets::settings().into_iter().filter(|setting| !setting.key.contains('.'))
 }
 
 impl Args for Settings {

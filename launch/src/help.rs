@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use clap::{Arg, Command, CommandFactory};
-use stagger_common::Config;
 
 use crate::cli::Cli;
 
@@ -71,7 +70,7 @@ pub fn settings() -> String {
         section are flags too. [Some defaults](training.md#defaults) adapt to the model, the data and the algorithm.\n\n\
         | Key | Default | Meaning |\n|---|---|---|".to_owned();
     page.extend(
-        Config::settings()
+        crate::presets::settings()
             .iter()
             .map(|setting| format!("\n| `{}` | `{}` | {} |", setting.key, setting.default, setting.help)),
     );

@@ -1,9 +1,21 @@
 //! Defaults that depend on the model, the data and the algorithm. Whatever the user gives wins over them.
 
 use stagger_common::Config;
-use stagger_common::config::{Algo, Overrides};
+use stagger_common::config::{Algo, Overrides, Setting, Tis};
 use stagger_learner::data::is_built_in;
 use stagger_model::Architecture;
+
+/// The correction for new runs. `Config`'s own default stays what programs built on the crates were released with.
+const TIS: Tis = Tis::Trust;
+
+/// Every setting, with the default that a new run has before any preset.
+pub fn settings() -> Vec<Setting> {
+    let shown = |setting: Setting| match setting.key.as_str() {
+        "tis" => Setting { default: TIS.to_string().into(), ..setting },
+        _ => setting,
+    };
+    Config::settings().into_iter().map(shown).collect()
+}
 
 /// Models of the built-in one's size, whatever folder they come from.
 pub fn is_tiny(architecture: &Architecture) -> bool {
@@ -13,7 +25,9 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
 pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
     let (tiny, built_in, supervised) = (is_tiny(architecture), is_built_in(&plain.data), plain.algo.is_supervised());
     let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
+    let correction = format!("tis = '{TIS}'");
     let layers = [
+        (!supervised, correction.as_str()),
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),
         (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),
         (tiny != built_in, "max_new_tokens = 16"),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, Work};
+use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
 use stagger_common::{Config, Sample, Task, Version};
 use stagger_model::Tokenizer;
 use stagger_proto::wire::{Batch, batch::Entry};
@@ -16,6 +16,7 @@ use crate::dashboard::{Dashboard, numbers};
 use crate::data::lessons;
 use crate::scoring::{Incidents, flat_reward, mean_scores};
 use crate::step::is_masked;
+use crate::token_log::Judged;
 use crate::trainer::{Command, Lead};
 use crate::{Coordinator, Ending, Trainer};
 
@@ -128,6 +129,9 @@ impl Lead for Leader<'_> {
         activity.spans.push(Span { rank: 0, start_s: self.taken_s, end_s: now, work });
         self.record(&activity.spans, &activity.evaluations)?;
         SampleRecord::append(&self.folder, &self.samples(metrics.step, batch))?;
+        if self.coordinator.config.learner.log_tokens {
+            TokenRecord::append(&self.folder, &self.tokens(metrics.step, batch, &trainer.judged))?;
+        }
         self.dashboard.show("train", &metrics)?;
         self.coordinator.note(numbers(&metrics));
         StepMetrics::append(&self.folder, &[metrics])
@@ -149,18 +153,42 @@ impl Leader<'_> {
 
     /// The first completion of each group, then the second of each, as far as `learner.logged_samples` goes.
     fn samples(&self, step: u64, batch: &Batch) -> Vec<SampleRecord> {
-        let Coordinator { config, data, .. } = &*self.coordinator;
+        let config = &self.coordinator.config;
         let order = (0..config.group_size)
             .flat_map(|index| batch.groups.iter().zip(&self.tasks).map(move |pair| (index, pair)));
-        let record = |(index, (group, task)): (usize, (&Entry, &Task))| SampleRecord {
-            step,
-            slot: stagger_proto::wire::Task::from(*task).slot,
-            prompt: self.tokenizer.show(&group.prompt),
-            completion: self.tokenizer.decode(&group.samples[index].tokens),
-            answer: data.row(*task, config.seed).answer.clone(),
-            reward: Some(&group.samples[index]).filter(|sample| !sample.unscored).map(|sample| sample.reward),
-        };
+        let record = |(index, (group, task)): (usize, (&Entry, &Task))| self.sample(step, *task, group, index);
         order.take(config.learner.logged_samples).map(record).collect()
+    }
+
+    fn tokens(&self, step: u64, batch: &Batch, judged: &[Judged]) -> Vec<TokenRecord> {
+        let groups = batch.groups.iter().zip(&self.tasks);
+        let all = groups.flat_map(|(group, task)| (0..group.samples.len()).map(move |index| (*task, group, index)));
+        let record = |((task, group, index), Judged { logprobs, advantages }): ((Task, &Entry, usize), &Judged)| {
+            let sample = &group.samples[index];
+            TokenRecord {
+                sample: self.sample(step, task, group, index),
+                advantage: advantages.as_ref().map(|all| all.iter().sum::<f64>() / all.len() as f64),
+                advantages: advantages.clone(),
+                tokens: sample.tokens.clone(),
+                lags: sample.versions.iter().map(|version| step - 1 - version).collect(),
+                sampler_logprobs: sample.logprobs.clone(),
+                learner_logprobs: logprobs.iter().map(|value| value.is_finite().then_some(*value)).collect(),
+            }
+        };
+        all.zip(judged).map(record).collect()
+    }
+
+    fn sample(&self, step: u64, task: Task, group: &Entry, index: usize) -> SampleRecord {
+        let Coordinator { config, data, .. } = &*self.coordinator;
+        let sample = &group.samples[index];
+        SampleRecord {
+            step,
+            slot: stagger_proto::wire::Task::from(task).slot,
+            prompt: self.tokenizer.show(&group.prompt),
+            completion: self.tokenizer.decode(&sample.tokens),
+            answer: data.row(task, config.seed).answer.clone(),
+            reward: (!sample.unscored).then_some(sample.reward),
+        }
     }
 }
 

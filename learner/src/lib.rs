@@ -16,6 +16,7 @@ mod step;
 mod supervised;
 mod tally;
 mod timeline;
+mod token_log;
 mod trainable;
 mod trainer;
 mod tutor;

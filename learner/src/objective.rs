@@ -31,7 +31,12 @@ pub struct Loss {
 /// `-w surrogate(r, A) + beta KL - bonus H`, where `r = policy / old`, and `w` corrects for `old / sampler`.
 pub fn loss(config: &Config, policy: &Tensor, entropy: Option<&Tensor>, tokens: &Tokens) -> Loss {
     let (Tokens { sampler, old, reference, advantage, share, sequence }, settings) = (tokens, &config.loss);
-    let weight = Importance::new(config, &(old - sampler), sequence).weight;
+    let mut weight = Importance::new(config, &(old - sampler), sequence).weight;
+    if config.tis == Tis::Trust {
+        // A good token that the learner has made rarer keeps its whole pull. Its ratio would weaken just that.
+        let fading = advantage.gt(0.0).logical_and(&old.lt_tensor(sampler));
+        weight = weight.masked_fill(&fading, 1.0).masked_fill(&outside_trust_region(config, tokens), 0.0);
+    }
     let mut log_ratio = policy - if settings.clip_against == ClipAgainst::Old { old } else { sampler };
     if settings.surrogate == Surrogate::Gspo {
         log_ratio = by_sequence(&log_ratio, sequence) / by_sequence(&old.ones_like(), sequence);
@@ -62,6 +67,18 @@ pub fn loss(config: &Config, policy: &Tensor, entropy: Option<&Tensor>, tokens: 
     Loss { total: (per_token * share).sum(policy.kind()), clipped, kl }
 }
 
+/// The tokens whose probability has already moved from the sampler's by more than the radius, the way that their
+/// advantage pushes it. Those that would pull it back are inside.
+pub(crate) fn outside_trust_region(config: &Config, Tokens { sampler, old, advantage, .. }: &Tokens) -> Tensor {
+    ((old.exp() - sampler.exp()) * advantage.sign()).gt(config.loss.trust_radius)
+}
+
+/// What an update's rate is multiplied by, given the share of its tokens that are outside the trust region. Masking alone
+/// would not slow the drift, since Adam takes steps of one size however little gradient is left.
+pub(crate) fn trust_step_scale(config: &Config, masked_share: f64) -> f64 {
+    1.0 / (1.0 + masked_share / config.loss.trust_halving_share)
+}
+
 /// The critic's loss: half the larger squared error, of the value as it is and as clipped around the old one.
 pub fn value_loss(config: &Config, values: &Tensor, [old, returns, share]: &[Tensor; 3]) -> Tensor {
     let clipped = old + (values - old).clamp(-config.critic.clip, config.critic.clip);
@@ -90,15 +107,17 @@ impl Importance {
     /// From each token's `log(learner / sampler)`.
     pub fn new(config: &Config, log_ratio: &Tensor, sequence: &Tensor) -> Self {
         let log_ratio = match config.tis {
-            Tis::None | Tis::Token | Tis::TokenTis => log_ratio.shallow_clone(),
+            Tis::None | Tis::Token | Tis::TokenTis | Tis::Trust => log_ratio.shallow_clone(),
             Tis::Seq | Tis::SeqTis => by_sequence(log_ratio, sequence),
         };
         let ratio = clamp(log_ratio).exp();
         let weight = match config.tis {
             Tis::None => ratio.ones_like(),
             Tis::Token | Tis::Seq => ratio.shallow_clone(),
-            Tis::TokenTis | Tis::SeqTis if config.loss.tis_mask => ratio.masked_fill(&ratio.gt(config.tis_cap), 0.0),
-            Tis::TokenTis | Tis::SeqTis => ratio.clamp_max(config.tis_cap),
+            Tis::TokenTis | Tis::SeqTis | Tis::Trust if config.loss.tis_mask => {
+                ratio.masked_fill(&ratio.gt(config.tis_cap), 0.0)
+            }
+            Tis::TokenTis | Tis::SeqTis | Tis::Trust => ratio.clamp_max(config.tis_cap),
         };
         Self { ratio, weight }
     }
@@ -109,7 +128,7 @@ impl Importance {
     }
 
     pub(crate) fn is_truncated(&self, tis: Tis) -> Tensor {
-        let capped = matches!(tis, Tis::TokenTis | Tis::SeqTis);
+        let capped = matches!(tis, Tis::TokenTis | Tis::SeqTis | Tis::Trust);
         self.weight.lt_tensor(if capped { &self.ratio } else { &self.weight })
     }
 }

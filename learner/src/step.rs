@@ -39,6 +39,9 @@ impl Trainer {
     pub(crate) fn reinforce(&mut self, batch: &Batch) -> Result<StepMetrics> {
         let (mut episodes, count) = (self.episodes(batch)?, self.config.learner.minibatches);
         let explained_variance = advantage::explained_variance(&episodes);
+        if self.config.learner.log_tokens {
+            self.judged = self.judge(batch, &episodes)?;
+        }
         let mut minibatches = Vec::new();
         for index in 0..count {
             let part = |len: usize| index * len / count..(index + 1) * len / count;
@@ -73,7 +76,8 @@ impl Trainer {
                     tally.add(config, tokens, &loss, epoch == 0);
                     loss.total
                 })?;
-                tally.norms.push(policy.update(collective, rate * config.lr)?);
+                let scale = tally.add_trust(config, collective, tokens)?;
+                tally.norms.push(policy.update(collective, rate * config.lr * scale)?);
             }
         }
         Ok(StepMetrics { lr: rate * config.lr, explained_variance, ..tally.reduce(config, collective)? })
@@ -137,7 +141,8 @@ impl Trainer {
                 minibatch.critic_passes.push((packed(), Output::Values));
                 minibatch.targets.push([old, returns, shares.shallow_clone()]);
             }
-            let lengths: Vec<i64> = examples.iter().map(|example| example.completion.len() as i64).collect();
+            let sequence =
+                (0i64..).zip(examples).flat_map(|(index, example)| example.completion.iter().map(move |_| index));
             minibatch.passes.push((packed(), if bonus { Output::WithEntropy(config.temperature) } else { log_probs }));
             minibatch.tokens.push(Tokens {
                 sampler: per_token(&|episode, at| episode.sample.logprobs[at]),
@@ -145,7 +150,7 @@ impl Trainer {
                 reference: config.has_reference().then(|| per_token(&|episode, at| episode.reference[at])),
                 advantage: per_token(&|episode, at| episode.advantages[at] as f32),
                 share: shares,
-                sequence: upload(&Tensor::repeat_interleave(&Tensor::from_slice(&lengths), None), device),
+                sequence: upload(&Tensor::from_slice(&sequence.collect::<Vec<_>>()), device),
             });
         }
         let Imitation { passes, tokens, .. } = Imitation::new(config, collective, lessons, device);
@@ -166,7 +171,7 @@ fn examples<'a>(episodes: &[Episode<'a>]) -> Vec<Example<'a, usize>> {
 }
 
 /// Fills a `field` of every episode, on every rank, from forward passes that the ranks share out.
-fn survey<'a>(
+pub(crate) fn survey<'a>(
     config: &Config,
     collective: &mut Collective,
     decoder: &Decoder,

@@ -3,11 +3,12 @@
 
 use anyhow::Result;
 use stagger_common::Config;
+use stagger_common::config::Tis;
 use stagger_common::records::StepMetrics;
 use stagger_model::{Collective, download};
 use tch::{Kind, Tensor};
 
-use crate::objective::{Importance, Loss, Tokens};
+use crate::objective::{Importance, Loss, Tokens, outside_trust_region, trust_step_scale};
 use crate::trainable::Pass;
 
 /// The old probabilities below which a token is rare, and above which it is common.
@@ -28,8 +29,17 @@ pub struct Tally {
     clips: Sums<6>,
     /// Over the first epoch: tokens, KL, gap, importance ratio, its square, and truncated weights.
     mismatch: Sums<6>,
+    trust: TrustSums,
     /// The gap and the importance ratio.
     largest: Option<Tensor>,
+}
+
+/// Over a step's updates, on all ranks.
+#[derive(Default)]
+struct TrustSums {
+    masked: f64,
+    with_advantage: f64,
+    scales: f64,
 }
 
 /// `N` running sums on the device.
@@ -53,6 +63,23 @@ fn read<const N: usize>(values: Option<&Tensor>) -> [f64; N] {
 }
 
 impl Tally {
+    /// Counts an update's tokens against the trust region, on all ranks, and returns what its rate is multiplied by.
+    pub fn add_trust(&mut self, config: &Config, collective: &mut Collective, update: &[Tokens]) -> Result<f64> {
+        if config.tis != Tis::Trust {
+            return Ok(1.0);
+        }
+        let mut counts = Sums::default();
+        for tokens in update {
+            counts.add([&outside_trust_region(config, tokens), &tokens.advantage.ne(0.0)]);
+        }
+        let [masked, with_advantage] = collective.sum(counts.read())?;
+        let scale = trust_step_scale(config, masked / with_advantage.max(1.0));
+        self.trust.masked += masked;
+        self.trust.with_advantage += with_advantage;
+        self.trust.scales += scale;
+        Ok(scale)
+    }
+
     pub fn add_passes(&mut self, passes: &[Pass]) {
         self.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>() as f64;
     }
@@ -119,6 +146,8 @@ impl Tally {
             is_ess: measured(ratio * ratio / ratio_squared / tokens),
             is_ratio_max: measured(largest_ratio),
             is_truncated_share: measured(truncated / tokens),
+            trust_masked_share: finite(self.trust.masked / self.trust.with_advantage),
+            trust_step_scale: finite(self.trust.scales / updates).filter(|_| config.tis == Tis::Trust),
             computed_tokens: rows as u64,
             skipped_updates: self.norms.iter().chain(&self.critic_norms).filter(|norm| norm.is_none()).count() as u64,
             ..StepMetrics::default()

@@ -14,6 +14,7 @@ use tch::Kind;
 use crate::Trainable;
 use crate::checkpoint::{self, Checkpoint};
 use crate::coordinator::Standing;
+use crate::token_log::Judged;
 
 /// This many steps in a row without an update stop the run.
 const MAX_SKIPPED: u32 = 3;
@@ -54,6 +55,8 @@ pub struct Trainer {
     pub(crate) reference: Option<Decoder>,
     pub collective: Collective,
     pub(crate) version: Version,
+    /// The last step's samples, under `learner.log_tokens`.
+    pub(crate) judged: Vec<Judged>,
     /// For the versions that it publishes.
     buffers: HostBuffers,
 }
@@ -84,6 +87,7 @@ impl Trainer {
             policy,
             collective,
             version: Version(0),
+            judged: Vec::new(),
         })
     }
 

@@ -16,6 +16,42 @@ fn ppo_learns_on_two_servers_and_two_learners() {
 }
 
 #[test]
+fn by_default_a_lag_of_four_learns_about_as_much_as_none() {
+    let place = Place::new();
+    let [synchronous, stale] = [0, 4].map(|k| {
+        let flags = "--single-node --deterministic --threads 1 --steps 250 --set eval.every=250 --set eval.prompts=500";
+        place.run(&format!("{flags} --staleness {k} --out k{k} --json")).json()["held_out_reward"].as_f64().unwrap()
+    });
+    // Token TIS ends about 0.15 below, and seeds differ by about 0.03.
+    assert!(stale > synchronous - 0.06 && synchronous > 0.87, "{stale} against {synchronous}");
+    assert_eq!(column(&place.metrics("k0"), "trust_masked_share"), [0.0; 250]);
+}
+
+#[test]
+fn the_token_log_gives_a_step_s_metrics_again_and_changes_no_weight() {
+    let place = Place::new();
+    let flags = "--deterministic --threads 1 --learners 2 --staleness 2 --steps 6 --prompts-per-step 8 --lr 1e-3";
+    place.run(&format!("{flags} --out plain")).ok();
+    place.run(&format!("{flags} --set learner.log_tokens=true --out logged")).ok();
+    assert!(place.read("plain/model/model.safetensors") == place.read("logged/model/model.safetensors"));
+    let (samples, last) = (place.rows("logged/tokens.jsonl"), place.metrics("logged").remove(5));
+    assert!(samples.len() == 6 * 64 && !place.path("plain/tokens.jsonl").exists());
+
+    let (mut gaps, mut masked) = (Vec::new(), Vec::new());
+    for sample in samples.iter().filter(|sample| sample["step"] == 6 && sample["advantage"] != 0.0) {
+        let list = |name: &str| -> Vec<f64> { serde_json::from_value(sample[name].clone()).unwrap() };
+        let direction = sample["advantage"].as_f64().unwrap().signum();
+        for (learner, sampler) in list("learner_logprobs").into_iter().zip(list("sampler_logprobs")) {
+            gaps.push((learner - sampler).abs());
+            masked.push(f64::from(direction * (learner.exp() - sampler.exp()) > 0.2));
+        }
+        assert_eq!(list("lags"), vec![2.0; list("tokens").len()]);
+    }
+    assert!((mean(&gaps) - last["logprob_gap_mean"].as_f64().unwrap()).abs() < 1e-4, "{last}");
+    assert!(mean(&masked) > 0.0 && last["trust_masked_share"] == mean(&masked), "{last}");
+}
+
+#[test]
 fn every_recipe_learns() {
     let place = Place::new();
     for recipe in ["grpo", "dr-grpo", "dapo", "rloo", "reinforce++", "gspo", "cispo"] {

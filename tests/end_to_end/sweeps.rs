@@ -1,7 +1,9 @@
-use nix::sys::signal::Signal::SIGKILL;
+use std::collections::HashMap;
+
+use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 use serde_json::Value;
 
-use crate::harness::{Place, column, is_alive, signal, until};
+use crate::harness::{Place, column, is_alive, mean, signal, until};
 
 fn statuses(rows: &Value) -> Vec<&str> {
     rows.as_array().unwrap().iter().map(|row| row["status"].as_str().unwrap()).collect()
@@ -87,6 +89,56 @@ fn a_killed_sweep_leaves_no_process_and_goes_on_from_its_folder_alone() {
 }
 
 #[test]
+fn a_sweep_ends_in_an_answer_that_its_runs_bear_out() {
+    let place = Place::new();
+    let grid = "--grid staleness=0,4 --grid tis=trust,none --seeds 1,2 --single-node --deterministic --threads 1";
+    let shown = place.run(&format!("sweep {grid} --steps 40 --lr 1e-3 --out sweep")).ok().stdout;
+    let summary: Value = serde_json::from_slice(&place.read("sweep/summary.json")).unwrap();
+    let runs = place.run("sweep --resume --out sweep --json").json();
+    let mean_of = |tis: &str, k: u64, field: &str| {
+        let own = runs.as_array().unwrap().iter().filter(|run| run["tis"] == tis && run["staleness"] == k);
+        mean(&column(&own.cloned().collect::<Vec<_>>(), field))
+    };
+    let settings = summary["settings"].as_array().unwrap();
+    for (setting, (tis, k)) in settings.iter().zip([("trust", 0), ("trust", 4), ("none", 0), ("none", 4)]) {
+        let figures = [&setting["start_reward"], &setting["held_out_reward"]["mean"], &setting["synchronous_reward"]];
+        let expected =
+            [mean_of(tis, k, "start_reward"), mean_of(tis, k, "held_out_reward"), mean_of(tis, 0, "held_out_reward")];
+        assert_eq!(figures.map(|figure| figure.as_f64().unwrap()), expected, "{setting}");
+    }
+    assert!(settings.len() == 4 && summary.get("recommended_staleness").is_some());
+    let (reason, report) = (summary["recommendations"][0]["reason"].as_str().unwrap(), place.text("sweep/report.html"));
+    assert!(shown.contains(reason) && report.contains(reason), "{shown}");
+    assert!(mean_of("none", 4, "held_out_reward") < mean_of("none", 4, "start_reward"));
+    assert!(report.contains("that it started from") && report.contains(&place.text("sweep/plots/masked-lag.svg")));
+}
+
+#[test]
+fn a_run_that_was_cut_short_has_a_starting_score_and_no_final_one() {
+    let place = Place::new();
+    let mut sweep = place.start("sweep --seeds 1 --steps 100000 --single-node --threads 1 --out sweep");
+    sweep.reach("sweep/runs/seed-1", 3);
+    signal(sweep.pid(), SIGINT);
+    assert_eq!(sweep.wait().code, Some(130));
+    let results = place.text("sweep/results.csv");
+    let [header, row] = [0, 1].map(|line| results.lines().nth(line).unwrap().split(','));
+    let cells: HashMap<&str, &str> = header.zip(row).collect();
+    let start = place.rows("sweep/runs/seed-1/eval.jsonl")[0]["reward"].as_f64();
+    assert_eq!((cells["held_out_reward"], cells["start_reward"].parse().ok()), ("", start));
+}
+
+#[test]
+fn a_sweep_that_began_under_the_first_release_s_defaults_keeps_them() {
+    let place = Place::new();
+    let sweep = "sweep --steps 2 --single-node --threads 1 --out sweep --json";
+    let former = "--tis token-tis --set learner.micro_batch_tokens=4096 --set rollout.cache_gb=8";
+    place.run(&format!("{sweep} --seeds 1 {former}")).ok();
+    assert_eq!(statuses(&place.run(&format!("{sweep} --seeds 1,2 --resume --dry-run")).json()), ["done", "pending"]);
+    place.run(&format!("{sweep} --seeds 1,2 --resume")).ok();
+    assert!(place.text("sweep/runs/seed-2/config.toml").contains("tis = \"token-tis\""));
+}
+
+#[test]
 fn sft_can_be_swept() {
     let rows = Place::new()
         .run("sweep --command sft --grid lr=0,3e-3 --steps 40 --threads 1 --set sft.from_scratch=true --json")
@@ -99,11 +151,10 @@ fn sft_can_be_swept() {
 fn the_study_finds_that_a_long_lag_hurts_unless_it_is_corrected() {
     let place = Place::new();
     let small =
-        "--seeds 1 --ids none-16,token-16,sync-single --deterministic --threads 1 --steps 60 --set eval.every=60";
-    let found =
-        place.run(&format!("study sync-vs-async {small} --lr 2e-4 --set eval.prompts=200 --out study --json")).json();
+        "--seeds 1 --ids none-16,trust-16,sync-single --deterministic --threads 1 --steps 60 --set eval.every=60";
+    let found = place.run(&format!("study sync-vs-async {small} --set eval.prompts=200 --out study --json")).json();
     let reward = |arm: usize| found["arms"][arm]["held_out_reward"]["mean"].as_f64().unwrap();
-    assert!(found["uncorrected_degrades"] == true && reward(0) + 0.15 < reward(1), "{found}");
+    assert!(found["uncorrected_degrades"] == true && reward(1) + 0.15 < reward(0), "{found}");
     assert_eq!(serde_json::from_slice::<Value>(&place.read("study/summary.json")).unwrap(), found);
     assert!(place.text("study/report.html").contains("Uncorrected training degrades"));
 }

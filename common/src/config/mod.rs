@@ -39,9 +39,9 @@ settings! {
         staleness: Staleness = Staleness::Bounded(1),
         /// `wait` for slow groups, or train on the first ready and `drop` the stale
         late: Late = Late::Wait,
-        /// The importance weight: `none`, `token`, `token-tis`, `seq` or `seq-tis`
+        /// The correction for stale samples: `trust`, `none`, `token`, `token-tis`, `seq` or `seq-tis`
         tis: Tis = Tis::TokenTis,
-        /// The cap on importance weights in the `-tis` modes
+        /// The cap on importance weights in `trust` and the `-tis` modes
         tis_cap: f64 = 2.0,
         /// `grpo` or `ppo`; `sft` and `reward-model` are what those commands set
         algo: Algo = Algo::Grpo,
@@ -151,6 +151,10 @@ settings! {
         mask_truncated: bool = false,
         /// Give an importance weight above `tis_cap` the value 0 instead of the cap
         tis_mask: bool = false,
+        /// Under `tis = trust`, how far a token's probability may move from the sampler's, the way that it is pushed
+        trust_radius: f64 = 0.2,
+        /// Under `tis = trust`, the share of masked tokens at which an update is half its size; `inf` never shrinks one
+        trust_halving_share: f64 = 0.01,
         /// Under a negative advantage, the ratio is also clipped above at this; `inf` for no dual clip
         dual_clip: f64 = f64::INFINITY,
         /// The weight of a bonus for the policy's entropy
@@ -221,6 +225,8 @@ settings! {
         activation_checkpointing: bool = false,
         /// Completions from each step to keep in samples.jsonl
         logged_samples: usize = 4,
+        /// Keep every sample in tokens.jsonl, with each token's advantage, lag and both log-probabilities
+        log_tokens: bool = false,
         /// How many checkpoints to keep
         keep_checkpoints: usize = 2,
         /// How often a run starts again from its last checkpoint after losing a learner
@@ -288,7 +294,7 @@ choices! {
     Precision { Auto, Fp32, Bf16, Bf16Pure }
     Kernels { Auto, Fused, Portable, Interpreted }
     Late { Wait, Drop }
-    Tis { None, Token, TokenTis, Seq, SeqTis }
+    Tis { None, Token, TokenTis, Seq, SeqTis, Trust }
     Algo { Grpo, Ppo, Sft, RewardModel }
     Baseline { Mean, LeaveOneOut, None }
     Surrogate { Ppo, Gspo, Cispo }

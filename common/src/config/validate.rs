@@ -51,6 +51,8 @@ impl Config {
             ("temperature", self.temperature, 0.0..=100.0),
             ("loss.clip_low", self.loss.clip_low, 0.0..=1.0),
             ("loss.clip_high", self.loss.clip_high, 0.0..=f64::INFINITY),
+            ("loss.trust_radius", self.loss.trust_radius, 1e-6..=1.0),
+            ("loss.trust_halving_share", self.loss.trust_halving_share, 1e-6..=f64::INFINITY),
             ("loss.dual_clip", self.loss.dual_clip, 1.0..=f64::INFINITY),
             ("loss.entropy_bonus", self.loss.entropy_bonus, 0.0..=100.0),
             ("advantage.gamma", self.advantage.gamma, 0.0..=1.0),
@@ -185,8 +187,8 @@ impl Config {
                 "`loss.clip_against = sampler` already puts the sampler in the ratio; add `--tis none`",
             ),
             (
-                loss.tis_mask && !matches!(self.tis, Tis::TokenTis | Tis::SeqTis),
-                "`loss.tis_mask` acts at the cap, so it needs `--tis token-tis` or `seq-tis`",
+                loss.tis_mask && !matches!(self.tis, Tis::TokenTis | Tis::SeqTis | Tis::Trust),
+                "`loss.tis_mask` acts at the cap, so it needs `--tis token-tis`, `seq-tis` or `trust`",
             ),
             (
                 loss.surrogate == Surrogate::Cispo && loss.dual_clip.is_finite(),

@@ -9,6 +9,9 @@ use stagger_learner::SupervisedMetrics;
 use super::chart::{self, Chart, Figure, Point};
 use super::{Page, Section, curve};
 use crate::Run;
+use crate::statistics::Spread;
+
+pub(super) const LAG: &str = "a step's mean lag, versions";
 
 /// A metric's label, and how to read it.
 pub(super) type Metric = (&'static str, fn(&StepMetrics) -> Option<f64>);
@@ -30,6 +33,20 @@ pub(super) fn held_out(runs: &[Run], x: fn(&Evaluation) -> f64) -> Vec<Point> {
 
 pub(super) fn supervised(runs: &[Run], figure: fn(&SupervisedMetrics) -> Option<f64>) -> Vec<Point> {
     curve(runs.iter().map(|run| run.supervised.iter().map(|step| (step.step as f64, figure(step))).collect()))
+}
+
+/// A metric's mean and range over the steps with each mean lag, to the nearest version.
+pub(super) fn by_lag<'a>(
+    runs: impl IntoIterator<Item = &'a Run>,
+    metric: fn(&StepMetrics) -> Option<f64>,
+) -> Vec<Point> {
+    let mut values = BTreeMap::<u64, Vec<f64>>::new();
+    for step in runs.into_iter().flat_map(|run| &run.steps) {
+        if let Some((lag, value)) = step.lag_mean.zip(metric(step)) {
+            values.entry(lag.round() as u64).or_default().push(value);
+        }
+    }
+    values.into_iter().filter_map(|(lag, values)| Some((lag as f64, Spread::of(values)?))).collect()
 }
 
 /// Each named score, where a run has several.
@@ -103,6 +120,10 @@ pub fn page(run: &Run) -> Result<Page> {
             "Sampler-learner mismatch, nats",
             &[("mean", |s| s.logprob_gap_mean), ("largest", |s| s.logprob_gap_max)],
         )?,
+        steps("masked", "Share of tokens outside the trust region", &[("", |s| s.trust_masked_share)])?,
+        steps("step-scale", "Size of an update, as the trust region scales it", &[("", |s| s.trust_step_scale)])?,
+        chart("mismatch-lag", "Mismatch against lag, nats", LAG, vec![("", by_lag(runs, |s| s.logprob_gap_mean))])?,
+        chart("masked-lag", "Masked share against lag", LAG, vec![("", by_lag(runs, |s| s.trust_masked_share))])?,
     ];
     let time = vec![
         timeline(run)?,
@@ -120,7 +141,8 @@ pub fn page(run: &Run) -> Result<Page> {
     let figures = [
         ("steps", Some(summary.steps as f64), 0),
         ("first reward", summary.first_reward, 3),
-        ("final reward", summary.reward, 3),
+        (if summary.steps < config.steps { "latest reward" } else { "final reward" }, summary.reward, 3),
+        ("held out, untrained", summary.start_reward, 3),
         ("held-out reward", summary.held_out_reward, 3),
         ("held-out accuracy", summary.accuracy, 3),
         ("tokens a second", summary.tokens_per_s, 0),
@@ -139,12 +161,13 @@ pub fn page(run: &Run) -> Result<Page> {
             .into_iter()
             .filter_map(|(label, value, places)| Some((label, format!("{:.places$}", value?))))
             .collect(),
-        findings: Vec::new(),
+        findings: run.warnings().iter().map(|warning| format!("Warning at {warning}")).collect(),
         sections: vec![
             section("Learning", "Long curves are averaged over stretches of steps.", learning),
             section(
                 "Staleness",
-                "Mismatch is the gap between a token's log-probability as drawn and under the learner.",
+                "Mismatch is the gap between a token's log-probability as drawn and under the learner. \
+                 Against lag, the band reaches from the lowest step to the highest.",
                 staleness,
             ),
             section("Where the time went", "The learners move in step, so they share a row. Grey is waiting.", time),

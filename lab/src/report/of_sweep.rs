@@ -6,12 +6,17 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::chart::{Chart, Figure, Point};
-use super::of_run::{by_step, held_out, reward_by_time, supervised};
+use super::of_run::{LAG, by_lag, by_step, held_out, reward_by_time, supervised};
 use super::{Page, RANGES, Section};
+use crate::answer::Answer;
 use crate::statistics::{Spread, mean};
-use crate::study::Study;
+use crate::study::{Study, tabled};
 use crate::sweep::{Arm, Status, Sweep};
 use crate::{Run, Summary};
+
+const ANSWER: &str = "Rewards are held out, with 95% intervals over the seeds. A setting holds if its difference from the \
+    synchronous runs is surely within a quarter of what those gained. The time is until its training reward first reached \
+    their final one.";
 
 /// Arms that differ only in their staleness.
 struct Family<'a> {
@@ -35,9 +40,11 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
     let arms = sweep.arms(folder)?;
     let families = families(&arms);
     let bounds: Vec<_> = arms.iter().map(|arm| arm.config.staleness).collect::<BTreeSet<_>>().into_iter().collect();
-    let mut sections = Vec::new();
+    let answer = Answer::of(&arms);
+    let mut sections = vec![Section { note: ANSWER.into(), ..tabled("Against synchronous training", &answer.table()) }];
     if bounds.len() > 1 {
         sections.push(against_k(&families, &bounds)?);
+        sections.push(against_lag(&families)?);
     }
     sections.push(Section {
         title: "Results".into(),
@@ -65,6 +72,7 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
     if !analysis.sections.is_empty() {
         sections = analysis.sections;
     }
+    sections.push(warnings(&arms));
     let unfinished = sweep.experiments.iter().filter(|experiment| experiment.status != Status::Done);
     let unfinished = unfinished
         .map(|e| vec![e.id.clone(), format!("{:?}", e.status).to_lowercase(), e.error.clone().unwrap_or_default()]);
@@ -93,7 +101,7 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
             models.concat(),
             sweep.experiments.len()
         ),
-        findings: analysis.findings,
+        findings: if study.is_some() { analysis.findings } else { answer.findings() },
         sections,
         ..Page::default()
     })
@@ -133,6 +141,33 @@ fn against_k(families: &[Family], bounds: &[stagger_common::config::Staleness]) 
         plots: plots.into_iter().flatten().collect(),
         table: Vec::new(),
     })
+}
+
+fn against_lag(families: &[Family]) -> Result<Section> {
+    let chart = |name, title, metric| {
+        let points = |family: &Family| by_lag(family.arms.iter().flat_map(|arm| &arm.runs), metric);
+        let series = families.iter().map(|family| (family.label.clone(), points(family))).collect();
+        Chart { name, title, x: LAG, series, from_zero: true, ..Chart::default() }.draw()
+    };
+    let plots = [
+        chart("mismatch-lag", "Mismatch against lag, nats", |step| step.logprob_gap_mean)?,
+        chart("masked-lag", "Masked share against lag", |step| step.trust_masked_share)?,
+    ];
+    Ok(Section {
+        title: "What lag does to a step".into(),
+        note: "Over all steps of all runs. Bands reach from the lowest step to the highest.".into(),
+        plots: plots.into_iter().flatten().collect(),
+        table: Vec::new(),
+    })
+}
+
+fn warnings(arms: &[Arm]) -> Section {
+    let mut table = vec![vec!["run".to_owned(), "warning".to_owned()]];
+    for run in arms.iter().flat_map(|arm| &arm.runs) {
+        let name = run.folder.file_name().unwrap_or_default().display().to_string();
+        table.extend(run.warnings().into_iter().map(|warning| vec![name.clone(), warning]));
+    }
+    Section { title: "Warnings".into(), table, ..Section::default() }
 }
 
 fn curves(title: &str, suffix: &str, lines: &[(String, &[Run])]) -> Result<Section> {

@@ -107,7 +107,7 @@ impl Analysis {
     }
 }
 
-fn tabled(title: &str, rows: &[Value]) -> Section {
+pub(crate) fn tabled(title: &str, rows: &[Value]) -> Section {
     let objects = || rows.iter().filter_map(Value::as_object);
     let header = objects().take(1).map(|row| row.keys().map(|name| name.replace('_', " ")).collect());
     let cell = |value: &Value| match value {

@@ -5,6 +5,7 @@ use serde_json::json;
 use stagger_common::config::{ClipAgainst, Staleness, Tis};
 
 use super::Analysis;
+use crate::answer::Answer;
 use crate::statistics::Spread;
 use crate::sweep::Arm;
 
@@ -27,6 +28,8 @@ struct Findings {
     pub uncorrected_degrades: Option<bool>,
     /// At every bound.
     pub tis_holds: Option<bool>,
+    pub trust_holds: Option<bool>,
+    pub recommended_staleness: Option<Staleness>,
     pub findings: Vec<String>,
     pub arms: Vec<Row>,
 }
@@ -88,17 +91,23 @@ fn conclude(arms: &[Arm]) -> Findings {
         }
         false => "Uncorrected training did not clearly degrade: its seeds overlap the synchronous runs.".to_owned(),
     }));
-    let corrected: Vec<&Row> =
-        stale().filter(|(arm, _)| matches!(arm.config.tis, Tis::TokenTis | Tis::SeqTis)).map(|(_, row)| row).collect();
-    let short = corrected.iter().filter(|row| row.verdict == "below");
-    let short: Vec<String> =
-        short.map(|row| format!("{} at k = {} ({})", row.name, row.staleness, row.held_out_reward)).collect();
-    let tis_holds = (!corrected.is_empty()).then_some(short.is_empty());
-    findings.extend(tis_holds.map(|holds| match holds {
-        true => "With TIS the mean never falls below the synchronous spread, at any k.".to_owned(),
-        false => format!("TIS did not stay within the synchronous spread: {}.", short.join("; ")),
-    }));
-    if let Some(smallest) = corrected.iter().min_by_key(|row| row.staleness) {
+    let of_modes = |modes: &[Tis]| -> Vec<&Row> {
+        stale().filter(|(arm, _)| modes.contains(&arm.config.tis)).map(|(_, row)| row).collect()
+    };
+    let (capped, trusting) = (of_modes(&[Tis::TokenTis, Tis::SeqTis]), of_modes(&[Tis::Trust]));
+    let mut holds = |what: &str, rows: &[&Row]| {
+        let short = rows.iter().filter(|row| row.verdict == "below");
+        let short: Vec<String> =
+            short.map(|row| format!("{} at k = {} ({})", row.name, row.staleness, row.held_out_reward)).collect();
+        let holds = (!rows.is_empty()).then_some(short.is_empty());
+        findings.extend(holds.map(|holds| match holds {
+            true => format!("With {what} the mean never falls below the synchronous spread, at any k."),
+            false => format!("With {what} the mean did not stay within the synchronous spread: {}.", short.join("; ")),
+        }));
+        holds
+    };
+    let (tis_holds, trust_holds) = (holds("TIS", &capped), holds("the trust region", &trusting));
+    if let Some(smallest) = trusting.iter().chain(&capped).min_by_key(|row| row.staleness) {
         findings.extend(rows.iter().filter(|(arm, _)| is_synchronous(arm)).map(|(_, baseline)| {
             let ratio = smallest.tokens_per_s.mean / baseline.tokens_per_s.mean;
             format!(
@@ -107,8 +116,18 @@ fn conclude(arms: &[Arm]) -> Findings {
             )
         }));
     }
-    let arms = rows.into_iter().map(|(_, row)| row).collect();
-    Findings { synchronous_reward: Some(synchronous), uncorrected_degrades, tis_holds, findings, arms }
+    findings.extend(
+        arms.first().map(|arm| format!("Held-out answers are sampled at temperature {}.", arm.config.eval.temperature)),
+    );
+    Findings {
+        synchronous_reward: Some(synchronous),
+        uncorrected_degrades,
+        tis_holds,
+        trust_holds,
+        recommended_staleness: Answer::of(arms).recommended_staleness,
+        findings,
+        arms: rows.into_iter().map(|(_, row)| row).collect(),
+    }
 }
 
 #[cfg(test)]
@@ -131,7 +150,7 @@ mod tests {
                 ..StepMetrics::default()
             }],
             evaluations: vec![Evaluation {
-                step: 1,
+                step: config.steps,
                 time_s: 1.0,
                 reward,
                 length: 1.0,

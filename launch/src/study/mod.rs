@@ -18,7 +18,7 @@ use stagger_common::records::CONFIG_FILE;
 use stagger_lab::report;
 use stagger_lab::study::best_of_n::Pool;
 use stagger_lab::study::{Analysis, STUDIES, Study, best_of_n, tis};
-use stagger_lab::sweep::{MANIFEST_FILE, Sweep};
+use stagger_lab::sweep::{MANIFEST_FILE, SUMMARY_FILE, Sweep};
 use stagger_learner::data::numbers;
 
 use crate::failure::preflight;
@@ -114,7 +114,7 @@ pub fn run(Arguments { name, copy, from, stage, options }: &Arguments) -> Result
         _ => {
             // Bad settings are refused before anything is written.
             let trial = request(scratch.path(), false)?;
-            preflight(|| sweep::check(trial, 1))?;
+            preflight(|| sweep::check(trial, 1, earlier.as_ref()))?;
             Some(request(&out, true)?)
         }
     };
@@ -155,7 +155,7 @@ fn calculate(study: &Study, given: &Overrides, options: &Options, out: &Path) ->
 fn publish(Analysis { findings, table, summary, .. }: &Analysis, json: bool, folder: &Path) -> Result<()> {
     let mut summary = summary.clone();
     summary["findings"] = json!(findings);
-    write_json(&folder.join("summary.json"), &summary)?;
+    write_json(&folder.join(SUMMARY_FILE), &summary)?;
     if json {
         return output::line(summary);
     }

@@ -12,13 +12,37 @@ use super::{Request, Row};
 use crate::job::Job;
 use crate::train::{Plan, fit, placement};
 
+/// The defaults of the first release that have since changed.
+const FORMER_DEFAULTS: &str = "tis = 'token-tis'\nlearner.micro_batch_tokens = 1280\nrollout.cache_gb = 8.0";
+
+/// Those that the `earlier` sweep ran this experiment with or, if the experiment is new, its first. A resumed sweep keeps
+/// them, since its runs would otherwise count as changed, or be compared with runs of another kind.
+fn former_defaults(earlier: Option<&Sweep>, id: &str) -> Result<Overrides> {
+    let all = earlier.map_or(&[][..], |earlier| &earlier.experiments);
+    // Where the correction is varied, the first experiment's says nothing about a new one's.
+    let first = all.first().filter(|_| earlier.is_some_and(|earlier| !earlier.varied.iter().any(|key| key == "tis")));
+    let mut kept = Overrides::default();
+    if let Some(experiment) = all.iter().find(|experiment| experiment.id == id).or(first) {
+        let former = Overrides::from_toml(FORMER_DEFAULTS)?;
+        let pairs = Config::from_toml(&experiment.config)?.values().into_iter().zip(former.resolve()?.values());
+        for ((key, value), _) in pairs.filter(|(stored, default)| former.contains(stored.0) && stored == default) {
+            kept.insert(key, value)?;
+        }
+    }
+    Ok(kept)
+}
+
 /// Puts every row through the checks of its own command.
-pub fn check(Request { rows, base, command, study }: Request, parallel: usize) -> Result<Sweep> {
+pub fn check(
+    Request { rows, base, command, study }: Request,
+    parallel: usize,
+    earlier: Option<&Sweep>,
+) -> Result<Sweep> {
     let (mut experiments, mut varied, mut checked) =
         (Vec::<Experiment>::new(), Vec::new(), Vec::<(Overrides, Config, u64)>::new());
     let mut folders = HashMap::new();
     for row in rows {
-        let mut given = base.clone().then(&row.overrides()?);
+        let mut given = former_defaults(earlier, &row.id)?.then(&base).then(&row.overrides()?);
         if command != "train" {
             given.insert("algo", command.clone())?;
         }

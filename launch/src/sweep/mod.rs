@@ -14,8 +14,10 @@ pub use rows::{Row, expand};
 use serde_json::{Value, json};
 pub use sheet::parse;
 use stagger_common::config::Overrides;
+use stagger_common::files::write_json;
+use stagger_lab::answer::Answer;
 use stagger_lab::report;
-use stagger_lab::sweep::{Experiment, MANIFEST_FILE, Status, Sweep};
+use stagger_lab::sweep::{Experiment, MANIFEST_FILE, SUMMARY_FILE, Status, Sweep};
 
 use crate::cli::Settings;
 use crate::failure::{Failure, preflight};
@@ -99,11 +101,18 @@ pub fn run(Arguments { file, grid, command, options }: &Arguments) -> Result<()>
     })?;
     execute(request, options, |sweep, folder| {
         let mut rows: Vec<Value> = sweep.rows(folder)?.into_iter().map(Value::from).collect();
+        let answer = Answer::of(&sweep.arms(folder)?);
+        write_json(&folder.join(SUMMARY_FILE), &answer)?;
         if options.json {
             return output::line(json!(rows));
         }
         rows.iter_mut().filter_map(Value::as_object_mut).for_each(|row| drop(row.shift_remove("error")));
-        output::table(&rows)
+        output::table(&rows)?;
+        if !answer.settings.is_empty() {
+            output::line("\nHeld-out rewards, with 95% intervals over the seeds")?;
+            output::table(&answer.table())?;
+        }
+        answer.findings().iter().try_for_each(|finding| output::line(format!("\n{}", output::printable(finding))))
     })
 }
 
@@ -134,7 +143,9 @@ pub fn execute(
             run_folder::check_unused(&out)?;
         }
         let (sweep, changed) = match request {
-            Some(request) => carry_over(check(request, options.parallel.into())?, earlier.as_ref(), &out),
+            Some(request) => {
+                carry_over(check(request, options.parallel.into(), earlier.as_ref())?, earlier.as_ref(), &out)
+            }
             None => (
                 earlier.with_context(|| format!("{} holds no sweep to resume; check `--out`", out.display()))?,
                 Vec::new(),

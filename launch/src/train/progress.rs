@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use stagger_common::records::{Record, StepMetrics, tokens_per_s};
+use stagger_common::records::{Evaluation, Record, StepMetrics, tokens_per_s};
 use stagger_lab::Health;
 
 /// A bar on a terminal, and a line every few seconds anywhere else.
@@ -37,38 +37,59 @@ impl Bar {
     }
 }
 
-pub struct Progress {
-    pub bar: Bar,
-    steps: u64,
+/// A file of records, read as it grows.
+struct Tail {
     path: PathBuf,
     reader: Option<BufReader<File>>,
     /// A line that is not yet whole.
     line: Vec<u8>,
+}
+
+impl Tail {
+    fn of<R: Record>(run: &Path) -> Self {
+        Self { path: run.join(R::FILE), reader: None, line: Vec::new() }
+    }
+
+    fn next<R: Record>(&mut self) -> Option<R> {
+        self.reader = self.reader.take().or_else(|| File::open(&self.path).ok().map(BufReader::new));
+        self.reader.as_mut()?.read_until(b'\n', &mut self.line).ok()?;
+        let whole = self.line.ends_with(b"\n").then(|| std::mem::take(&mut self.line))?;
+        serde_json::from_slice(&whole).ok()
+    }
+}
+
+pub struct Progress {
+    pub bar: Bar,
+    steps: u64,
+    metrics: Tail,
+    evaluations: Tail,
     recent: VecDeque<StepMetrics>,
     health: Health,
 }
 
 impl Progress {
     pub fn new(run: &Path, steps: u64) -> Self {
-        let (bar, path) = (Bar::new(steps), run.join(StepMetrics::FILE));
-        Self { bar, steps, path, reader: None, line: Vec::new(), recent: VecDeque::new(), health: Health::default() }
+        Self {
+            bar: Bar::new(steps),
+            steps,
+            metrics: Tail::of::<StepMetrics>(run),
+            evaluations: Tail::of::<Evaluation>(run),
+            recent: VecDeque::new(),
+            health: Health::default(),
+        }
     }
 
     pub fn poll(&mut self) {
-        self.reader = self.reader.take().or_else(|| File::open(&self.path).ok().map(BufReader::new));
-        let shown = self.recent.back().map(|last| last.step);
-        while let Some(reader) = &mut self.reader
-            && reader.read_until(b'\n', &mut self.line).is_ok()
-            && self.line.ends_with(b"\n")
-            && let Ok(step) = serde_json::from_slice::<StepMetrics>(&std::mem::take(&mut self.line))
-        {
-            self.health
-                .observe(&step)
-                .iter()
-                .for_each(|warning| self.bar.say(&format!("warning: {}", crate::output::printable(warning))));
+        let (shown, mut warnings) = (self.recent.back().map(|last| last.step), Vec::new());
+        while let Some(step) = self.metrics.next() {
+            warnings.extend(self.health.observe(&step));
             self.recent.push_back(step);
             self.recent.drain(..self.recent.len().saturating_sub(10));
         }
+        while let Some(evaluation) = self.evaluations.next() {
+            warnings.extend(self.health.observe_evaluation(&evaluation));
+        }
+        warnings.iter().for_each(|warning| self.bar.say(&format!("warning: {}", crate::output::printable(warning))));
         let recent = &*self.recent.make_contiguous();
         let (Some(first), Some(last)) = (recent.first(), recent.last().filter(|last| Some(last.step) != shown)) else {
             return;

@@ -13,7 +13,7 @@ use stagger_learner::data::Data;
 use super::Plan;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: [&str; 18] = [
+const FREE: [&str; 19] = [
     "rollouts",
     "learners",
     "single_node",
@@ -24,6 +24,7 @@ const FREE: [&str; 18] = [
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
     "learner.logged_samples",
+    "learner.log_tokens",
     "learner.keep_checkpoints",
     "learner.max_restarts",
     "learner.timeout_s",

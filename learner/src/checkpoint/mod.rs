@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::files::{read_text, write_atomically};
-use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics};
+use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
 use stagger_common::{Snapshot, Version, pulse};
 use stagger_model::Collective;
 use xxhash_rust::xxh3::Xxh3;
@@ -138,6 +138,7 @@ pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
     let evaluating = state.and_then(|state| state.ledger.evaluating);
     StepMetrics::retain(run, |row| done(row.step))?;
     SampleRecord::retain(run, |row| done(row.step))?;
+    TokenRecord::retain(run, |row| done(row.sample.step))?;
     Evaluation::retain(run, |row| done(row.step) && evaluating != Some(Version(row.step)))?;
     Span::retain(run, |row| state.is_some_and(|state| row.end_s <= state.time_s))
 }
@@ -177,7 +178,8 @@ pub(crate) fn save(run: &Path, trainer: &mut Trainer, lead: Option<(Standing, u6
         };
         write_atomically(&partial.join(STATE_FILE), serde_json::to_vec(&state)?)?;
         // The records of the steps that the checkpoint stands for must be as durable as it is.
-        let records = [StepMetrics::FILE, SampleRecord::FILE, Evaluation::FILE, Span::FILE].map(|name| run.join(name));
+        let records = [StepMetrics::FILE, SampleRecord::FILE, TokenRecord::FILE, Evaluation::FILE, Span::FILE]
+            .map(|name| run.join(name));
         records
             .iter()
             .filter(|path| path.exists())
