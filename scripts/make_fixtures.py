@@ -13,6 +13,7 @@ from unittest.mock import MagicMock
 
 import accelerate
 import pyarrow.parquet
+import reference_chats
 import reference_steps
 import torch
 import transformers
@@ -252,6 +253,7 @@ def main() -> None:
     make_adamw()
     make_parquet()
     reference_steps.make(FOLDER)
+    reference_chats.make(FOLDER)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use stagger_proto::wire;
-pub use stagger_proto::wire::{Effort, Sample};
+pub use stagger_proto::wire::Effort;
 
+pub use crate::compat::Sample;
 use crate::config::Term;
-use crate::{Config, Snapshot};
+use crate::{Config, Snapshot, Trajectory};
 
 /// The longest text of a reward's error in a sample.
 pub const MAX_ERROR_BYTES: usize = 1000;
@@ -58,7 +59,7 @@ pub struct Lease {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub task: Task,
-    pub samples: Vec<Sample>,
+    pub samples: Vec<Trajectory>,
 }
 
 impl Group {
@@ -133,7 +134,13 @@ impl Checker {
         require!(given == expected, "a group has {given} samples, and must have {expected}");
         for sample in &group.samples {
             self.tokens("completion", &sample.tokens, self.config.max_new_tokens)?;
-            let (tokens, logprobs, versions) = (sample.tokens.len(), sample.logprobs.len(), sample.versions.len());
+            // So a trajectory starts and ends with a trained token, and no span is empty.
+            let bounds = sample.observed.iter().flat_map(|span| [span.start as usize, span.end as usize]);
+            require!(
+                [0].into_iter().chain(bounds).chain([sample.tokens.len()]).is_sorted_by(|a, b| a < b),
+                "each observed span must lie between trained tokens, in order"
+            );
+            let (tokens, logprobs, versions) = (sample.trained_len(), sample.logprobs.len(), sample.versions.len());
             require!(
                 logprobs == tokens && versions == tokens,
                 "{tokens} tokens come with {logprobs} log-probabilities and {versions} versions"

@@ -19,6 +19,12 @@ const CHUNK_BYTES: usize = 1 << 20;
 pub trait Deferred: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// Called at most once, on any thread. It may wait for a copy that is under way.
     fn bytes(&self) -> Bytes;
+
+    /// See [`Snapshot::keep`].
+    fn keep(&self);
+
+    /// See [`Snapshot::give_up`].
+    fn give_up(&self);
 }
 
 /// Its bytes and its checksum are each made by the thread that first asks for them.
@@ -47,6 +53,16 @@ impl Snapshot {
     /// What it was deferred to, if that has this type.
     pub fn source<T: Deferred>(&self) -> Option<&T> {
         (self.source.as_deref()? as &dyn Any).downcast_ref()
+    }
+
+    /// If this is a view of a learner's tensors, starts copying them, so that it outlives their next change.
+    pub fn keep(&self) {
+        self.source.iter().for_each(|source| source.keep());
+    }
+
+    /// If it is still such a view, reading it now panics instead of giving a later version's weights.
+    pub fn give_up(&self) {
+        self.source.iter().for_each(|source| source.give_up());
     }
 
     pub fn version(&self) -> Version {

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use stagger_common::Sample;
+use stagger_common::Trajectory;
 
 use crate::statistics::{Estimate, mean};
 
 /// For each row of a task, the greedy completion and any sampled ones.
 pub struct Answers {
-    pub greedy: Vec<Vec<Sample>>,
-    pub sampled: Vec<Vec<Sample>>,
+    pub greedy: Vec<Vec<Trajectory>>,
+    pub sampled: Vec<Vec<Trajectory>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,12 +42,12 @@ pub struct TaskResult {
     pub kl: Option<Estimate>,
 }
 
-fn rewards(group: &[Sample]) -> impl Iterator<Item = f64> {
+fn rewards(group: &[Trajectory]) -> impl Iterator<Item = f64> {
     group.iter().filter(|sample| !sample.unscored).map(|sample| sample.reward)
 }
 
 /// The unbiased estimate of Chen et al. 2021: one less the chance that k of the samples are all wrong.
-fn pass_at(k: usize, group: &[Sample]) -> Option<f64> {
+fn pass_at(k: usize, group: &[Trajectory]) -> Option<f64> {
     let (count, wrong) = (rewards(group).count(), rewards(group).filter(|reward| *reward < 1.0).count());
     (count >= k)
         .then(|| 1.0 - (0..k).map(|drawn| wrong.saturating_sub(drawn) as f64 / (count - drawn) as f64).product::<f64>())
@@ -55,7 +55,7 @@ fn pass_at(k: usize, group: &[Sample]) -> Option<f64> {
 
 impl Answers {
     pub fn scores(&self) -> Scores {
-        let over = |groups: &[Vec<Sample>], figure: &dyn Fn(&[Sample]) -> Option<f64>| {
+        let over = |groups: &[Vec<Trajectory>], figure: &dyn Fn(&[Trajectory]) -> Option<f64>| {
             Estimate::of_scores(&groups.iter().filter_map(|group| figure(group)).collect::<Vec<_>>())
         };
         let size = self.sampled.first().map_or(0, Vec::len);
@@ -77,13 +77,13 @@ impl Answers {
     }
 
     /// The sampled completions or, if there are none, the greedy ones.
-    pub fn drawn(&self) -> &[Vec<Sample>] {
+    pub fn drawn(&self) -> &[Vec<Trajectory>] {
         if self.sampled.is_empty() { &self.greedy } else { &self.sampled }
     }
 
     /// Paired by row, which removes the rows' own differences from the interval.
     pub fn change_from(&self, base: &Self) -> Change {
-        let paired = |ours: &[Vec<Sample>], theirs: &[Vec<Sample>]| {
+        let paired = |ours: &[Vec<Trajectory>], theirs: &[Vec<Trajectory>]| {
             let gains = ours.iter().zip(theirs).filter_map(|(a, b)| Some(mean(rewards(a))? - mean(rewards(b))?));
             Estimate::of(&gains.collect::<Vec<_>>())
         };
@@ -97,7 +97,7 @@ mod tests {
 
     #[test]
     fn pass_at_k_counts_the_subsets_with_a_right_answer() {
-        let group = [1.0, 0.0, 0.5, 1.0, 0.0].map(|reward| Sample { reward, ..Sample::default() });
+        let group = [1.0, 0.0, 0.5, 1.0, 0.0].map(|reward| Trajectory { reward, ..Trajectory::default() });
         for (k, expected) in [(1, 0.4), (2, 0.7), (3, 0.9), (4, 1.0)] {
             assert!((pass_at(k, &group).unwrap() - expected).abs() < 1e-12);
         }

@@ -2,6 +2,7 @@
 
 pub mod answer;
 pub mod compare;
+mod compat;
 pub mod evaluation;
 mod health;
 pub mod memory;
@@ -10,8 +11,10 @@ mod run;
 pub mod simulate;
 pub mod sizes;
 pub mod statistics;
-pub mod study;
+pub mod studies;
 pub mod sweep;
 
+#[allow(deprecated)]
+pub use compat::study;
 pub use health::Health;
 pub use run::{Run, Summary};

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::records::{CONFIG_FILE, Evaluation, Record, StepMetrics, tokens_per_s};
-use stagger_learner::SupervisedMetrics;
+use stagger_coordinator::SupervisedMetrics;
 
 use crate::Health;
 use crate::statistics::mean;

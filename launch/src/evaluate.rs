@@ -2,14 +2,15 @@
 
 use anyhow::{Result, ensure};
 use stagger_common::config::Overrides;
-use stagger_common::{Config, Sample};
+use stagger_common::{Config, Trajectory};
 use stagger_lab::evaluation::{Answers, TaskResult};
 use stagger_lab::statistics::Estimate;
-use stagger_learner::data::{Row, Use};
-use stagger_model::{Continuations, Decoder, Packed, Weights};
-use stagger_rollout::{Case, Nucleus, Rewards};
+use stagger_model::{Decoder, Packed, SharedPrompt, Weights, load_rewards};
+use stagger_rollout::Nucleus;
+use stagger_task::data::{Row, Use};
+use stagger_task::{Case, Rewards};
 
-use crate::job::{Job, warn_of_skipped};
+use crate::job::{Job, warn_of_rows};
 use crate::judging::{self, Failures};
 use crate::sampling::Completions;
 
@@ -26,7 +27,7 @@ impl Trial {
     pub fn new(given: &Overrides, on_task: bool, base: Option<&str>, most_rows: usize) -> Result<Self> {
         let job = Job::to_sample(given)?;
         let (mut rows, skipped) = job.reader(Use::Score).for_testing(&job.config.data)?;
-        warn_of_skipped(skipped, rows.len());
+        warn_of_rows(skipped, &rows);
         rows.truncate(most_rows);
         let base = base.map(|base| {
             let mut given = Overrides::from_toml(&job.config.to_toml())?;
@@ -35,7 +36,7 @@ impl Trial {
             ensure!(job.shares_tokens_with(&other.source)?, "`{base}` has another tokenizer; evaluate it on its own");
             Ok(other)
         });
-        Ok(Self { base: base.transpose()?, rewards: Rewards::new(&job.config, job.compute)?, job, rows, on_task })
+        Ok(Self { base: base.transpose()?, rewards: load_rewards(&job.config, job.compute)?, job, rows, on_task })
     }
 
     /// The figures, and the model's own completions.
@@ -69,7 +70,7 @@ pub fn sample_and_score(
     rows: &[Row],
     completions: Completions,
     rewards: &mut Rewards<usize>,
-) -> Result<Vec<Vec<Sample>>> {
+) -> Result<Vec<Vec<Trajectory>>> {
     let cases = rows.iter().zip(completions).map(|(row, samples)| {
         let samples = samples?;
         let texts = samples.iter().map(|sample| job.tokenizer.decode(&sample.tokens)).collect();
@@ -85,14 +86,14 @@ pub fn sample_and_score(
 }
 
 /// At each token of the model's own answers, the exact KL over the vocabulary at temperature 1; summed by answer.
-fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Sample>]) -> Result<Option<Estimate>> {
+fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Trajectory>]) -> Result<Option<Estimate>> {
     let [ours, theirs] = jobs.map(|Job { source, compute, .. }| {
         Weights::load(source, *compute).map(|weights| Decoder::new(&source.architecture, weights))
     });
     let (ours, theirs) = (ours?, theirs?);
-    let of_row = |(row, group): (&Row, &Vec<Sample>)| {
-        let completions = group.iter().map(|sample| &sample.tokens[..]).collect();
-        let packed = Packed::new(&[Continuations { prompt: &row.prompt, completions }], ours.compute().device);
+    let of_row = |(row, group): (&Row, &Vec<Trajectory>)| {
+        let shared = SharedPrompt { prompt: &row.prompt, trajectories: group.iter().collect() };
+        let packed = Packed::of(&[shared], ours.compute().device);
         ours.divergence(&theirs, &packed).sum(tch::Kind::Double).double_value(&[]) / group.len() as f64
     };
     Ok(Estimate::of(&rows.iter().zip(groups).map(of_row).collect::<Vec<_>>()))

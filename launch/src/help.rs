@@ -1,9 +1,7 @@
 //! What the binary says about itself: grouped help with examples, the list of settings, and shell completions.
 
 use anyhow::Result;
-use clap::{Arg, Command, CommandFactory};
-
-use crate::cli::Cli;
+use clap::{Arg, Command};
 
 /// The flags under each heading. Any other setting goes under the last.
 const GROUPS: [(&str, &str); 4] = [
@@ -47,7 +45,8 @@ const COMMANDS: [(&str, &str, &str); 14] = [
     ("completions", "bash > ~/.local/share/bash-completion/completions/launch", "-"),
 ];
 
-pub fn command() -> Command {
+/// Groups the flags, and gives each command its example.
+pub fn arranged(launch: Command) -> Command {
     let has = |list: &str, flag: &Arg| list.split(' ').any(|id| flag.get_id() == id);
     let is_setting = |flag: &Arg| flag.get_help_heading().is_some() && !has("config set", flag);
     let grouped = |flag: Arg| match GROUPS.iter().find(|(_, ids)| has(ids, &flag)) {
@@ -55,7 +54,7 @@ pub fn command() -> Command {
         None if is_setting(&flag) => flag.help_heading(GROUPS[3].0),
         None => flag,
     };
-    COMMANDS.into_iter().fold(Cli::command().mut_args(grouped).after_help(TRAINING), |all, (name, example, shown)| {
+    COMMANDS.into_iter().fold(launch.mut_args(grouped).after_help(TRAINING), |all, (name, example, shown)| {
         let more = if shown.is_empty() { "\n\nIt takes the training flags of `launch --help` too." } else { "" };
         let trim = |flag: Arg| if is_setting(&flag) && !has(shown, &flag) { flag.hide(true) } else { flag };
         all.mut_subcommand(name, |own| {
@@ -77,8 +76,8 @@ pub fn settings() -> String {
     page
 }
 
-pub fn completions(shell: clap_complete::Shell) -> Result<String> {
+pub fn completions(shell: clap_complete::Shell, mut launch: Command) -> Result<String> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "launch", &mut script);
+    clap_complete::generate(shell, &mut launch, "launch", &mut script);
     Ok(String::from_utf8(script)?)
 }

@@ -1,12 +1,14 @@
 //! What a command needs before it starts: its settings resolved, its model found, and its data readable.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Algo, DeviceChoice, Judge, Kernels, Overrides, Precision, Term};
-use stagger_learner::data::{Data, Reader, Use, is_built_in};
-use stagger_model::{Compute, Source, Tokenizer, check_kernels};
+use stagger_model::{Compute, Source, check_kernels};
+use stagger_task::Tokenizer;
+use stagger_task::data::{Data, Reader, Row, Use, is_built_in};
 
 use crate::presets::presets;
 
@@ -55,7 +57,14 @@ impl Job {
     }
 
     pub fn reader(&self, usage: Use) -> Reader<'_> {
-        Reader { config: &self.config, tokenizer: &self.tokenizer, architecture: &self.source.architecture, usage }
+        let architecture = &self.source.architecture;
+        Reader {
+            config: &self.config,
+            tokenizer: &self.tokenizer,
+            context: architecture.context,
+            vocabulary: architecture.vocabulary as u32,
+            usage,
+        }
     }
 
     /// Whether each token id means the same to that model.
@@ -66,19 +75,24 @@ impl Job {
     }
 
     pub fn training_data(&self) -> Result<Data> {
-        let usage = match self.config.algo {
+        self.training_reader().for_training()
+    }
+
+    pub fn training_reader(&self) -> Reader<'_> {
+        self.reader(match self.config.algo {
             Algo::Sft => Use::Imitate,
             Algo::RewardModel => Use::Rank,
             Algo::Grpo | Algo::Ppo => Use::Score,
-        };
-        self.reader(usage).for_training()
+        })
     }
 
-    /// Starts libtorch for a command that has the machine to itself.
+    /// For a command that has the machine to itself.
+    pub fn threads(&self) -> usize {
+        if self.config.threads == 0 { crate::train::placement::cores().len() } else { self.config.threads }
+    }
+
     pub fn start_runtime(&self) {
-        let threads =
-            if self.config.threads == 0 { crate::train::placement::cores().len() } else { self.config.threads };
-        stagger_model::runtime::start(threads, self.config.deterministic);
+        stagger_model::runtime::start(self.threads(), self.config.deterministic);
     }
 }
 
@@ -90,9 +104,19 @@ pub fn choose_compute(config: &Config) -> Result<Compute> {
     Compute::choose(device, precision)
 }
 
-pub fn warn_of_skipped(skipped: usize, kept: usize) {
+/// Says how many rows were skipped, and what the model will not see of those that are `kept`.
+pub fn warn_of_rows(skipped: usize, kept: &[Row]) {
     if skipped > 0 {
-        say!("warning: skipped {skipped} over-long prompts, and kept {kept}");
+        say!("warning: skipped {skipped} over-long prompts, and kept {}", kept.len());
+    }
+    let mut lines = BTreeMap::<&str, Vec<usize>>::new();
+    for row in kept {
+        if let Some(warning) = row.warning {
+            lines.entry(warning).or_default().push(row.line);
+        }
+    }
+    for (warning, lines) in lines {
+        say!("warning: {warning} ({} of {} rows; the first is row {})", lines.len(), kept.len(), lines[0]);
     }
 }
 

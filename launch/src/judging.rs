@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use stagger_common::{Config, Sample};
-use stagger_rollout::{Case, Rewards};
+use stagger_common::{Config, Trajectory};
+use stagger_task::{Case, Rewards};
 
 /// No more cases are taken while this many wait for a score.
 const AHEAD: usize = 1024;
@@ -14,7 +14,7 @@ const AHEAD: usize = 1024;
 pub fn in_order(
     rewards: &mut Rewards<usize>,
     cases: impl Iterator<Item = Result<Case>>,
-    mut take: impl FnMut(Vec<Sample>) -> Result<()>,
+    mut take: impl FnMut(Vec<Trajectory>) -> Result<()>,
 ) -> Result<()> {
     let (mut cases, mut scored, mut taken) = (cases.enumerate().fuse(), BTreeMap::new(), 0);
     loop {
@@ -44,7 +44,7 @@ pub struct Failures {
 }
 
 impl Failures {
-    pub fn observe(&mut self, config: &Config, sample: &Sample) -> Result<()> {
+    pub fn observe(&mut self, config: &Config, sample: &Trajectory) -> Result<()> {
         self.seen += 1;
         self.passed_over += u64::from(sample.unscored && sample.error.is_empty());
         self.in_a_row = if sample.error.is_empty() { 0 } else { self.in_a_row + 1 };

@@ -25,6 +25,7 @@ mod probe;
 mod prometheus;
 mod run_folder;
 mod sampling;
+mod settings;
 mod signals;
 mod study;
 mod sweep;
@@ -33,6 +34,7 @@ mod tuning;
 
 use std::process::ExitCode;
 
+use clap::CommandFactory;
 use cli::{Cli, Command};
 use stagger_common::config::Algo;
 
@@ -46,10 +48,7 @@ pub fn main() -> ExitCode {
         None => train::run(&train, None),
         Some(Command::Sweep(args)) => sweep::run(&args),
         Some(Command::Study(args)) => study::run(&args),
-        Some(Command::Report { dir, json }) => {
-            let report = failure::preflight(|| stagger_lab::report::write(&dir))?;
-            output::fields(json, &serde_json::json!({"report": report}))
-        }
+        Some(Command::Report(args)) => commands::report::run(&args),
         Some(Command::Simulate(args)) => commands::simulate::run(&args),
         Some(Command::Plan(args)) => commands::plan::run(&args),
         Some(Command::Sft(args)) => train::run(&args, Some(Algo::Sft)),
@@ -62,7 +61,7 @@ pub fn main() -> ExitCode {
         Some(Command::Rollout(args)) => cluster::rollout::run(&args),
         Some(Command::Slurm(args)) => cluster::slurm::run(&args),
         Some(Command::Settings) => output::line(help::settings()),
-        Some(Command::Completions { shell }) => output::line(help::completions(shell)?),
+        Some(Command::Completions { shell }) => output::line(help::completions(shell, Cli::command())?),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
         Some(Command::Probe { request }) => probe::Probe::answer(&request),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),

@@ -2,8 +2,8 @@
 
 use stagger_common::Config;
 use stagger_common::config::{Algo, Overrides, Setting, Tis};
-use stagger_learner::data::is_built_in;
 use stagger_model::Architecture;
+use stagger_task::data::is_built_in;
 
 /// The correction for new runs. `Config`'s own default stays what programs built on the crates were released with.
 const TIS: Tis = Tis::Trust;

@@ -6,10 +6,10 @@ use anyhow::Result;
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::records::Role;
-use stagger_common::{Config, Sample};
-use stagger_learner::data::Row;
+use stagger_common::{Config, Trajectory};
 use stagger_model::{Decoder, Weights, runtime};
 use stagger_rollout::{Engine, Limits, Nucleus, Request};
+use stagger_task::data::Row;
 
 use crate::failure::with_memory_advice;
 use crate::job::Job;
@@ -21,7 +21,7 @@ const CPU_LANES: usize = 64;
 /// Each row's samples, in the order of the rows.
 pub struct Completions {
     engine: Engine<usize>,
-    finished: BTreeMap<usize, Vec<Sample>>,
+    finished: BTreeMap<usize, Vec<Trajectory>>,
     rows: std::ops::Range<usize>,
 }
 
@@ -62,7 +62,7 @@ fn advised<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 impl Iterator for Completions {
-    type Item = Result<Vec<Sample>>;
+    type Item = Result<Vec<Trajectory>>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let index = self.rows.next()?;

@@ -10,10 +10,9 @@ use anyhow::Result;
 use serde_json::json;
 use stagger_common::weights::Download;
 use stagger_common::{Config, Snapshot, Version};
-use stagger_learner::data::{Data, Row};
-use stagger_learner::{Coordinator, Service};
-use stagger_model::Source;
+use stagger_coordinator::{Coordinator, ServedModel, Service};
 use stagger_proto::{Access, Client, PROTOCOL, wire};
+use stagger_task::data::{Data, Row};
 
 const MIB: usize = 1 << 20;
 const BYTES: usize = 256 * MIB;
@@ -99,7 +98,8 @@ fn main() -> Result<()> {
     let coordinator = Coordinator::new(&Config::from_toml("")?, data, Snapshot::new(Version(0), weights.clone()), None);
     let (listener, access) = (TcpListener::bind("127.0.0.1:0")?, Access::new("benchmark")?);
     let learner = listener.local_addr()?;
-    let _service = Service::start(Arc::new(coordinator), &Source::open("tiny")?, None, listener, access.clone())?;
+    let model = ServedModel { files: [].into(), vocabulary: 16, fingerprint: 0, frozen: None };
+    let _service = Service::start(Arc::new(coordinator), model, listener, access.clone())?;
     let source = serve(move |mut stream| {
         loop {
             stream.read_exact(&mut [0])?;

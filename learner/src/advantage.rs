@@ -1,14 +1,14 @@
 //! From a step's rewards to each token's advantage. `docs/algorithms.md` gives the formulas.
 
 use stagger_common::config::{Algo, Baseline, Estimator, Place};
-use stagger_common::{Config, Sample};
+use stagger_common::{Config, Trajectory};
 
-/// A scored sample, and what the step has worked out for each of its tokens. What it has not is empty.
+/// A scored trajectory, and what the step has worked out for each trained token. What it has not is empty.
 pub struct Episode<'a> {
     /// Episodes of one group lie next to each other.
     pub group: usize,
     pub prompt: &'a [u32],
-    pub sample: &'a Sample,
+    pub trajectory: &'a Trajectory,
     /// It counts in its group's baseline, and nowhere else.
     pub masked: bool,
     /// Log-probabilities by the learner before this step, and by the starting model.
@@ -30,7 +30,7 @@ pub fn estimate(config: &Config, episodes: &mut [Episode]) {
         } else {
             let totals: Vec<f64> = rewards.iter().map(|rewards| rewards.iter().sum()).collect();
             for (episode, advantage) in group.iter_mut().zip(against_group(config, &totals)) {
-                episode.advantages = vec![advantage; episode.sample.tokens.len()];
+                episode.advantages = vec![advantage; episode.trajectory.trained_len()];
             }
         }
     }
@@ -45,8 +45,8 @@ pub fn estimate(config: &Config, episodes: &mut [Episode]) {
 }
 
 /// The score, less any penalty for length, on the last token; and any KL penalty on each.
-fn token_rewards(config: &Config, Episode { sample, old, reference, .. }: &Episode) -> Vec<f64> {
-    let (len, beta, settings) = (sample.tokens.len(), config.kl_weight(Place::Reward), &config.advantage);
+fn token_rewards(config: &Config, Episode { trajectory, old, reference, .. }: &Episode) -> Vec<f64> {
+    let (len, beta, settings) = (trajectory.trained_len(), config.kl_weight(Place::Reward), &config.advantage);
     let kl = |index: usize| match (config.kl.estimator, f64::from(old[index] - reference[index])) {
         (Estimator::K1, gap) => gap,
         (Estimator::K2, gap) => gap * gap / 2.0,
@@ -55,7 +55,7 @@ fn token_rewards(config: &Config, Episode { sample, old, reference, .. }: &Episo
     let mut rewards: Vec<f64> = (0..len).map(|index| if beta > 0.0 { -beta * kl(index) } else { 0.0 }).collect();
     let room = 1.0 - len as f64 / config.max_new_tokens as f64;
     let overlong = if room < settings.overlong_share { 1.0 - room / settings.overlong_share } else { 0.0 };
-    rewards[len - 1] += sample.reward - settings.overlong_penalty * overlong;
+    rewards[len - 1] += trajectory.reward - settings.overlong_penalty * overlong;
     rewards
 }
 
@@ -103,9 +103,9 @@ fn all_equal(values: &[f64]) -> bool {
 }
 
 impl<'a> Episode<'a> {
-    pub fn new(group: usize, prompt: &'a [u32], sample: &'a Sample, masked: bool) -> Self {
+    pub fn new(group: usize, prompt: &'a [u32], trajectory: &'a Trajectory, masked: bool) -> Self {
         let (old, reference, values, advantages, returns) = Default::default();
-        Self { group, prompt, sample, masked, old, reference, values, advantages, returns }
+        Self { group, prompt, trajectory, masked, old, reference, values, advantages, returns }
     }
 }
 
@@ -124,7 +124,7 @@ mod tests {
     /// For one group of completions of one token.
     fn advantages(settings: &str, rewards: &[f64]) -> Vec<f64> {
         let samples: Vec<_> =
-            rewards.iter().map(|&reward| Sample { tokens: vec![0], reward, ..Sample::default() }).collect();
+            rewards.iter().map(|&reward| Trajectory { tokens: vec![0], reward, ..Trajectory::default() }).collect();
         let mut episodes: Vec<_> = samples.iter().map(|sample| Episode::new(0, &[], sample, false)).collect();
         estimate(&Config::from_toml(settings).unwrap(), &mut episodes);
         episodes.iter().map(|episode| episode.advantages[0]).collect()

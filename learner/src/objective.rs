@@ -4,6 +4,9 @@ use stagger_common::Config;
 use stagger_common::config::{ClipAgainst, Estimator, Place, Surrogate, Tis};
 use tch::{Kind, Tensor};
 
+#[allow(deprecated)]
+pub use crate::compat::objective::value_loss;
+
 /// Log-ratios are clamped to this before any exponential, so that no gradient overflows.
 pub(crate) const MAX_LOG_RATIO: f64 = 20.0;
 
@@ -79,8 +82,16 @@ pub(crate) fn trust_step_scale(config: &Config, masked_share: f64) -> f64 {
     1.0 / (1.0 + masked_share / config.loss.trust_halving_share)
 }
 
+/// What the critic's loss needs for each token besides its value now.
+pub struct ValueTargets {
+    /// Its value before this step.
+    pub old: Tensor,
+    pub returns: Tensor,
+    pub share: Tensor,
+}
+
 /// The critic's loss: half the larger squared error, of the value as it is and as clipped around the old one.
-pub fn value_loss(config: &Config, values: &Tensor, [old, returns, share]: &[Tensor; 3]) -> Tensor {
+pub fn critic_loss(config: &Config, values: &Tensor, ValueTargets { old, returns, share }: &ValueTargets) -> Tensor {
     let clipped = old + (values - old).clamp(-config.critic.clip, config.critic.clip);
     ((values - returns).square().maximum(&(clipped - returns).square()) * share).sum(values.kind()) / 2.0
 }

@@ -1,20 +1,21 @@
-//! One step of reinforcement learning on one rank: survey the batch, estimate advantages, and then, for each epoch
-//! and minibatch, accumulate, reduce and update.
+//! One step of reinforcement learning on one rank: estimate advantages, and then, for each epoch and minibatch,
+//! accumulate, reduce and update.
 
 use anyhow::Result;
 use stagger_common::config::{Aggregation, Place};
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, Sample, pulse};
-use stagger_model::{Collective, Decoder, Output, Packed, download, upload};
-use stagger_proto::wire::{Batch, Lesson, batch::Entry};
+use stagger_common::{Config, TrajectoryGroup, pulse};
+use stagger_coordinator::is_masked;
+use stagger_model::{Collective, Decoder, Output, download, upload};
+use stagger_proto::wire::Batch;
 use tch::{Kind, Tensor};
 
 use crate::Trainer;
 use crate::advantage::{self, Episode};
-use crate::micro_batch::{Example, continuations, divide};
-use crate::objective::{self, Tokens};
+use crate::micro_batch::{Example, divide, pack};
+use crate::objective::{self, Tokens, ValueTargets};
 use crate::optimizer::schedule;
-use crate::supervised::Imitation;
+use crate::supervised::SupervisedPasses;
 use crate::tally::Tally;
 use crate::trainable::Pass;
 
@@ -25,28 +26,24 @@ struct Minibatch {
     passes: Vec<Pass>,
     tokens: Vec<Tokens>,
     pretraining_tokens: f64,
-    /// The critic's passes, each with its old values, returns and shares.
+    /// The critic's passes: one for each of `targets`.
     critic_passes: Vec<Pass>,
-    targets: Vec<[Tensor; 3]>,
-}
-
-pub(crate) fn is_masked(config: &Config, group: &Entry, sample: &Sample) -> bool {
-    group.masked || sample.unscored || (sample.truncated && config.loss.mask_truncated)
+    targets: Vec<ValueTargets>,
 }
 
 impl Trainer {
     /// Returns the metrics that only the learners' passes can give.
-    pub(crate) fn reinforce(&mut self, batch: &Batch) -> Result<StepMetrics> {
+    pub(crate) fn reinforcement_step(&mut self, batch: &Batch, pretraining: &[TrajectoryGroup]) -> Result<StepMetrics> {
         let (mut episodes, count) = (self.episodes(batch)?, self.config.learner.minibatches);
         let explained_variance = advantage::explained_variance(&episodes);
         if self.config.learner.log_tokens {
-            self.judged = self.judge(batch, &episodes)?;
+            self.token_details = self.detail_tokens(batch, &episodes)?;
         }
         let mut minibatches = Vec::new();
         for index in 0..count {
             let part = |len: usize| index * len / count..(index + 1) * len / count;
             let own = episodes.extract_if(.., |episode| part(batch.groups.len()).contains(&episode.group)).collect();
-            minibatches.push(self.minibatch(own, &batch.lessons[part(batch.lessons.len())], index == 0)?);
+            minibatches.push(self.minibatch(own, &pretraining[part(pretraining.len())], index == 0)?);
         }
 
         let Self { config, policy, critic, collective, version, .. } = self;
@@ -55,7 +52,7 @@ impl Trainer {
             for Minibatch { passes, tokens, pretraining_tokens, critic_passes, targets } in &mut minibatches {
                 if let Some(critic) = critic {
                     critic.accumulate(collective, critic_passes, |index, values| {
-                        tally.add_value_loss(objective::value_loss(config, values, &targets[index]))
+                        tally.add_value_loss(objective::critic_loss(config, values, &targets[index]))
                     })?;
                     tally.critic_norms.push(critic.update(collective, rate * config.critic.lr)?);
                 }
@@ -95,13 +92,15 @@ impl Trainer {
         }
         let log_probs = Output::LogProbs(config.temperature);
         if let Some(reference) = reference {
-            survey(config, collective, reference, log_probs, &mut episodes, |episode| &mut episode.reference)?;
+            forward_all(config, collective, reference, log_probs, &mut episodes, |episode| &mut episode.reference)?;
         }
         if config.kl_weight(Place::Reward) > 0.0 {
-            survey(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
+            forward_all(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
         }
         if let Some(critic) = critic {
-            survey(config, collective, &critic.decoder, Output::Values, &mut episodes, |episode| &mut episode.values)?;
+            forward_all(config, collective, &critic.decoder, Output::Values, &mut episodes, |episode| {
+                &mut episode.values
+            })?;
         }
         advantage::estimate(config, &mut episodes);
         episodes.retain(|episode| !episode.masked);
@@ -109,13 +108,18 @@ impl Trainer {
     }
 
     /// The `first` minibatch needs no pass for `old`: that is left undefined, and taken from the update's own pass.
-    fn minibatch(&mut self, mut episodes: Vec<Episode>, lessons: &[Lesson], first: bool) -> Result<Minibatch> {
+    fn minibatch(
+        &mut self,
+        mut episodes: Vec<Episode>,
+        pretraining: &[TrajectoryGroup],
+        first: bool,
+    ) -> Result<Minibatch> {
         let Self { config, policy, critic, collective, .. } = self;
         // Samples that skip the passes stay in the mean's denominator.
-        let (samples, tokens) = (episodes.len(), episodes.iter().map(|episode| episode.sample.tokens.len()).sum());
+        let (samples, tokens) = (episodes.len(), episodes.iter().map(|episode| episode.trajectory.trained_len()).sum());
         let share = |episode: &Episode| match config.loss.aggregation {
             Aggregation::Token => tokens,
-            Aggregation::Sequence => samples * episode.sample.tokens.len(),
+            Aggregation::Sequence => samples * episode.trajectory.trained_len(),
             Aggregation::Constant => samples * config.max_new_tokens,
         };
         let (bonus, device) = (config.loss.entropy_bonus > 0.0, policy.decoder.compute().device);
@@ -124,54 +128,55 @@ impl Trainer {
         }
         let log_probs = Output::LogProbs(config.temperature);
         if !first && episodes.iter().any(|episode| episode.old.is_empty()) {
-            survey(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
+            forward_all(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
         }
 
         let (mut minibatch, all) = (Minibatch::default(), examples(&episodes));
         for examples in divide(&all, collective, config.micro_batch_tokens()) {
             let per_token = |value: &dyn Fn(&Episode, usize) -> f32| {
-                let episodes = examples.iter().map(|example| &episodes[example.extra]);
-                let values = episodes.flat_map(|episode| (0..episode.sample.tokens.len()).map(|at| value(episode, at)));
+                let episodes = examples.iter().map(|example| &episodes[example.index]);
+                let values =
+                    episodes.flat_map(|episode| (0..episode.trajectory.trained_len()).map(|at| value(episode, at)));
                 upload(&Tensor::from_slice(&values.collect::<Vec<_>>()), device)
             };
-            let (packed, surveyed) = (|| Packed::new(&continuations(examples), device), !episodes[0].old.is_empty());
+            let has_old = !episodes[0].old.is_empty();
             let shares = per_token(&|episode, _| (share(episode) as f32).recip());
             if critic.is_some() {
-                let (old, returns) = (per_token(&|e, at| e.values[at]), per_token(&|e, at| e.returns[at] as f32));
-                minibatch.critic_passes.push((packed(), Output::Values));
-                minibatch.targets.push([old, returns, shares.shallow_clone()]);
+                minibatch.critic_passes.push((pack(examples, device), Output::Values));
+                minibatch.targets.push(ValueTargets {
+                    old: per_token(&|episode, at| episode.values[at]),
+                    returns: per_token(&|episode, at| episode.returns[at] as f32),
+                    share: shares.shallow_clone(),
+                });
             }
             let sequence =
-                (0i64..).zip(examples).flat_map(|(index, example)| example.completion.iter().map(move |_| index));
-            minibatch.passes.push((packed(), if bonus { Output::WithEntropy(config.temperature) } else { log_probs }));
+                (0i64..).zip(examples).flat_map(|(index, example)| vec![index; example.trajectory.trained_len()]);
+            minibatch.passes.push((
+                pack(examples, device),
+                if bonus { Output::WithEntropy(config.temperature) } else { log_probs },
+            ));
             minibatch.tokens.push(Tokens {
-                sampler: per_token(&|episode, at| episode.sample.logprobs[at]),
-                old: if surveyed { per_token(&|episode, at| episode.old[at]) } else { Tensor::new() },
+                sampler: per_token(&|episode, at| episode.trajectory.logprobs[at]),
+                old: if has_old { per_token(&|episode, at| episode.old[at]) } else { Tensor::new() },
                 reference: config.has_reference().then(|| per_token(&|episode, at| episode.reference[at])),
                 advantage: per_token(&|episode, at| episode.advantages[at] as f32),
                 share: shares,
                 sequence: upload(&Tensor::from_slice(&sequence.collect::<Vec<_>>()), device),
             });
         }
-        let Imitation { passes, tokens, .. } = Imitation::new(config, collective, lessons, device);
+        let SupervisedPasses { passes, count, .. } = SupervisedPasses::new(config, collective, pretraining, device);
         minibatch.passes.extend(passes);
-        Ok(Minibatch { pretraining_tokens: tokens, ..minibatch })
+        Ok(Minibatch { pretraining_tokens: count, ..minibatch })
     }
 }
 
-/// Each with its index.
-fn examples<'a>(episodes: &[Episode<'a>]) -> Vec<Example<'a, usize>> {
-    let example = |(extra, Episode { group, prompt, sample, .. }): (usize, &Episode<'a>)| Example {
-        group: *group,
-        prompt,
-        completion: &sample.tokens,
-        extra,
-    };
+fn examples<'a>(episodes: &[Episode<'a>]) -> Vec<Example<'a>> {
+    let example = |(index, &Episode { group, prompt, trajectory, .. })| Example { index, group, prompt, trajectory };
     episodes.iter().enumerate().map(example).collect()
 }
 
 /// Fills a `field` of every episode, on every rank, from forward passes that the ranks share out.
-pub(crate) fn survey<'a>(
+pub(crate) fn forward_all<'a>(
     config: &Config,
     collective: &mut Collective,
     decoder: &Decoder,
@@ -181,18 +186,18 @@ pub(crate) fn survey<'a>(
 ) -> Result<()> {
     let all = examples(episodes);
     let starts: Vec<usize> =
-        all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.completion.len()))).collect();
-    let total = all.iter().map(|example| example.completion.len()).sum::<usize>().max(1);
+        all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.trajectory.trained_len()))).collect();
+    let total = all.iter().map(|example| example.trajectory.trained_len()).sum::<usize>().max(1);
     let whole = Tensor::zeros([total as i64], (Kind::Float, decoder.compute().device));
     for examples in divide(&all, collective, config.micro_batch_tokens()) {
         pulse::beat();
-        let own = decoder.measure(&Packed::new(&continuations(examples), decoder.compute().device), output);
-        whole.narrow(0, starts[examples[0].extra] as i64, own.numel() as i64).copy_(&own);
+        let own = decoder.measure(&pack(examples, decoder.compute().device), output);
+        whole.narrow(0, starts[examples[0].index] as i64, own.numel() as i64).copy_(&own);
     }
     collective.sum_tensor(&whole)?;
     let whole = download::<f32>(&whole);
     for (episode, start) in episodes.iter_mut().zip(starts) {
-        *field(episode) = whole[start..start + episode.sample.tokens.len()].to_vec();
+        *field(episode) = whole[start..start + episode.trajectory.trained_len()].to_vec();
     }
     Ok(())
 }

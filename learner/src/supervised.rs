@@ -1,111 +1,101 @@
-//! One step on stored rows: imitating answers, or ranking them as a reward model.
+//! One step on rows from a file: imitating their trained spans, or ranking their texts as a reward model.
 
 use anyhow::Result;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, pulse};
-use stagger_model::{Collective, Output, Packed};
-use stagger_proto::wire::Lesson;
+use stagger_common::{Config, TrajectoryGroup, pulse};
+use stagger_coordinator::HeldOut;
+use stagger_model::{Collective, Output};
 use tch::{Device, Kind, Tensor};
 
 use crate::Trainer;
-use crate::micro_batch::{Example, continuations, divide};
+use crate::micro_batch::{Example, divide, divide_whole_groups, pack};
 use crate::objective::{margins, ranking_loss};
 use crate::optimizer::schedule;
 use crate::tally::Sums;
 use crate::trainable::Pass;
 
-/// One rank's passes over some rows' answers.
-pub(crate) struct Imitation {
+/// One rank's passes over a supervised batch.
+pub(crate) struct SupervisedPasses {
     pub passes: Vec<Pass>,
-    /// The length of each answer in each pass.
-    lengths: Vec<Vec<i64>>,
-    /// Answer tokens, on all ranks.
-    pub tokens: f64,
+    /// How each pass's output divides: into trained spans, or into rankings.
+    sizes: Vec<Vec<i64>>,
+    /// The loss's denominator: the trained tokens, or the rankings, of all ranks.
+    pub count: f64,
 }
 
-impl Imitation {
-    pub fn new(config: &Config, ranks: &Collective, lessons: &[Lesson], device: Device) -> Self {
-        let parts = lessons.iter().flat_map(|lesson| &lesson.parts).enumerate();
-        let all: Vec<_> = parts
-            .map(|(group, part)| Example { group, prompt: &part.prompt, completion: &part.completion, extra: () })
-            .collect();
-        let length = |example: &Example<()>| example.completion.len() as i64;
-        let pass =
-            |own| ((Packed::new(&continuations(own), device), Output::LogProbs(1.0)), own.iter().map(length).collect());
-        let (passes, lengths) = divide(&all, ranks, config.micro_batch_tokens()).into_iter().map(pass).unzip();
-        Self { passes, lengths, tokens: all.iter().map(length).sum::<i64>() as f64 }
-    }
-}
-
-/// One rank's passes over rankings, each of which stays whole, with the number of texts in each.
-fn rankings(config: &Config, ranks: &Collective, lessons: &[Lesson], device: Device) -> (Vec<Pass>, Vec<Vec<i64>>) {
-    let (mut batches, mut room) = (Vec::<Vec<&Lesson>>::new(), 0);
-    for lesson in lessons.iter().skip(ranks.rank()).step_by(ranks.size()) {
-        let tokens = lesson.parts.iter().map(|part| part.prompt.len()).sum();
-        if tokens > room {
-            batches.push(Vec::new());
-            room = config.micro_batch_tokens();
+impl SupervisedPasses {
+    pub fn new(config: &Config, ranks: &Collective, groups: &[TrajectoryGroup], device: Device) -> Self {
+        let mut examples = Vec::new();
+        for (group, TrajectoryGroup { prompt, samples, .. }) in groups.iter().enumerate() {
+            for trajectory in samples {
+                examples.push(Example { index: examples.len(), group, prompt, trajectory });
+            }
         }
-        room = room.saturating_sub(tokens);
-        batches.last_mut().expect("a batch was just begun").push(lesson);
+        let (mut passes, mut sizes) = (Vec::new(), Vec::new());
+        if config.algo == Algo::RewardModel {
+            for own in divide_whole_groups(&examples, ranks, config.micro_batch_tokens()) {
+                passes.push((pack(own, device), Output::Values));
+                sizes.push(own.chunk_by(|a, b| a.group == b.group).map(|ranking| ranking.len() as i64).collect());
+            }
+            return Self { passes, sizes, count: groups.len() as f64 };
+        }
+        for own in divide(&examples, ranks, config.micro_batch_tokens()) {
+            passes.push((pack(own, device), Output::LogProbs(1.0)));
+            let spans = own.iter().flat_map(|example| example.trajectory.trained_spans());
+            sizes.push(spans.map(|span| span.len() as i64).collect());
+        }
+        let tokens: usize = examples.iter().map(|example| example.trajectory.trained_len()).sum();
+        Self { passes, sizes, count: tokens as f64 }
     }
-    let pass = |batch: &Vec<&Lesson>| {
-        let texts = batch.iter().flat_map(|lesson| &lesson.parts).map(|part| &part.prompt[..]);
-        ((Packed::ends(texts, device), Output::Values), batch.iter().map(|lesson| lesson.parts.len() as i64).collect())
-    };
-    batches.iter().map(pass).unzip()
 }
 
 impl Trainer {
-    /// This rank's passes, how each one's output divides into answers or rankings, and the loss's denominator.
-    fn lay_out(&self, lessons: &[Lesson]) -> (Vec<Pass>, Vec<Vec<i64>>, f64) {
-        let device = self.policy.decoder.compute().device;
-        if self.config.algo == Algo::RewardModel {
-            let (passes, sizes) = rankings(&self.config, &self.collective, lessons, device);
-            return (passes, sizes, lessons.len() as f64);
-        }
-        let Imitation { passes, lengths, tokens } = Imitation::new(&self.config, &self.collective, lessons, device);
-        (passes, lengths, tokens)
+    fn supervised_passes(&self, groups: &[TrajectoryGroup]) -> SupervisedPasses {
+        SupervisedPasses::new(&self.config, &self.collective, groups, self.policy.decoder.compute().device)
     }
 
-    pub(crate) fn supervise(&mut self, lessons: &[Lesson]) -> Result<StepMetrics> {
-        let ((passes, sizes, count), mut total) = (self.lay_out(lessons), Sums::<1>::default());
+    pub(crate) fn supervised_step(&mut self, groups: &[TrajectoryGroup]) -> Result<StepMetrics> {
+        let SupervisedPasses { passes, sizes, count } = self.supervised_passes(groups);
+        let mut total = Sums::<1>::default();
         self.policy.accumulate(&mut self.collective, &passes, |index, output| {
             let loss = summed_loss(self.config.algo, output, &sizes[index]) / count;
             total.add([&loss]);
             loss
         })?;
         let lr = self.config.lr * schedule(&self.config, self.version.0);
-        let (grad_norm, [loss]) = (self.policy.update(&mut self.collective, lr)?, self.collective.sum(total.read())?);
+        let grad_norm = self.policy.update(&mut self.collective, lr)?;
+        let [loss] = self.collective.sum(total.read())?;
+        let [rows] = self.collective.sum([passes.iter().map(|(packed, _)| packed.rows() as f64).sum()])?;
         Ok(StepMetrics {
             loss: Some(loss),
             grad_norm,
             lr,
+            computed_tokens: rows as u64,
             skipped_updates: grad_norm.is_none().into(),
             ..StepMetrics::default()
         })
     }
 
-    /// The loss and the accuracy on held-out rows: the chance that a sampled answer is exactly right, or the share
-    /// of pairs that are in the right order, with a tie as a half.
-    pub(crate) fn assess(&mut self, lessons: &[Lesson]) -> Result<[f64; 2]> {
-        let ((passes, sizes, count), mut totals) = (self.lay_out(lessons), [0.0; 3]);
+    pub(crate) fn evaluate(&mut self, groups: &[TrajectoryGroup]) -> Result<HeldOut> {
+        let SupervisedPasses { passes, sizes, count } = self.supervised_passes(groups);
+        let (mut loss, mut right, mut tried) = (0.0, 0.0, 0.0);
         for ((packed, output), sizes) in passes.iter().zip(sizes) {
             pulse::beat();
             let output = self.policy.decoder.measure(packed, *output).to_device(Device::Cpu).to_kind(Kind::Double);
-            totals[0] += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
+            loss += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
             for part in output.split_with_sizes(&sizes, 0) {
-                let right = match self.config.algo {
+                let chances = match self.config.algo {
+                    // A tie counts as a half.
                     Algo::RewardModel => (margins(&part).sign() + 1.0) / 2.0,
                     _ => part.sum(Kind::Double).exp(),
                 };
-                totals[1] += right.sum(Kind::Double).double_value(&[]);
-                totals[2] += right.numel() as f64;
+                right += chances.sum(Kind::Double).double_value(&[]);
+                tried += chances.numel() as f64;
             }
         }
-        let [loss, right, tried] = self.collective.sum(totals)?;
-        Ok([loss / count, right / tried])
+        let [loss, right, tried] = self.collective.sum([loss, right, tried])?;
+        Ok(HeldOut { loss: loss / count, accuracy: right / tried })
     }
 }
 

@@ -1,37 +1,29 @@
-//! What `learner.log_tokens` keeps of each sample, beyond what the sampler reported.
+//! What `learner.log_tokens` keeps of each trajectory, beyond what the sampler reported.
 
 use anyhow::Result;
+use stagger_coordinator::TokenDetails;
 use stagger_model::Output;
 use stagger_proto::wire::Batch;
 
 use crate::Trainer;
 use crate::advantage::Episode;
-use crate::step::survey;
-
-/// For each token of one sample.
-pub struct Judged {
-    /// By the learner before this step.
-    pub logprobs: Vec<f32>,
-    /// Absent when the sample is masked.
-    pub advantages: Option<Vec<f64>>,
-}
+use crate::step::forward_all;
 
 impl Trainer {
-    /// Every sample of the batch, in order. Its forward pass is apart from training's, and so changes nothing.
-    pub(crate) fn judge(&mut self, batch: &Batch, trained: &[Episode]) -> Result<Vec<Judged>> {
+    /// For every trajectory of the batch, in order. Its forward pass is apart from training's, and so changes nothing.
+    pub(crate) fn detail_tokens(&mut self, batch: &Batch, trained: &[Episode]) -> Result<Vec<TokenDetails>> {
         let mut all = Vec::new();
         for (index, group) in batch.groups.iter().enumerate() {
             all.extend(group.samples.iter().map(|sample| Episode::new(index, &group.prompt, sample, false)));
         }
         let Self { config, policy, collective, .. } = self;
-        survey(config, collective, &policy.decoder, Output::LogProbs(config.temperature), &mut all, |one| {
-            &mut one.old
-        })?;
+        let log_probs = Output::LogProbs(config.temperature);
+        forward_all(config, collective, &policy.decoder, log_probs, &mut all, |episode| &mut episode.old)?;
         let mut trained = trained.iter().peekable();
-        let judged = |episode: Episode| {
-            let own = trained.next_if(|other| std::ptr::eq(other.sample, episode.sample));
-            Judged { logprobs: episode.old, advantages: own.map(|own| own.advantages.clone()) }
+        let details = |episode: Episode| {
+            let own = trained.next_if(|other| std::ptr::eq(other.trajectory, episode.trajectory));
+            TokenDetails { logprobs: episode.old, advantages: own.map(|own| own.advantages.clone()) }
         };
-        Ok(all.into_iter().map(judged).collect())
+        Ok(all.into_iter().map(details).collect())
     }
 }

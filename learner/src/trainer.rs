@@ -1,4 +1,4 @@
-//! The training loop, which every learner runs. Learner 0 also leads: it finds each batch and publishes each version.
+//! The training loop, which every learner runs. Learner 0 also has the orchestrator, which finds each batch.
 
 use std::path::Path;
 
@@ -7,46 +7,17 @@ use prost::Message;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Snapshot, Version, pulse};
+use stagger_coordinator::{Command, Ending, Orchestrator, StepResult, TokenDetails};
 use stagger_model::{Buckets, Collective, Compute, Decoder, HostBuffers, Published, Source, Weights};
 use stagger_proto::wire::Batch;
 use tch::Kind;
 
 use crate::Trainable;
 use crate::checkpoint::{self, Checkpoint};
-use crate::coordinator::Standing;
-use crate::token_log::Judged;
+use crate::compat::with_lessons;
 
 /// This many steps in a row without an update stop the run.
 const MAX_SKIPPED: u32 = 3;
-
-/// What learner 0 tells all learners to do next.
-pub enum Command {
-    /// No batch yet. Saying so keeps the others' collectives from timing out.
-    Wait,
-    Train(Batch),
-    End(Ending),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
-    Finished,
-    Interrupted,
-}
-
-/// What only learner 0 does.
-pub trait Lead {
-    fn next(&mut self, version: Version) -> Result<Command>;
-    /// Ends a step, given the metrics from the learners' passes and any held-out loss and accuracy.
-    fn publish(
-        &mut self,
-        trainer: &Trainer,
-        batch: &Batch,
-        learned: StepMetrics,
-        held_out: Option<[f64; 2]>,
-    ) -> Result<()>;
-    /// Its part of a checkpoint: where the run stands, and the fingerprint of its data.
-    fn standing(&mut self) -> Result<(Standing, u64)>;
-}
 
 pub struct Trainer {
     pub(crate) config: Config,
@@ -56,7 +27,7 @@ pub struct Trainer {
     pub collective: Collective,
     pub(crate) version: Version,
     /// The last step's samples, under `learner.log_tokens`.
-    pub(crate) judged: Vec<Judged>,
+    pub(crate) token_details: Vec<TokenDetails>,
     /// For the versions that it publishes.
     buffers: HostBuffers,
 }
@@ -87,7 +58,7 @@ impl Trainer {
             policy,
             collective,
             version: Version(0),
-            judged: Vec::new(),
+            token_details: Vec::new(),
         })
     }
 
@@ -104,11 +75,11 @@ impl Trainer {
     /// As [`Self::snapshot`], but this thread only starts a copy, and neither waits for it nor hashes it.
     pub fn start_snapshot(&self) -> Snapshot {
         let snapshot = self.snapshot_in_place();
-        Published::of(&snapshot).inspect(|published| published.keep());
+        snapshot.keep();
         snapshot
     }
 
-    /// For a sampler on this thread, with no copy at all. A [`Leader`](crate::Leader) settles it before the next step.
+    /// For a sampler on this thread, with no copy at all. It must be kept or given up before the next step.
     pub fn snapshot_in_place(&self) -> Snapshot {
         let weights = &self.policy.decoder.weights.trained;
         Published::snapshot(self.version, weights, self.sampler_kind(), &self.buffers)
@@ -141,20 +112,25 @@ impl Trainer {
         Ok(())
     }
 
-    /// Trains until the run in `folder` is over or interrupted. Rank 0, and no other, brings the lead.
-    pub fn run(&mut self, folder: &Path, mut lead: Option<&mut dyn Lead>) -> Result<Ending> {
-        let (every, mut saved, mut skipped) = (self.config.checkpoint_every, self.version, 0);
+    /// Trains until the run in `folder` is over or interrupted. Rank 0, and no other, brings the orchestrator.
+    pub fn train(&mut self, folder: &Path, mut orchestrator: Option<&mut dyn Orchestrator>) -> Result<Ending> {
+        let every = self.config.checkpoint_every;
+        let mut saved = self.version;
+        let mut skipped = 0;
         loop {
             pulse::beat();
-            let command = lead.as_mut().map_or(Ok(Command::Wait), |lead| lead.next(self.version))?;
-            let (ending, save) = match self.share(command)? {
+            let command = orchestrator.as_mut().map_or(Ok(Command::Wait), |own| own.next_command(self.version))?;
+            let (ending, save) = match self.broadcast(command)? {
                 Command::Wait => continue,
                 Command::Train(batch) => {
                     let metrics = self.step(&batch)?;
-                    let held_out = (!batch.held_out.is_empty()).then(|| self.assess(&batch.held_out)).transpose()?;
+                    let held_out =
+                        (!batch.evaluation.is_empty()).then(|| self.evaluate(&batch.evaluation)).transpose()?;
                     skipped = if metrics.grad_norm.is_none() && metrics.skipped_updates > 0 { skipped + 1 } else { 0 };
-                    if let Some(lead) = &mut lead {
-                        lead.publish(self, &batch, metrics, held_out)?;
+                    if let Some(orchestrator) = &mut orchestrator {
+                        let (weights, token_details) =
+                            (self.snapshot_in_place(), std::mem::take(&mut self.token_details));
+                        orchestrator.finish_step(&batch, StepResult { metrics, weights, held_out, token_details })?;
                     }
                     ensure!(
                         skipped < MAX_SKIPPED,
@@ -166,7 +142,8 @@ impl Trainer {
                 Command::End(ending) => (Some(ending), every > 0 || ending == Ending::Interrupted),
             };
             if save && saved != self.version {
-                checkpoint::save(folder, self, lead.as_mut().map(|lead| lead.standing()).transpose()?)?;
+                let state = orchestrator.as_mut().map(|own| anyhow::Ok((own.resume_state()?, own.data_fingerprint())));
+                checkpoint::save(folder, self, state.transpose()?)?;
                 saved = self.version;
             }
             if let Some(ending) = ending {
@@ -178,15 +155,18 @@ impl Trainer {
 
     /// Trains on one batch, which every rank must be given.
     pub fn step(&mut self, batch: &Batch) -> Result<StepMetrics> {
-        let metrics =
-            if self.config.algo.is_supervised() { self.supervise(&batch.lessons) } else { self.reinforce(batch) }?;
+        let supervised = with_lessons(&batch.supervised, &batch.lessons);
+        let metrics = match self.config.algo {
+            Algo::Sft | Algo::RewardModel => self.supervised_step(&supervised)?,
+            Algo::Grpo | Algo::Ppo => self.reinforcement_step(batch, &supervised)?,
+        };
         self.version.0 += 1;
         metrics::counter!("stagger_steps_total").absolute(self.version.0);
         Ok(StepMetrics { step: self.version.0, ..metrics })
     }
 
     /// Rank 0's command, on every rank.
-    fn share(&mut self, command: Command) -> Result<Command> {
+    fn broadcast(&mut self, command: Command) -> Result<Command> {
         let bytes = match command {
             Command::Wait => vec![0],
             Command::End(Ending::Finished) => vec![1],

@@ -1,11 +1,39 @@
-//! The first release's way to address the cache, by ranges of rows, on top of the tables that replaced it.
+//! The first release's items that have moved or been replaced, as re-exports and thin wrappers.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use tch::Tensor;
+use stagger_common::Trajectory;
+#[deprecated(note = "these moved to `stagger_task`")]
+pub use stagger_task::{Prompt, Tokenizer, hub};
+use tch::{Device, Tensor};
 
-use crate::{Decoder, Draw, Drawn, Feed, Graphs, KvCache, Prefill};
+use crate::{Decoder, Draw, Drawn, Feed, Graphs, KvCache, Packed, Prefill, SharedPrompt};
+
+/// A prompt and completions of it. [`SharedPrompt`] replaces it.
+#[derive(Clone, Debug)]
+pub struct Continuations<'a> {
+    pub prompt: &'a [u32],
+    pub completions: Vec<&'a [u32]>,
+}
+
+impl Packed {
+    /// As [`Self::of`].
+    pub fn new(groups: &[Continuations], device: Device) -> Self {
+        let trajectory = |ids: &&[u32]| Trajectory { tokens: ids.to_vec(), ..Trajectory::default() };
+        let all: Vec<Vec<_>> = groups.iter().map(|group| group.completions.iter().map(trajectory).collect()).collect();
+        let shared = groups.iter().zip(&all);
+        let shared =
+            shared.map(|(group, own)| SharedPrompt { prompt: group.prompt, trajectories: own.iter().collect() });
+        Self::of(&shared.collect::<Vec<_>>(), device)
+    }
+
+    /// A pass that has one output for each text, after its last token.
+    pub fn ends<'a>(texts: impl IntoIterator<Item = &'a [u32]>, device: Device) -> Self {
+        let texts = texts.into_iter().map(|prompt| Continuations { prompt, completions: vec![&[]] });
+        Self::new(&texts.collect::<Vec<_>>(), device)
+    }
+}
 
 /// A sequence in a decode step. [`Feed`] replaces it.
 #[derive(Clone, Debug)]

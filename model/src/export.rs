@@ -62,7 +62,12 @@ pub fn export(files: &ModelFiles, weights: &Weights, origin: &str, run: &Path) -
     files.amend(json!({"dtype": dtype, "torch_dtype": dtype}))?;
     replace(&run.join(MODEL_FOLDER), |folder| {
         write_weights(whole, folder, SHARD_BYTES)?;
-        Ok(files.0.iter().try_for_each(|(name, bytes)| std::fs::write(folder.join(name), bytes))?)
+        for (name, bytes) in &files.0 {
+            let path = folder.join(name);
+            std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            std::fs::write(path, bytes)?;
+        }
+        Ok(())
     })
 }
 
@@ -135,7 +140,7 @@ mod tests {
         let compute = Compute { device: tch::Device::Cpu, kind: Kind::Float };
         let weights = Weights::load(&tiny, compute).unwrap().trained;
         write_weights(&weights, folder.path(), 100_000).unwrap();
-        std::fs::write(folder.path().join("config.json"), tiny.files.get("config.json").unwrap()).unwrap();
+        std::fs::write(folder.path().join("config.json"), &tiny.files.0["config.json"]).unwrap();
         assert!(folder.path().join("model-00004-of-00004.safetensors").exists());
         let again = Weights::load(&Source::open(folder.path().to_str().unwrap()).unwrap(), compute).unwrap();
         assert!(again.trained.to_bytes(Kind::Float) == weights.to_bytes(Kind::Float));

@@ -1,4 +1,4 @@
-//! The network: the libtorch bridge, the decoder and its kernels, model files, and the tokenizer.
+//! The network: the libtorch bridge, the decoder and its kernels, and model files.
 
 mod architecture;
 mod bridge;
@@ -7,7 +7,6 @@ mod compat;
 mod decoder;
 mod export;
 mod family;
-pub mod hub;
 mod layers;
 mod linear;
 mod lora;
@@ -18,7 +17,6 @@ mod python;
 pub mod runtime;
 mod scorer;
 mod source;
-mod tokenizer;
 #[doc(hidden)]
 pub mod trace;
 mod transfer;
@@ -27,18 +25,17 @@ mod weights;
 pub use architecture::Architecture;
 pub use bridge::{AdamStep, Collective, HostBuffer, HostBuffers, Meeting, Rendezvous, adamw, copy_in, copy_out};
 pub use buckets::Buckets;
-pub use compat::{Lane, Replay};
+pub use compat::*;
 pub use decoder::{
     CHUNK_LOGITS, Decoder, Draw, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, KvCache, Output, Prefill, Tape,
 };
 pub use export::export;
 pub use lora::Lora;
 pub use ops::check::{KernelCheck, check_kernels};
-pub use packing::{Continuations, Packed};
+pub use packing::{Packed, SharedPrompt};
 pub use published::Published;
 pub use runtime::Compute;
-pub use scorer::Scorer;
+pub use scorer::{Scorer, load_rewards};
 pub use source::{ModelFiles, Source};
-pub use tokenizer::{Prompt, Tokenizer};
 pub use transfer::{download, upload};
 pub use weights::Weights;

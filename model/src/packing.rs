@@ -1,17 +1,18 @@
-//! Lays sequences end to end with no padding, each prompt once however many completions follow it.
+//! Lays sequences end to end with no padding, each prompt once however many trajectories follow it.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use stagger_common::Trajectory;
 use tch::{Device, Kind, Tensor};
 
 use crate::transfer::upload;
 
-/// A prompt and completions of it.
+/// A prompt, and those of the trajectories after it that one pass takes.
 #[derive(Clone, Debug)]
-pub struct Continuations<'a> {
+pub struct SharedPrompt<'a> {
     pub prompt: &'a [u32],
-    pub completions: Vec<&'a [u32]>,
+    pub trajectories: Vec<&'a Trajectory>,
 }
 
 /// Ranges of rows, both on the host and on the device.
@@ -83,23 +84,24 @@ impl Gather {
     }
 }
 
-/// The input of one pass. A completion's last token predicts nothing, so it has no row.
+/// The input of one pass. It has an output for each trained token. A trajectory with none, such as a text to be scored,
+/// has one output, after its end.
 pub struct Packed {
     /// `[rows]`.
     pub(crate) tokens: Gather,
     pub(crate) positions: Tensor,
-    /// The rows of each prompt and of each completion.
+    /// The rows of each prompt and of each trajectory.
     pub(crate) queries: Spans,
     /// For each of those, what it attends to within `key_rows`: its prompt, then itself.
     pub(crate) keys: Spans,
     pub(crate) key_rows: Gather,
-    /// `[completion tokens]`: the row that predicts each token, and the token.
+    /// `[outputs]`: the row that predicts each token, and the token.
     pub(crate) sources: Gather,
     pub(crate) targets: Tensor,
 }
 
 impl Packed {
-    pub fn new(groups: &[Continuations], device: Device) -> Self {
+    pub fn of(groups: &[SharedPrompt], device: Device) -> Self {
         let (mut tokens, mut positions, mut key_rows) = (Vec::new(), Vec::new(), Vec::new());
         let (mut queries, mut keys, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut append = |ids: &[u32], prefix: Range<usize>| {
@@ -115,10 +117,16 @@ impl Packed {
         };
         for group in groups {
             let prompt = append(group.prompt, 0..0);
-            for completion in &group.completions {
-                let rows = append(&completion[..completion.len() - 1], prompt.clone());
-                sources.extend([prompt.end - 1].into_iter().chain(rows));
-                targets.extend(completion.iter().map(|&id| id as usize));
+            for trajectory in &group.trajectories {
+                let ids = &trajectory.tokens;
+                let mut outputs: Vec<usize> = trajectory.trained_spans().flatten().collect();
+                if outputs.is_empty() {
+                    outputs.push(ids.len());
+                }
+                // The last output's own token predicts nothing, so it has no row.
+                let rows = append(&ids[..outputs[outputs.len() - 1]], prompt.clone());
+                sources.extend(outputs.iter().map(|at| if *at == 0 { prompt.end - 1 } else { rows.start + at - 1 }));
+                targets.extend(outputs.iter().map(|at| ids.get(*at).map_or(0, |id| *id as usize)));
             }
         }
         Self {
@@ -130,12 +138,6 @@ impl Packed {
             sources: Gather::new(sources, device),
             targets: indices(targets, device),
         }
-    }
-
-    /// A pass that has one output for each text, after its last token.
-    pub fn ends<'a>(texts: impl IntoIterator<Item = &'a [u32]>, device: Device) -> Self {
-        let texts = texts.into_iter().map(|prompt| Continuations { prompt, completions: vec![&[0]] });
-        Self::new(&texts.collect::<Vec<_>>(), device)
     }
 
     /// How many tokens pass through the blocks.

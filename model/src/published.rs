@@ -1,7 +1,7 @@
 //! A version of the learner's weights as a [`Snapshot`] that costs the training thread next to nothing.
 //!
 //! It starts as a view of the learner's own tensors, which a sampler in the same process copies from. Before they
-//! change, it must be [kept](Published::keep), which starts a copy to the host, or [given up](Published::give_up).
+//! change, it must be [kept](Snapshot::keep), which starts a copy to the host, or [given up](Snapshot::give_up).
 //! Whoever first wants its bytes waits for that copy, on its own thread.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -40,23 +40,6 @@ impl Published {
         snapshot.source()
     }
 
-    pub fn keep(&self) {
-        let mut place = self.lock();
-        if let Place::Learner(weights) = &*place {
-            let mut buffer = self.buffers.take();
-            weights.start_copy(self.kind, buffer.tensor());
-            *place = Place::Copying(buffer, Event::after_queued_work(weights.compute().device));
-        }
-    }
-
-    /// From now on, reading it panics instead of giving a later version's weights.
-    pub fn give_up(&self) {
-        let mut place = self.lock();
-        if let Place::Learner(_) = *place {
-            *place = Place::Gone;
-        }
-    }
-
     /// Sets `weights` from the learner's tensors, and returns false if it has left those.
     pub(crate) fn copy_in_place(&self, weights: &Buckets) -> bool {
         let Place::Learner(learner) = &*self.lock() else { return false };
@@ -70,6 +53,22 @@ impl Published {
 }
 
 impl Deferred for Published {
+    fn keep(&self) {
+        let mut place = self.lock();
+        if let Place::Learner(weights) = &*place {
+            let mut buffer = self.buffers.take();
+            weights.start_copy(self.kind, buffer.tensor());
+            *place = Place::Copying(buffer, Event::after_queued_work(weights.compute().device));
+        }
+    }
+
+    fn give_up(&self) {
+        let mut place = self.lock();
+        if let Place::Learner(_) = *place {
+            *place = Place::Gone;
+        }
+    }
+
     fn bytes(&self) -> Bytes {
         self.keep();
         let Place::Copying(buffer, event) = std::mem::replace(&mut *self.lock(), Place::Gone) else {

@@ -2,12 +2,18 @@
 
 use anyhow::{Result, ensure};
 use stagger_common::config::Kernels;
-use stagger_common::pulse;
+use stagger_common::{Config, Trajectory, pulse};
+use stagger_task::{ModelFolder, Prompt, RewardModel, Rewards, Tokenizer, Variables};
 
-use crate::{Compute, Decoder, Output, Packed, Prompt, Source, Tokenizer, Weights};
+use crate::{Compute, Decoder, Output, Packed, SharedPrompt, Source, Weights};
 
 /// No more texts join a pass once it has this many tokens.
 const PASS_TOKENS: usize = 1024;
+
+/// The rewards of `config`, with any reward model among them on `compute`.
+pub fn load_rewards<Id>(config: &Config, compute: Compute) -> Result<Rewards<Id>> {
+    Rewards::new(config, |model| Ok(Box::new(Scorer::with_kernels(model, compute, config.kernels)?)))
+}
 
 pub struct Scorer {
     decoder: Decoder,
@@ -41,8 +47,15 @@ impl Scorer {
 
     /// The score of each finished text or conversation, or why it cannot be read.
     pub fn score(&self, wholes: &[Prompt]) -> Vec<Result<f64>> {
+        RewardModel::score(self, wholes, &Variables::new())
+    }
+}
+
+impl RewardModel for Scorer {
+    fn score(&self, wholes: &[Prompt], variables: &Variables) -> Vec<Result<f64>> {
         let encode = |whole| {
-            let (ids, context) = (self.tokenizer.encode_finished(whole)?, self.decoder.architecture.context);
+            let (ids, context) =
+                (self.tokenizer.encode_finished_with(whole, variables)?, self.decoder.architecture.context);
             ensure!(ids.len() <= context, "the text has {} tokens, and the model holds {context}", ids.len());
             Ok(ids)
         };
@@ -64,7 +77,9 @@ impl Decoder {
             let mut tokens = 0;
             let pass =
                 std::iter::from_fn(|| texts.next_if(|_| tokens < PASS_TOKENS).inspect(|ids| tokens += ids.len()));
-            let values = self.measure(&Packed::ends(pass, self.compute().device), Output::Values);
+            let nothing_more = Trajectory::default();
+            let pass: Vec<_> = pass.map(|prompt| SharedPrompt { prompt, trajectories: vec![&nothing_more] }).collect();
+            let values = self.measure(&Packed::of(&pass, self.compute().device), Output::Values);
             scores.extend(Vec::<f64>::try_from(values).expect("values are a vector"));
         }
         scores

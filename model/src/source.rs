@@ -8,15 +8,16 @@ use bytes::Bytes;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use stagger_task::{ModelFolder, hub};
 use tch::{Device, Kind, Tensor};
 
 use crate::architecture::CLASSIFIER;
-use crate::{Architecture, bridge, hub};
+use crate::{Architecture, bridge};
 
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// What a model has besides its weights. All of it goes into an export unchanged.
-const SMALL_FILES: [&str; 11] = [
+const SMALL_FILES: [&str; 12] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -24,6 +25,7 @@ const SMALL_FILES: [&str; 11] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
@@ -34,21 +36,13 @@ const SMALL_FILES: [&str; 11] = [
 #[derive(Clone, Debug, Default)]
 pub struct ModelFiles(pub BTreeMap<String, Bytes>);
 
+impl ModelFolder for ModelFiles {
+    fn stored(&self, name: &str) -> Option<&[u8]> {
+        self.0.stored(name)
+    }
+}
+
 impl ModelFiles {
-    pub(crate) fn get(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(name).map(|bytes| bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
-    }
-
-    pub(crate) fn required(&self, name: &str) -> Result<&[u8]> {
-        self.get(name)
-            .with_context(|| format!("there is no {name}; save the model and its tokenizer with transformers"))
-    }
-
-    /// Null when the file is absent.
-    pub(crate) fn json(&self, name: &str) -> Result<Value> {
-        serde_json::from_slice(self.get(name).unwrap_or(b"null")).with_context(|| name.to_owned())
-    }
-
     /// Sets the fields of `changes` in config.json.
     pub fn amend(&mut self, changes: Value) -> Result<()> {
         let mut config = self.json("config.json")?;
@@ -153,7 +147,7 @@ impl Source {
 
     /// What another host's copy of a model must agree on, by the name of each part.
     pub fn identity(files: &ModelFiles, fingerprint: u64) -> [(&'static str, u64); 3] {
-        let hash = |name: &str| xxhash_rust::xxh3::xxh3_64(files.get(name).unwrap_or_default());
+        let hash = |name: &str| xxhash_rust::xxh3::xxh3_64(files.file(name).unwrap_or_default());
         [("config.json", hash("config.json")), ("tokenizer.json", hash("tokenizer.json")), ("weights", fingerprint)]
     }
 

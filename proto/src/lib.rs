@@ -1,6 +1,7 @@
 //! The gRPC protocol between rollout servers and learner 0, and the set-up of both ends of a channel.
 
 mod channel;
+mod trajectory;
 
 pub use channel::{Access, Client, connect, serve};
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
-use stagger_common::{Sample, Snapshot, Version};
+use stagger_common::{Snapshot, Trajectory, Version};
 use stagger_model::{Decoder, Draw, Drawn, Feed, Graphs, KvCache, Prefill, upload};
 use tch::Tensor;
 
@@ -23,7 +23,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     pub samples: usize,
     pub temperature: f64,
-    /// Sample `i` draws its tokens from branch `i`.
+    /// Trajectory `i` draws its tokens from branch `i`.
     pub stream: Stream,
 }
 
@@ -87,7 +87,7 @@ impl<Id> Engine<Id> {
     }
 
     /// Starts the sequences that fit or, if there are none, decodes one token. Returns the groups that ended.
-    pub fn step(&mut self) -> Result<Vec<(Id, Vec<Sample>)>> {
+    pub fn step(&mut self) -> Result<Vec<(Id, Vec<Trajectory>)>> {
         let (start, starting) = (Instant::now(), self.scheduler.start());
         if !starting.sequences.is_empty() {
             self.prefill(&starting)?;

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
-use stagger_common::Sample;
+use stagger_common::Trajectory;
 
 use crate::pool::Pool;
 use crate::{Limits, Request};
@@ -26,7 +26,7 @@ pub struct Group<Id> {
 }
 
 pub struct Sequence {
-    pub sample: Sample,
+    pub sample: Trajectory,
     state: State,
 }
 
@@ -147,7 +147,7 @@ impl<Id> Scheduler<Id> {
             let (id, request) = self.waiting.pop_front().expect("it was just seen");
             let (group, samples) = (self.groups.len(), request.samples);
             let sequences =
-                (0..samples).map(|_| Sequence { sample: Sample::default(), state: State::Paused }).collect();
+                (0..samples).map(|_| Sequence { sample: Trajectory::default(), state: State::Paused }).collect();
             self.groups.push(Group { id, request, prompt_rows: Vec::new(), sequences });
             (0..samples).for_each(|index| self.run(Place { group, index }, starting));
         }
@@ -191,7 +191,7 @@ impl<Id> Scheduler<Id> {
     }
 
     /// The groups whose sequences have all ended.
-    pub fn take_ended(&mut self) -> Vec<(Id, Vec<Sample>)> {
+    pub fn take_ended(&mut self) -> Vec<(Id, Vec<Trajectory>)> {
         let has_ended = |sequence: &Sequence| matches!(sequence.state, State::Ended);
         let ended = self.groups.extract_if(.., |group| group.sequences.iter().all(has_ended));
         ended.map(|group| (group.id, group.sequences.into_iter().map(|sequence| sequence.sample).collect())).collect()

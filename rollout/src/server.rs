@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
-use stagger_model::{Compute, Decoder, Lora, ModelFiles, Tokenizer, Weights};
+use stagger_model::{Compute, Decoder, Lora, ModelFiles, Weights, load_rewards};
+use stagger_task::{Case, Rewards, Tokenizer};
 use tracing::warn;
 
-use crate::{Case, Engine, Limits, Request, Rewards};
+use crate::{Engine, Limits, Request};
 
 /// How long a server with nothing to sample waits for a score before it looks at its orders again.
 const SCORE_WAIT: Duration = Duration::from_millis(2);
@@ -47,7 +48,7 @@ impl Server {
         base: impl FnOnce(usize) -> Result<Snapshot>,
     ) -> Result<Self> {
         let (architecture, tokenizer) = (files.architecture()?, Tokenizer::new(files)?);
-        let (rewards, compute) = (Rewards::new(config, compute)?, compute.with(config.rollout.precision));
+        let (rewards, compute) = (load_rewards(config, compute)?, compute.with(config.rollout.precision));
         let weights = Weights::zeros(&architecture, Lora::of(config), compute);
         if let Some((_, frozen)) = &weights.frozen {
             frozen.set(&base(frozen.byte_len())?);

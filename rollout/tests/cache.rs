@@ -1,6 +1,6 @@
 //! The KV cache as a pool: what a small one costs, and that neither its size nor the batch changes a bit.
 
-use stagger_common::Sample;
+use stagger_common::Trajectory;
 use stagger_common::config::Kernels;
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
@@ -11,7 +11,7 @@ use tch::{Device, Kind};
 const GROUP: usize = 4;
 
 struct Outcome {
-    samples: Vec<Sample>,
+    samples: Vec<Trajectory>,
     effort: Effort,
     pauses: u64,
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use stagger_common::random::Stream;
-use stagger_common::{Config, Group, Lease, Order, Report, Sample, Slot, Snapshot, Task, Version};
+use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
 use stagger_model::{Compute, Continuations, Decoder, Output, Packed, Source, Tokenizer, Weights};
 use stagger_rollout::{Engine, Limits, Request, Server};
 use tch::{Device, Kind};
@@ -27,7 +27,7 @@ fn snapshot(version: u64) -> Arc<Snapshot> {
     Arc::new(Snapshot::new(Version(version), decoder(version).weights.trained.to_bytes(CPU.kind)))
 }
 
-fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Sample> {
+fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Trajectory> {
     let mut engine = Engine::new(decoder(0), Tokenizer::new(&source().files).unwrap().stop_ids(), limits);
     for id in 0..groups {
         engine.submit(id, Request { prompt: PROMPT.into(), samples: 4, temperature, stream: Stream::new(id) });
@@ -44,7 +44,7 @@ fn roomy() -> Limits {
     Limits { lanes: 24, cache_rows: 10_000, max_new_tokens: 40, alone: false, replay: None, nucleus: None }
 }
 
-fn largest_gap(decoder: &Decoder, samples: &[Sample], temperature: f64) -> f32 {
+fn largest_gap(decoder: &Decoder, samples: &[Trajectory], temperature: f64) -> f32 {
     let group =
         Continuations { prompt: &PROMPT, completions: samples.iter().map(|sample| &sample.tokens[..]).collect() };
     let learner =

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::harness::{Place, column, mean};
+use crate::harness::{FIXTURES, Place, column, mean};
 
 fn gain(place: &Place, run: &str) -> f64 {
     let rewards = column(&place.metrics(run), "reward");
@@ -99,6 +99,25 @@ fn each_kind_of_run_resumes_to_the_bit() {
     let [whole, cut] =
         ["whole0", "cut0"].map(|run| ["value_loss", "kl", "lr"].map(|name| column(&place.metrics(run), name)));
     assert_eq!(whole, cut);
+}
+
+#[test]
+fn a_conversation_of_ten_turns_has_the_assistant_only_loss_of_trl() {
+    let (place, fixture) = (Place::new(), |name: &str| std::fs::read(format!("{FIXTURES}/{name}")).unwrap());
+    for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        place.write(&format!("model/{name}"), fixture(&format!("pytorch/qwen2/{name}")));
+    }
+    place.write("model/chat_template.jinja", fixture("templates/marked.jinja"));
+    let mut config: serde_json::Value = serde_json::from_slice(&place.read("model/config.json")).unwrap();
+    config["max_position_embeddings"] = 4096.into();
+    place.write("model/config.json", config.to_string());
+    let expected = &serde_json::from_slice::<serde_json::Value>(&fixture("pytorch/chats.json")).unwrap()["ten_turns"];
+    place.write("chat.jsonl", json!({"messages": expected["messages"]}).to_string());
+    let sft = "sft --model model --data chat.jsonl --steps 1 --prompts-per-step 1";
+    place.run(&format!("{sft} --out run")).ok();
+    let loss = column(&place.metrics("run"), "loss")[0];
+    assert!((loss - expected["loss"].as_f64().unwrap()).abs() < 1e-5, "{loss}");
+    assert!(place.run(&format!("{sft} --dry-run")).ok().stdout.ends_with("# Trained on: \"it is 10<end>\\n\"\n"));
 }
 
 #[test]

@@ -13,8 +13,10 @@ use stagger_common::files::write_atomically;
 use stagger_common::records::CONFIG_FILE;
 
 use crate::Run;
+#[allow(deprecated)]
+pub use crate::compat::write_exact;
 use crate::statistics::{Spread, mean};
-use crate::study::{Analysis, Study};
+use crate::studies::Analysis;
 use crate::sweep::{MANIFEST_FILE, Sweep};
 
 pub(crate) const RANGES: &str =
@@ -58,11 +60,9 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
 }
 
 /// The report of a study that trains nothing.
-pub fn write_exact(study: &Study, Analysis { findings, sections, .. }: Analysis, folder: &Path) -> Result<PathBuf> {
-    save(
-        Page { title: study.title.into(), subtitle: study.question.into(), findings, sections, ..Page::default() },
-        folder,
-    )
+pub fn write_calculated(title: &str, question: &str, analysis: Analysis, folder: &Path) -> Result<PathBuf> {
+    let Analysis { findings, sections, .. } = analysis;
+    save(Page { title: title.into(), subtitle: question.into(), findings, sections, ..Page::default() }, folder)
 }
 
 fn save(mut page: Page, folder: &Path) -> Result<PathBuf> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use stagger_common::records::{Evaluation, Record, Role, SampleRecord, Span, StepMetrics};
-use stagger_learner::SupervisedMetrics;
+use stagger_coordinator::SupervisedMetrics;
 
 use super::chart::{self, Chart, Figure, Point};
 use super::{Page, Section, curve};

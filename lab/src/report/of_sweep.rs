@@ -10,7 +10,7 @@ use super::of_run::{LAG, by_lag, by_step, held_out, reward_by_time, supervised};
 use super::{Page, RANGES, Section};
 use crate::answer::Answer;
 use crate::statistics::{Spread, mean};
-use crate::study::{Study, tabled};
+use crate::studies::{Study, tabled};
 use crate::sweep::{Arm, Status, Sweep};
 use crate::{Run, Summary};
 
@@ -68,7 +68,7 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
         sections.push(curves("Learning", "", &lines)?);
     }
     let study = sweep.study.as_deref().map(Study::named).transpose()?;
-    let analysis = study.map(|study| study.analyse(sweep, folder)).transpose()?.unwrap_or_default();
+    let analysis = study.map(|study| study.training()?.analyse(sweep, folder)).transpose()?.unwrap_or_default();
     if !analysis.sections.is_empty() {
         sections = analysis.sections;
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stagger_common::config::Staleness;
 use stagger_common::{Config, Status, Task, Version};
-use stagger_learner::ledger::{Grant, Ledger, Rules, ServerId};
+use stagger_coordinator::ledger::{Grant, Ledger, Rules, ServerId};
 
 use super::{Layout, Prediction, Workload};
 

@@ -1,24 +1,23 @@
 //! `launch learner`: one rank of a run. Rank 0 holds the run's folder, and tells the others what to train.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::config::Overrides;
-use stagger_common::records::{CONFIG_FILE, Role};
-use stagger_learner::Trainer;
+use stagger_common::records::CONFIG_FILE;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Collective, Compute, Source, runtime};
-use tch::{Kind, Tensor};
 
 use super::World;
-use crate::cli::RunArgs;
 use crate::failure::{preflight, with_memory_advice};
 use crate::job::Job;
-use crate::train::{self, Plan, Start, fit, resume, roles};
-use crate::{access, prometheus, signals, tuning};
+use crate::train::learner::{Head, Learner, Rollouts, Sizes};
+use crate::train::{self, Plan, Start, fit, progress, resume};
+use crate::{access, signals};
 
 const PORT: u16 = 50_051;
 
@@ -30,7 +29,7 @@ struct Briefing {
     identity: Vec<(String, u64)>,
 }
 
-pub fn run(arguments: &RunArgs) -> Result<()> {
+pub fn run(arguments: &train::Arguments) -> Result<()> {
     let (world, plain, compute) = preflight(|| {
         let (world, given) = (World::detect()?, arguments.settings.overrides()?);
         let plain = given.resolve()?;
@@ -79,12 +78,10 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
 
     let interrupted = signals::stop_request()?;
     job.compute = Compute { device: compute.device, ..job.compute };
-    let ending = runtime::guard(|| {
-        let mut trainer = start(&world, &job, &briefing, collective, checkpoint.as_ref())?;
-        let listen = || Ok((listener, access));
-        let work = || roles::head(&job, &mut trainer, data, checkpoint.as_ref(), &folder.path, &interrupted, listen);
-        roles::watched(&job, &folder, work)
-    });
+    let learner = learner(&world, &job, &briefing.out, checkpoint.as_ref(), &interrupted);
+    let head = Head { data, rollouts: Rollouts::Remote(Box::new(|| Ok((listener, access)))) };
+    let ending =
+        progress::watch(&folder.path, job.config.steps, || runtime::guard(|| learner.run(collective, Some(head))));
     train::end(ending, &folder.path, arguments.json)
 }
 
@@ -94,7 +91,7 @@ fn follow(world: &World, mut collective: Collective) -> Result<()> {
         return Ok(());
     }
     // A scheduler signals every rank, and learner 0 decides when they stop.
-    signals::stop_request()?;
+    let interrupted = signals::stop_request()?;
     let briefing: Briefing = serde_json::from_slice(&briefing)?;
     let Briefing { release, out, checkpoint, identity } = &briefing;
     let job = preflight(|| {
@@ -114,28 +111,18 @@ fn follow(world: &World, mut collective: Collective) -> Result<()> {
         Ok(job)
     })?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
-    runtime::guard(|| start(world, &job, &briefing, collective, checkpoint.as_ref())?.run(out, None).map(drop))
-        .map_err(|error| with_memory_advice(error, Some(out)))
+    let learner = learner(world, &job, out, checkpoint.as_ref(), &interrupted);
+    runtime::guard(|| learner.run(collective, None).map(drop)).map_err(|error| with_memory_advice(error, Some(out)))
 }
 
-fn start(
+fn learner<'a>(
     world: &World,
-    job: &Job,
-    briefing: &Briefing,
-    mut collective: Collective,
-    checkpoint: Option<&Checkpoint>,
-) -> Result<Trainer> {
-    let Job { config, source, compute, .. } = job;
-    runtime::start(world.threads(config), config.deterministic);
-    prometheus::serve(config, "learner", world.rank, world.local_rank, Some(&briefing.out))?;
-    let tuning = tuning::tune_own(config, &source.files, *compute, Role::Learner, world.sharing(compute.device))?;
-    // No rank loads its model until all have measured the free memory.
-    collective.sum([0.0])?;
-    let trainer = roles::trainer(job, tuning, collective, checkpoint)?;
-    if compute.device.is_cuda() {
-        // libtorch keeps what it once had. So a server that joins on this GPU does not count a pass's memory as free.
-        let bytes = tuning.sizes.pass_gb(config, &source.architecture, true) * 1e9;
-        drop(Tensor::f_empty([bytes as i64], (Kind::Uint8, compute.device)));
-    }
-    Ok(trainer)
+    job: &'a Job,
+    out: &'a Path,
+    checkpoint: Option<&'a Checkpoint>,
+    interrupted: &'a AtomicBool,
+) -> Learner<'a> {
+    let sizes = Sizes::Measured { sharing: world.sharing(job.compute.device) };
+    let threads = world.threads(&job.config);
+    Learner { job, local_rank: world.local_rank, threads, sizes, out, checkpoint, interrupted }
 }

@@ -10,8 +10,8 @@ use stagger_model::{Compute, ModelFiles, Source, runtime};
 use stagger_rollout::Host;
 
 use super::World;
-use crate::cli::Settings;
 use crate::failure::{preflight, with_memory_advice};
+use crate::settings::Settings;
 use crate::{access, prometheus, tuning};
 
 const OWN: [&str; 9] = [

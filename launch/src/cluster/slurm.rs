@@ -9,8 +9,8 @@ use stagger_common::Config;
 use stagger_common::config::DeviceChoice;
 use stagger_common::records::CONFIG_FILE;
 
-use crate::cli::Settings;
 use crate::failure::preflight;
+use crate::settings::Settings;
 use crate::train::{Plan, resume};
 use crate::{access, output, run_folder};
 

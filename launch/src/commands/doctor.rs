@@ -12,9 +12,9 @@ use stagger_common::records::Role;
 use stagger_model::{Collective, Meeting, Rendezvous, Source, runtime};
 use tch::{Cuda, Device, Kind, Tensor};
 
-use crate::cli::Settings;
 use crate::cluster::World;
 use crate::failure::preflight;
+use crate::settings::Settings;
 use crate::train::placement::{self, Machine};
 use crate::{output, signals, tuning};
 

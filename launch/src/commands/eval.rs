@@ -9,10 +9,10 @@ use stagger_lab::evaluation::{Answers, Scores, TaskResult};
 use stagger_lab::statistics::Estimate;
 use stagger_rollout::Nucleus;
 
-use crate::cli::Settings;
 use crate::evaluate::Trial;
 use crate::failure::preflight;
 use crate::output;
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {

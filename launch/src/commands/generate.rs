@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use serde_json::json;
-use stagger_learner::data::Use;
+use stagger_task::data::Use;
 
-use crate::cli::Settings;
 use crate::failure::preflight;
-use crate::job::{Job, warn_of_skipped};
+use crate::job::{Job, warn_of_rows};
 use crate::output::{self, printable};
 use crate::sampling::Completions;
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,7 +25,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let rows = job.reader(Use::Complete).read(&job.config.data)?;
         Ok((job, rows))
     })?;
-    warn_of_skipped(skipped, rows.len());
+    warn_of_rows(skipped, &rows);
     job.start_runtime();
     let (tokenizer, mut completions) =
         (&job.tokenizer, Completions::new(&job, &rows, 1, job.config.temperature, None)?);

@@ -5,5 +5,6 @@ pub mod doctor;
 pub mod eval;
 pub mod generate;
 pub mod plan;
+pub mod report;
 pub mod score;
 pub mod simulate;

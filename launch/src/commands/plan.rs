@@ -5,9 +5,9 @@ use serde_json::json;
 use stagger_common::config::Overrides;
 use stagger_lab::memory;
 
-use crate::cli::Settings;
 use crate::failure::preflight;
 use crate::output;
+use crate::settings::Settings;
 use crate::train::{Plan, fit};
 
 #[derive(clap::Args)]

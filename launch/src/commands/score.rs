@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::json;
-use stagger_common::Sample;
+use stagger_common::Trajectory;
 use stagger_common::config::Judge;
-use stagger_learner::data::Use;
-use stagger_rollout::{Case, Rewards};
+use stagger_model::load_rewards;
+use stagger_task::Case;
+use stagger_task::data::Use;
 
-use crate::cli::Settings;
 use crate::failure::preflight;
 use crate::job::Job;
 use crate::judging::{self, Failures};
 use crate::output;
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,7 +37,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let job = Job::resolve(&given)?;
         job.start_runtime();
         let rows = job.reader(Use::Score).read_completed(&job.config.data)?;
-        let rewards = Rewards::new(&job.config, job.compute)?;
+        let rewards = load_rewards(&job.config, job.compute)?;
         Ok((job, rows, rewards, given.contains("model")))
     })?;
     let (terms, lines) = (job.config.reward_terms()?, rows.iter().map(|(row, _)| row.line).collect::<Vec<_>>());
@@ -47,12 +48,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             row: row.context,
             answer: row.answer,
             texts: vec![text],
-            samples: vec![Sample { tokens, ..Sample::default() }],
+            samples: vec![Trajectory { tokens, ..Trajectory::default() }],
         })
     });
     let (mut lines, mut failures, mut table) = (lines.into_iter(), Failures::default(), Vec::new());
     judging::in_order(&mut rewards, cases, |samples| {
-        let Sample { reward, scores, unscored, error, .. } = &samples[0];
+        let Trajectory { reward, scores, unscored, error, .. } = &samples[0];
         let named = terms.iter().map(|term| &term.name).zip(scores);
         let scores: BTreeMap<_, _> = named.filter(|(_, score)| !score.is_nan()).collect();
         let (reward, error) = ((!unscored).then_some(reward), Some(error).filter(|error| !error.is_empty()));

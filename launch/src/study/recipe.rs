@@ -6,42 +6,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use stagger_common::config::Overrides;
 use stagger_common::files::read_text;
+use stagger_lab::studies::Training;
 
 use crate::job::Job;
 use crate::sweep::{self, Row};
-
-macro_rules! files {
-    ($($path:literal),* $(,)?) => { &[$(($path, include_str!(concat!("../../../recipes/studies/", $path)))),*] };
-}
-const FILES: &[(&str, &str)] = files!(
-    "sync-vs-async/runs.csv",
-    "sync-vs-async/settings.toml",
-    "reward-hacking/runs.csv",
-    "reward-hacking/settings.toml",
-    "reward-hacking/rewards.py",
-    "entropy/runs.csv",
-    "entropy/settings.toml",
-    "rlhf/runs.csv",
-    "rlhf/settings.toml",
-    "rlhf/rewards.py",
-    "precision/runs.csv",
-    "precision/settings.toml",
-    "precision/base.toml",
-);
 
 /// A folder that holds those files.
 pub struct Recipe(pub PathBuf);
 
 impl Recipe {
     /// Copies the study's own files, or those of `from`, into `folder`. Its own never replace any that are there.
-    pub fn place(study: &str, from: Option<&Path>, folder: &Path) -> Result<Self> {
-        let own: Vec<_> = FILES
-            .iter()
-            .filter_map(|(path, text)| Some((path.strip_prefix(study)?.strip_prefix('/')?, *text)))
-            .collect();
-        ensure!(!own.is_empty(), "`{study}` trains nothing, and so has no recipe");
+    pub fn place(study: &dyn Training, from: Option<&Path>, folder: &Path) -> Result<Self> {
         let mut files: Vec<(OsString, Vec<u8>)> =
-            own.into_iter().map(|(name, text)| (name.into(), text.into())).collect();
+            study.recipe().iter().map(|&(name, text)| (name.into(), text.into())).collect();
         if let Some(from) = from {
             for (name, _) in files.drain(..) {
                 ensure!(

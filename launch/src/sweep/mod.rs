@@ -19,8 +19,8 @@ use stagger_lab::answer::Answer;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, SUMMARY_FILE, Status, Sweep};
 
-use crate::cli::Settings;
 use crate::failure::{Failure, preflight};
+use crate::settings::Settings;
 use crate::{output, run_folder};
 
 #[derive(clap::Args)]

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use stagger_common::records::Role;
 use stagger_lab::memory::{self, Need};
-use stagger_learner::data::Row;
 use stagger_model::runtime;
+use stagger_task::data::Row;
 use tch::Device;
 
 use super::Plan;

@@ -1,33 +1,60 @@
 //! `launch`: one training run, from its checks to its summary.
 
 pub mod fit;
+pub mod learner;
 pub mod placement;
 mod plan;
 mod process;
 pub mod progress;
 pub mod resume;
-pub mod roles;
 mod supervisor;
 pub mod worker;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail, ensure};
+use learner::{Head, Learner, Rollouts, Sizes};
 pub use plan::Plan;
 use serde_json::json;
 use stagger_common::config::{Algo, Overrides};
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Config, Slot, Task};
+use stagger_coordinator::Ending;
 use stagger_lab::{Run, report};
-use stagger_learner::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
-use stagger_model::runtime;
+use stagger_model::{Collective, runtime};
 
-use crate::cli::RunArgs;
 use crate::failure::{Failure, preflight, with_memory_advice};
 use crate::output::{self, printable};
 use crate::run_folder::{self, RunFolder};
-use crate::{signals, tuning};
+use crate::settings::Settings;
+use crate::tuning::{self, Tuning};
+use crate::{access, signals};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The run's folder, which is never overwritten [default: runs/DATE-TIME]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Go on with the run in --out, from its newest whole checkpoint
+    #[arg(long, requires = "out")]
+    pub resume: bool,
+    /// Print the resolved settings, the placement and the first prompt, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// End when the sweep at the other end of standard input does.
+    #[arg(long, hide = true)]
+    pub tethered: bool,
+    #[command(flatten)]
+    pub door: access::Door,
+    #[command(flatten)]
+    pub settings: Settings,
+}
 
 /// A run whose folder is claimed, and wound back to its checkpoint.
 pub struct Start {
@@ -37,7 +64,7 @@ pub struct Start {
 }
 
 /// `algo` is what a supervised command stands for.
-pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
+pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
     if arguments.tethered {
         signals::stay_tethered(None)?;
     }
@@ -59,7 +86,7 @@ pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
     let tunings = tuning::tune(&plan.job.config, &plan.job.source.files, plan.job.compute, &roles)?;
     let interrupted = signals::interruption()?;
     let ending = if plan.job.config.single_node {
-        runtime::guard(|| roles::single_node(plan, tunings[0], &folder, checkpoint.as_ref(), &interrupted))
+        runtime::guard(|| single_node(plan, tunings[0], &folder, checkpoint.as_ref(), &interrupted))
     } else {
         let Plan { job, placement, .. } = &plan;
         supervisor::supervise(job, placement, &tunings, &folder, &arguments.door, checkpoint, &interrupted)
@@ -67,9 +94,25 @@ pub fn run(arguments: &RunArgs, algo: Option<Algo>) -> Result<()> {
     end(ending, &folder.path, arguments.json)
 }
 
+fn single_node(
+    Plan { job, data, placement }: Plan,
+    tuning: Tuning,
+    folder: &RunFolder,
+    checkpoint: Option<&Checkpoint>,
+    interrupted: &AtomicBool,
+) -> Result<Ending> {
+    let out = &folder.path;
+    output::log_to(Mutex::new(folder.log("single-node")?));
+    supervisor::write_workers(out, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
+    let (threads, sizes) = (job.threads(), Sizes::Given(tuning));
+    let learner = Learner { job: &job, local_rank: 0, threads, sizes, out, checkpoint, interrupted };
+    let head = Head { data, rollouts: Rollouts::Local };
+    progress::watch(out, job.config.steps, || learner.run(Collective::alone(), Some(head)))
+}
+
 /// Nothing, if the command is already done: by a dry run, or because the run had finished.
 pub fn start(
-    arguments: &RunArgs,
+    arguments: &Arguments,
     implied: impl FnOnce(&mut Overrides) -> Result<()>,
     fits: impl FnOnce(&Plan) -> Result<()>,
 ) -> Result<Option<Start>> {
@@ -135,10 +178,20 @@ fn announce(Plan { job, data, .. }: &Plan, out: &Path) {
 /// The plain form is a valid config file, with the rest as comments.
 fn describe(Plan { job, data, placement }: &Plan, json: bool) -> Result<()> {
     let row = data.row(Task::Train { slot: Slot(0), attempt: 0 }, job.config.seed);
-    let ids = row.lesson.parts.last().map_or(row.prompt.clone(), |part| [&part.prompt[..], &part.completion].concat());
+    let ids = row.groups.iter().flat_map(|group| group.whole_texts()).last().unwrap_or(row.prompt.clone());
     let prompt = job.tokenizer.show(&ids);
+    // Each supervised text, and the ranges of it that are trained on.
+    let mut trajectories = Vec::new();
+    for group in &row.groups {
+        for (trajectory, ids) in group.samples.iter().zip(group.whole_texts()) {
+            let spans = trajectory.trained_spans().map(|span| [span.start, span.end].map(|at| group.prompt.len() + at));
+            trajectories.push((ids, Vec::from_iter(spans)));
+        }
+    }
     if json {
-        let first = json!({"text": prompt, "ids": ids, "answer": row.answer});
+        let trajectories =
+            Vec::from_iter(trajectories.iter().map(|(ids, spans)| json!({"ids": ids, "trained": spans})));
+        let first = json!({"text": prompt, "ids": ids, "answer": row.answer, "trajectories": trajectories});
         return output::line(json!({"config": job.config, "placement": placement, "first_prompt": first}));
     }
     output::line(format!("{}\n# Placement: {}", job.config.to_toml(), placement.headline()))?;
@@ -148,5 +201,7 @@ fn describe(Plan { job, data, placement }: &Plan, json: bool) -> Result<()> {
         data.train.len(),
         ids.len()
     ))?;
-    prompt.lines().try_for_each(|line| output::line(format!("#   {}", printable(line))))
+    prompt.lines().try_for_each(|line| output::line(format!("#   {}", printable(line))))?;
+    let mut spans = trajectories.iter().flat_map(|(ids, spans)| spans.iter().map(|[start, end]| &ids[*start..*end]));
+    spans.try_for_each(|span| output::line(format!("# Trained on: {:?}", job.tokenizer.show(span))))
 }

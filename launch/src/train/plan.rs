@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place};
-use stagger_common::{Config, Sample};
-use stagger_learner::data::{Data, Row};
-use stagger_model::Scorer;
-use stagger_rollout::{Case, Rewards};
+use stagger_common::{Config, Trajectory};
+use stagger_model::{Scorer, load_rewards};
+use stagger_task::Case;
+use stagger_task::data::{Data, Row};
 
 use super::placement::{Machine, Placement};
-use crate::job::{Job, warn_of_skipped};
+use crate::job::{Job, warn_of_rows};
 use crate::presets::is_tiny;
 use crate::{access, judging};
 
@@ -67,7 +67,7 @@ impl Plan {
                 job.config.steps = data.train.len().div_ceil(job.config.prompts_per_step) as u64;
             }
         }
-        warn_of_skipped(data.skipped, data.train.len());
+        warn_of_rows(data.skipped, &data.train);
         Ok(Self { data, placement: Placement::new(&job.config, &machine), job })
     }
 
@@ -87,7 +87,7 @@ impl Plan {
             if let Judge::Model(model) = &term.judge {
                 Scorer::find(model)?;
             } else if let Judge::Python { .. } = term.judge {
-                let mut rewards = Rewards::new(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
+                let mut rewards = load_rewards(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
                 let sources = self.first_of_each_source();
                 let case = |row: &&Row| {
                     let tokens = self.job.tokenizer.encode_answer(&row.answer).unwrap_or_default();
@@ -95,7 +95,7 @@ impl Plan {
                         row: row.context.clone(),
                         answer: row.answer.clone(),
                         texts: vec![row.answer.clone(); config.group_size],
-                        samples: vec![Sample { tokens, ..Sample::default() }; config.group_size],
+                        samples: vec![Trajectory { tokens, ..Trajectory::default() }; config.group_size],
                     })
                 };
                 let mut errors = Vec::new();

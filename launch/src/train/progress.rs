@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
@@ -105,4 +106,19 @@ impl Progress {
         };
         self.bar.show(last.step, format!("{figures}  {:#} left", HumanDuration(left)));
     }
+}
+
+/// Shows the progress of the run in `out` while `work` goes on.
+pub fn watch<T>(out: &Path, steps: u64, work: impl FnOnce() -> T) -> T {
+    let mut progress = Progress::new(out, steps);
+    std::thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while ended.recv_timeout(Duration::from_millis(200)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                progress.poll();
+            }
+            progress.poll();
+        });
+        work()
+    })
 }

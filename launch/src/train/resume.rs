@@ -1,6 +1,7 @@
 //! What `--resume` goes on from, and which settings may differ.
 
 use std::path::Path;
+use std::sync::Once;
 
 use anyhow::{Result, ensure};
 use stagger_common::Config;
@@ -8,9 +9,11 @@ use stagger_common::config::{Overrides, Schedule};
 use stagger_common::records::{CONFIG_FILE, MODEL_FOLDER};
 use stagger_lab::Run;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_learner::data::Data;
+use stagger_task::Tokenizer;
+use stagger_task::data::{Data, Reader};
 
 use super::Plan;
+use crate::job::Job;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
 const FREE: [&str; 19] = [
@@ -55,7 +58,7 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)>
     let (before, plan) = (Config::from_file(&out.join(CONFIG_FILE))?, Plan::new(&settings(out, given)?)?);
     check_meaning(&before, &plan.job.config)?;
     let checkpoint = newest(out)?;
-    check_data(&before, &plan.data, checkpoint.as_ref())?;
+    check_data(&plan.job, &plan.data, checkpoint.as_ref())?;
     ensure!(
         plan.job.config.steps == before.steps || !finished_unsaved(out, &before, checkpoint.as_ref())?,
         "{0} finished with no checkpoint to go on from; start a new run with `--model {0}/model`",
@@ -72,12 +75,24 @@ pub fn finished_unsaved(out: &Path, config: &Config, checkpoint: Option<&Checkpo
         && (Run::open(out)?.summary().steps == config.steps || config.sft.target_accuracy > 0.0))
 }
 
-pub fn check_data(config: &Config, data: &Data, checkpoint: Option<&Checkpoint>) -> Result<()> {
+pub fn check_data(job: &Job, data: &Data, checkpoint: Option<&Checkpoint>) -> Result<()> {
+    let Some(stored) = checkpoint.map(Checkpoint::data_fingerprint).filter(|stored| *stored != data.fingerprint())
+    else {
+        return Ok(());
+    };
+    let tokenizer = &Tokenizer::of_first_release(&job.source.files)?.with_variables(&job.config.prompts.variables)?;
+    let as_first_read = Reader { tokenizer, ..job.training_reader() }.for_training();
     ensure!(
-        checkpoint.is_none_or(|checkpoint| checkpoint.data_fingerprint() == data.fingerprint()),
+        as_first_read.is_ok_and(|data| data.fingerprint() == stored),
         "the rows of {} have changed since the run began; put them back, or start a new run",
-        config.data
+        job.config.data
     );
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        say!(
+            "warning: the release that began this run tokenized some of its rows wrongly; it goes on with the right ids"
+        );
+    });
     Ok(())
 }
 

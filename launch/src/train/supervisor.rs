@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use stagger_common::files::write_atomically;
 use stagger_common::records::{Role, WORKERS_FILE};
-use stagger_learner::Ending;
+use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
 use stagger_model::Collective;
 

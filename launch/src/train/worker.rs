@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use stagger_common::files::{read_text, write_atomically};
 use stagger_common::records::{CONFIG_FILE, Role};
 use stagger_common::{Config, pulse};
-use stagger_learner::Ending;
+use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source, runtime};
 use stagger_proto::Access;
 use tch::Device;
 
+use super::learner::{Head, Learner, Rollouts, Sizes};
 use super::placement::{self, Seat};
-use super::roles;
 use crate::failure::Failure;
 use crate::job::Job;
 use crate::tuning::{self, Tuning};
@@ -48,12 +48,11 @@ pub fn run(assignment: &str) -> Result<()> {
     tracing::info!("{seat}, process {}", std::process::id());
     let config = Config::from_file(&out.join(CONFIG_FILE))?;
     let access = access::access(&config, &assignment.token_file)?;
-    let offset = seat.rank + if seat.role == Role::Rollout { config.learners } else { 0 };
-    prometheus::serve(&config, &seat.role.to_string(), seat.rank, offset, Some(out))?;
-    runtime::start(seat.threads, config.deterministic);
     if seat.role == Role::Learner {
         return learn(&assignment, config, access);
     }
+    prometheus::serve(&config, "rollout", seat.rank, config.learners + seat.rank, Some(out))?;
+    runtime::start(seat.threads, config.deterministic);
     while !private.join(ADDRESS_FILE).exists() {
         pulse::beat();
         std::thread::sleep(Duration::from_millis(20));
@@ -81,18 +80,23 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
     let compute = Compute { device: seat.device(), ..Compute::choose(config.device, config.precision)? };
     let job = Job::new(config, Source::open(model)?, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
-    let mut trainer = roles::trainer(&job, assignment.tuning, collective, checkpoint.as_ref())?;
-    if seat.rank > 0 {
-        return trainer.run(out, None).map(drop);
-    }
-    let listen = || {
+    let listen = Box::new(|| {
         let listener = access::listen(listen.unwrap_or(([127, 0, 0, 1], 0).into()), &job.config)?;
         write_atomically(&private.join(ADDRESS_FILE), listener.local_addr()?.to_string())?;
         Ok((listener, access))
+    });
+    let data = (seat.rank == 0).then(|| job.training_data()).transpose()?;
+    let learner = Learner {
+        job: &job,
+        local_rank: seat.rank,
+        threads: seat.threads,
+        sizes: Sizes::Given(assignment.tuning),
+        out,
+        checkpoint: checkpoint.as_ref(),
+        interrupted: &interrupted,
     };
-    if roles::head(&job, &mut trainer, job.training_data()?, checkpoint.as_ref(), out, &interrupted, listen)?
-        == Ending::Interrupted
-    {
+    let ending = learner.run(collective, data.map(|data| Head { data, rollouts: Rollouts::Remote(listen) }))?;
+    if seat.rank == 0 && ending == Ending::Interrupted {
         bail!(Failure::Interrupted("the checkpoint is saved".into()));
     }
     Ok(())

@@ -14,12 +14,12 @@ use serde::{Deserialize, Serialize};
 use stagger_common::files::{read_text, write_atomically};
 use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
 use stagger_common::{Snapshot, Version, pulse};
+use stagger_coordinator::ResumeState;
+use stagger_coordinator::ledger::Position;
 use stagger_model::Collective;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::Trainer;
-use crate::coordinator::Standing;
-use crate::ledger::Position;
 
 const FORMAT: u32 = 1;
 const STATE_FILE: &str = "state.json";
@@ -92,13 +92,13 @@ impl Checkpoint {
         self.state.data_fingerprint
     }
 
-    pub fn standing(&self) -> Result<Standing> {
+    pub fn resume_state(&self) -> Result<ResumeState> {
         let load = |(&version, &time_s): (&u64, &f64)| {
             let bytes = std::fs::read(self.folder.join(served_file(version))).with_context(|| served_file(version))?;
             Ok((Version(version), (Arc::new(Snapshot::new(Version(version), bytes)), time_s)))
         };
         let served = self.state.served.iter().map(load).collect::<Result<_>>()?;
-        Ok(Standing { position: self.state.ledger.clone(), time_s: self.state.time_s, served })
+        Ok(ResumeState { position: self.state.ledger.clone(), time_s: self.state.time_s, served })
     }
 
     pub(crate) fn restore(&self, trainer: &mut Trainer) -> Result<()> {
@@ -143,20 +143,20 @@ pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
     Span::retain(run, |row| state.is_some_and(|state| row.end_s <= state.time_s))
 }
 
-/// Every rank calls this. Rank 0 brings the run's standing and its data's fingerprint.
-pub(crate) fn save(run: &Path, trainer: &mut Trainer, lead: Option<(Standing, u64)>) -> Result<()> {
+/// Every rank calls this. Rank 0 brings the orchestrator's state and its data's fingerprint.
+pub(crate) fn save(run: &Path, trainer: &mut Trainer, head: Option<(ResumeState, u64)>) -> Result<()> {
     let (all, keep) = (run.join(CHECKPOINTS_FOLDER), trainer.config.learner.keep_checkpoints);
     let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", trainer.version.0)));
     let learners = trainer.collective.size();
     let mut write = || -> Result<()> {
-        if lead.is_some() {
+        if head.is_some() {
             remove(&partial)?;
             std::fs::create_dir_all(&partial)?;
         }
         barrier(&mut trainer.collective)?;
         shard::write(&partial, trainer)?;
         barrier(&mut trainer.collective)?;
-        let Some((Standing { position, time_s, served }, data_fingerprint)) = &lead else { return Ok(()) };
+        let Some((ResumeState { position, time_s, served }, data_fingerprint)) = &head else { return Ok(()) };
 
         for (version, (snapshot, _)) in served {
             let mut file = File::create(partial.join(served_file(version.0)))?;

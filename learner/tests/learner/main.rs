@@ -1,11 +1,8 @@
 //! The learner's tests, as one binary so that libtorch is linked once.
 
 mod collective;
-mod data;
-mod ledger;
 mod objective;
 mod step;
-mod wire;
 
 use serde_json::Value;
 use tch::Tensor;

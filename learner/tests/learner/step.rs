@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, Sample};
+use stagger_common::{Config, Trajectory, TrajectoryGroup};
 use stagger_learner::Trainer;
-use stagger_model::{Collective, Compute, Meeting, Published, Rendezvous, Source, Weights, trace};
-use stagger_proto::wire::{Batch, Lesson, batch::Entry, lesson::Part};
+use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source, Weights, trace};
+use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
 use crate::{FIXTURES, distance, fixture};
@@ -15,13 +15,13 @@ use crate::{FIXTURES, distance, fixture};
 const SETTINGS: &str = "temperature = 0.7\nmax_new_tokens = 70\nlr = 0.005\noptimizer.eps = 0.01\n";
 
 fn batch() -> Batch {
-    let sample = |sample: &serde_json::Value| Sample {
+    let sample = |sample: &serde_json::Value| Trajectory {
         tokens: serde_json::from_value(sample["tokens"].clone()).unwrap(),
         logprobs: serde_json::from_value(sample["logprobs"].clone()).unwrap(),
         reward: sample["reward"].as_f64().unwrap(),
-        ..Sample::default()
+        ..Trajectory::default()
     };
-    let group = |group: &serde_json::Value| Entry {
+    let group = |group: &serde_json::Value| TrajectoryGroup {
         prompt: serde_json::from_value(group[0].clone()).unwrap(),
         samples: group[1].as_array().unwrap().iter().map(sample).collect(),
         masked: false,
@@ -77,15 +77,9 @@ fn train(ranks: usize, settings: &str, batch: &Batch) -> (Tensor, StepMetrics) {
 }
 
 /// The batch's completions as supervised rows: answers to imitate, or whole texts ranked in their order.
-fn lessons(algo: Algo) -> Vec<Lesson> {
-    let part = |prompt: &[u32], completion: &[u32]| match algo {
-        Algo::RewardModel => Part { prompt: [prompt, completion].concat(), completion: Vec::new() },
-        _ => Part { prompt: prompt.into(), completion: completion.into() },
-    };
-    let lesson = |group: &Entry| Lesson {
-        parts: group.samples.iter().map(|sample| part(&group.prompt, &sample.tokens)).collect(),
-    };
-    batch().groups.iter().map(lesson).collect()
+fn supervised(algo: Algo) -> Vec<TrajectoryGroup> {
+    let ranking = |group: &TrajectoryGroup| TrajectoryGroup::to_rank(&Vec::from_iter(group.whole_texts()));
+    if algo == Algo::RewardModel { batch().groups.iter().map(ranking).collect() } else { batch().groups }
 }
 
 #[test]
@@ -102,7 +96,7 @@ fn two_steps_of_every_algorithm_on_two_ranks_match_pytorch() {
                 adapter.shallow_clone().copy_(&(wave(adapter).view_as(adapter) * 0.2));
             }
             let taught = config.algo.is_supervised() || !config.pretrain.data.is_empty();
-            let batch = Batch { lessons: if taught { lessons(config.algo) } else { Vec::new() }, ..batch() };
+            let batch = Batch { supervised: if taught { supervised(config.algo) } else { Vec::new() }, ..batch() };
             let check = |name: &str, ours: f64, theirs: &serde_json::Value| {
                 assert!(
                     (ours - theirs.as_f64().unwrap()).abs() < 1e-4,
@@ -131,9 +125,39 @@ fn two_steps_of_every_algorithm_on_two_ranks_match_pytorch() {
 }
 
 #[test]
+fn observed_tokens_are_context_and_nothing_else() {
+    // The same tokens are trained either way: as two spans of one trajectory, or as two completions.
+    let (mut joined, mut apart) = (Batch::default(), Batch::default());
+    for TrajectoryGroup { prompt, samples, .. } in batch().groups {
+        let Some(whole) = samples.into_iter().find(|sample| sample.tokens.len() >= 8) else { continue };
+        let spans = [0..2, 5..whole.tokens.len()];
+        let group = |prompt, sample| TrajectoryGroup { prompt, samples: vec![sample], masked: false };
+        for span in spans.clone() {
+            let (tokens, logprobs) = (whole.tokens[span.clone()].to_vec(), whole.logprobs[span.clone()].to_vec());
+            let context = [&prompt[..], &whole.tokens[..span.start]].concat();
+            apart.groups.push(group(context, Trajectory { tokens, logprobs, reward: 0.5, ..Trajectory::default() }));
+        }
+        let logprobs = spans.iter().flat_map(|span| whole.logprobs[span.clone()].to_vec()).collect();
+        let both = Trajectory { logprobs, reward: 0.5, ..Trajectory::with_trained_spans(whole.tokens, spans) };
+        joined.groups.push(group(prompt, both));
+    }
+    for batch in [&mut joined, &mut apart] {
+        batch.supervised = batch.groups.clone();
+    }
+    for settings in ["kl_beta = 0.1\nadvantage = {baseline = 'none', divide_by_std = false}", "algo = 'sft'"] {
+        let ((ours, metrics), (expected, theirs)) = (train(2, settings, &joined), train(1, settings, &apart));
+        assert!(distance(&ours, &expected) < 1e-6 && metrics.grad_norm > Some(0.0), "{settings}");
+        assert!((metrics.loss.unwrap() - theirs.loss.unwrap()).abs() < 1e-5, "{settings}");
+        let rows = joined.groups.iter().map(|group| group.prompt.len() + group.samples[0].tokens.len() - 1);
+        let passes = if settings.contains("sft") { 1 } else { 2 };
+        assert_eq!(metrics.computed_tokens as usize, passes * rows.sum::<usize>(), "each token is computed once");
+    }
+}
+
+#[test]
 fn an_unscored_sample_is_in_no_baseline_and_gives_no_gradient() {
     let (mut with, mut without) = (batch(), batch());
-    with.groups[0].samples[2] = Sample { unscored: true, reward: 0.0, ..with.groups[0].samples[2].clone() };
+    with.groups[0].samples[2] = Trajectory { unscored: true, reward: 0.0, ..with.groups[0].samples[2].clone() };
     without.groups[0].samples.remove(2);
     assert!(
         train(1, "", &with).0.equal(&train(1, "", &without).0)
@@ -191,8 +215,8 @@ fn the_order_of_groups_changes_no_baseline() {
 #[test]
 fn masked_samples_leave_the_denominator_too() {
     let (settings, mut more) = ("loss.mask_truncated = true", batch());
-    let truncate = |group: &mut Entry| group.samples.iter_mut().for_each(|sample| sample.truncated = true);
-    more.groups.extend([more.groups[0].clone(), Entry { masked: true, ..more.groups[2].clone() }]);
+    let truncate = |group: &mut TrajectoryGroup| group.samples.iter_mut().for_each(|sample| sample.truncated = true);
+    more.groups.extend([more.groups[0].clone(), TrajectoryGroup { masked: true, ..more.groups[2].clone() }]);
     truncate(&mut more.groups[4]);
     assert!(train(1, settings, &more).0.equal(&train(1, settings, &batch()).0));
 
@@ -258,8 +282,8 @@ fn the_host_waits_for_the_device_no_more_often_with_many_micro_batches_than_with
         let [(few_calls, few_waits), (many_calls, many_waits)] = [100_000, 1].map(|tokens| {
             let settings = format!("{settings}\nlearner.micro_batch_tokens = {tokens}");
             on_ranks(1, &settings, Kind::Float, |trainer, config| {
-                let lessons = if config.algo.is_supervised() { lessons(config.algo) } else { Vec::new() };
-                let batch = Batch { lessons, ..batch() };
+                let supervised = if config.algo.is_supervised() { supervised(config.algo) } else { Vec::new() };
+                let batch = Batch { supervised, ..batch() };
                 let calls = trace::calls(|| drop(trainer.step(&batch).unwrap()));
                 (calls.len(), calls.iter().filter(|call| *call == trace::WAIT).count())
             })[0]
@@ -280,9 +304,9 @@ fn a_snapshot_in_place_gives_its_own_version_or_nothing() {
         sampler.set(&given_up);
         assert!(sampler.to_bytes(Kind::BFloat16) == expected.bytes());
 
-        Published::of(&kept).unwrap().keep();
+        kept.keep();
         // Had setting the sampler made bytes of it, those would outlive this.
-        Published::of(&given_up).unwrap().give_up();
+        given_up.give_up();
         trainer.step(&batch()).unwrap();
         assert!(trainer.snapshot().bytes() != expected.bytes());
         assert!(kept.bytes() == expected.bytes() && started.checksum() == expected.checksum());

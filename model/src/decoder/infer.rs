@@ -7,7 +7,7 @@ use crate::layers::{Context, Stream};
 use crate::ops::{CacheWrite, Lanes, Purpose};
 use crate::packing::indices;
 use crate::transfer::{download, upload};
-use crate::{Continuations, Packed};
+use crate::{Packed, SharedPrompt};
 
 /// A prompt, and the cache row for each of its tokens.
 #[derive(Clone, Copy, Debug)]
@@ -103,8 +103,8 @@ impl Decoder {
             tokens.len() == rows.len() && rows.iter().all(|row| i64::from(*row) < spare_row)
         };
         assert!(prompts.iter().all(fits), "each token of a prompt needs a row within the cache");
-        let groups = prompts.iter().map(|prompt| Continuations { prompt: prompt.tokens, completions: vec![] });
-        let packed = Packed::new(&groups.collect::<Vec<_>>(), device);
+        let groups = prompts.iter().map(|prompt| SharedPrompt { prompt: prompt.tokens, trajectories: vec![] });
+        let packed = Packed::of(&groups.collect::<Vec<_>>(), device);
         let rows = indices(prompts.iter().flat_map(|prompt| prompt.rows).map(|row| *row as usize), device);
         let stream =
             self.through_blocks(cache, &packed.tokens.rows, &packed.positions, &rows, Context::Packed(&packed));

@@ -1,0 +1,340 @@
+//! The thin shell around the ledger on learner 0: a clock, a lock, the prompts, the published weights, and a queue
+//! of orders to each server. gRPC handlers and the training loop meet here.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use stagger_common::messages::Invalid;
+use stagger_common::records::{Evaluation, Span};
+use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Trajectory, Version};
+use stagger_proto::wire::RunStatus;
+use stagger_task::data::Data;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tracing::info;
+
+use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
+use crate::scoring::{Incidents, Watch, flat_reward, mean_scores};
+use crate::timeline::Timeline;
+
+pub struct Coordinator {
+    pub(crate) config: Config,
+    pub(crate) data: Data,
+    state: Mutex<State>,
+    /// Signalled when a group arrives.
+    arrived: Condvar,
+}
+
+struct State {
+    ledger: Ledger<Vec<Trajectory>>,
+    /// Each version that may still be fetched, and when it was published.
+    snapshots: BTreeMap<Version, (Arc<Snapshot>, f64)>,
+    /// Short queues: the ledger grants no more than a server has room for.
+    outboxes: BTreeMap<ServerId, UnboundedSender<Order>>,
+    /// When the first lease went out. Start-up is not training time.
+    began: Option<Instant>,
+    /// The training time before a resume.
+    earlier_s: f64,
+    last_progress: Instant,
+    stopped: bool,
+    timeline: Timeline,
+    evaluations: Vec<Evaluation>,
+    sync_bytes: u64,
+    rewards: Watch,
+    /// Of the last step.
+    metrics: BTreeMap<String, f64>,
+}
+
+/// The coordinator's part of a checkpoint.
+pub struct ResumeState {
+    pub position: Position,
+    pub time_s: f64,
+    /// The versions before the latest that leases may still name, and when each was published.
+    pub served: BTreeMap<Version, (Arc<Snapshot>, f64)>,
+}
+
+/// What happened on the servers' side since it was last asked for.
+pub(crate) struct Activity {
+    pub spans: Vec<Span>,
+    pub busy_s: f64,
+    pub servers: usize,
+    pub evaluations: Vec<Evaluation>,
+    pub sync_bytes: u64,
+    pub replaced_groups: u64,
+    pub rewards: Incidents,
+}
+
+impl State {
+    fn now(&self) -> f64 {
+        self.earlier_s + self.began.map_or(0.0, |began| began.elapsed().as_secs_f64())
+    }
+
+    fn send(&self, id: ServerId, order: Order) {
+        // A server that has gone leaves through its own handler.
+        let _ = self.outboxes.get(&id).map(|outbox| outbox.send(order));
+    }
+
+    fn latest(&self) -> &Arc<Snapshot> {
+        &self.snapshots.last_key_value().expect("the latest version is always kept").1.0
+    }
+}
+
+impl Coordinator {
+    /// `latest` is version 0, or the version of `resumed`.
+    pub fn new(config: &Config, data: impl Into<Data>, latest: Snapshot, resumed: Option<ResumeState>) -> Self {
+        let data: Data = data.into();
+        let mut rules = Rules::new(config, data.held_out.len());
+        if config.single_node {
+            // The one server pauses whenever the learner works, and cannot be lost without it.
+            rules.lease_timeout_s = f64::INFINITY;
+        }
+        let (ledger, earlier_s, mut snapshots) = match resumed {
+            Some(ResumeState { position, time_s, served }) => (Ledger::resume(rules, &position), time_s, served),
+            None => (Ledger::new(rules), 0.0, BTreeMap::new()),
+        };
+        snapshots.insert(latest.version(), (Arc::new(latest), earlier_s));
+        let state = State {
+            ledger,
+            snapshots,
+            earlier_s,
+            outboxes: BTreeMap::new(),
+            began: None,
+            last_progress: Instant::now(),
+            stopped: false,
+            timeline: Timeline::default(),
+            evaluations: Vec::new(),
+            sync_bytes: 0,
+            rewards: Watch::default(),
+            metrics: BTreeMap::new(),
+        };
+        Self { config: config.clone(), data, state: Mutex::new(state), arrived: Condvar::new() }
+    }
+
+    pub fn join(&self) -> (ServerId, UnboundedReceiver<Order>) {
+        let mut state = self.lock();
+        let (id, (outbox, orders)) = (state.ledger.join(), unbounded_channel());
+        state.outboxes.insert(id, outbox);
+        state.send(id, if state.stopped { Order::Stop } else { Order::Latest(state.latest().version()) });
+        (id, orders)
+    }
+
+    pub fn leave(&self, id: ServerId) {
+        let mut state = self.lock();
+        state.outboxes.remove(&id);
+        state.ledger.leave(id);
+        self.deal(&mut state);
+        self.arrived.notify_all();
+    }
+
+    pub fn report(&self, id: ServerId, report: Report) -> Result<(), Invalid> {
+        let mut state = self.lock();
+        let now = state.now();
+        match report {
+            Report::Status(status) => {
+                if state.ledger.heartbeat(id, &status, now) {
+                    state.last_progress = Instant::now();
+                }
+                if state.began.is_some() {
+                    state.timeline.add(status.rank, status.effort, now);
+                }
+            }
+            Report::Group(group) => {
+                self.take_in(&mut state, group)?;
+                self.arrived.notify_all();
+            }
+            Report::Fetch(version) => state.send(id, Order::Weights(find(&state, version))),
+        }
+        self.deal(&mut state);
+        Ok(())
+    }
+
+    fn take_in(&self, state: &mut State, group: Group) -> Result<(), Invalid> {
+        let ((oldest, newest), Group { task, samples }) = (group.versions(), group);
+        state.rewards.observe(&self.config, &samples);
+        let flat = flat_reward(&samples).filter(|_| self.config.advantage.filter_flat);
+        let useless = flat.is_some() || samples.iter().all(|sample| sample.unscored);
+        if state.rewards.fatal.is_some() {
+            return Ok(());
+        } else if useless && state.ledger.refuse(task) {
+            state.rewards.incidents.filtered.extend(flat);
+            state.rewards.incidents.unscored += samples.iter().filter(|sample| sample.unscored).count();
+            return Ok(());
+        }
+        match state.ledger.finish(task, oldest..=newest, samples) {
+            Outcome::Kept => {}
+            Outcome::Ignored => info!("ignored a second result for {task:?}"),
+            Outcome::WrongVersions => {
+                return Err(Invalid(format!("no lease allowed versions {oldest} to {newest} for {task:?}")));
+            }
+            Outcome::Evaluated(version, groups) => {
+                let evaluation = summarize(&self.config, version, state.snapshots[&version].1, &groups);
+                state.evaluations.extend(evaluation);
+            }
+        }
+        Ok(())
+    }
+
+    /// This version, or the newest.
+    pub(crate) fn weights(&self, version: Option<Version>) -> Option<Arc<Snapshot>> {
+        find(&self.lock(), version)
+    }
+
+    /// The kept version that a server holds, as the base of a delta.
+    pub(crate) fn weights_with_checksum(&self, checksum: u64) -> Option<Arc<Snapshot>> {
+        let kept: Vec<_> = self.lock().snapshots.values().map(|(snapshot, _)| snapshot.clone()).collect();
+        // A checksum is computed when it is first asked for, so the lock must not be held here.
+        kept.into_iter().find(|snapshot| snapshot.checksum() == checksum)
+    }
+
+    /// The learner is about to change its tensors. If the latest version is still only in those, it is copied out
+    /// when a lease may name it later or the server has yet to take it in, and otherwise given up.
+    pub(crate) fn settle_latest(&self) {
+        let state = self.lock();
+        let latest = state.latest();
+        let is_needed = state.ledger.pins(latest.version()) || Arc::strong_count(latest) > 1;
+        if is_needed { latest.keep() } else { latest.give_up() }
+    }
+
+    pub(crate) fn count_sent(&self, bytes: usize) {
+        let mut state = self.lock();
+        state.sync_bytes += bytes as u64;
+        state.last_progress = Instant::now();
+    }
+
+    /// The next step's groups, if they are ready within `patience`. Gives up at once when the run is over.
+    pub fn take(&self, patience: Duration) -> Option<Vec<Entry<Vec<Trajectory>>>> {
+        let mut taken = None;
+        let waiting = |state: &mut State| {
+            taken = state.ledger.take();
+            taken.is_none() && !state.ledger.is_over()
+        };
+        let mut state = self.arrived.wait_timeout_while(self.lock(), patience, waiting).expect(UNPOISONED).0;
+        let now = state.now();
+        state.ledger.expire(now);
+        self.deal(&mut state);
+        taken
+    }
+
+    pub(crate) fn publish(&self, snapshot: Snapshot) {
+        let mut state = self.lock();
+        let (version, now) = (snapshot.version(), state.now());
+        state.last_progress = Instant::now();
+        state.ledger.publish(version);
+        let State { snapshots, ledger, .. } = &mut *state;
+        // The version before is kept as the base of deltas.
+        snapshots.retain(|kept, _| ledger.needs(*kept) || (kept.0 + 1 == version.0 && !self.config.single_node));
+        snapshots.insert(version, (Arc::new(snapshot), now));
+        if !state.ledger.is_over() {
+            state.outboxes.keys().for_each(|id| state.send(*id, Order::Latest(version)));
+        }
+        self.deal(&mut state);
+    }
+
+    /// With the evaluations that are done but not yet recorded, which the state no longer covers.
+    pub(crate) fn resume_state(&self) -> (ResumeState, Vec<Evaluation>) {
+        let mut state = self.lock();
+        let (position, mut served) = (state.ledger.position(), state.snapshots.clone());
+        served.retain(|version, _| *version < position.version && state.ledger.needs(*version));
+        (ResumeState { position, time_s: state.now(), served }, std::mem::take(&mut state.evaluations))
+    }
+
+    /// Tells every server that the run is over.
+    pub(crate) fn stop(&self) {
+        let mut state = self.lock();
+        state.stopped = true;
+        state.outboxes.keys().for_each(|id| state.send(*id, Order::Stop));
+    }
+
+    /// Why scoring has ended the run, if it has.
+    pub(crate) fn fatal_reward_error(&self) -> Option<String> {
+        self.lock().rewards.fatal.clone()
+    }
+
+    pub(crate) fn last_reward_error(&self) -> Option<String> {
+        self.lock().rewards.last_error.clone()
+    }
+
+    pub(crate) fn note(&self, metrics: BTreeMap<String, f64>) {
+        self.lock().metrics = metrics;
+    }
+
+    pub(crate) fn status(&self) -> RunStatus {
+        let state = self.lock();
+        let (step, rollout_servers) = (state.latest().version().0, state.outboxes.len() as u32);
+        RunStatus {
+            step,
+            steps: self.config.steps,
+            rollout_servers,
+            metrics: state.metrics.clone().into_iter().collect(),
+        }
+    }
+
+    /// Gives the servers a moment to hear that the run is over.
+    pub fn see_off(&self) {
+        drop(self.arrived.wait_timeout_while(self.lock(), Duration::from_secs(2), |state| !state.outboxes.is_empty()));
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.lock().ledger.is_over()
+    }
+
+    /// Seconds since training began.
+    pub(crate) fn now(&self) -> f64 {
+        self.lock().now()
+    }
+
+    /// How long it has been since anything moved, and how many servers are connected.
+    pub(crate) fn silence(&self) -> (Duration, usize) {
+        let state = self.lock();
+        (state.last_progress.elapsed(), state.outboxes.len())
+    }
+
+    pub(crate) fn take_activity(&self) -> Activity {
+        let mut state = self.lock();
+        let (spans, busy_s) = state.timeline.take();
+        Activity {
+            spans,
+            busy_s,
+            servers: state.outboxes.len(),
+            evaluations: std::mem::take(&mut state.evaluations),
+            sync_bytes: std::mem::take(&mut state.sync_bytes),
+            replaced_groups: state.ledger.take_replaced(),
+            rewards: std::mem::take(&mut state.rewards.incidents),
+        }
+    }
+
+    fn deal(&self, state: &mut State) {
+        for Grant { server, task, version, pinned } in state.ledger.grant(state.now()) {
+            state.began.get_or_insert_with(Instant::now);
+            let row = self.data.row(task, self.config.seed);
+            let lease = Lease {
+                task,
+                prompt: row.prompt.clone(),
+                answer: row.answer.clone(),
+                row: row.context.clone(),
+                version,
+                pinned,
+            };
+            state.send(server, Order::Lease(lease));
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect(UNPOISONED)
+    }
+}
+
+const UNPOISONED: &str = "the coordinator has not panicked";
+
+fn find(state: &State, version: Option<Version>) -> Option<Arc<Snapshot>> {
+    version.map_or(Some(state.latest()), |version| Some(&state.snapshots.get(&version)?.0)).cloned()
+}
+
+/// Nothing, if no sample was scored.
+fn summarize(config: &Config, version: Version, time_s: f64, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
+    let samples = || groups.iter().flatten().filter(|sample| !sample.unscored);
+    let mean = |value: fn(&Trajectory) -> f64| samples().map(value).sum::<f64>() / samples().count() as f64;
+    let (reward, length) = (mean(|sample| sample.reward), mean(|sample| sample.trained_len() as f64));
+    let scores = mean_scores(config, samples());
+    samples().next().map(|_| Evaluation { step: version.0, time_s, reward, length, prompts: groups.len(), scores })
+}

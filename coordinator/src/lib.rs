@@ -1,0 +1,20 @@
+//! What runs when: the ledger, the gRPC service, evaluation's schedule, the published versions and the run's records.
+//! No libtorch.
+//!
+//! **This crate is internal to Stagger.** Its items may change in any release.
+
+mod coordinator;
+mod dashboard;
+pub mod ledger;
+mod orchestrator;
+mod reinforcement;
+mod scoring;
+mod service;
+mod supervised;
+mod timeline;
+
+pub use coordinator::{Coordinator, ResumeState};
+pub use orchestrator::{Command, Ending, HeldOut, Orchestrator, StepResult, TokenDetails};
+pub use reinforcement::{RlOrchestrator, is_masked};
+pub use service::{ServedModel, Service};
+pub use supervised::{SupervisedMetrics, SupervisedOrchestrator};

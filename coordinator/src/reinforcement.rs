@@ -1,0 +1,246 @@
+//! Orchestrates an RL run: waits for each batch, publishes each version, and keeps the run's records.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
+use stagger_common::{Config, Task, Trajectory, TrajectoryGroup, Version};
+use stagger_proto::wire::Batch;
+use stagger_task::Tokenizer;
+use stagger_task::data::supervised_batch;
+
+use crate::dashboard::{Dashboard, numbers};
+use crate::scoring::{Incidents, flat_reward, mean_scores};
+use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, StepResult, TokenDetails};
+
+/// Gives a rollout server on the learner's own thread one turn.
+type Turn<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
+
+pub struct RlOrchestrator<'a> {
+    coordinator: Arc<Coordinator>,
+    tokenizer: Tokenizer,
+    folder: PathBuf,
+    dashboard: Dashboard,
+    fingerprint: u64,
+    interrupted: &'a AtomicBool,
+    local_server: Option<Turn<'a>>,
+    /// The tasks of the batch in training.
+    tasks: Vec<Task>,
+    /// When that batch was taken, and when the step before it ended.
+    taken_s: f64,
+    published_s: f64,
+}
+
+impl<'a> RlOrchestrator<'a> {
+    pub fn new(
+        coordinator: Arc<Coordinator>,
+        tokenizer: Tokenizer,
+        folder: &Path,
+        interrupted: &'a AtomicBool,
+        local_server: Option<Turn<'a>>,
+    ) -> Result<Self> {
+        let now = coordinator.now();
+        let (folder, fingerprint) = (folder.to_owned(), coordinator.data.fingerprint());
+        Ok(Self {
+            dashboard: Dashboard::new::<StepMetrics>(&folder, now)?,
+            coordinator,
+            tokenizer,
+            folder,
+            fingerprint,
+            interrupted,
+            local_server,
+            tasks: Vec::new(),
+            taken_s: now,
+            published_s: now,
+        })
+    }
+}
+
+impl Orchestrator for RlOrchestrator<'_> {
+    fn next_command(&mut self, version: Version) -> Result<Command> {
+        let Coordinator { config, data, .. } = &*self.coordinator;
+        if let Some(fatal) = self.coordinator.fatal_reward_error() {
+            bail!(fatal);
+        }
+        let (over, interrupted) = (self.coordinator.is_over(), self.interrupted.load(Ordering::Relaxed));
+        if over || interrupted {
+            self.coordinator.stop();
+            let activity = self.coordinator.take_activity();
+            self.record(&activity.spans, &activity.evaluations)?;
+            return Ok(Command::End(if over { Ending::Finished } else { Ending::Interrupted }));
+        }
+        let mut patience = Duration::from_secs_f64((config.learner.timeout_s / 4.0).min(0.25));
+        if self.local_server.is_some() {
+            patience = Duration::ZERO;
+        }
+        if let Some(entries) = self.coordinator.take(patience) {
+            if entries.iter().flat_map(|entry| &entry.group).all(|sample| sample.unscored) {
+                let cause = self.coordinator.last_reward_error().unwrap_or("the reward gave no score".into());
+                bail!("{cause}; no sample of step {} could be scored", version.0 + 1);
+            }
+            self.taken_s = self.coordinator.now();
+            self.coordinator.settle_latest();
+            self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
+            let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| TrajectoryGroup {
+                prompt: data.row(*task, config.seed).prompt.clone(),
+                samples: entry.group,
+                masked: entry.masked,
+            });
+            let supervised = supervised_batch(&data.pretraining, version, config.pretrain.rows, config.seed);
+            return Ok(Command::Train(Batch { groups: groups.collect(), supervised, ..Batch::default() }));
+        }
+        if let Some(turn) = &mut self.local_server {
+            turn()?;
+        }
+        let (silence, servers) = self.coordinator.silence();
+        ensure!(
+            silence.as_secs_f64() < config.learner.timeout_s,
+            "no rollout server has made progress for {:.0} s ({servers} connected); see their logs, or raise `learner.timeout_s`",
+            silence.as_secs_f64()
+        );
+        Ok(Command::Wait)
+    }
+
+    fn finish_step(&mut self, batch: &Batch, result: StepResult) -> Result<()> {
+        let StepResult { metrics: learned, weights, token_details, .. } = result;
+        // A server on this thread reads the learner's own tensors. Any other needs a copy.
+        if self.local_server.is_none() || !self.coordinator.config.single_node {
+            weights.keep();
+        }
+        let (now, mut activity) = (self.coordinator.now(), self.coordinator.take_activity());
+        self.coordinator.publish(weights);
+        let elapsed = now - std::mem::replace(&mut self.published_s, now);
+        let capacity = elapsed * activity.servers as f64;
+        let metrics = StepMetrics {
+            time_s: now,
+            learner_idle: 1.0 - (now - self.taken_s) / elapsed,
+            rollout_idle: (capacity > 0.0).then(|| (1.0 - activity.busy_s / capacity).max(0.0)),
+            sync_bytes: Some(activity.sync_bytes),
+            replaced_groups: activity.replaced_groups,
+            ..describe(&self.coordinator.config, batch, activity.rewards, learned)
+        };
+        let work =
+            Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
+        activity.spans.push(Span { rank: 0, start_s: self.taken_s, end_s: now, work });
+        self.record(&activity.spans, &activity.evaluations)?;
+        SampleRecord::append(&self.folder, &self.samples(metrics.step, batch))?;
+        if self.coordinator.config.learner.log_tokens {
+            TokenRecord::append(&self.folder, &self.tokens(metrics.step, batch, &token_details))?;
+        }
+        self.dashboard.show("train", &metrics)?;
+        self.coordinator.note(numbers(&metrics));
+        StepMetrics::append(&self.folder, &[metrics])
+    }
+
+    fn resume_state(&mut self) -> Result<ResumeState> {
+        let (state, evaluations) = self.coordinator.resume_state();
+        self.record(&[], &evaluations)?;
+        Ok(state)
+    }
+
+    fn data_fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+}
+
+impl RlOrchestrator<'_> {
+    fn record(&mut self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {
+        Span::append(&self.folder, spans)?;
+        evaluations.iter().try_for_each(|evaluation| self.dashboard.show("eval", evaluation))?;
+        if evaluations.is_empty() { Ok(()) } else { Evaluation::append(&self.folder, evaluations) }
+    }
+
+    /// The first completion of each group, then the second of each, as far as `learner.logged_samples` goes.
+    fn samples(&self, step: u64, batch: &Batch) -> Vec<SampleRecord> {
+        let config = &self.coordinator.config;
+        let order = (0..config.group_size)
+            .flat_map(|index| batch.groups.iter().zip(&self.tasks).map(move |pair| (index, pair)));
+        let record =
+            |(index, (group, task)): (usize, (&TrajectoryGroup, &Task))| self.sample(step, *task, group, index);
+        order.take(config.learner.logged_samples).map(record).collect()
+    }
+
+    fn tokens(&self, step: u64, batch: &Batch, details: &[TokenDetails]) -> Vec<TokenRecord> {
+        let groups = batch.groups.iter().zip(&self.tasks);
+        let all = groups.flat_map(|(group, task)| (0..group.samples.len()).map(move |index| (*task, group, index)));
+        let record = |((task, group, index), TokenDetails { logprobs, advantages }): (
+            (Task, &TrajectoryGroup, usize),
+            &TokenDetails,
+        )| {
+            let sample = &group.samples[index];
+            TokenRecord {
+                sample: self.sample(step, task, group, index),
+                advantage: advantages.as_ref().map(|all| all.iter().sum::<f64>() / all.len() as f64),
+                advantages: advantages.clone(),
+                tokens: sample.trained_spans().flat_map(|span| &sample.tokens[span]).copied().collect(),
+                lags: sample.versions.iter().map(|version| step - 1 - version).collect(),
+                sampler_logprobs: sample.logprobs.clone(),
+                learner_logprobs: logprobs.iter().map(|value| value.is_finite().then_some(*value)).collect(),
+            }
+        };
+        all.zip(details).map(record).collect()
+    }
+
+    fn sample(&self, step: u64, task: Task, group: &TrajectoryGroup, index: usize) -> SampleRecord {
+        let Coordinator { config, data, .. } = &*self.coordinator;
+        let sample = &group.samples[index];
+        SampleRecord {
+            step,
+            slot: stagger_proto::wire::Task::from(task).slot,
+            prompt: self.tokenizer.show(&group.prompt),
+            completion: self.tokenizer.decode(&sample.tokens),
+            answer: data.row(task, config.seed).answer.clone(),
+            reward: (!sample.unscored).then_some(sample.reward),
+        }
+    }
+}
+
+/// Whether a trajectory is left out of the loss.
+pub fn is_masked(config: &Config, group: &TrajectoryGroup, trajectory: &Trajectory) -> bool {
+    group.masked || trajectory.unscored || (trajectory.truncated && config.loss.mask_truncated)
+}
+
+/// For each group, the length of its prompt and then of each completion.
+fn lengths(batch: &Batch) -> Vec<Vec<usize>> {
+    let of = |group: &TrajectoryGroup| {
+        [group.prompt.len()].into_iter().chain(group.samples.iter().map(|s| s.tokens.len())).collect()
+    };
+    batch.groups.iter().map(of).collect()
+}
+
+/// Adds the metrics that the samples give by themselves.
+fn describe(config: &Config, batch: &Batch, rewards: Incidents, learned: StepMetrics) -> StepMetrics {
+    let all: Vec<(&TrajectoryGroup, &Trajectory)> =
+        batch.groups.iter().flat_map(|g| g.samples.iter().map(move |s| (g, s))).collect();
+    let total = |value: fn(&Trajectory) -> f64| all.iter().map(|(_, sample)| value(sample)).sum::<f64>();
+    let (samples, tokens) = (all.len() as f64, total(|sample| sample.trained_len() as f64));
+    let trained: Vec<&Trajectory> =
+        all.iter().filter(|(g, s)| !is_masked(config, g, s)).map(|(_, sample)| *sample).collect();
+    let lags: Vec<u64> =
+        trained.iter().flat_map(|sample| &sample.versions).map(|version| learned.step - 1 - version).collect();
+    let flat = batch.groups.iter().filter_map(|group| flat_reward(&group.samples)).count() as f64;
+    let (unscored, size) = (total(|sample| sample.unscored.into()), config.group_size as f64);
+    // Leaving filtered groups out would pull the mean towards the middle.
+    let (filtered, filtered_reward) = (rewards.filtered.len(), size * rewards.filtered.iter().sum::<f64>());
+    let reward = total(|sample| if sample.unscored { 0.0 } else { sample.reward }) + filtered_reward;
+    StepMetrics {
+        reward: reward / (samples - unscored + size * filtered as f64),
+        scores: mean_scores(config, all.iter().map(|(_, sample)| *sample)),
+        filtered_groups: filtered as u64,
+        unscored_samples: unscored as u64 + rewards.unscored as u64,
+        reward_failures: rewards.failures,
+        reward_error: rewards.error,
+        completion_tokens: tokens as u64,
+        length: tokens / samples,
+        entropy: total(|sample| sample.entropy.into()) / tokens,
+        truncated_share: total(|sample| sample.truncated.into()) / samples,
+        zero_variance_share: (size > 1.0).then(|| flat / batch.groups.len() as f64),
+        lag_mean: (!lags.is_empty()).then(|| lags.iter().sum::<u64>() as f64 / lags.len() as f64),
+        lag_max: lags.iter().copied().max(),
+        masked_samples: (all.len() - trained.len()) as u64,
+        ..learned
+    }
+}

@@ -1,0 +1,63 @@
+//! What the learner makes of rewards as they arrive: which groups are of no use, what failed, and the means.
+
+use std::collections::BTreeMap;
+
+use stagger_common::{Config, Trajectory};
+
+/// What happened since a step last asked.
+#[derive(Default)]
+pub struct Incidents {
+    /// The reward of each group that was replaced for being flat.
+    pub filtered: Vec<f64>,
+    /// Samples with no score, in groups that were replaced.
+    pub unscored: usize,
+    /// Samples for which a reward failed, and the last error.
+    pub failures: u64,
+    pub error: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Watch {
+    pub incidents: Incidents,
+    in_a_row: u64,
+    /// Why the run cannot go on.
+    pub fatal: Option<String>,
+    pub last_error: Option<String>,
+}
+
+impl Watch {
+    pub fn observe(&mut self, config: &Config, samples: &[Trajectory]) {
+        for error in samples.iter().map(|sample| &sample.error) {
+            if error.is_empty() {
+                self.in_a_row = 0;
+                continue;
+            }
+            (self.in_a_row, self.last_error) = (self.in_a_row + 1, Some(error.clone()));
+            (self.incidents.failures, self.incidents.error) = (self.incidents.failures + 1, Some(error.clone()));
+            if config.deterministic {
+                self.fatal = Some(format!("{error}; going on without that score would change a deterministic run"));
+            } else if self.in_a_row >= config.rewards.max_failures {
+                let count = config.rewards.max_failures;
+                self.fatal = Some(format!("{error}; scoring failed {count} times in a row (`rewards.max_failures`)"));
+            }
+        }
+    }
+}
+
+/// The reward that all of a group's scored samples have, if they have the same.
+pub fn flat_reward(samples: &[Trajectory]) -> Option<f64> {
+    let mut rewards = samples.iter().filter(|sample| !sample.unscored).map(|sample| sample.reward);
+    rewards.next().filter(|first| rewards.all(|reward| reward == *first))
+}
+
+/// The mean of each named score, where there are several.
+pub fn mean_scores<'a>(config: &Config, samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<String, f64> {
+    let (terms, mut sums) = (config.reward_terms().unwrap_or_default(), BTreeMap::<&str, [f64; 2]>::new());
+    for (term, score) in samples.flat_map(|sample| terms.iter().zip(&sample.scores)) {
+        if terms.len() > 1 && !score.is_nan() {
+            let [sum, count] = sums.entry(&term.name).or_default();
+            (*sum, *count) = (*sum + score, *count + 1.0);
+        }
+    }
+    sums.into_iter().map(|(name, [sum, count])| (name.to_owned(), sum / count)).collect()
+}

@@ -1,0 +1,164 @@
+//! Learner 0's gRPC service: checks what arrives, and hands it to the coordinator.
+
+use std::collections::BTreeMap;
+use std::net::TcpListener;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use bytes::Bytes;
+use stagger_common::config::Judge;
+use stagger_common::files::read_text;
+use stagger_common::messages::{Checker, Invalid};
+use stagger_common::{Order, Report, Snapshot, Version};
+use stagger_proto::wire::{self, learner_server::Learner, order, report};
+use stagger_proto::{Access, PROTOCOL};
+use tokio::runtime::Runtime;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::{Request, Response, Status, Streaming};
+use tracing::{error, warn};
+
+use crate::Coordinator;
+
+type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+/// What a rollout server is told of the model, so that it reads no file.
+pub struct ServedModel {
+    /// Its config and tokenizer files, by name.
+    pub files: BTreeMap<String, Bytes>,
+    pub vocabulary: u32,
+    /// Of its starting weights.
+    pub fingerprint: u64,
+    /// Under LoRA, the base.
+    pub frozen: Option<Snapshot>,
+}
+
+#[derive(Clone)]
+pub struct Service {
+    coordinator: Arc<Coordinator>,
+    checker: Arc<Checker>,
+    run: Arc<wire::Run>,
+    /// Under LoRA, the base.
+    frozen: Option<Arc<Snapshot>>,
+    epoch: u64,
+}
+
+impl Service {
+    /// Serves on threads of its own, until the runtime that is returned is dropped.
+    pub fn start(
+        coordinator: Arc<Coordinator>,
+        ServedModel { files, vocabulary, fingerprint, frozen }: ServedModel,
+        listener: TcpListener,
+        access: Access,
+    ) -> Result<Runtime> {
+        let config = coordinator.config.clone();
+        let patience = Duration::from_secs_f64(config.rollout.lease_timeout_s);
+        // Deltas are encoded on these threads, one transfer on each.
+        let threads = (config.rollouts + 1).min(8);
+        let checker = Arc::new(Checker { config, vocabulary });
+        let epoch = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
+        let mut run = wire::Run {
+            epoch,
+            config: checker.config.to_toml(),
+            model_files: files.into_iter().collect(),
+            weights_fingerprint: fingerprint,
+            ..wire::Run::default()
+        };
+        for term in checker.config.reward_terms()? {
+            if let Judge::Python { file, .. } = term.judge {
+                run.reward_files.insert(file.clone(), read_text(file.as_ref())?);
+            }
+        }
+        let service = Self { coordinator, checker, run: Arc::new(run), frozen: frozen.map(Arc::new), epoch };
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+        runtime.spawn(async move {
+            if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
+                error!("the gRPC service failed: {cause}");
+            }
+        });
+        Ok(runtime)
+    }
+
+    fn check(&self, report: wire::Report) -> Result<Report, Invalid> {
+        match report.kind {
+            _ if report.epoch != self.epoch => Err(Invalid("it is meant for another start of the learner".into())),
+            Some(report::Kind::Status(status)) => self.checker.status(status).map(Report::Status),
+            Some(report::Kind::Group(group)) => self.checker.group(group).map(Report::Group),
+            None => Err(Invalid("a report is empty".into())),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Learner for Service {
+    type WorkStream = Replies<wire::Order>;
+    type WeightsStream = Replies<wire::WeightChunk>;
+
+    async fn describe(&self, request: Request<wire::DescribeRequest>) -> Result<Response<wire::Run>, Status> {
+        let theirs = request.into_inner().protocol;
+        if theirs != PROTOCOL {
+            let message = format!("it speaks protocol {PROTOCOL}, not {theirs}; use one release for both roles");
+            return Err(Status::failed_precondition(message));
+        }
+        Ok(Response::new((*self.run).clone()))
+    }
+
+    async fn get_status(&self, _: Request<wire::StatusRequest>) -> Result<Response<wire::RunStatus>, Status> {
+        Ok(Response::new(self.coordinator.status()))
+    }
+
+    async fn work(&self, request: Request<Streaming<wire::Report>>) -> Result<Response<Self::WorkStream>, Status> {
+        let (service, mut reports, epoch) = (self.clone(), request.into_inner(), self.epoch);
+        let (id, orders) = self.coordinator.join();
+        let listener = tokio::spawn(async move {
+            let listen = async {
+                while let Some(report) = reports.message().await? {
+                    let accepted = service.check(report).and_then(|report| service.coordinator.report(id, report));
+                    accepted.map_err(|invalid| Status::invalid_argument(invalid.to_string()))?;
+                }
+                Ok::<_, Status>(())
+            };
+            let ended = listen.await;
+            service.coordinator.leave(id);
+            ended.inspect_err(|status| warn!("dropped a rollout server: {}", status.message()))
+        });
+        let orders = UnboundedReceiverStream::new(orders).filter_map(move |order| {
+            let kind = match order {
+                Order::Lease(lease) => order::Kind::Lease(lease.into()),
+                Order::Latest(version) => order::Kind::Latest(version.0),
+                Order::Stop => order::Kind::Stop(true),
+                Order::Weights(_) => return None,
+            };
+            Some(Ok(wire::Order { epoch, kind: Some(kind) }))
+        });
+        // The orders end when the server leaves. If it was refused, it is then told why.
+        let verdict =
+            tokio_stream::once(listener).then(|listener| listener).filter_map(|ended| ended.ok()?.err().map(Err));
+        Ok(Response::new(Box::pin(orders.chain(verdict))))
+    }
+
+    async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
+        let wire::WeightsRequest { epoch, version, base_checksum, frozen } = request.into_inner();
+        if epoch != self.epoch {
+            return Err(Status::failed_precondition("the learner has started again"));
+        }
+        let service = self.clone();
+        // The first request for a version waits for its copy from the device, and hashes it.
+        let find = move || {
+            let coordinator = &service.coordinator;
+            let wanted = if frozen { service.frozen } else { coordinator.weights(version.map(Version)) };
+            let base = base_checksum.filter(|_| !frozen).and_then(|base| coordinator.weights_with_checksum(base));
+            (wanted.inspect(|snapshot| _ = snapshot.checksum()), base)
+        };
+        let (snapshot, base) =
+            tokio::task::spawn_blocking(find).await.map_err(|_| Status::aborted("the run is over"))?;
+        let snapshot = snapshot.ok_or_else(|| Status::not_found("that version is not kept"))?;
+        let coordinator = self.coordinator.clone();
+        let chunks = snapshot
+            .chunks(epoch, base)
+            .inspect(move |chunk| coordinator.count_sent(if frozen { 0 } else { chunk.data.len() }));
+        Ok(Response::new(Box::pin(tokio_stream::iter(chunks.map(Ok)))))
+    }
+}

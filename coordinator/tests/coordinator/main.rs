@@ -1,0 +1,4 @@
+//! The coordinator's tests, as one binary.
+
+mod ledger;
+mod wire;

@@ -1,0 +1,81 @@
+//! The flags for settings, which are made from their declarations. Most commands take them.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
+use stagger_common::config::{Overrides, Setting, Term};
+
+/// `--config`, `--set`, and a flag for each top-level setting.
+#[derive(Clone, Default)]
+pub struct Settings {
+    file: Option<PathBuf>,
+    /// `key=value`, in the order given.
+    assignments: Vec<String>,
+}
+
+impl Settings {
+    pub fn overrides(&self) -> Result<Overrides> {
+        let (file, mut flags) = (self.file.as_deref().map(Overrides::from_file).transpose()?, Overrides::default());
+        for assignment in &self.assignments {
+            let parts = assignment.split_once('=');
+            let (key, value) = parts.with_context(|| format!("`--set {assignment}` has no value; write key=value"))?;
+            flags.set(key, value)?;
+        }
+        Ok(file.unwrap_or_default().then(&flags))
+    }
+}
+
+fn flags() -> impl Iterator<Item = Setting> {
+    crate::presets::settings().into_iter().filter(|setting| !setting.key.contains('.'))
+}
+
+impl Args for Settings {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let flag = |Setting { key, help, default, .. }| {
+            let flag = Arg::new(&key).long(key.replace('_', "-")).action(ArgAction::Append);
+            match default {
+                toml::Value::Boolean(_) => flag.help(help).num_args(0).default_missing_value("true"),
+                toml::Value::String(text) if text.is_empty() => flag.help(help).value_name("NAME"),
+                toml::Value::String(text) => flag.help(format!("{help} [{text}]")).value_name("NAME"),
+                number => flag.help(format!("{help} [{number}]")).value_name("N").allow_negative_numbers(true),
+            }
+        };
+        let file = Arg::new("config").long("config").value_name("FILE").value_parser(clap::value_parser!(PathBuf));
+        let set = Arg::new("set").long("set").value_name("KEY=VALUE").action(ArgAction::Append);
+        let general = [
+            file.help("A TOML file of settings, over which flags win"),
+            set.help("Any setting, such as learner.epochs=2"),
+        ];
+        command.args(general.into_iter().chain(flags().map(flag)).map(|arg| arg.help_heading("Settings")))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Settings {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut given = Vec::new();
+        for id in flags().map(|setting| setting.key).chain(["set".to_owned()]) {
+            let (places, values) = (matches.indices_of(&id), matches.get_many::<String>(&id));
+            for (place, value) in places.into_iter().flatten().zip(values.into_iter().flatten()) {
+                given.push((place, if id == "set" { value.clone() } else { format!("{id}={value}") }));
+            }
+        }
+        if let (Some(place), Some(terms)) = (matches.index_of("reward"), matches.get_many::<String>("reward")) {
+            given.retain(|(at, _)| matches.indices_of("reward").into_iter().flatten().all(|own| own != *at));
+            given.push((place, format!("reward={}", terms.cloned().collect::<Vec<_>>().join(Term::JOINT))));
+        }
+        given.sort();
+        Ok(Self {
+            file: matches.get_one("config").cloned(),
+            assignments: given.into_iter().map(|(_, text)| text).collect(),
+        })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|settings| *self = settings)
+    }
+}

@@ -1,0 +1,112 @@
+//! A run's rows as token ids, and which of them fills each slot.
+
+mod builtin;
+mod hub;
+mod layout;
+mod reader;
+mod supervised;
+mod table;
+
+use anyhow::{Context, Result};
+pub use builtin::is_built_in;
+pub(crate) use layout::template_variables;
+use prost::Message;
+pub use reader::{Reader, Use};
+use stagger_common::config::Prompts;
+use stagger_common::random::Stream;
+use stagger_common::sheet::with_point;
+use stagger_common::{Task, TrajectoryGroup, Version};
+pub(crate) use supervised::completion_of;
+use table::Table;
+
+use crate::lesson_of;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Row {
+    pub line: usize,
+    /// For sampling and scoring.
+    pub prompt: Vec<u32>,
+    pub answer: String,
+    /// A lease's `row`, if a reward reads it.
+    pub context: String,
+    /// For supervised training: a conversation's trajectories, or one group of ranked texts.
+    pub groups: Vec<TrajectoryGroup>,
+    /// What the row holds that the model will never see.
+    pub warning: Option<&'static str>,
+}
+
+impl Row {
+    /// The tokens of its prompt, or of its longest supervised text.
+    pub fn longest(&self) -> usize {
+        self.groups
+            .iter()
+            .flat_map(TrajectoryGroup::whole_texts)
+            .map(|ids| ids.len())
+            .fold(self.prompt.len(), usize::max)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Data {
+    pub train: Vec<Row>,
+    /// Empty unless the run evaluates.
+    pub held_out: Vec<Row>,
+    pub pretraining: Vec<Row>,
+    /// Rows left out for their length.
+    pub skipped: usize,
+}
+
+impl Data {
+    /// Differs whenever a row or their order does.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        for row in self.train.iter().chain(&self.held_out).chain(&self.pretraining) {
+            let lengths = [row.prompt.len() as u32, row.answer.len() as u32];
+            lengths.iter().chain(&row.prompt).for_each(|number| hash.update(&number.to_le_bytes()));
+            let supervised = lesson_of(&row.groups).encode_to_vec();
+            hash.update(&[row.answer.as_bytes(), row.context.as_bytes(), &supervised].concat());
+        }
+        hash.digest()
+    }
+
+    pub fn row(&self, task: Task, seed: u64) -> &Row {
+        row_of(task, seed, &self.train, &self.held_out)
+    }
+}
+
+/// The row of a task. First attempts walk through the data in a fresh order on each pass.
+pub fn row_of<'a, R>(task: Task, seed: u64, train: &'a [R], held_out: &'a [R]) -> &'a R {
+    match task {
+        Task::Eval { index, .. } => &held_out[index as usize],
+        Task::Train { slot, attempt } => pick(train, slot.0, attempt, seed),
+    }
+}
+
+fn pick<R>(rows: &[R], position: u64, attempt: u32, seed: u64) -> &R {
+    &rows[Stream::new(seed).named("prompts").branch(attempt.into()).walk(position, rows.len() as u64) as usize]
+}
+
+/// Two columns of numbers, from a file in any supported format.
+pub fn numbers(name: &str, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
+    let settings = Prompts { column: columns[0].into(), answer_column: columns[1].into(), ..Prompts::default() };
+    let table = Table::open(name, &settings, false)?;
+    let number = |text: &str, column: &str| -> Result<f64> {
+        let cell = layout::Columns::new(text, &settings)?
+            .text(column)?
+            .with_context(|| format!("the row has no `{column}`"))?;
+        let number = with_point(cell.trim(), false)?.parse().ok().filter(|number: &f64| number.is_finite());
+        number.with_context(|| format!("`{column}` is {cell:?}, and must be a finite number"))
+    };
+    let row = |(line, text): &(usize, String)| {
+        number(text, columns[0])
+            .and_then(|first| Ok([first, number(text, columns[1])?]))
+            .with_context(|| table.place(*line))
+    };
+    table.rows.iter().map(row).collect()
+}
+
+/// The groups of the `count` rows that the step after `version` learns from, if there are any rows.
+pub fn supervised_batch(rows: &[Row], version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
+    let positions = (0..count as u64).filter(|_| !rows.is_empty()).map(|index| version.0 * count as u64 + index);
+    positions.flat_map(|position| pick(rows, position, 0, seed).groups.clone()).collect()
+}

@@ -1,0 +1,233 @@
+//! Turns rows into token ids, for one model and one use.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+use stagger_common::Config;
+use stagger_common::config::{Chat, Judge, OverLong, Term};
+use stagger_common::random::Stream;
+
+use super::layout::{Asked, Columns, content, message};
+use super::{Data, Row, Table, builtin, is_built_in};
+use crate::{Prompt, Tokenizer, Variables};
+
+/// What a command does with a row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Use {
+    Complete,
+    Score,
+    Imitate,
+    Rank,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub config: &'a Config,
+    pub tokenizer: &'a Tokenizer,
+    /// The most tokens that the model holds, and how many ids it has.
+    pub context: usize,
+    pub vocabulary: u32,
+    pub usage: Use,
+}
+
+impl Reader<'_> {
+    pub fn for_training(&self) -> Result<Data> {
+        let Config { data, eval, pretrain, .. } = self.config;
+        let (rows, mut skipped) = self.read(data)?;
+        let wanted = if eval.every > 0 { eval.prompts } else { 0 };
+        let (train, mut held_out) = match data {
+            _ if is_built_in(data) => split_built_in(rows),
+            _ if wanted == 0 || !eval.data.is_empty() => (rows, Vec::new()),
+            _ if rows.len() == 1 => {
+                bail!("{data} has one row, so none can be held out; set `eval.data`, or `eval.every=0`")
+            }
+            _ => {
+                let count = wanted.min(rows.len().div_ceil(10));
+                hold_out(rows, count)
+            }
+        };
+        if wanted > 0 && !eval.data.is_empty() {
+            let (rows, left_out) = self.for_testing(&eval.data)?;
+            (held_out, skipped) = (rows, skipped + left_out);
+        }
+        held_out.truncate(wanted);
+        let mut pretraining = Vec::new();
+        if !pretrain.data.is_empty() {
+            let mut config = self.config.clone();
+            (config.prompts.column, config.prompts.answer_column) = Default::default();
+            let (rows, left_out) = Reader { config: &config, usage: Use::Imitate, ..*self }.read(&pretrain.data)?;
+            skipped += left_out;
+            pretraining = if is_built_in(&pretrain.data) { split_built_in(rows).0 } else { rows };
+        }
+        Ok(Data { train, held_out, pretraining, skipped })
+    }
+
+    /// The rows to test a model on: all of a file's, or those that a built-in task holds out.
+    pub fn for_testing(&self, name: &str) -> Result<(Vec<Row>, usize)> {
+        self.read(name).map(|(rows, skipped)| (if is_built_in(name) { split_built_in(rows).1 } else { rows }, skipped))
+    }
+
+    /// The rows in order, and how many were skipped for their length.
+    pub fn read(&self, name: &str) -> Result<(Vec<Row>, usize)> {
+        let Config { prompts, max_new_tokens, .. } = self.config;
+        let (context, samples) = (self.context, matches!(self.usage, Use::Complete | Use::Score));
+        ensure!(
+            !samples || *max_new_tokens < context,
+            "`max_new_tokens` is {max_new_tokens}, and the model holds only {context} tokens with its prompt"
+        );
+        let (what, limit, remedy) = match context.saturating_sub(*max_new_tokens) {
+            _ if !samples => ("text", context, "shorten it to fit the model's context"),
+            room if room < prompts.max_tokens => {
+                ("prompt", room, "lower `max_new_tokens` to leave it room in the model's context")
+            }
+            _ => ("prompt", prompts.max_tokens, "raise `prompts.max_tokens`"),
+        };
+        let (table, terms) = self.open(name)?;
+        let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text, &terms)).collect();
+        let (total, mut rows) = (read.len(), Vec::new());
+        for (row, (line, _)) in read.into_iter().zip(&table.rows) {
+            let row = row.with_context(|| table.place(*line))?;
+            match row.longest() {
+                len if len <= limit => rows.push(row),
+                len => ensure!(
+                    prompts.over_long == OverLong::Skip,
+                    "{}: the {what} has {len} tokens, and the limit is {limit}; {remedy}, or set `prompts.over_long=skip`",
+                    table.place(*line)
+                ),
+            }
+        }
+        ensure!(!rows.is_empty(), "all {total} rows of {name} are longer than {limit} tokens; {remedy}");
+        let skipped = total - rows.len();
+        Ok((rows, skipped))
+    }
+
+    /// Rows that bring their own `completion`. They need no prompt, and nothing in them is tokenized.
+    pub fn read_completed(&self, name: &str) -> Result<Vec<(Row, String)>> {
+        let (table, terms) = self.open(name)?;
+        let row = |line: usize, text: &str| {
+            let columns = Columns::new(text, &self.config.prompts)?;
+            let prompt = columns.prompt()?.map_or(Prompt::Text(String::new()), |asked| self.dress(asked));
+            let (prompt, completion) = match (prompt, columns.stored_completion()?) {
+                (prompt, Prompt::Text(completion)) => (prompt, completion),
+                (Prompt::Text(text), Prompt::Chat(turns)) => {
+                    (Prompt::Chat(vec![message("user", &text)]), content(&turns[turns.len() - 1]))
+                }
+                (chat, Prompt::Chat(turns)) => (chat, content(&turns[turns.len() - 1])),
+            };
+            Ok((scored(Row { line, ..Row::default() }, &prompt, &columns, columns.answer()?, &terms)?, completion))
+        };
+        let rows: Vec<Result<_>> = table.rows.par_iter().map(|(line, text)| row(*line, text)).collect();
+        rows.into_iter().zip(&table.rows).map(|(row, (line, _))| row.with_context(|| table.place(*line))).collect()
+    }
+
+    fn open(&self, name: &str) -> Result<(Table, Vec<Term>)> {
+        let (mut table, terms) =
+            (Table::open(name, &self.config.prompts, self.asks(true))?, self.config.reward_terms()?);
+        if terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
+            table.fill_columns();
+        }
+        Ok((table, terms))
+    }
+
+    fn row(&self, line: usize, text: &str, terms: &[Term]) -> Result<Row> {
+        let columns = Columns::new(text, &self.config.prompts)?;
+        let mut row = match self.usage {
+            Use::Imitate => self.imitation(&columns)?,
+            Use::Rank => self.ranking(&columns)?,
+            Use::Complete | Use::Score => self.to_sample(&columns, terms)?,
+        };
+        row.line = line;
+        let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
+        let fits = supervised.chain(row.prompt.iter().copied()).all(|id| id < self.vocabulary);
+        ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);
+        Ok(row)
+    }
+
+    fn to_sample(self, columns: &Columns, terms: &[Term]) -> Result<Row> {
+        let asked = columns.prompt()?.ok_or_else(|| columns.no_prompt())?;
+        let reply = asked.reply.as_ref().map(content);
+        let prompt = self.dress(asked);
+        let (variables, mut row) = self.variables(columns, &prompt)?;
+        row.prompt = self.tokenizer.encode_with(&prompt, &variables)?;
+        if self.usage == Use::Complete {
+            return Ok(row);
+        }
+        scored(row, &prompt, columns, columns.answer()?.or(reply).or(columns.text("completion")?), terms)
+    }
+
+    /// What a row gives the template of `prompt`, and an empty row with any warning about that.
+    pub(super) fn variables(&self, columns: &Columns, prompt: &Prompt) -> Result<(Variables, Row)> {
+        let mut variables = if let Prompt::Chat(_) = prompt { columns.variables()? } else { Variables::new() };
+        let mut warning = None;
+        if variables.contains_key("tools") && !self.tokenizer.reads_tools() {
+            warning = Some("the model's chat template does not show the row's `tools`");
+        } else if variables.get("tools").is_some_and(|tools| !tools.is_array()) {
+            variables.remove("tools");
+            warning = Some("the row's `tools` is no list, so the model is not shown it");
+        }
+        Ok((variables, Row { warning, ..Row::default() }))
+    }
+
+    fn asks(&self, is_question: bool) -> bool {
+        match self.config.prompts.chat {
+            Chat::Auto => is_question && self.tokenizer.has_chat_template(),
+            Chat::Always => true,
+            Chat::Never => false,
+        }
+    }
+
+    /// A system message makes any text a conversation.
+    pub(super) fn dress(&self, Asked { prompt, is_question, .. }: Asked) -> Prompt {
+        let system = &self.config.prompts.system;
+        let mut messages = match prompt {
+            Prompt::Text(text) if self.asks(is_question) || !system.is_empty() => vec![message("user", &text)],
+            Prompt::Chat(messages) => messages,
+            text => return text,
+        };
+        if !system.is_empty() && messages[0]["role"] != "system" {
+            messages.insert(0, message("system", system));
+        }
+        Prompt::Chat(messages)
+    }
+}
+
+/// Adds what rewards read. Refuses a row that none would score, or that lacks what one needs.
+fn scored(row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>, terms: &[Term]) -> Result<Row> {
+    let (source, written) = (columns.text("data_source")?, columns.answer_json()?);
+    let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);
+    if applying().all(|term| term.weight == 0.0) && terms.iter().any(|term| term.weight != 0.0) {
+        let known: BTreeSet<_> = terms.iter().filter_map(|term| term.source.as_ref()).collect();
+        bail!("no reward is for the `data_source` {:?}; there are rewards for {known:?}", source.unwrap_or_default());
+    }
+    if applying().any(|term| matches!(term.judge, Judge::Exact | Judge::Math)) {
+        let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());
+        ensure!(is_given, "the row has no answer; add an `answer`, or set `prompts.answer_column`");
+        ensure!(!written.starts_with(['[', '{']), "the answer must be text or a number for `math` and `exact`");
+    }
+    let context =
+        || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
+    let context = if terms.iter().any(Term::reads_row) { context() } else { String::new() };
+    Ok(Row { answer: answer.unwrap_or_default(), context, ..row })
+}
+
+/// Each task holds out the same rows, alone or in a mix, and they come out in turn.
+fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
+    let (mut train, mut held_out) = (Vec::new(), Vec::new());
+    while let Some(task) = rows.first().map(|row| (row.line - 1) / builtin::ROWS) {
+        let own: Vec<Row> = rows.extract_if(.., |row| (row.line - 1) / builtin::ROWS == task).collect();
+        let (kept, held) = hold_out(own, builtin::HELD_OUT);
+        train.extend(kept);
+        held_out.extend(held.into_iter().enumerate());
+    }
+    held_out.sort_by_key(|(turn, _)| *turn);
+    (train, held_out.into_iter().map(|(_, row)| row).collect())
+}
+
+/// Splits off `count` rows, chosen the same way whatever the run's seed.
+fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
+    let (len, mut rows) = (rows.len() as u64, rows.into_iter().map(Some).collect::<Vec<_>>());
+    let order = Stream::new(0).named("held out");
+    let held_out = (0..count as u64).filter_map(|index| rows[order.walk(index, len) as usize].take()).collect();
+    (rows.into_iter().flatten().collect(), held_out)
+}

@@ -1,0 +1,79 @@
+//! Turns a row into trajectories to imitate or to rank.
+
+use anyhow::{Context, Result, bail, ensure};
+use stagger_common::{Trajectory, TrajectoryGroup};
+
+use super::layout::{Asked, Columns, joined};
+use super::{Reader, Row};
+use crate::conversation::{Conversation, Encoded};
+use crate::{Prompt, first_release};
+
+const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
+const LOST_REASONING: &str = "the model's chat template does not write the reasoning of a turn, so it is not learned";
+
+/// A prompt and one trained span.
+pub(crate) fn completion_of(prompt: Vec<u32>, tokens: Vec<u32>) -> TrajectoryGroup {
+    TrajectoryGroup { prompt, samples: vec![Trajectory { tokens, ..Trajectory::default() }], masked: false }
+}
+
+impl Reader<'_> {
+    pub(super) fn imitation(&self, columns: &Columns) -> Result<Row> {
+        let Some(mut asked) = columns.prompt_to_imitate()? else {
+            let text = columns.text("text")?.ok_or_else(|| columns.no_prompt())?;
+            let mut prompt = self.tokenizer.encode(&Prompt::Text(text))?;
+            let tokens = [prompt.split_off(1), self.tokenizer.encode_answer("")?].concat();
+            return Ok(Row { groups: vec![completion_of(prompt, tokens)], ..Row::default() });
+        };
+        let reply = asked.reply.take();
+        let prompt = self.dress(asked);
+        // A whole conversation is learned from its start. A prompt's own turns are only context.
+        let (whole, first) = match (&prompt, reply, columns.completion()?) {
+            (Prompt::Chat(before), Some(reply), _) => (Prompt::Chat([before, &[reply][..]].concat()), 1),
+            (Prompt::Chat(turns), None, None) if turns.iter().any(|turn| turn["role"] == "assistant") => {
+                ensure!(columns.turns("messages")?.is_some(), NO_ANSWER);
+                (prompt.clone(), 1)
+            }
+            (Prompt::Text(text), _, Some(Prompt::Text(answer))) => {
+                let ids = self.tokenizer.encode(&prompt)?;
+                let group = completion_of(ids, self.tokenizer.encode_answer_after(text, &answer)?);
+                return Ok(Row { groups: vec![group], ..Row::default() });
+            }
+            (Prompt::Chat(given), _, answer) => (joined(&prompt, &answer.context(NO_ANSWER)?), given.len()),
+            (Prompt::Text(_), _, answer) => (joined(&prompt, &answer.context(NO_ANSWER)?), 1),
+        };
+        let Prompt::Chat(messages) = &whole else { bail!(NO_ANSWER) };
+        let (variables, row) = self.variables(columns, &whole)?;
+        if self.tokenizer.is_first_release {
+            return Ok(Row { groups: first_release::imitate_turns(self.tokenizer, messages, first)?, ..row });
+        }
+        let conversation = Conversation { tokenizer: self.tokenizer, messages, variables: &variables };
+        let Encoded { groups, loses_reasoning } = conversation.encode(first)?;
+        Ok(Row { groups, warning: row.warning.or(loses_reasoning.then_some(LOST_REASONING)), ..row })
+    }
+
+    pub(super) fn ranking(&self, columns: &Columns) -> Result<Row> {
+        let (asked, answers) = (columns.prompt()?, columns.ranking()?);
+        ensure!(asked.is_some() || !columns.hides_prompt(&answers), columns.no_prompt());
+        // A prompt may stand in its own column and at the start of every answer too.
+        let repeated = match &asked {
+            Some(Asked { prompt: Prompt::Text(prompt), .. }) => Some(prompt.clone())
+                .filter(|prompt| answers.iter().all(|a| matches!(a, Prompt::Text(text) if text.starts_with(prompt)))),
+            _ => None,
+        };
+        let prompt = asked.map(|asked| self.dress(asked));
+        let whole = |answer: Prompt| {
+            let answer = match (answer, &repeated) {
+                (Prompt::Text(text), Some(prompt)) => Prompt::Text(text[prompt.len()..].into()),
+                (answer, _) => answer,
+            };
+            match prompt.as_ref().map_or(answer.clone(), |prompt| joined(prompt, &answer)) {
+                chat @ Prompt::Chat(_) => self.dress(Asked { prompt: chat, is_question: true, reply: None }),
+                text => text,
+            }
+        };
+        let wholes: Vec<Prompt> = answers.into_iter().map(whole).collect();
+        let (variables, row) = self.variables(columns, &wholes[0])?;
+        let texts = wholes.iter().map(|whole| self.tokenizer.encode_finished_with(whole, &variables));
+        Ok(Row { groups: vec![TrajectoryGroup::to_rank(&texts.collect::<Result<Vec<_>>>()?)], ..row })
+    }
+}

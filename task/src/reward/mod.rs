@@ -1,0 +1,183 @@
+//! Gives completions their rewards. Rules and reward models run at once, on the caller's thread. Python and HTTP
+//! rewards run in pools, while generation goes on.
+
+mod http;
+mod math;
+mod pool;
+mod python;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use pool::{Call, Pool};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use stagger_common::config::{Judge, Term};
+use stagger_common::messages::MAX_ERROR_BYTES;
+use stagger_common::{Config, Trajectory};
+
+use crate::data::template_variables;
+use crate::{Prompt, Variables};
+
+/// A model that scores text. The crate that runs models implements it.
+pub trait RewardModel: Send {
+    /// The score of each finished text or conversation, or why it cannot be read.
+    fn score(&self, wholes: &[Prompt], variables: &Variables) -> Vec<Result<f64>>;
+}
+
+/// The completions of one row.
+pub struct Case {
+    /// As in a lease. It may be empty if no reward reads it.
+    pub row: String,
+    pub answer: String,
+    pub texts: Vec<String>,
+    pub samples: Vec<Trajectory>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row<'a> {
+    prompt: Prompt,
+    #[serde(borrow)]
+    columns: BTreeMap<String, &'a RawValue>,
+}
+
+impl Case {
+    fn row(&self) -> Result<Row<'_>> {
+        serde_json::from_str(&self.row).context("the row cannot be read")
+    }
+
+    fn source(&self) -> Option<String> {
+        let json = self.row().ok()?.columns.iter().find(|(name, _)| name.eq_ignore_ascii_case("data_source"))?.1.get();
+        Some(serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()))
+    }
+}
+
+/// One term's scores for some samples of a case. A score is absent where the reward chose to give none.
+struct Verdict {
+    ticket: u64,
+    term: usize,
+    samples: Range<usize>,
+    scores: Result<Vec<Option<f64>>>,
+}
+
+enum Backend {
+    Rule(fn(&str, &str) -> bool),
+    Model(Box<dyn RewardModel>),
+    Pool(Pool),
+}
+
+struct Pending<Id> {
+    id: Id,
+    samples: Vec<Trajectory>,
+    awaited: usize,
+}
+
+pub struct Rewards<Id> {
+    terms: Vec<(Term, Backend)>,
+    pending: BTreeMap<u64, Pending<Id>>,
+    tickets: u64,
+    verdicts: (Sender<Verdict>, Receiver<Verdict>),
+}
+
+impl<Id> Rewards<Id> {
+    /// Fails if a model or a Python function cannot be loaded.
+    pub fn new(config: &Config, load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>) -> Result<Self> {
+        let verdicts = mpsc::channel();
+        let backend = |judge: &Judge| -> Result<Backend> {
+            Ok(match judge {
+                Judge::Exact => Backend::Rule(|text, answer| text.trim() == answer.trim()),
+                Judge::Math => Backend::Rule(math::is_right),
+                Judge::Model(model) => Backend::Model(load_model(model)?),
+                Judge::Python { file, function } => Backend::Pool(python::pool(config, file, function, &verdicts.0)?),
+                Judge::Http(url) => Backend::Pool(http::pool(&config.rewards, url, &verdicts.0)?),
+            })
+        };
+        let load = |term: Term| {
+            let backend = backend(&term.judge).with_context(|| format!("cannot load the reward `{}`", term.name))?;
+            Ok((term, backend))
+        };
+        let terms = config.reward_terms()?.into_iter().map(load).collect::<Result<_>>()?;
+        Ok(Self { terms, pending: BTreeMap::new(), tickets: 0, verdicts })
+    }
+
+    pub fn submit(&mut self, id: Id, case: Case) {
+        let (ticket, count, case) = (self.tickets, case.samples.len(), Arc::new(case));
+        let mut awaited = 0;
+        for (term, (Term { source, .. }, backend)) in self.terms.iter().enumerate() {
+            if source.is_some() && *source != case.source() {
+                continue;
+            }
+            let give = |samples, scores| drop(self.verdicts.0.send(Verdict { ticket, term, samples, scores }));
+            awaited += count;
+            match backend {
+                Backend::Rule(is_right) => {
+                    give(
+                        0..count,
+                        Ok(case.texts.iter().map(|text| Some(is_right(text, &case.answer).into())).collect()),
+                    );
+                }
+                Backend::Model(scorer) => match case.row() {
+                    Ok(Row { prompt, columns }) => {
+                        let variables = template_variables(&columns).unwrap_or_default();
+                        let wholes: Vec<_> = case.texts.iter().map(|text| prompt.answered(text)).collect();
+                        let scores = scorer.score(&wholes, &variables).into_iter().enumerate();
+                        scores.for_each(|(at, score)| give(at..at + 1, score.map(|score| vec![Some(score)])));
+                    }
+                    Err(error) => give(0..count, Err(error)),
+                },
+                Backend::Pool(pool) => pool.submit(Call { ticket, term, case: case.clone(), samples: 0..count }),
+            }
+        }
+        let blank = |sample: &Trajectory| Trajectory { scores: vec![f64::NAN; self.terms.len()], ..sample.clone() };
+        self.pending.insert(ticket, Pending { id, samples: case.samples.iter().map(blank).collect(), awaited });
+        self.tickets += 1;
+    }
+
+    /// The cases that are still being scored.
+    pub fn pending(&self) -> impl ExactSizeIterator<Item = &Id> {
+        self.pending.values().map(|pending| &pending.id)
+    }
+
+    /// The cases that are now whole. If some are pending, waits up to `patience` for news of one.
+    pub fn collect(&mut self, patience: Duration) -> Vec<(Id, Vec<Trajectory>)> {
+        let waits = !patience.is_zero() && self.pending.values().any(|pending| pending.awaited > 0);
+        let first = waits.then(|| self.verdicts.1.recv_timeout(patience).ok()).flatten();
+        for Verdict { ticket, term, samples, scores } in first.into_iter().chain(self.verdicts.1.try_iter()) {
+            let pending = self.pending.get_mut(&ticket).expect("a case waits for all its verdicts");
+            pending.awaited -= samples.len();
+            for (at, sample) in pending.samples[samples].iter_mut().enumerate() {
+                let failure = match scores.as_ref().map(|scores| scores[at].unwrap_or(f64::NAN)) {
+                    Ok(score) if score.abs() > f64::from(f32::MAX) => format!("it gave {score:e}, which is too large"),
+                    Ok(score) => {
+                        sample.scores[term] = score;
+                        continue;
+                    }
+                    Err(error) => format!("{error:#}"),
+                };
+                let Term { name, weight, .. } = &self.terms[term].0;
+                sample.error = format!("the reward `{name}` failed: {failure}");
+                sample.error.truncate(sample.error.floor_char_boundary(MAX_ERROR_BYTES));
+                sample.unscored |= *weight != 0.0;
+            }
+        }
+        let whole: Vec<_> = self.pending.extract_if(.., |_, pending| pending.awaited == 0).collect();
+        let finish = |(_, Pending { id, mut samples, .. })| {
+            samples.iter_mut().for_each(|sample| self.add_up(sample));
+            (id, samples)
+        };
+        whole.into_iter().map(finish).collect()
+    }
+
+    /// As in TRL, a term that gives no score is left out of the sum. With none at all, there is no reward.
+    fn add_up(&self, sample: &mut Trajectory) {
+        let weighted =
+            self.terms.iter().zip(&sample.scores).filter(|((term, _), score)| term.weight != 0.0 && !score.is_nan());
+        let sum = weighted.map(|((term, _), score)| term.weight * score).reduce(|a, b| a + b);
+        sample.unscored |= sum.is_none();
+        sample.reward = sum.filter(|_| !sample.unscored).unwrap_or_default();
+    }
+}

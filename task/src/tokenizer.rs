@@ -1,0 +1,212 @@
+//! Text to token ids and back, with the model's own chat template and stop ids.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::template::{ChatTemplate, Rendered};
+use crate::{ModelFolder, Variables};
+
+/// What a model is asked to continue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Prompt {
+    /// Given as it is.
+    Text(String),
+    /// Objects with a `role` and a `content`, for the chat template.
+    Chat(Vec<Value>),
+}
+
+impl Prompt {
+    /// The whole text or conversation, once `answer` has followed.
+    pub fn answered(&self, answer: &str) -> Self {
+        match self {
+            Self::Text(text) => Self::Text(format!("{text}{answer}")),
+            Self::Chat(messages) => {
+                Self::Chat([messages, &[json!({"role": "assistant", "content": answer})][..]].concat())
+            }
+        }
+    }
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Option<ChatTemplate>,
+    /// `bos_token` and its like, and any other variables for the template.
+    special: Variables,
+    stop_ids: Vec<u32>,
+    pad_id: Option<u32>,
+    /// It repeats the faults of the first release; see `first_release.rs`.
+    pub(crate) is_first_release: bool,
+}
+
+impl Tokenizer {
+    pub fn new(files: &impl ModelFolder) -> Result<Self> {
+        let mut inner = tokenizers::Tokenizer::from_bytes(files.required("tokenizer.json")?)
+            .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
+        // A saved tokenizer may remember the padding and truncation of its last use.
+        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+
+        let config = files.json("tokenizer_config.json")?;
+        let mut special = Variables::new();
+        for stored in [&files.json("special_tokens_map.json")?, &config] {
+            for (name, token) in stored.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token")) {
+                if let Some(text) = token.as_str().or(token["content"].as_str()) {
+                    special.insert(name.clone(), text.into());
+                }
+            }
+        }
+
+        let eos = special.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?));
+        let mut stop_ids: Vec<u32> = eos.into_iter().collect();
+        for name in ["generation_config.json", "config.json"] {
+            let ids = &files.json(name)?["eos_token_id"];
+            let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
+            stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+
+        let pad_id = files.json("config.json")?["pad_token_id"].as_u64().map(|id| id as u32);
+        Ok(Self { inner, template: ChatTemplate::load(files)?, special, stop_ids, pad_id, is_first_release: false })
+    }
+
+    /// Gives the ids that the first release gave, to check the data of a run that it began.
+    #[doc(hidden)]
+    pub fn of_first_release(files: &impl ModelFolder) -> Result<Self> {
+        Ok(Self { template: ChatTemplate::with_plain_jinja(files)?, is_first_release: true, ..Self::new(files)? })
+    }
+
+    /// Gives the chat template more variables, as a JSON object.
+    pub fn with_variables(mut self, json: &str) -> Result<Self> {
+        self.special.extend(serde_json::from_str::<Variables>(json)?);
+        Ok(self)
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    pub(crate) fn reads_tools(&self) -> bool {
+        self.template.as_ref().is_some_and(ChatTemplate::reads_tools)
+    }
+
+    /// Every id that ends a completion. The first is the tokenizer's own.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.stop_ids
+    }
+
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        self.encode_with(prompt, &Variables::new())
+    }
+
+    /// With one row's own variables for the template.
+    pub fn encode_with(&self, prompt: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
+        let ids = match prompt {
+            // The template writes the special tokens itself.
+            Prompt::Chat(messages) => self.ids(&self.render(messages, variables, true)?.text, false)?,
+            Prompt::Text(text) => {
+                let bos = self.special.get("bos_token").and_then(Value::as_str);
+                self.ids(text, !bos.is_some_and(|bos| text.starts_with(bos)))?
+            }
+        };
+        ensure!(!ids.is_empty(), "the prompt is empty");
+        Ok(ids)
+    }
+
+    /// A finished text or conversation as a scorer reads it: text ends with the stop token, as in TRL, and padding
+    /// at the end is left out, as transformers leaves it out.
+    pub fn encode_finished(&self, whole: &Prompt) -> Result<Vec<u32>> {
+        self.encode_finished_with(whole, &Variables::new())
+    }
+
+    pub fn encode_finished_with(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
+        let mut ids = match whole {
+            Prompt::Chat(messages) => self.ids(&self.render(messages, variables, false)?.text, false)?,
+            Prompt::Text(_) => [self.encode(whole)?, self.encode_answer("")?].concat(),
+        };
+        ids.truncate(1 + ids.iter().rposition(|id| Some(*id) != self.pad_id).context("the text is empty")?);
+        Ok(ids)
+    }
+
+    /// An answer as the model should write it, with the stop token.
+    pub fn encode_answer(&self, text: &str) -> Result<Vec<u32>> {
+        let stop = self.stop_ids.first().context("the model names no stop token; set `eos_token_id` in its config")?;
+        Ok(self.ids(text, false)?.into_iter().chain([*stop]).collect())
+    }
+
+    /// As [`Self::encode_answer`], for an answer that goes on from `prompt`. Tokenized alone, it would get the space that
+    /// a SentencePiece model puts before every text.
+    pub(crate) fn encode_answer_after(&self, prompt: &str, answer: &str) -> Result<Vec<u32>> {
+        // Where a token would span the prompt's end, the model will still be given the prompt's own ids.
+        for before in [prompt, "\n"].into_iter().filter(|_| !self.is_first_release) {
+            if let (Ok(start), Ok(whole)) = (self.ids(before, false), self.encode_answer(&format!("{before}{answer}")))
+                && let Some(rest) = whole.strip_prefix(&start[..])
+            {
+                return Ok(rest.to_vec());
+            }
+        }
+        self.encode_answer(answer)
+    }
+
+    /// The ids of a rendered text and, for each range of its bytes, the range of tokens that touch it.
+    pub(crate) fn encode_spans(
+        &self,
+        text: &str,
+        spans: impl Iterator<Item = Range<usize>>,
+    ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let encoding = self.inner.encode(text, false).map_err(|_| self.no_token_in(text))?;
+        let offsets = encoding.get_offsets();
+        let tokens = |span: Range<usize>| {
+            offsets.partition_point(|(_, end)| *end <= span.start)
+                ..offsets.partition_point(|(start, _)| *start < span.end)
+        };
+        Ok((encoding.get_ids().to_vec(), spans.map(tokens).collect()))
+    }
+
+    /// The byte at which each stop token in `text` ends, in order.
+    pub(crate) fn ends_of_stop_tokens(&self, text: &str) -> Vec<usize> {
+        let mut ends = Vec::new();
+        for stop in self.stop_ids.iter().filter_map(|id| self.inner.id_to_token(*id)) {
+            ends.extend(text.match_indices(&stop).map(|(start, _)| start + stop.len()));
+        }
+        ends.sort_unstable();
+        ends.dedup();
+        ends
+    }
+
+    /// The text of a completion, without its stop token. Ids that the tokenizer lacks give no text.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let stopped = ids.last().is_some_and(|id| self.stop_ids.contains(id));
+        self.inner.decode(&ids[..ids.len() - usize::from(stopped)], true).unwrap_or_default()
+    }
+
+    /// The text with its special tokens, as the model sees it.
+    pub fn show(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids, false).unwrap_or_default()
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|_| self.no_token_in(text))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    fn no_token_in(&self, text: &str) -> anyhow::Error {
+        let unknown = text.chars().find(|c| self.inner.encode_fast(c.to_string(), false).is_err());
+        anyhow!("the model has no token for {:?}; choose another with `--model`", unknown.unwrap_or_default())
+    }
+
+    pub(crate) fn render(&self, messages: &[Value], of_row: &Variables, generation_prompt: bool) -> Result<Rendered> {
+        let template = self.template.as_ref();
+        let template = template.context("the model has no chat template; give text prompts, or use a chat model")?;
+        let (mut messages, mut variables) = (messages.to_vec(), self.special.clone());
+        if !self.is_first_release {
+            variables.extend(of_row.clone());
+            // In a table every message has every field, and templates ask whether a message has `tool_calls`.
+            for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+                message.retain(|name, value| name == "content" || !value.is_null());
+            }
+        }
+        template.render(messages, variables, generation_prompt)
+    }
+}
