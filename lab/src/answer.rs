@@ -8,7 +8,7 @@ use stagger_common::config::Staleness;
 
 use crate::Run;
 use crate::statistics::{Estimate, mean, runs_to_decide};
-use crate::sweep::Arm;
+use crate::sweep::{Arm, Unfinished};
 
 /// A stale run holds if it gives up less than this share of what synchronous training gained.
 const SHARE_OF_GAIN: f64 = 0.25;
@@ -16,6 +16,8 @@ const SHARE_OF_GAIN: f64 = 0.25;
 const SHARE_OF_REWARD: f64 = 0.01;
 /// A larger k must be this much faster to be worth its lag.
 const WORTHWHILE: f64 = 1.05;
+/// Two seeds can agree by chance, and would then give an interval of no width.
+const FEWEST_SEEDS: usize = 3;
 const SYNCHRONOUS: Staleness = Staleness::Bounded(0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -62,43 +64,61 @@ pub struct Recommendation {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Answer {
-    /// Of the recommendation with the best held-out reward, whose other settings are given beside it.
+    /// Of the fastest recommendation among those with about the best reward, whose other settings stand beside it.
     pub recommended_staleness: Option<Staleness>,
     pub recommended_settings: Option<String>,
     pub recommendations: Vec<Recommendation>,
     pub settings: Vec<Setting>,
+    /// Those that failed, or have yet to end.
+    pub unfinished_runs: usize,
+}
+
+/// What following a recommendation would give or, where the seeds cannot tell, might give.
+struct Prospect {
+    reward: f64,
+    tolerance: f64,
+    tokens_per_s: f64,
+    choice: Option<(Staleness, String)>,
 }
 
 impl Answer {
-    pub fn of(arms: &[Arm]) -> Self {
+    pub fn of(arms: &[Arm], unfinished: &[Unfinished]) -> Self {
         let mut families: Vec<&String> = Vec::new();
         for arm in arms {
             families.extend((!families.contains(&&arm.family)).then_some(&arm.family));
         }
         let mut ordered: Vec<&Arm> = arms.iter().collect();
         ordered.sort_by_key(|arm| (families.iter().position(|family| **family == arm.family), arm.config.staleness));
-        let settings: Vec<Setting> =
+        let mut settings: Vec<Setting> =
             ordered.into_iter().filter_map(|arm| Setting::of(arm, baseline(arms, arm))).collect();
+        // The seeds that survive say nothing of one that diverged.
+        for setting in settings.iter_mut().filter(|setting| setting.difference.is_some()) {
+            if unfinished.iter().any(|run| run.failed && run.family == setting.settings && run.staleness == setting.staleness) {
+                (setting.verdict, setting.more_seeds) = (Some(Verdict::Worse), None);
+            }
+        }
+        let unfinished_runs = unfinished.len();
         if BTreeSet::from_iter(arms.iter().map(|arm| arm.config.staleness)).len() < 2 {
-            return Self { settings, ..Self::default() };
+            return Self { settings, unfinished_runs, ..Self::default() };
         }
 
-        let (mut recommendations, mut best) = (Vec::new(), None::<(f64, Staleness, String)>);
+        let (mut recommendations, mut prospects) = (Vec::new(), Vec::new());
         for own in settings.chunk_by(|a, b| a.settings == b.settings) {
             let Some(stale) = own.iter().find(|setting| setting.staleness != SYNCHRONOUS) else { continue };
             let synchronous = arms.iter().find(|arm| arm.family == stale.settings).and_then(|arm| baseline(arms, arm));
-            let recommendation = recommend(own, synchronous.and_then(speed));
-            if let Some(staleness) = recommendation.staleness {
-                let chosen = own.iter().find(|setting| setting.staleness == staleness);
-                let reward = chosen.map(|setting| setting.held_out_reward.mean).or(stale.synchronous_reward);
-                if reward > best.as_ref().map(|(reward, ..)| *reward) {
-                    best = reward.map(|reward| (reward, staleness, stale.settings.clone()));
-                }
+            let synchronous_speed = synchronous.and_then(speed);
+            let mut recommendation = recommend(own, synchronous_speed);
+            if synchronous.is_none() && unfinished.iter().any(|run| run.staleness == SYNCHRONOUS) {
+                recommendation.reason = "No synchronous run has finished, so there is nothing to compare with.".into();
             }
+            prospects.extend(prospect(own, &recommendation, synchronous_speed));
             recommendations.push(recommendation);
         }
-        let (recommended_staleness, recommended_settings) = best.map(|(_, k, settings)| (k, settings)).unzip();
-        Self { recommended_staleness, recommended_settings, recommendations, settings }
+        let best = prospects.iter().map(|prospect| prospect.reward).fold(f64::NEG_INFINITY, f64::max);
+        prospects.retain(|prospect| prospect.reward + prospect.tolerance >= best);
+        let fastest = prospects.into_iter().min_by(|a, b| b.tokens_per_s.total_cmp(&a.tokens_per_s));
+        let (recommended_staleness, recommended_settings) = fastest.and_then(|prospect| prospect.choice).unzip();
+        Self { recommended_staleness, recommended_settings, recommendations, settings, unfinished_runs }
     }
 
     /// A row for each setting, for people to read.
@@ -131,19 +151,40 @@ impl Answer {
             "" => reason.clone(),
             settings => format!("{settings}: {reason}"),
         };
-        self.recommendations.iter().map(line).collect()
+        let partial = format!(
+            "This leaves out {} runs that failed or have yet to end. A k at which one failed counts as worse.",
+            self.unfinished_runs
+        );
+        self.recommendations.iter().map(line).chain((self.unfinished_runs > 0).then_some(partial)).collect()
     }
 }
 
+fn prospect(own: &[Setting], recommendation: &Recommendation, synchronous_speed: Option<f64>) -> Option<Prospect> {
+    let stale = own.iter().find(|setting| setting.staleness != SYNCHRONOUS)?;
+    let (reward, tokens_per_s) = match recommendation.staleness {
+        Some(SYNCHRONOUS) => (stale.synchronous_reward?, synchronous_speed?),
+        Some(k) => {
+            let chosen = own.iter().find(|setting| setting.staleness == k)?;
+            (chosen.held_out_reward.mean, chosen.tokens_per_s?)
+        }
+        None => {
+            let unclear = own.iter().filter(|setting| setting.verdict == Some(Verdict::Unclear));
+            let fastest = unclear.filter_map(|setting| setting.tokens_per_s).reduce(f64::max)?;
+            (stale.synchronous_reward?, fastest / WORTHWHILE)
+        }
+    };
+    let choice = recommendation.staleness.map(|k| (k, stale.settings.clone()));
+    Some(Prospect { reward, tolerance: stale.tolerance?, tokens_per_s, choice })
+}
+
 /// The synchronous runs of the same settings or, failing those, of ones that differ only where that cannot matter at
-/// k = 0: in the correction and the layout.
+/// k = 0: in the correction.
 fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
     let synchronous = || arms.iter().filter(|other| other.config.staleness == SYNCHRONOUS);
     let is_like = |other: &&Arm| {
         let free = ["staleness", "tis", "tis_cap", "loss.tis_mask", "loss.clip_against", "late"];
-        let layout = ["single_node", "rollouts", "learners"];
         let mut pairs = arm.config.values().into_iter().zip(other.config.values());
-        let is_free = |key: &str| free.contains(&key) || layout.contains(&key) || key.starts_with("loss.trust_");
+        let is_free = |key: &str| free.contains(&key) || key.starts_with("loss.trust_");
         pairs.all(|((key, ours), (_, theirs))| ours == theirs || is_free(key))
     };
     synchronous().find(|other| other.family == arm.family).or_else(|| synchronous().find(is_like))
@@ -203,13 +244,13 @@ impl Setting {
 
     fn judge(&mut self, differences: &[f64], tolerance: f64) {
         (self.difference, self.tolerance) = (Estimate::of(differences), Some(tolerance));
-        self.verdict = Some(match self.difference {
+        self.verdict = Some(match self.difference.filter(|_| differences.len() >= FEWEST_SEEDS) {
             Some(Estimate { low: Some(low), .. }) if low >= -tolerance => Verdict::Holds,
             Some(Estimate { high: Some(high), .. }) if high < -tolerance => Verdict::Worse,
             _ => Verdict::Unclear,
         });
         if self.verdict == Some(Verdict::Unclear) {
-            self.more_seeds = runs_to_decide(differences, -tolerance).map(|all| all - differences.len());
+            self.more_seeds = runs_to_decide(differences, -tolerance).map(|all| all.max(FEWEST_SEEDS) - differences.len());
         }
     }
 }
@@ -297,7 +338,7 @@ mod tests {
             arm(2, 200, &good),
             arm(4, 205, &good),
         ];
-        let answer = Answer::of(&arms);
+        let answer = Answer::of(&arms, &[]);
         assert_eq!(answer.recommended_staleness, Some(Staleness::Bounded(2)));
         assert!(answer.findings()[0].contains("2.00 times") && answer.findings()[0].ends_with("less at k = 16."));
         let (chosen, worse) = (&answer.settings[2], &answer.settings[4]);
@@ -312,18 +353,37 @@ mod tests {
     #[test]
     fn seeds_that_cannot_tell_say_so_and_how_many_more_would() {
         // The differences have mean 0 and deviation 0.03, so t / sqrt(n) must fall below 1: 2.447 / sqrt(7) does.
-        let answer = Answer::of(&[synchronous(), arm(4, 200, &[0.88, 0.92, 0.96])]);
+        let answer = Answer::of(&[synchronous(), arm(4, 200, &[0.88, 0.92, 0.96])], &[]);
         assert_eq!((answer.recommended_staleness, answer.settings[1].more_seeds), (None, Some(4)));
         assert!(answer.findings()[0].contains("cannot tell whether k = 4 holds"));
-        let single = Answer::of(&[arm(0, 100, &[0.9]), arm(4, 200, &[0.9])]);
+        let single = Answer::of(&[arm(0, 100, &[0.9]), arm(4, 200, &[0.9])], &[]);
         assert_eq!((single.recommended_staleness, single.settings[1].more_seeds), (None, Some(2)));
     }
 
     #[test]
     fn with_nothing_to_gain_it_is_0_and_with_nothing_to_compare_it_is_none() {
-        let unclear_but_no_faster = Answer::of(&[synchronous(), arm(4, 102, &[0.88, 0.92, 0.96])]);
+        let unclear_but_no_faster = Answer::of(&[synchronous(), arm(4, 102, &[0.88, 0.92, 0.96])], &[]);
         assert_eq!(unclear_but_no_faster.recommended_staleness, Some(SYNCHRONOUS));
-        let alone = Answer::of(&[arm(1, 100, &[0.9, 0.9]), arm(4, 200, &[0.9, 0.9])]);
+        let alone = Answer::of(&[arm(1, 100, &[0.9, 0.9]), arm(4, 200, &[0.9, 0.9])], &[]);
         assert!(alone.recommended_staleness.is_none() && alone.findings()[0].contains("add 0"));
+    }
+
+    #[test]
+    fn a_failed_seed_counts_against_its_k_and_is_named() {
+        let arms = [synchronous(), arm(4, 200, &[0.912, 0.92, 0.934])];
+        let answer = |failed| {
+            Answer::of(&arms, &[Unfinished { family: String::new(), staleness: Staleness::Bounded(4), failed }])
+        };
+        assert_eq!(answer(true).recommended_staleness, Some(SYNCHRONOUS));
+        assert_eq!(answer(false).recommended_staleness, Some(Staleness::Bounded(4)));
+        assert!(answer(false).findings()[1].contains("leaves out 1 runs"));
+    }
+
+    #[test]
+    fn a_correction_that_fails_does_not_answer_for_one_that_may_hold() {
+        let bad = || Arm { family: "tis=none".into(), ..arm(4, 200, &[0.1, 0.11, 0.12]) };
+        let answer = |rewards: &[f64]| Answer::of(&[bad(), synchronous(), arm(4, 200, rewards)], &[]).recommended_staleness;
+        assert_eq!(answer(&[0.88, 0.92, 0.96]), None);
+        assert_eq!(answer(&[0.905, 0.916, 0.924]), Some(Staleness::Bounded(4)));
     }
 }

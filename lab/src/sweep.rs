@@ -6,8 +6,10 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use stagger_common::Config;
+use stagger_common::config::Staleness;
 use stagger_common::files::{read_json, write_atomically, write_json};
 
+use crate::answer::Answer;
 use crate::statistics::Spread;
 use crate::{Run, Summary};
 
@@ -57,6 +59,14 @@ pub struct Arm {
     /// `key=value` for each varied setting but the staleness.
     pub family: String,
     pub runs: Vec<Run>,
+}
+
+/// A run that no arm holds.
+pub struct Unfinished {
+    pub family: String,
+    pub staleness: Staleness,
+    /// It ended with an error, and was not merely stopped or never started.
+    pub failed: bool,
 }
 
 impl Experiment {
@@ -151,12 +161,24 @@ impl Sweep {
                 arm.runs.push(run);
                 continue;
             }
-            let others = self.varied.iter().filter(|key| *key != "staleness");
-            let family =
-                others.map(|key| format!("{key}={}", plain(&setting(&config, key)))).collect::<Vec<_>>().join(", ");
-            arms.push(Arm { name: experiment.name.clone(), config, family, runs: vec![run] });
+            arms.push(Arm { name: experiment.name.clone(), family: self.family(&config), config, runs: vec![run] });
         }
         Ok(arms)
+    }
+
+    pub fn answer(&self, arms: &[Arm]) -> Result<Answer> {
+        let mut unfinished = Vec::new();
+        for experiment in self.experiments.iter().filter(|experiment| experiment.status != Status::Done) {
+            let config = Config::from_toml(&experiment.config)?;
+            let failed = experiment.status == Status::Failed;
+            unfinished.push(Unfinished { family: self.family(&config), staleness: config.staleness, failed });
+        }
+        Ok(Answer::of(arms, &unfinished))
+    }
+
+    fn family(&self, config: &Config) -> String {
+        let others = self.varied.iter().filter(|key| *key != "staleness");
+        others.map(|key| format!("{key}={}", plain(&setting(config, key)))).collect::<Vec<_>>().join(", ")
     }
 }
 

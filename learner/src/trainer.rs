@@ -124,8 +124,8 @@ impl Trainer {
                 Command::Wait => continue,
                 Command::Train(batch) => {
                     let metrics = self.step(&batch)?;
-                    let held_out =
-                        (!batch.evaluation.is_empty()).then(|| self.evaluate(&batch.evaluation)).transpose()?;
+                    let rows = with_lessons(&batch.evaluation, &batch.held_out);
+                    let held_out = (!rows.is_empty()).then(|| self.evaluate(&rows)).transpose()?;
                     skipped = if metrics.grad_norm.is_none() && metrics.skipped_updates > 0 { skipped + 1 } else { 0 };
                     if let Some(orchestrator) = &mut orchestrator {
                         let (weights, token_details) =

@@ -16,6 +16,12 @@ use crate::{Tokenizer, Variables};
 const END_OF_THINKING: &str = "</think>";
 /// Stands for some text while a template renders. Unicode keeps U+FDD1 out of all text.
 const STAND_IN: &str = "\u{fdd1}";
+const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+
+const LOST_REASONING: &str = "the model's chat template does not write the reasoning of a turn, so it is not learned";
+const LOST_CONTENT: &str = "the model's chat template drops the `content` beside a tool call, so it is not learned";
+const QUOTED_ARGUMENTS: &str =
+    "a tool call's `arguments` are text, which the chat template quotes once more; store them as an object";
 
 pub(crate) struct Conversation<'a> {
     pub tokenizer: &'a Tokenizer,
@@ -26,17 +32,14 @@ pub(crate) struct Conversation<'a> {
 pub(crate) struct Encoded {
     /// Each with one trajectory, in the order of their last turns.
     pub groups: Vec<TrajectoryGroup>,
-    /// The template writes some turn's reasoning nowhere at all.
-    pub loses_reasoning: bool,
+    /// What some turn holds that will not be learned as it was meant.
+    pub warning: Option<&'static str>,
 }
 
 /// A turn of the assistant's, written as the last of its conversation.
-struct Turn<'a> {
-    message: &'a Value,
-    /// What the model is given when it is to write this turn.
-    prompt: String,
-    /// How many bytes of that are the earlier messages. The rest is the generation prompt.
-    history: usize,
+struct Turn {
+    /// Its place among the messages.
+    index: usize,
     whole: Rendered,
     /// Its bytes within `whole`.
     span: Range<usize>,
@@ -50,15 +53,15 @@ impl Conversation<'_> {
         let own = (first.max(1)..self.messages.len()).filter(|index| self.messages[*index]["role"] == "assistant");
         let mut turns = own.map(|index| self.turn(index)).collect::<Result<Vec<_>>>()?;
         ensure!(!turns.is_empty(), "the row has no turn of the assistant's to learn from");
-        let loses_reasoning = turns.iter().any(|turn| !has_reasoning(turn.text(), turn.message));
+        let warning = turns.iter().find_map(|turn| self.what_is_lost(turn));
         let mut groups = Vec::new();
         while let Some(last) = turns.pop() {
             let mut spans = Vec::new();
-            turns.retain(|turn| self.find_again(turn, &last.whole.text).map(|span| spans.push(span)).is_none());
+            turns.retain(|turn| turn.find_in(&last.whole.text).map(|span| spans.push(span)).is_none());
             spans.push(last.span.clone());
             groups.insert(0, self.tokenize(&last, &spans)?);
         }
-        Ok(Encoded { groups, loses_reasoning })
+        Ok(Encoded { groups, warning })
     }
 
     fn render(&self, messages: &[Value], generation_prompt: bool) -> Result<Rendered> {
@@ -70,7 +73,7 @@ impl Conversation<'_> {
         self.render(&[&self.messages[..index], &[last]].concat(), false)
     }
 
-    fn turn(&self, index: usize) -> Result<Turn<'_>> {
+    fn turn(&self, index: usize) -> Result<Turn> {
         let (before, message) = (&self.messages[..index], &self.messages[index]);
         let prompt = self.render(before, true)?.text;
         let history = common_prefix(&prompt, &self.render(before, false)?.text);
@@ -90,14 +93,40 @@ impl Conversation<'_> {
         };
         let stop = self.end_of_turn(message, &whole.text, start);
         let span = start..stop.unwrap_or(whole.text.trim_end().len().max(start));
-        let turn = Turn { message, prompt, history, whole, span, lacks_stop: stop.is_none() };
+        let calls_tools = message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
         ensure!(
-            tool_names(message).all(|name| turn.text().contains(name)),
+            !calls_tools || self.writes(index, "/tool_calls/0/function/name") || self.writes(index, "/tool_calls/0/name"),
             "the model's chat template does not write the `tool_calls` of message {}, so they cannot be learned; \
              use a model whose template has tools, or write the calls into `content`",
             index + 1
         );
-        Ok(turn)
+        Ok(Turn { index, whole, span, lacks_stop: stop.is_none() })
+    }
+
+    /// Whether the template writes the part of a message at this JSON pointer. To search for the part's own words would
+    /// not tell, since another part may have them too.
+    fn writes(&self, index: usize, part: &str) -> bool {
+        let mut message = self.messages[index].clone();
+        let is_present = message.pointer_mut(part).map(|value| *value = STAND_IN.into()).is_some();
+        is_present && self.render_with(index, message).is_ok_and(|rendered| rendered.text.contains(STAND_IN))
+    }
+
+    fn what_is_lost(&self, turn: &Turn) -> Option<&'static str> {
+        let message = &self.messages[turn.index];
+        let has = |field: &&str| message[field].as_str().is_some_and(|text| !text.trim().is_empty());
+        let is_written = |field: &str| self.writes(turn.index, &format!("/{field}"));
+        let calls = message["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
+        let is_quoted = |call: &Value| {
+            let arguments = &call.get("function").unwrap_or(call)["arguments"];
+            arguments.is_string() && turn.text().contains(&arguments.to_string())
+        };
+        if REASONING_FIELDS.iter().any(has) && !REASONING_FIELDS.into_iter().filter(has).any(is_written) {
+            Some(LOST_REASONING)
+        } else if !calls.is_empty() && has(&"content") && !is_written("content") {
+            Some(LOST_CONTENT)
+        } else {
+            calls.iter().any(is_quoted).then_some(QUOTED_ARGUMENTS)
+        }
     }
 
     /// DeepSeek-R1's template cuts the reasoning out of every turn, the last included, since it was written for
@@ -109,13 +138,12 @@ impl Conversation<'_> {
         if !content.contains(END_OF_THINKING) {
             return Ok(plain);
         }
-        message["content"] = content.replace(END_OF_THINKING, STAND_IN).into();
-        let hidden = self.render_with(index, message)?.text;
-        let from = common_prefix(&plain.text, &hidden);
-        let times = |text: &str| reasoning(&self.messages[index]).map_or(0, |thought| text.matches(thought).count());
-        if plain.text[from..].contains(END_OF_THINKING) || times(&plain.text) >= times(&hidden) {
+        let closings = |rendered: &Rendered| rendered.text.matches(END_OF_THINKING).count();
+        if closings(&plain) > closings(&self.render(&self.messages[..index], false)?) {
             return Ok(plain);
         }
+        message["content"] = content.replace(END_OF_THINKING, STAND_IN).into();
+        let hidden = self.render_with(index, message)?.text;
         Ok(Rendered { text: hidden.replace(STAND_IN, END_OF_THINKING), marked: Vec::new() })
     }
 
@@ -124,15 +152,6 @@ impl Conversation<'_> {
         let quoted = self.tokenizer.ends_of_stop_tokens(&message.to_string()).len();
         let ends = self.tokenizer.ends_of_stop_tokens(&text[start..]);
         ends.get(quoted).or(ends.last()).map(|end| start + end)
-    }
-
-    /// Where an earlier turn stands in a later `text`, if that has its context and all that it said.
-    fn find_again(&self, turn: &Turn, text: &str) -> Option<Range<usize>> {
-        let start = start_of_turn(&turn.prompt, turn.history, text).filter(|_| !turn.lacks_stop)?;
-        let span = start..self.end_of_turn(turn.message, text, start)?;
-        let said = reasoning(turn.message).into_iter().chain(tool_names(turn.message)).chain([answer(turn.message)]);
-        let mut written = said.filter(|part| turn.text().contains(part));
-        written.all(|part| text[span.clone()].contains(part)).then_some(span)
     }
 
     fn tokenize(&self, last: &Turn, spans: &[Range<usize>]) -> Result<TrajectoryGroup> {
@@ -155,9 +174,20 @@ impl Conversation<'_> {
     }
 }
 
-impl Turn<'_> {
+impl Turn {
     fn text(&self) -> &str {
         &self.whole.text[self.span.clone()]
+    }
+
+    /// Where it stands in a `later` text, if that has all that came before it and all that it said. Only an empty block
+    /// of reasoning may be missing, which Qwen3's template gives to the last turn alone.
+    fn find_in(&self, later: &str) -> Option<Range<usize>> {
+        let start = self.span.start;
+        let rest = later.strip_prefix(&self.whole.text[..start]).filter(|_| !self.lacks_stop)?;
+        let opened = self.text().strip_prefix("<think>");
+        let bare = opened.and_then(|text| text.trim_start().strip_prefix(END_OF_THINKING)).map(str::trim_start);
+        let found = [self.text()].into_iter().chain(bare).find(|text| rest.starts_with(text))?;
+        Some(start..start + found.len())
     }
 }
 
@@ -174,25 +204,4 @@ fn start_of_turn(prompt: &str, history: usize, text: &str) -> Option<usize> {
 /// In bytes.
 fn common_prefix(first: &str, second: &str) -> usize {
     first.chars().zip(second.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
-}
-
-/// From a field of its own, or from the start of the content.
-fn reasoning(message: &Value) -> Option<&str> {
-    let field = ["reasoning_content", "reasoning", "thinking"].into_iter().find_map(|name| message[name].as_str());
-    let inline = || message["content"].as_str()?.split_once(END_OF_THINKING)?.0.rsplit("<think>").next();
-    field.or_else(inline).map(str::trim).filter(|thought| !thought.is_empty())
-}
-
-fn has_reasoning(text: &str, message: &Value) -> bool {
-    reasoning(message).is_none_or(|thought| text.contains(thought))
-}
-
-/// The content after any reasoning.
-fn answer(message: &Value) -> &str {
-    message["content"].as_str().and_then(|content| content.rsplit(END_OF_THINKING).next()).unwrap_or_default().trim()
-}
-
-fn tool_names(message: &Value) -> impl Iterator<Item = &str> {
-    let calls = message["tool_calls"].as_array().into_iter().flatten();
-    calls.filter_map(|call| call["function"]["name"].as_str().or(call["name"].as_str()))
 }

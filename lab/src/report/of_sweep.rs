@@ -40,7 +40,7 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
     let arms = sweep.arms(folder)?;
     let families = families(&arms);
     let bounds: Vec<_> = arms.iter().map(|arm| arm.config.staleness).collect::<BTreeSet<_>>().into_iter().collect();
-    let answer = Answer::of(&arms);
+    let answer = sweep.answer(&arms)?;
     let mut sections = vec![Section { note: ANSWER.into(), ..tabled("Against synchronous training", &answer.table()) }];
     if bounds.len() > 1 {
         sections.push(against_k(&families, &bounds)?);

@@ -141,12 +141,16 @@ fn conclude(arms: &[Arm]) -> Findings {
     findings.extend(
         arms.first().map(|arm| format!("Held-out answers are sampled at temperature {}.", arm.config.eval.temperature)),
     );
+    let default_family = arms.iter().find(|arm| arm.config.tis == Tis::Trust).map(|arm| &arm.family);
+    let mut recommendations = Answer::of(arms, &[]).recommendations.into_iter();
+    let recommendation = recommendations.find(|one| Some(&one.settings) == default_family);
+    findings.extend(recommendation.as_ref().map(|one| format!("With the trust region: {}", one.reason)));
     Findings {
         synchronous_reward: Some(synchronous),
         uncorrected_degrades,
         tis_holds,
         trust_holds,
-        recommended_staleness: Answer::of(arms).recommended_staleness,
+        recommended_staleness: recommendation.and_then(|one| one.staleness),
         findings,
         arms: rows.into_iter().map(|(_, row)| row).collect(),
     }

@@ -15,7 +15,6 @@ use serde_json::{Value, json};
 pub use sheet::parse;
 use stagger_common::config::Overrides;
 use stagger_common::files::write_json;
-use stagger_lab::answer::Answer;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, SUMMARY_FILE, Status, Sweep};
 
@@ -101,7 +100,7 @@ pub fn run(Arguments { file, grid, command, options }: &Arguments) -> Result<()>
     })?;
     execute(request, options, |sweep, folder| {
         let mut rows: Vec<Value> = sweep.rows(folder)?.into_iter().map(Value::from).collect();
-        let answer = Answer::of(&sweep.arms(folder)?);
+        let answer = sweep.answer(&sweep.arms(folder)?)?;
         write_json(&folder.join(SUMMARY_FILE), &answer)?;
         if options.json {
             return output::line(json!(rows));

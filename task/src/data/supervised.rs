@@ -9,7 +9,7 @@ use crate::conversation::{Conversation, Encoded};
 use crate::{Prompt, first_release};
 
 const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
-const LOST_REASONING: &str = "the model's chat template does not write the reasoning of a turn, so it is not learned";
+const SAME_TEXTS: &str = "the chat template writes two different answers alike, so their order teaches nothing";
 
 /// A prompt and one trained span.
 pub(crate) fn completion_of(prompt: Vec<u32>, tokens: Vec<u32>) -> TrajectoryGroup {
@@ -47,8 +47,8 @@ impl Reader<'_> {
             return Ok(Row { groups: first_release::imitate_turns(self.tokenizer, messages, first)?, ..row });
         }
         let conversation = Conversation { tokenizer: self.tokenizer, messages, variables: &variables };
-        let Encoded { groups, loses_reasoning } = conversation.encode(first)?;
-        Ok(Row { groups, warning: row.warning.or(loses_reasoning.then_some(LOST_REASONING)), ..row })
+        let Encoded { groups, warning } = conversation.encode(first)?;
+        Ok(Row { groups, warning: row.warning.or(warning), ..row })
     }
 
     pub(super) fn ranking(&self, columns: &Columns) -> Result<Row> {
@@ -74,6 +74,9 @@ impl Reader<'_> {
         let wholes: Vec<Prompt> = answers.into_iter().map(whole).collect();
         let (variables, row) = self.variables(columns, &wholes[0])?;
         let texts = wholes.iter().map(|whole| self.tokenizer.encode_finished_with(whole, &variables));
-        Ok(Row { groups: vec![TrajectoryGroup::to_rank(&texts.collect::<Result<Vec<_>>>()?)], ..row })
+        let texts = texts.collect::<Result<Vec<_>>>()?;
+        let are_confused = (1..texts.len()).any(|at| texts[at] == texts[at - 1] && wholes[at] != wholes[at - 1]);
+        let warning = row.warning.or(are_confused.then_some(SAME_TEXTS));
+        Ok(Row { groups: vec![TrajectoryGroup::to_rank(&texts)], warning, ..row })
     }
 }

@@ -161,3 +161,38 @@ fn a_sentencepiece_model_gets_no_space_before_its_answer() {
         assert_eq!(read(&tokenizer, Use::Imitate, &row).unwrap().groups[0].samples[0].tokens, [3, 0], "{row}");
     }
 }
+
+#[test]
+fn every_turn_follows_its_whole_generation_prompt() {
+    let template = "{% for m in messages %}{{ m.role }}:{{ '!' if loop.last and m.role == 'assistant' }}\
+                    {{ m.content }}<end>{% endfor %}{{ 'assistant:!' if add_generation_prompt }}";
+    let mut files = model_files(&format!("{FIXTURES}/qwen2"));
+    files.insert("chat_template.jinja".into(), template.into());
+    let tokenizer = Tokenizer::new(&files).unwrap();
+    let groups = read(&tokenizer, Use::Imitate, &json!({"messages": chat(&["a", "b", "c", "d"])})).unwrap().groups;
+    assert_eq!(
+        Vec::from_iter(groups.iter().map(|group| tokenizer.show(&group.prompt))),
+        ["user:a<end>assistant:!", "user:a<end>assistant:b<end>user:c<end>assistant:!"]
+    );
+}
+
+#[test]
+fn words_that_stand_in_two_parts_of_a_turn_mislead_nothing() {
+    let mut messages = chat(&["a", "I will check the tide.", "c", "d"]);
+    messages[1]["unwritten"] = "<end>".into();
+    let expected = "U\na<end>\nA\n«I will check the tide.<end>»\nU\nc<end>\nA\n«d<end>»";
+    assert_eq!(learned("plain", json!({"messages": messages})), [expected]);
+
+    messages[1]["reasoning_content"] = "the tide".into();
+    assert!(learned("forgetful", json!({"messages": messages}))[0].contains("«<think>the tide</think>"));
+    let warning = |row| read(&tokenizer("plain"), Use::Imitate, &row).unwrap().warning.unwrap();
+    assert!(warning(json!({"messages": messages})).contains("reasoning"));
+
+    messages[1]["reasoning_content"].take();
+    messages[1]["tool_calls"] = json!([{"function": {"name": "tide", "arguments": "{\"n\": 2}"}}]);
+    assert!(read(&tokenizer("marked"), Use::Imitate, &json!({"messages": messages})).unwrap_err().contains("`tool_calls`"));
+    assert!(warning(json!({"messages": messages})).contains("`arguments` are text"));
+
+    let row = json!({"messages": chat(&["a", "<think></think>b"])});
+    assert_eq!(learned("opening", row), ["U\na<end>\nA\n<think>«</think>b<end>»"]);
+}
