@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from declare import load_kernels
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 SCALARS = {"i32": (np.int32, tl.int32), "fp32": (np.float32, tl.float32)}
@@ -41,6 +42,21 @@ def mend_bf16() -> None:
 
     InterpreterBuilder.cast_impl = mended_cast
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)
+
+
+def skip_repeated_work() -> None:
+    """The interpreter swaps all of Triton's language for its own at every call of a function, since its process might
+    compile kernels too. This one does not. It also works out overflow checks that it never looks at."""
+    swap, swapped = interpreter._patch_lang, set()
+
+    def swap_once(function: Any) -> Any:
+        if function.__module__ not in swapped:
+            swapped.add(function.__module__)
+            swap(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = swap_once
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def guard_memory(bounds: list[int]) -> None:
@@ -78,6 +94,7 @@ def serve(memory_file: Path) -> None:
     kernels = load_kernels()
     bounds: list[int] = []
     mend_bf16()
+    skip_repeated_work()
     guard_memory(bounds)
     np.seterr(all="ignore")
     print("null", flush=True)
