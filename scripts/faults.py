@@ -29,6 +29,20 @@ COMMON = (
     f"--device cpu --threads 1 --learners 2 --steps {STEPS} --prompts-per-step {BATCH} --staleness {STALENESS} "
     f"--checkpoint-every 10 --set learner.logged_samples={BATCH} --set rollout.lease_timeout_s=1.5"
 )
+# It scores as `exact` does. Its children raise, and leave others behind in sessions of their own.
+FORKING_REWARD = """
+import os, subprocess
+
+children = os.environ["CHILDREN"]
+
+def score(completions, answer, **_):
+    if len(answer[0]) == 2 and answer[0].endswith("7") and os.fork() == 0:
+        if answer[0] == "77":
+            with open(children, "a") as file:
+                print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, file=file)
+        raise ValueError("a child fails")
+    return [float(text.strip() == truth) for text, truth in zip(completions, answer)]
+"""
 MODES = ["--deterministic", "--late wait", "--late drop"]
 
 
@@ -42,11 +56,14 @@ def is_alive(pid: int) -> bool:
 class Run:
     def __init__(self, launch: Path, out: Path, flags: str) -> None:
         self.out, self.log = out, tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.command = [str(launch), *COMMON.split(), *flags.split(), "--out", str(out)]
+        self.command = [str(launch), *COMMON.split(), *flags.split()]
+        self.children = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         self.start()
 
     def start(self, *more: str) -> None:
-        self.process = subprocess.Popen([*self.command, *more], stdout=self.log, stderr=self.log)
+        command = [self.command[0], "--out", str(self.out), *more] if more else [*self.command, "--out", str(self.out)]
+        variables = os.environ | {"CHILDREN": self.children.name}
+        self.process = subprocess.Popen(command, stdout=self.log, stderr=self.log, env=variables)
 
     def lines(self, name: str) -> list[str]:
         path = self.out / name
@@ -61,6 +78,8 @@ class Run:
     def wait(self) -> int:
         code = self.process.wait(DEADLINE_S)
         until("the workers to end", lambda: not any(map(is_alive, self.workers())))
+        children = [int(pid) for pid in Path(self.children.name).read_text().split()]
+        until("the reward's children to end", lambda: not any(map(is_alive, children)))
         return code
 
     def kill_everything(self) -> None:
@@ -124,6 +143,19 @@ def kill_the_launcher(run: Run, rng: random.Random) -> None:
     run.start("--resume")
 
 
+def hang_up(run: Run, _: random.Random) -> None:
+    run.process.send_signal(signal.SIGHUP)
+    run.wait()
+    assert run.checkpoints()[-1].name == f"step-{len(run.lines('metrics.jsonl')):08}", "a hang-up lost steps"
+    run.start("--resume")
+
+
+def move_the_folders(run: Run, _: random.Random) -> None:
+    run.kill_everything()
+    run.out = run.out.parent.rename(run.out.parent.with_name("moved")) / run.out.name
+    run.start("--resume")
+
+
 def kill_during_a_checkpoint(run: Run, rng: random.Random) -> None:
     learner = rng.choice(run.workers("learner"))
     until("a checkpoint to begin", (run.out / "checkpoints/partial").exists, pause_s=0.0005)
@@ -172,13 +204,20 @@ FAULTS = {
     "stall the network": stall_the_network,
     "fill the disk": fill_the_disk,
     "truncate a checkpoint": truncate_a_checkpoint,
+    "hang up": hang_up,
+    "move the folders": move_the_folders,
+    "kill a server whose reward forks": signal_one("rollout", signal.SIGKILL),
 }
+WITH_PYTHON = ["move the folders", "kill a server whose reward forks"]
 
 
-def schedule(launch: Path, out: Path, seed: int, fault: str, calm_weights: bytes) -> None:
+def schedule(launch: Path, project: Path, seed: int, fault: str, calm_weights: bytes) -> None:
     rng = random.Random(seed)
     mode, step = rng.choice(MODES), rng.randrange(22, 60)
-    run = Run(launch, out, f"{mode} --rollouts {rng.choice([1, 2, 3])}")
+    project.mkdir()
+    (project / "reward.py").write_text(FORKING_REWARD)
+    reward = f"python:{project}/reward.py:score" if fault in WITH_PYTHON else "exact"
+    run = Run(launch, project / "run", f"{mode} --rollouts {rng.choice([1, 2, 3])} --reward {reward}")
     try:
         until("the fault's step", lambda: len(run.lines("metrics.jsonl")) >= step, pause_s=0.001)
         # A step is committed once a whole checkpoint holds it.
@@ -191,9 +230,12 @@ def schedule(launch: Path, out: Path, seed: int, fault: str, calm_weights: bytes
         metrics: list[Any] = [json.loads(line) for line in run.lines("metrics.jsonl")]
         assert [row["step"] for row in metrics] == list(range(1, STEPS + 1)), "a step is missing or repeated"
         assert all(row["lag_max"] <= STALENESS for row in metrics), "the bound was broken"
-        slots = sorted(json.loads(line)["slot"] for line in run.lines("samples.jsonl"))
+        samples: list[Any] = [json.loads(line) for line in run.lines("samples.jsonl")]
+        is_right = [one["reward"] == (one["completion"].strip() == one["answer"]) for one in samples]
+        assert all(is_right), "a sample got another's reward"
+        slots = sorted(one["slot"] for one in samples)
         assert slots == list(range(STEPS * BATCH)), "a slot was trained twice, or never"
-        same = (out / "model/model.safetensors").read_bytes() == calm_weights
+        same = (run.out / "model/model.safetensors").read_bytes() == calm_weights
         assert same or mode != "--deterministic", "a deterministic run changed"
     except (AssertionError, subprocess.TimeoutExpired):
         print(f"seed {seed}, {fault}, {mode}:\n{run.output()}", file=sys.stderr)
@@ -201,7 +243,7 @@ def schedule(launch: Path, out: Path, seed: int, fault: str, calm_weights: bytes
     finally:
         run.process.kill()
         run.wait()
-    shutil.rmtree(out)
+    shutil.rmtree(run.out.parent)
 
 
 def main() -> None:
@@ -211,6 +253,8 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--disk", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    # Under nohup the runs would ignore their hang-ups.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if arguments.disk is None:
         with tempfile.TemporaryDirectory() as disk:
             inside = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv, "--disk", disk]
@@ -222,7 +266,7 @@ def main() -> None:
     calm_weights, passed = (calm.out / "model/model.safetensors").read_bytes(), Counter[str]()
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.schedules):
         fault, start = list(FAULTS)[seed % len(FAULTS)], time.monotonic()
-        schedule(arguments.launch, arguments.disk / "run", seed, fault, calm_weights)
+        schedule(arguments.launch, arguments.disk / "project", seed, fault, calm_weights)
         passed[fault] += 1
         print(f"seed {seed}: {fault}: passed in {time.monotonic() - start:.1f} s", file=sys.stderr)
     print(json.dumps(passed))

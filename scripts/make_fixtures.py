@@ -14,6 +14,7 @@ from unittest.mock import MagicMock
 import accelerate
 import pyarrow.parquet
 import reference_chats
+import reference_files
 import reference_steps
 import torch
 import transformers
@@ -254,6 +255,7 @@ def main() -> None:
     make_parquet()
     reference_steps.make(FOLDER)
     reference_chats.make(FOLDER)
+    reference_files.make(FOLDER)
 
 
 if __name__ == "__main__":

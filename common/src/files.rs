@@ -9,7 +9,13 @@ use anyhow::{Context, Result, ensure};
 /// Reads UTF-8, or whatever a byte-order mark names.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    decode_text(&bytes, path)
+}
+
+/// As [`read_text`], for the contents of `path`.
+#[doc(hidden)]
+pub fn decode_text(bytes: &[u8], path: &Path) -> Result<String> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let line = || text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();
     ensure!(!malformed, "{}, line {}: this is not UTF-8; save the file as UTF-8", path.display(), line());
     Ok(text.into_owned())

@@ -8,6 +8,8 @@ pub mod pulse;
 pub mod random;
 pub mod records;
 pub mod sheet;
+#[doc(hidden)]
+pub mod terminal;
 mod trajectory;
 pub mod weights;
 

@@ -40,3 +40,35 @@ fn a_bad_setting_is_named_with_its_fix() {
         assert!(message.contains(expected) && !message.contains('\n'), "{toml}: {message}");
     }
 }
+
+#[test]
+fn a_name_from_trl_or_verl_suggests_ours() {
+    assert!(refusal("num_generations = 4").contains("did you mean `group_size`?"));
+    assert!(refusal("[actor_rollout_ref.actor.optim]\nlr = 0.1").contains("did you mean `lr`?"));
+    assert!(refusal("actor_rollout_ref.rollout.n = 4").contains("did you mean `group_size`?"));
+}
+
+#[test]
+fn a_recipe_or_an_algorithm_over_a_stored_config_replaces_the_old_one_and_keeps_one_s_own_choices() {
+    for (old, new) in [
+        ("recipe = 'dapo'", "recipe = 'dr-grpo'"),
+        ("recipe = 'rloo'", "recipe = ''"),
+        ("algo = 'ppo'", "algo = 'grpo'"),
+        ("algo = 'grpo'", "algo = 'ppo'"),
+    ] {
+        let stored = Config::from_toml(&format!("{old}\nloss.clip_low = 0.1")).unwrap().to_toml();
+        let layered = Overrides::from_toml(&stored).unwrap().then(&Overrides::from_toml(new).unwrap());
+        assert_eq!(layered.resolve().unwrap(), Config::from_toml(&format!("{new}\nloss.clip_low = 0.1")).unwrap());
+    }
+}
+
+#[test]
+fn only_the_keys_in_a_url_are_hidden() {
+    let shown = stagger_common::config::keys::hidden(
+        "a=http://me:p@ss@host:1/x@y?pass_mark=0.9&model=llama-3-70b-instruct-judge&API_KEY=k&u=http://z + math",
+    );
+    assert_eq!(
+        shown,
+        "a=http://[hidden]@host:1/x@y?pass_mark=0.9&model=llama-3-70b-instruct-judge&API_KEY=[hidden]&u=http://z + math"
+    );
+}

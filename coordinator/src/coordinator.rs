@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use stagger_common::messages::Invalid;
 use stagger_common::records::{Evaluation, Span};
-use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Trajectory, Version};
+use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
 use stagger_proto::wire::RunStatus;
 use stagger_task::data::Data;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
 
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
-use crate::scoring::{Incidents, Watch, flat_reward, mean_scores};
+use crate::scoring::{Incidents, Refusal, Watch, flat_reward, mean_scores};
 use crate::timeline::Timeline;
 
 pub struct Coordinator {
@@ -41,6 +41,8 @@ struct State {
     evaluations: Vec<Evaluation>,
     sync_bytes: u64,
     rewards: Watch,
+    /// Kept until their slot is trained, so that they count for that step, whenever they came.
+    refusals: BTreeMap<Slot, Vec<Refusal>>,
     /// Of the last step.
     metrics: BTreeMap<String, f64>,
 }
@@ -60,7 +62,6 @@ pub(crate) struct Activity {
     pub servers: usize,
     pub evaluations: Vec<Evaluation>,
     pub sync_bytes: u64,
-    pub replaced_groups: u64,
     pub rewards: Incidents,
 }
 
@@ -89,6 +90,10 @@ impl Coordinator {
             rules.lease_timeout_s = f64::INFINITY;
         }
         let (ledger, earlier_s, mut snapshots) = match resumed {
+            // Refused groups are sampled and refused once more, so that they are counted as in an unbroken run.
+            Some(ResumeState { position, time_s, served }) if config.deterministic => {
+                (Ledger::resume(rules, &position.with_first_attempts()), time_s, served)
+            }
             Some(ResumeState { position, time_s, served }) => (Ledger::resume(rules, &position), time_s, served),
             None => (Ledger::new(rules), 0.0, BTreeMap::new()),
         };
@@ -105,6 +110,7 @@ impl Coordinator {
             evaluations: Vec::new(),
             sync_bytes: 0,
             rewards: Watch::default(),
+            refusals: BTreeMap::new(),
             metrics: BTreeMap::new(),
         };
         Self { config: config.clone(), data, state: Mutex::new(state), arrived: Condvar::new() }
@@ -155,9 +161,12 @@ impl Coordinator {
         let useless = flat.is_some() || samples.iter().all(|sample| sample.unscored);
         if state.rewards.fatal.is_some() {
             return Ok(());
-        } else if useless && state.ledger.refuse(task) {
-            state.rewards.incidents.filtered.extend(flat);
-            state.rewards.incidents.unscored += samples.iter().filter(|sample| sample.unscored).count();
+        } else if let Task::Train { slot, .. } = task
+            && useless
+            && state.ledger.refuse(task)
+        {
+            let unscored = samples.iter().filter(|sample| sample.unscored).count();
+            state.refusals.entry(slot).or_default().push(Refusal { flat, unscored });
             return Ok(());
         }
         match state.ledger.finish(task, oldest..=newest, samples) {
@@ -289,6 +298,11 @@ impl Coordinator {
         (state.last_progress.elapsed(), state.outboxes.len())
     }
 
+    pub(crate) fn take_refusals(&self, slots: impl Iterator<Item = Slot>) -> Vec<Refusal> {
+        let mut state = self.lock();
+        slots.filter_map(|slot| state.refusals.remove(&slot)).flatten().collect()
+    }
+
     pub(crate) fn take_activity(&self) -> Activity {
         let mut state = self.lock();
         let (spans, busy_s) = state.timeline.take();
@@ -298,7 +312,6 @@ impl Coordinator {
             servers: state.outboxes.len(),
             evaluations: std::mem::take(&mut state.evaluations),
             sync_bytes: std::mem::take(&mut state.sync_bytes),
-            replaced_groups: state.ledger.take_replaced(),
             rewards: std::mem::take(&mut state.rewards.incidents),
         }
     }

@@ -108,6 +108,10 @@ impl Position {
     pub fn after(version: Version) -> Self {
         Self { version, ..Self::default() }
     }
+
+    pub(crate) fn with_first_attempts(self) -> Self {
+        Self { untrained: self.untrained.iter().map(|&(slot, _)| (slot, 0)).collect(), ..self }
+    }
 }
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ use stagger_task::Tokenizer;
 use stagger_task::data::supervised_batch;
 
 use crate::dashboard::{Dashboard, numbers};
-use crate::scoring::{Incidents, flat_reward, mean_scores};
+use crate::scoring::{Incidents, Refusal, flat_reward, mean_scores};
 use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
@@ -29,6 +29,9 @@ pub struct RlOrchestrator<'a> {
     local_server: Option<Turn<'a>>,
     /// The tasks of the batch in training.
     tasks: Vec<Task>,
+    /// The groups that stood in its slots before.
+    refusals: Vec<Refusal>,
+    replaced_groups: u64,
     /// When that batch was taken, and when the step before it ended.
     taken_s: f64,
     published_s: f64,
@@ -53,6 +56,8 @@ impl<'a> RlOrchestrator<'a> {
             interrupted,
             local_server,
             tasks: Vec::new(),
+            refusals: Vec::new(),
+            replaced_groups: 0,
             taken_s: now,
             published_s: now,
         })
@@ -83,6 +88,8 @@ impl Orchestrator for RlOrchestrator<'_> {
             }
             self.taken_s = self.coordinator.now();
             self.coordinator.settle_latest();
+            self.refusals = self.coordinator.take_refusals(entries.iter().map(|entry| entry.slot));
+            self.replaced_groups = entries.iter().map(|entry| u64::from(entry.attempt)).sum();
             self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
             let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| TrajectoryGroup {
                 prompt: data.row(*task, config.seed).prompt.clone(),
@@ -119,8 +126,8 @@ impl Orchestrator for RlOrchestrator<'_> {
             learner_idle: 1.0 - (now - self.taken_s) / elapsed,
             rollout_idle: (capacity > 0.0).then(|| (1.0 - activity.busy_s / capacity).max(0.0)),
             sync_bytes: Some(activity.sync_bytes),
-            replaced_groups: activity.replaced_groups,
-            ..describe(&self.coordinator.config, batch, activity.rewards, learned)
+            replaced_groups: self.replaced_groups,
+            ..describe(&self.coordinator.config, batch, &self.refusals, activity.rewards, learned)
         };
         let work =
             Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
@@ -212,7 +219,13 @@ fn lengths(batch: &Batch) -> Vec<Vec<usize>> {
 }
 
 /// Adds the metrics that the samples give by themselves.
-fn describe(config: &Config, batch: &Batch, rewards: Incidents, learned: StepMetrics) -> StepMetrics {
+fn describe(
+    config: &Config,
+    batch: &Batch,
+    refusals: &[Refusal],
+    rewards: Incidents,
+    learned: StepMetrics,
+) -> StepMetrics {
     let all: Vec<(&TrajectoryGroup, &Trajectory)> =
         batch.groups.iter().flat_map(|g| g.samples.iter().map(move |s| (g, s))).collect();
     let total = |value: fn(&Trajectory) -> f64| all.iter().map(|(_, sample)| value(sample)).sum::<f64>();
@@ -224,13 +237,14 @@ fn describe(config: &Config, batch: &Batch, rewards: Incidents, learned: StepMet
     let flat = batch.groups.iter().filter_map(|group| flat_reward(&group.samples)).count() as f64;
     let (unscored, size) = (total(|sample| sample.unscored.into()), config.group_size as f64);
     // Leaving filtered groups out would pull the mean towards the middle.
-    let (filtered, filtered_reward) = (rewards.filtered.len(), size * rewards.filtered.iter().sum::<f64>());
+    let flat_rewards = || refusals.iter().filter_map(|refusal| refusal.flat);
+    let (filtered, filtered_reward) = (flat_rewards().count(), size * flat_rewards().sum::<f64>());
     let reward = total(|sample| if sample.unscored { 0.0 } else { sample.reward }) + filtered_reward;
     StepMetrics {
         reward: reward / (samples - unscored + size * filtered as f64),
         scores: mean_scores(config, all.iter().map(|(_, sample)| *sample)),
         filtered_groups: filtered as u64,
-        unscored_samples: unscored as u64 + rewards.unscored as u64,
+        unscored_samples: unscored as u64 + refusals.iter().map(|refusal| refusal.unscored as u64).sum::<u64>(),
         reward_failures: rewards.failures,
         reward_error: rewards.error,
         completion_tokens: tokens as u64,

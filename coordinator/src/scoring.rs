@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 
 use stagger_common::{Config, Trajectory};
 
+/// A group that was of no use, so that its slot got another prompt.
+pub struct Refusal {
+    /// The reward of all its samples, if that was the reason.
+    pub flat: Option<f64>,
+    pub unscored: usize,
+}
+
 /// What happened since a step last asked.
 #[derive(Default)]
 pub struct Incidents {
-    /// The reward of each group that was replaced for being flat.
-    pub filtered: Vec<f64>,
-    /// Samples with no score, in groups that were replaced.
-    pub unscored: usize,
     /// Samples for which a reward failed, and the last error.
     pub failures: u64,
     pub error: Option<String>,
@@ -27,13 +30,16 @@ pub struct Watch {
 
 impl Watch {
     pub fn observe(&mut self, config: &Config, samples: &[Trajectory]) {
-        for error in samples.iter().map(|sample| &sample.error) {
-            if error.is_empty() {
+        for Trajectory { error, unscored, .. } in samples {
+            if !error.is_empty() {
+                (self.incidents.failures, self.incidents.error) = (self.incidents.failures + 1, Some(error.clone()));
+            }
+            // A term that only watches may fail and leave the sample its reward.
+            if error.is_empty() || !unscored {
                 self.in_a_row = 0;
                 continue;
             }
             (self.in_a_row, self.last_error) = (self.in_a_row + 1, Some(error.clone()));
-            (self.incidents.failures, self.incidents.error) = (self.incidents.failures + 1, Some(error.clone()));
             if config.deterministic {
                 self.fatal = Some(format!("{error}; going on without that score would change a deterministic run"));
             } else if self.in_a_row >= config.rewards.max_failures {

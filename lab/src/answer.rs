@@ -93,7 +93,10 @@ impl Answer {
             ordered.into_iter().filter_map(|arm| Setting::of(arm, baseline(arms, arm))).collect();
         // The seeds that survive say nothing of one that diverged.
         for setting in settings.iter_mut().filter(|setting| setting.difference.is_some()) {
-            if unfinished.iter().any(|run| run.failed && run.family == setting.settings && run.staleness == setting.staleness) {
+            if unfinished
+                .iter()
+                .any(|run| run.failed && run.family == setting.settings && run.staleness == setting.staleness)
+            {
                 (setting.verdict, setting.more_seeds) = (Some(Verdict::Worse), None);
             }
         }
@@ -250,7 +253,8 @@ impl Setting {
             _ => Verdict::Unclear,
         });
         if self.verdict == Some(Verdict::Unclear) {
-            self.more_seeds = runs_to_decide(differences, -tolerance).map(|all| all.max(FEWEST_SEEDS) - differences.len());
+            self.more_seeds =
+                runs_to_decide(differences, -tolerance).map(|all| all.max(FEWEST_SEEDS) - differences.len());
         }
     }
 }
@@ -382,7 +386,8 @@ mod tests {
     #[test]
     fn a_correction_that_fails_does_not_answer_for_one_that_may_hold() {
         let bad = || Arm { family: "tis=none".into(), ..arm(4, 200, &[0.1, 0.11, 0.12]) };
-        let answer = |rewards: &[f64]| Answer::of(&[bad(), synchronous(), arm(4, 200, rewards)], &[]).recommended_staleness;
+        let answer =
+            |rewards: &[f64]| Answer::of(&[bad(), synchronous(), arm(4, 200, rewards)], &[]).recommended_staleness;
         assert_eq!(answer(&[0.88, 0.92, 0.96]), None);
         assert_eq!(answer(&[0.905, 0.916, 0.924]), Some(Staleness::Bounded(4)));
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use stagger_common::Config;
 use stagger_common::config::Staleness;
+use stagger_common::config::keys::{self, Keys};
 use stagger_common::files::{read_json, write_atomically, write_json};
 
 use crate::answer::Answer;
@@ -80,7 +81,7 @@ impl Experiment {
 }
 
 fn setting(config: &Config, key: &str) -> Value {
-    match config.values().into_iter().find(|(own, _)| *own == key).map(|(_, value)| value) {
+    match config.without_keys().values().into_iter().find(|(own, _)| *own == key).map(|(_, value)| value) {
         // JSON has no infinity.
         Some(value) if value.as_float() == Some(f64::INFINITY) => "inf".into(),
         value => json!(value),
@@ -101,12 +102,25 @@ impl Sweep {
         let stored: Value = read_json(&path)?;
         let format = &stored["format"];
         ensure!(*format == FORMAT, "{} has format {format}, and this Stagger reads format {FORMAT}", path.display());
-        serde_json::from_value(stored).with_context(|| path.display().to_string())
+        let mut sweep: Self = serde_json::from_value(stored).with_context(|| path.display().to_string())?;
+        let keys = Keys::of(folder);
+        for experiment in sweep.experiments.iter_mut().filter(|experiment| experiment.config.contains(keys::MARK)) {
+            let config = Config::from_toml(&experiment.config)?;
+            if let Some(reward) = keys.whole(&experiment.id, &config.reward) {
+                experiment.config = Config { reward, ..config }.to_toml();
+            }
+        }
+        Ok(sweep)
     }
 
     /// Writes the list of runs and `results.csv`, each atomically.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        write_json(&folder.join(MANIFEST_FILE), self)?;
+        let (mut shown, mut keys) = (self.clone(), Keys::of(folder));
+        for experiment in shown.experiments.iter_mut().filter(|experiment| experiment.config.contains("://")) {
+            experiment.config = keys.take(&experiment.id, &Config::from_toml(&experiment.config)?);
+        }
+        keys.save(folder)?;
+        write_json(&folder.join(MANIFEST_FILE), &shown)?;
         let (rows, mut writer) = (self.rows(folder)?, csv::Writer::from_writer(Vec::new()));
         rows.iter().take(1).try_for_each(|row| writer.write_record(row.keys()))?;
         for row in &rows {

@@ -65,7 +65,7 @@ pub fn arranged(launch: Command) -> Command {
 
 /// The text of docs/settings.md.
 pub fn settings() -> String {
-    let mut page = "# Settings\n\n`launch settings` prints this page. Give a setting as `--set KEY=VALUE`, or in a `--config` file. Those with no\n\
+    let mut page = "# Settings\n\nUse this page to look up a setting and its default. It is the output of:\n\n    launch settings\n\nGive a setting as `--set KEY=VALUE`, or in a `--config` file. Those with no\n\
         section are flags too. [Some defaults](training.md#defaults) adapt to the model, the data and the algorithm.\n\n\
         | Key | Default | Meaning |\n|---|---|---|".to_owned();
     page.extend(

@@ -1,15 +1,15 @@
 //! What a command needs before it starts: its settings resolved, its model found, and its data readable.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
-use stagger_common::config::{Algo, DeviceChoice, Judge, Kernels, Overrides, Precision, Term};
-use stagger_model::{Compute, Source, check_kernels};
+use stagger_common::config::{Algo, DeviceChoice, Kernels, Overrides, Precision};
+use stagger_model::{Architecture, Compute, Source, check_kernels};
 use stagger_task::Tokenizer;
-use stagger_task::data::{Data, Reader, Row, Use, is_built_in};
+use stagger_task::data::{Data, Reader, Row, Use};
 
+use crate::paths;
 use crate::presets::presets;
 
 pub struct Job {
@@ -36,22 +36,18 @@ impl Job {
         // What can be refused without the model is refused before any download.
         let plain = given.resolve()?;
         let compute = choose_compute(&plain)?;
-        let source = Source::open(&plain.model)?;
-        let mut config = presets(&plain, &source.architecture).then(given).resolve()?;
+        let is_legacy = given.contains("legacy.inputs") && plain.legacy.inputs;
+        let source = if is_legacy { Source::open_for(&plain, &plain.model) } else { Source::open(&plain.model) }?;
+        let config = settle(given, &plain, &source.architecture, compute)?;
         let compute = compute.with(config.precision);
-        if config.precision == Precision::Auto {
-            config.precision = compute.precision();
-        }
-        config.device = if compute.device.is_cuda() { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
-        anchor_paths(&mut config)?;
         // Kernels that were asked for by name must be there.
         check_kernels(config.kernels, &source.architecture, config.lora_rank, compute)?;
         Self::new(config, source, compute)
     }
 
     pub fn new(config: Config, source: Source, compute: Compute) -> Result<Self> {
-        let tokenizer =
-            Tokenizer::new(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
+        let load = if config.legacy.inputs { Tokenizer::of_first_release } else { Tokenizer::new };
+        let tokenizer = load(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
         let source = if config.algo == Algo::RewardModel { source.into_scorer()? } else { source };
         Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables)?, config, source, compute })
     }
@@ -96,6 +92,16 @@ impl Job {
     }
 }
 
+/// The settings that are `given`, over the presets, with the device and the precision chosen and the paths anchored.
+pub fn settle(given: &Overrides, plain: &Config, architecture: &Architecture, compute: Compute) -> Result<Config> {
+    let mut config = presets(plain, architecture).then(given).resolve()?;
+    if config.precision == Precision::Auto {
+        config.precision = compute.with(Precision::Auto).precision();
+    }
+    config.device = if compute.device.is_cuda() { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
+    paths::anchor(&mut config).map(|()| config)
+}
+
 /// The interpreter turns `auto` into the CPU and fp32.
 pub fn choose_compute(config: &Config) -> Result<Compute> {
     let interpreted = config.kernels == Kernels::Interpreted;
@@ -118,32 +124,4 @@ pub fn warn_of_rows(skipped: usize, kept: &[Row]) {
     for (warning, lines) in lines {
         say!("warning: {warning} ({} of {} rows; the first is row {})", lines.len(), kept.len(), lines[0]);
     }
-}
-
-fn anchor_paths(config: &mut Config) -> Result<()> {
-    let mut terms = config.reward_terms()?;
-    let Config { model, data, eval, tls, critic, pretrain, rewards, .. } = config;
-    let of_rewards = terms.iter_mut().filter_map(|term| match &mut term.judge {
-        Judge::Model(path) | Judge::Python { file: path, .. } => Some(path),
-        _ => None,
-    });
-    // A bare name is looked up on the PATH.
-    let python = Some(&mut rewards.python).filter(|python| python.contains('/'));
-    let own = [
-        model,
-        data,
-        &mut eval.data,
-        &mut critic.model,
-        &mut pretrain.data,
-        &mut tls.certificate,
-        &mut tls.key,
-        &mut tls.authority,
-    ];
-    for path in own.into_iter().chain(of_rewards).chain(python) {
-        if path != Source::TINY && !is_built_in(path) && Path::new(path).exists() {
-            *path = std::path::absolute(&path)?.to_string_lossy().into_owned();
-        }
-    }
-    config.reward = Term::join(&terms);
-    Ok(())
 }

@@ -37,6 +37,8 @@ pub fn in_order(
 pub struct Failures {
     seen: u64,
     failed: u64,
+    /// Those of the failures that cost a sample its reward, as a watched term's do not.
+    lost: u64,
     /// Left without a score by the reward's own choice.
     passed_over: u64,
     in_a_row: u64,
@@ -47,8 +49,9 @@ impl Failures {
     pub fn observe(&mut self, config: &Config, sample: &Trajectory) -> Result<()> {
         self.seen += 1;
         self.passed_over += u64::from(sample.unscored && sample.error.is_empty());
-        self.in_a_row = if sample.error.is_empty() { 0 } else { self.in_a_row + 1 };
-        if self.in_a_row > 0 {
+        let is_lost = sample.unscored && !sample.error.is_empty();
+        (self.lost, self.in_a_row) = if is_lost { (self.lost + 1, self.in_a_row + 1) } else { (self.lost, 0) };
+        if !sample.error.is_empty() {
             (self.failed, self.last) = (self.failed + 1, sample.error.clone());
         }
         let (count, last) = (self.in_a_row, &self.last);
@@ -60,8 +63,8 @@ impl Failures {
     }
 
     pub fn report(&self) -> Result<()> {
-        let Self { seen, failed, passed_over, last, .. } = self;
-        ensure!(failed < seen, "{last}; scoring failed for all {seen} completions");
+        let Self { seen, failed, lost, passed_over, last, .. } = self;
+        ensure!(lost < seen, "{last}; scoring failed for all {seen} completions");
         if *passed_over > 0 {
             say!("warning: the reward gave no score to {passed_over} of {seen} completions, which are left out");
         }

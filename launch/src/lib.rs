@@ -1,13 +1,11 @@
 //! The `launch` binary: the command line, placement, and the supervision of a run's processes.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
-/// A line on standard error. `eprintln!` would panic once nobody reads it, as after Ctrl-C under `| tee`, and so
-/// lose the checkpoint.
+/// A line on standard error.
 macro_rules! say {
-    ($($text:tt)+) => {{
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), $($text)+);
-    }};
+    ($($text:tt)+) => {
+        stagger_common::terminal::say(&format!($($text)+))
+    };
 }
 
 mod access;
@@ -20,6 +18,7 @@ mod help;
 mod job;
 mod judging;
 mod output;
+mod paths;
 mod presets;
 mod probe;
 mod prometheus;

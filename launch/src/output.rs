@@ -4,9 +4,10 @@ use std::io::Write;
 
 use anyhow::Result;
 use serde_json::Value;
+use stagger_common::terminal::harmless;
 
 pub fn line(text: impl std::fmt::Display) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    Ok(writeln!(std::io::stdout(), "{}", harmless(&text.to_string()))?)
 }
 
 /// An object, as JSON or as a line for each field that has a value.

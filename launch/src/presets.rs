@@ -12,6 +12,7 @@ const TIS: Tis = Tis::Trust;
 pub fn settings() -> Vec<Setting> {
     let shown = |setting: Setting| match setting.key.as_str() {
         "tis" => Setting { default: TIS.to_string().into(), ..setting },
+        "legacy.inputs" | "legacy.schedule" => Setting { default: false.into(), ..setting },
         _ => setting,
     };
     Config::settings().into_iter().map(shown).collect()
@@ -27,6 +28,7 @@ pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
     let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
     let correction = format!("tis = '{TIS}'");
     let layers = [
+        (true, "legacy = {inputs = false, schedule = false}"),
         (!supervised, correction.as_str()),
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),
         (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),

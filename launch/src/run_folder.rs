@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use stagger_common::Config;
-use stagger_common::files::write_atomically;
 use stagger_common::records::{self, CONFIG_FILE, Evaluation, LOGS_FOLDER, Record, SampleRecord, Span, StepMetrics};
 
 const OURS: [&str; 12] = [
@@ -56,6 +55,16 @@ pub fn lock(path: &Path) -> Result<File> {
     Ok(folder)
 }
 
+/// Each folder of an export, and where it is set aside.
+fn exports(run: &Path) -> [(PathBuf, PathBuf); 2] {
+    [records::MODEL_FOLDER, records::ADAPTER_FOLDER].map(|name| (run.join(name), run.join(format!("{name}.earlier"))))
+}
+
+pub fn remove_earlier_export(run: &Path) -> Result<()> {
+    let mut replaced = exports(run).into_iter().filter(|(export, aside)| export.exists() && aside.exists());
+    Ok(replaced.try_for_each(|(_, aside)| std::fs::remove_dir_all(aside))?)
+}
+
 impl RunFolder {
     /// Takes the folder, which must be unused unless the run is `resumed`, and writes the config into it.
     pub fn claim(path: &Path, config: &Config, resumed: bool) -> Result<Self> {
@@ -63,9 +72,20 @@ impl RunFolder {
         if !resumed {
             check_unused(path)?;
         }
-        write_atomically(&path.join(CONFIG_FILE), config.to_toml())?;
+        config.store_in(path)?;
         std::fs::create_dir_all(path.join(LOGS_FOLDER))?;
         Ok(folder)
+    }
+
+    /// Once a finished run trains on, its export is no longer its newest weights. It is kept until there is a new one.
+    pub fn set_export_aside(&self) -> Result<()> {
+        for (export, aside) in exports(&self.path).into_iter().filter(|(export, _)| export.exists()) {
+            if aside.exists() {
+                std::fs::remove_dir_all(&aside)?;
+            }
+            std::fs::rename(&export, aside).with_context(|| format!("cannot move {}", export.display()))?;
+        }
+        Ok(())
     }
 
     pub fn log_path(&self, name: &str) -> PathBuf {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
 use stagger_common::config::{Overrides, Setting, Term};
+use stagger_task::data::files;
 
 /// `--config`, `--set`, and a flag for each top-level setting.
 #[derive(Clone, Default)]
@@ -64,9 +65,12 @@ impl FromArgMatches for Settings {
                 given.push((place, if id == "set" { value.clone() } else { format!("{id}={value}") }));
             }
         }
-        if let (Some(place), Some(terms)) = (matches.index_of("reward"), matches.get_many::<String>("reward")) {
-            given.retain(|(at, _)| matches.indices_of("reward").into_iter().flatten().all(|own| own != *at));
-            given.push((place, format!("reward={}", terms.cloned().collect::<Vec<_>>().join(Term::JOINT))));
+        // These two add up when they are repeated.
+        for (id, joint) in [("reward", Term::JOINT), ("data", files::JOINT)] {
+            if let (Some(place), Some(parts)) = (matches.index_of(id), matches.get_many::<String>(id)) {
+                given.retain(|(at, _)| matches.indices_of(id).into_iter().flatten().all(|own| own != *at));
+                given.push((place, format!("{id}={}", parts.cloned().collect::<Vec<_>>().join(joint))));
+            }
         }
         given.sort();
         Ok(Self {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 use stagger_common::pulse;
 
@@ -21,7 +21,7 @@ use crate::failure::INTERRUPTED;
 
 pub const PULSE: Duration = Duration::from_millis(100);
 
-/// The flag that a first Ctrl-C or SIGTERM sets, to ask for an orderly stop. A second ends the process at once.
+/// The flag that a first Ctrl-C, SIGTERM or hang-up sets, to ask for an orderly stop. A second ends the process at once.
 pub fn interruption() -> Result<Arc<AtomicBool>> {
     listen(true)
 }
@@ -39,7 +39,18 @@ fn listen(second_ends: bool) -> Result<Arc<AtomicBool>> {
         }
         flag::register(signal, interrupted.clone())?;
     }
+    // A terminal that closes may send this twice, from the kernel and from the shell.
+    if !may_ignore_hang_ups() {
+        flag::register(SIGHUP, interrupted.clone())?;
+    }
     Ok(interrupted)
+}
+
+/// Under `nohup` a run must go on. Only Linux tells whether that is so.
+fn may_ignore_hang_ups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_none_or(|signals| signals & (1 << (SIGHUP - 1)) != 0)
 }
 
 /// A command that starts this very program, even after a rebuild has replaced its file.

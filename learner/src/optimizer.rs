@@ -39,11 +39,21 @@ impl AdamW {
 
 /// The share of the peak rate in `step`, counted from 0. It is never 0, so no step is wasted.
 pub fn schedule(config: &Config, step: u64) -> f64 {
+    share_of_peak(config, step, config.steps)
+}
+
+/// The policy's schedule begins when the critic's warm-up ends, and until then its rate is 0.
+pub(crate) fn policy_schedule(config: &Config, step: u64) -> f64 {
+    let idle = if config.legacy.schedule { 0 } else { config.critic.warmup_steps };
+    step.checked_sub(idle).map_or(0.0, |own| share_of_peak(config, own, config.steps - idle))
+}
+
+fn share_of_peak(config: &Config, step: u64, steps: u64) -> f64 {
     let warmup = config.optimizer.warmup_steps;
     if step < warmup {
         return (step + 1) as f64 / warmup as f64;
     }
-    let done = (step - warmup) as f64 / (config.steps - warmup) as f64;
+    let done = (step - warmup) as f64 / (steps - warmup) as f64;
     match config.optimizer.schedule {
         Schedule::Constant => 1.0,
         Schedule::Linear => 1.0 - done,
@@ -54,6 +64,13 @@ pub fn schedule(config: &Config, step: u64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_policy_warms_up_after_the_critic() {
+        let toml = "steps = 6\nlegacy.schedule = false\ncritic.warmup_steps = 2\noptimizer = {warmup_steps = 2, schedule = 'linear'}";
+        let config = Config::from_toml(toml).unwrap();
+        assert_eq!([0, 1, 2, 3, 4, 5].map(|step| policy_schedule(&config, step)), [0.0, 0.0, 0.5, 1.0, 1.0, 0.5]);
+    }
 
     #[test]
     fn the_rate_warms_up_and_then_falls() {

@@ -14,7 +14,7 @@ use crate::Trainer;
 use crate::advantage::{self, Episode};
 use crate::micro_batch::{Example, divide, pack};
 use crate::objective::{self, Tokens, ValueTargets};
-use crate::optimizer::schedule;
+use crate::optimizer::{policy_schedule, schedule};
 use crate::supervised::SupervisedPasses;
 use crate::tally::Tally;
 use crate::trainable::Pass;
@@ -22,6 +22,8 @@ use crate::trainable::Pass;
 /// One rank's share of an update.
 #[derive(Default)]
 struct Minibatch {
+    /// On any rank. An update with none would still move the weights, by momentum.
+    has_samples: bool,
     /// The policy's passes: one for each of `tokens`, then those over any pretraining rows.
     passes: Vec<Pass>,
     tokens: Vec<Tokens>,
@@ -47,14 +49,22 @@ impl Trainer {
         }
 
         let Self { config, policy, critic, collective, version, .. } = self;
-        let (rate, mut tally) = (schedule(config, version.0), Tally::default());
+        let (critic_lr, lr) =
+            (schedule(config, version.0) * config.critic.lr, policy_schedule(config, version.0) * config.lr);
+        let mut tally = Tally::default();
         for epoch in 0..config.learner.epochs {
-            for Minibatch { passes, tokens, pretraining_tokens, critic_passes, targets } in &mut minibatches {
+            for Minibatch { has_samples, passes, tokens, pretraining_tokens, critic_passes, targets } in
+                &mut minibatches
+            {
                 if let Some(critic) = critic {
                     critic.accumulate(collective, critic_passes, |index, values| {
                         tally.add_value_loss(objective::critic_loss(config, values, &targets[index]))
                     })?;
-                    tally.critic_norms.push(critic.update(collective, rate * config.critic.lr)?);
+                    tally.critic_norms.push(if *has_samples {
+                        critic.update(collective, critic_lr)?
+                    } else {
+                        Some(0.0)
+                    });
                 }
                 if version.0 < config.critic.warmup_steps {
                     continue;
@@ -74,10 +84,11 @@ impl Trainer {
                     loss.total
                 })?;
                 let scale = tally.add_trust(config, collective, tokens)?;
-                tally.norms.push(policy.update(collective, rate * config.lr * scale)?);
+                let learns = *has_samples || *pretraining_tokens > 0.0;
+                tally.norms.push(if learns { policy.update(collective, lr * scale)? } else { Some(0.0) });
             }
         }
-        Ok(StepMetrics { lr: rate * config.lr, explained_variance, ..tally.reduce(config, collective)? })
+        Ok(StepMetrics { lr, explained_variance, ..tally.reduce(config, collective)? })
     }
 
     /// The samples that are not masked, with their advantages. Every rank has them all.
@@ -166,7 +177,7 @@ impl Trainer {
         }
         let SupervisedPasses { passes, count, .. } = SupervisedPasses::new(config, collective, pretraining, device);
         minibatch.passes.extend(passes);
-        Ok(Minibatch { pretraining_tokens: count, ..minibatch })
+        Ok(Minibatch { has_samples: samples > 0, pretraining_tokens: count, ..minibatch })
     }
 }
 

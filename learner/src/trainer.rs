@@ -41,8 +41,11 @@ impl Trainer {
             || policy.decoder.weights.base(&source.architecture).map_or_else(|| Weights::load(source, compute), Ok);
         let reference = config.has_reference().then(reference).transpose()?;
         let critic = || {
-            let start =
-                if config.critic.model.is_empty() { source.clone() } else { Source::open(&config.critic.model)? };
+            let start = if config.critic.model.is_empty() {
+                source.clone()
+            } else {
+                Source::open_for(config, &config.critic.model)?
+            };
             Trainable::load(&Config { lora_rank: 0, ..config.clone() }, &start.into_scorer()?, compute, &collective)
         };
         let decoder = |weights| Decoder::with_kernels(&source.architecture, weights, config.kernels);

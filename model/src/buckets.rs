@@ -7,6 +7,7 @@ use anyhow::Result;
 use stagger_common::Snapshot;
 use tch::{Kind, Tensor};
 
+use crate::stored::round_without_bias;
 use crate::{Compute, Published, Source, bridge};
 
 /// The name and the shape of each tensor in each bucket.
@@ -41,9 +42,16 @@ impl Buckets {
     }
 
     pub(crate) fn load(source: &Source, compute: Compute, slices: usize) -> Result<Self> {
+        Self::load_for(compute.kind, source, compute, slices)
+    }
+
+    /// The values are for a model that computes in `working`, which may be narrower than the buckets.
+    pub(crate) fn load_for(working: Kind, source: &Source, compute: Compute, slices: usize) -> Result<Self> {
         let mut buckets = Self::zeros(&source.architecture.buckets(), compute, slices);
-        for ((_, parameter), (_, stored)) in buckets.named.iter_mut().zip(source.parameters()?) {
-            parameter.copy_(&stored);
+        let needs_care = working == Kind::BFloat16 && source.has_merged_adapter();
+        for ((_, parameter), (name, stored)) in buckets.named.iter_mut().zip(source.parameters()?) {
+            let is_wide = needs_care && stored.kind() == Kind::Float;
+            parameter.copy_(&if is_wide { round_without_bias(&name, &stored) } else { stored });
         }
         Ok(buckets)
     }

@@ -1,35 +1,42 @@
 //! Writes folders that transformers and PEFT load as they are.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use safetensors::{Dtype, View};
 use serde_json::json;
 use stagger_common::records::{ADAPTER_FOLDER, MODEL_FOLDER};
+use stagger_task::hub::Repository;
+use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
-use crate::source::{INDEX_FILE, WEIGHTS_FILE};
-use crate::{Buckets, Lora, ModelFiles, Weights, bridge};
+use crate::source::{INDEX_FILE, MERGED, WEIGHTS_FILE};
+use crate::{Buckets, Lora, ModelFiles, Weights, bridge, lora, peft};
 
 const SHARD_BYTES: usize = 5_000_000_000;
+const GENERATION_FILE: &str = "generation_config.json";
 
-/// A parameter whose bytes are fetched from the device only as they are written.
+/// A parameter whose bytes are worked out, and fetched from the device, only as they are written.
 struct Stored<'a> {
     tensor: &'a Tensor,
     shape: Vec<usize>,
+    kind: Kind,
+    /// The two halves of its adapter, and their scale.
+    adapter: Option<(Tensor, Tensor, f64)>,
 }
 
 impl<'a> Stored<'a> {
     fn new(tensor: &'a Tensor) -> Self {
-        Self { tensor, shape: tensor.size().iter().map(|&size| size as usize).collect() }
+        let shape = tensor.size().iter().map(|&size| size as usize).collect();
+        Self { tensor, shape, kind: tensor.kind(), adapter: None }
     }
 }
 
 impl View for Stored<'_> {
     fn dtype(&self) -> Dtype {
-        if self.tensor.kind() == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 }
+        if self.kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 }
     }
 
     fn shape(&self) -> &[usize] {
@@ -38,30 +45,31 @@ impl View for Stored<'_> {
 
     fn data(&self) -> Cow<'_, [u8]> {
         let mut bytes = vec![0; self.data_len()];
-        bridge::copy_out(self.tensor, &mut bytes);
+        let merged = self.adapter.as_ref().map(|(down, up, scale)| lora::merged(self.tensor, down, up, *scale));
+        bridge::copy_out(&merged.unwrap_or_else(|| self.tensor.to_kind(self.kind)), &mut bytes);
         bytes.into()
     }
 
     fn data_len(&self) -> usize {
-        self.tensor.numel() * self.tensor.kind().elt_size_in_bytes()
+        self.tensor.numel() * self.kind.elt_size_in_bytes()
     }
 }
 
-/// Writes the model into `run`. Under LoRA it writes the adapter, then merges it into the base, in place, so that
-/// the weights must not be used again. `origin` names the base for PEFT.
+/// Writes the model into `run`. Under LoRA it also writes the adapter, whose base is `origin`. The model is then the sum
+/// of the two in fp32, since bf16 would round most of the adapter away.
 pub fn export(files: &ModelFiles, weights: &Weights, origin: &str, run: &Path) -> Result<()> {
-    let mut whole = &weights.trained;
-    if let Some((lora, base)) = &weights.frozen {
+    let mut files = files.clone();
+    if let Some((lora, _)) = &weights.frozen {
         replace(&run.join(ADAPTER_FOLDER), |folder| write_adapter(&weights.trained, *lora, origin, folder))?;
-        lora.merge(&weights.trained, base);
-        whole = base;
+        files.amend(json!({MERGED: true}))?;
     }
-    let (mut files, dtype) =
-        (files.clone(), if whole.compute().kind == Kind::BFloat16 { "bfloat16" } else { "float32" });
+    let parameters = parameters(weights);
+    let dtype = if parameters[0].1.kind == Kind::BFloat16 { "bfloat16" } else { "float32" };
     // Transformers 5 reads the first, and 4 the second.
     files.amend(json!({"dtype": dtype, "torch_dtype": dtype}))?;
+    list_stop_tokens(&mut files)?;
     replace(&run.join(MODEL_FOLDER), |folder| {
-        write_weights(whole, folder, SHARD_BYTES)?;
+        write_weights(parameters, folder, SHARD_BYTES)?;
         for (name, bytes) in &files.0 {
             let path = folder.join(name);
             std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
@@ -69,6 +77,42 @@ pub fn export(files: &ModelFiles, weights: &Weights, origin: &str, run: &Path) -
         }
         Ok(())
     })
+}
+
+fn parameters(weights: &Weights) -> Vec<(String, Stored<'_>)> {
+    let Some((lora, base)) = &weights.frozen else {
+        return weights.trained.named().iter().map(|(name, tensor)| (name.clone(), Stored::new(tensor))).collect();
+    };
+    let adapter = |name: &str| {
+        let halves = ["A", "B"].map(|half| name.replace(".weight", &format!(".lora_{half}.weight")));
+        let [down, up] = halves.map(|half| weights.trained.stacked(&half, &half));
+        Some((down?, up?, lora.scale()))
+    };
+    let merged = |name: &str, tensor| Stored { kind: Kind::Float, adapter: adapter(name), ..Stored::new(tensor) };
+    base.named().iter().map(|(name, tensor)| (name.clone(), merged(name, tensor))).collect()
+}
+
+/// Training stops at the stop token of the tokenizer and of both configs, and transformers at those of one config alone.
+fn list_stop_tokens(files: &mut ModelFiles) -> Result<()> {
+    if files.file("tokenizer.json").is_none() || files.architecture()?.scorer {
+        return Ok(());
+    }
+    let mut ids = Tokenizer::new(files)?.stop_ids().to_vec();
+    let mut seen = BTreeSet::new();
+    ids.retain(|id| seen.insert(*id));
+    let read = files.json(if files.file(GENERATION_FILE).is_some() { GENERATION_FILE } else { "config.json" })?;
+    let listed = &read["eos_token_id"];
+    if ids.iter().all(|id| listed == id || listed.as_array().is_some_and(|listed| listed.contains(&json!(id)))) {
+        return Ok(());
+    }
+    // With that mark, transformers would take the ids from config.json again.
+    let fields = json!({
+        "eos_token_id": ids,
+        "bos_token_id": read["bos_token_id"],
+        "pad_token_id": read["pad_token_id"],
+        "_from_model_config": false,
+    });
+    files.amend_file(GENERATION_FILE, fields)
 }
 
 /// `folder` appears, or is replaced, only once `fill` has made the new one whole.
@@ -92,28 +136,30 @@ fn write_file<'a>(tensors: impl IntoIterator<Item = (String, Stored<'a>)>, path:
 fn write_adapter(adapters: &Buckets, lora: Lora, origin: &str, folder: &Path) -> Result<()> {
     let tensors =
         adapters.named().iter().map(|(name, tensor)| (format!("base_model.model.{name}"), Stored::new(tensor)));
-    write_file(tensors, &folder.join("adapter_model.safetensors"))?;
+    write_file(tensors, &folder.join(peft::WEIGHTS_FILE))?;
+    let repository = Repository::parse(origin).filter(|_| !Path::new(origin).exists());
     let config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": origin,
+        "base_model_name_or_path": repository.map_or(origin.into(), Repository::id),
+        "revision": repository.and_then(|repository| repository.revision),
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
     });
-    Ok(std::fs::write(folder.join("adapter_config.json"), format!("{config:#}\n"))?)
+    Ok(std::fs::write(folder.join(peft::CONFIG_FILE), format!("{config:#}\n"))?)
 }
 
-fn write_weights(weights: &Buckets, folder: &Path, shard_bytes: usize) -> Result<()> {
+fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: usize) -> Result<()> {
+    let total_size: usize = parameters.iter().map(|(_, stored)| stored.data_len()).sum();
     let (mut shards, mut room) = (Vec::<Vec<(String, Stored)>>::new(), 0);
-    for (name, tensor) in weights.named() {
-        let stored = Stored::new(tensor);
+    for (name, stored) in parameters {
         if stored.data_len() > room {
             shards.push(Vec::new());
             room = shard_bytes;
         }
         room = room.saturating_sub(stored.data_len());
-        shards.last_mut().expect("a shard was just begun").push((name.clone(), stored));
+        shards.last_mut().expect("a shard was just begun").push((name, stored));
     }
     let (count, mut weight_map) = (shards.len(), BTreeMap::new());
     for (index, shard) in shards.into_iter().enumerate() {
@@ -123,7 +169,7 @@ fn write_weights(weights: &Buckets, folder: &Path, shard_bytes: usize) -> Result
         write_file(shard, &folder.join(file))?;
     }
     if count > 1 {
-        let index = json!({"metadata": {"total_size": weights.byte_len()}, "weight_map": weight_map});
+        let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
         std::fs::write(folder.join(INDEX_FILE), format!("{index:#}\n"))?;
     }
     Ok(())
@@ -138,11 +184,11 @@ mod tests {
     fn a_sharded_export_loads_again() {
         let (tiny, folder) = (Source::open("tiny").unwrap(), tempfile::tempdir().unwrap());
         let compute = Compute { device: tch::Device::Cpu, kind: Kind::Float };
-        let weights = Weights::load(&tiny, compute).unwrap().trained;
-        write_weights(&weights, folder.path(), 100_000).unwrap();
+        let weights = Weights::load(&tiny, compute).unwrap();
+        write_weights(parameters(&weights), folder.path(), 100_000).unwrap();
         std::fs::write(folder.path().join("config.json"), &tiny.files.0["config.json"]).unwrap();
         assert!(folder.path().join("model-00004-of-00004.safetensors").exists());
         let again = Weights::load(&Source::open(folder.path().to_str().unwrap()).unwrap(), compute).unwrap();
-        assert!(again.trained.to_bytes(Kind::Float) == weights.to_bytes(Kind::Float));
+        assert!(again.trained.to_bytes(Kind::Float) == weights.trained.to_bytes(Kind::Float));
     }
 }

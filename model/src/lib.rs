@@ -12,11 +12,13 @@ mod linear;
 mod lora;
 mod ops;
 mod packing;
+mod peft;
 mod published;
 mod python;
 pub mod runtime;
 mod scorer;
 mod source;
+mod stored;
 #[doc(hidden)]
 pub mod trace;
 mod transfer;

@@ -48,14 +48,10 @@ impl Lora {
             down.shallow_clone().copy_(&Tensor::from_slice(&values).view_as(down));
         }
     }
+}
 
-    /// Adds the adapters' products to the base's matrices, in place.
-    pub(crate) fn merge(self, adapters: &Buckets, base: &Buckets) {
-        for [(name, down), (_, up)] in adapters.named().as_chunks().0 {
-            let name = name.replace(".lora_A", "");
-            let mut weight = base.stacked(&name, &name).expect("each adapter has its projection");
-            let [exact, down, up] = [&weight, down, up].map(|tensor| tensor.to_kind(Kind::Float));
-            weight.copy_(&(exact + up.mm(&down) * self.scale()));
-        }
-    }
+/// A matrix with its adapter's product added, in fp32.
+pub(crate) fn merged(weight: &Tensor, down: &Tensor, up: &Tensor, scale: f64) -> Tensor {
+    let [weight, down, up] = [weight, down, up].map(|tensor| tensor.to_kind(Kind::Float));
+    weight + up.mm(&down) * scale
 }

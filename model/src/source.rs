@@ -5,15 +5,26 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use safetensors::{SafeTensors, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_task::{ModelFolder, hub};
-use tch::{Device, Kind, Tensor};
+use stagger_common::{Config, pulse, terminal};
+use stagger_task::ModelFolder;
+use stagger_task::hub::Repository;
+use tch::Tensor;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::architecture::CLASSIFIER;
+use crate::peft::{self, Adapter};
+use crate::stored::StoredTensor;
 use crate::{Architecture, bridge};
 
+/// The field of config.json which says that the weights are a base and an adapter, added up in fp32.
+pub(crate) const MERGED: &str = "has_merged_adapter";
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+/// An adapter's base may be an adapter in turn, up to this depth.
+const MAX_ADAPTERS: usize = 8;
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// What a model has besides its weights. All of it goes into an export unchanged.
@@ -45,9 +56,13 @@ impl ModelFolder for ModelFiles {
 impl ModelFiles {
     /// Sets the fields of `changes` in config.json.
     pub fn amend(&mut self, changes: Value) -> Result<()> {
-        let mut config = self.json("config.json")?;
+        self.amend_file("config.json", changes)
+    }
+
+    pub(crate) fn amend_file(&mut self, file: &str, changes: Value) -> Result<()> {
+        let mut config = self.json(file)?;
         changes.as_object().into_iter().flatten().for_each(|(name, value)| config[name] = value.clone());
-        self.0.insert("config.json".into(), format!("{config:#}\n").into());
+        self.0.insert(file.into(), format!("{config:#}\n").into());
         Ok(())
     }
 
@@ -64,6 +79,10 @@ pub struct Source {
     /// Absent for the built-in model.
     pub folder: Option<PathBuf>,
     shards: Vec<(String, Bytes)>,
+    /// Added to the shards' weights, in this order.
+    adapters: Vec<Adapter>,
+    /// Of config.json as it is stored.
+    config_hash: u64,
     /// The head is that of a new scorer, and starts at 0.
     lacks_head: bool,
 }
@@ -73,14 +92,68 @@ impl Source {
 
     /// Opens `tiny`, a folder or a Hub id, which is downloaded into the cache that Python shares.
     pub fn open(model: &str) -> Result<Self> {
-        let open = || match hub::id(model) {
-            _ if model == Self::TINY => Self::tiny(),
-            _ if Path::new(model).is_dir() => Self::from_folder(Path::new(model)),
-            _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),
-            Some((owner, name)) => Self::from_folder(&download(owner, name)?),
-            _ => bail!("there is no such folder; give `tiny`, a folder, or a Hub id such as owner/name"),
+        Self::open_within(model, 0, false)
+    }
+
+    /// As the run with these settings reads it.
+    #[doc(hidden)]
+    pub fn open_for(config: &Config, model: &str) -> Result<Self> {
+        Self::open_within(model, 0, config.legacy.inputs)
+    }
+
+    /// `depth` counts the adapters that lie over it.
+    fn open_within(model: &str, depth: usize, is_legacy: bool) -> Result<Self> {
+        let open = || {
+            let folder = match Repository::parse(model) {
+                _ if model == Self::TINY => return Self::tiny(),
+                _ if Path::new(model).is_dir() => model.into(),
+                _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),
+                Some(repository) => download(repository)?,
+                _ => bail!("there is no such folder; give `tiny`, a folder, or a Hub id such as owner/name"),
+            };
+            let mut source = match folder.join(peft::CONFIG_FILE).exists() {
+                true if !is_legacy => Self::from_adapter(&folder, depth)?,
+                _ => Self::from_folder(&folder)?,
+            };
+            if !is_legacy {
+                source.untie_a_stored_head()?;
+            }
+            let _ = source.parameters()?;
+            Ok(source)
         };
         open().with_context(|| format!("cannot load the model `{model}`"))
+    }
+
+    /// Its base lies beside it or, if not, where its config says.
+    fn from_adapter(folder: &Path, depth: usize) -> Result<Self> {
+        ensure!(depth < MAX_ADAPTERS, "the adapters' bases go round in a circle");
+        let adapter = Adapter::open(folder)?;
+        let mut source = if [WEIGHTS_FILE, INDEX_FILE].iter().any(|name| folder.join(name).exists()) {
+            Self::from_folder(folder)?
+        } else {
+            Self::open_within(&adapter.base, depth + 1, false).context("it is an adapter, and needs its base")?
+        };
+        let own = small_files(folder)?.0.into_iter().filter(|(name, _)| name != "config.json");
+        source.files.0.extend(own);
+        source.files.amend(json!({MERGED: true}))?;
+        source.adapters.push(adapter);
+        Ok(Self { folder: Some(folder.to_owned()), ..source })
+    }
+
+    /// As in transformers, an output layer that differs from the embedding wins over a config that ties the two.
+    fn untie_a_stored_head(&mut self) -> Result<()> {
+        let stored = self.stored()?;
+        let differ = stored.get(HEAD).zip(stored.get(EMBEDDING)).is_some_and(|(a, b)| a.data() != b.data());
+        if self.architecture.tied && !self.architecture.scorer && differ {
+            terminal::warn(format!("config.json has `tie_word_embeddings`, but {HEAD} differs, and is used"));
+            self.files.amend(json!({"tie_word_embeddings": false}))?;
+            self.architecture.tied = false;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_merged_adapter(&self) -> bool {
+        self.files.json("config.json").is_ok_and(|config| config[MERGED] == true)
     }
 
     /// The same model as a sequence classifier with one output, if it is not one already.
@@ -100,13 +173,12 @@ impl Source {
             ($($name:literal),*) => { [$(($name.to_owned(), Bytes::from_static(include_bytes!(concat!("../tiny/", $name))))),*] };
         }
         let files = ModelFiles(embedded!("config.json", "tokenizer.json", "tokenizer_config.json").into());
-        Ok(Self {
-            architecture: files.architecture()?,
-            files,
-            folder: None,
-            shards: embedded!("model.safetensors").into(),
-            lacks_head: false,
-        })
+        Self::new(files, None, embedded!("model.safetensors").into())
+    }
+
+    fn new(files: ModelFiles, folder: Option<PathBuf>, shards: Vec<(String, Bytes)>) -> Result<Self> {
+        let (architecture, config_hash) = (files.architecture()?, xxh3_64(files.required("config.json")?));
+        Ok(Self { files, architecture, folder, shards, adapters: Vec::new(), config_hash, lacks_head: false })
     }
 
     fn from_folder(folder: &Path) -> Result<Self> {
@@ -115,7 +187,7 @@ impl Source {
             weight_map: BTreeMap<String, String>,
         }
         let files = small_files(folder)?;
-        let architecture = files.architecture()?;
+        files.architecture()?;
         let names = if folder.join(WEIGHTS_FILE).exists() {
             BTreeSet::from([WEIGHTS_FILE.to_owned()])
         } else {
@@ -128,56 +200,70 @@ impl Source {
             Ok((name, Bytes::from_owner(map)))
         };
         let shards = names.into_iter().map(map).collect::<Result<_>>()?;
-        let source = Self { files, architecture, folder: Some(folder.to_owned()), shards, lacks_head: false };
-        let _ = source.parameters()?;
-        Ok(source)
+        Self::new(files, Some(folder.to_owned()), shards)
+    }
+
+    /// Every tensor of every shard, by name.
+    fn stored(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
+        let mut stored = BTreeMap::new();
+        for (name, bytes) in &self.shards {
+            let shard = SafeTensors::deserialize(bytes);
+            stored.extend(shard.with_context(|| format!("{name} is damaged; download or save it again"))?.tensors());
+        }
+        Ok(stored)
     }
 
     /// Tells models of one shape apart, from a little of each parameter, whichever way they are sharded.
     pub fn fingerprint(&self) -> Result<u64> {
-        let mut starts = BTreeMap::new();
-        for (_, bytes) in &self.shards {
-            let tensors = SafeTensors::deserialize(bytes)?.tensors().into_iter();
-            starts.extend(
-                tensors.map(|(name, tensor)| (name, tensor.data().iter().take(4096).copied().collect::<Vec<u8>>())),
-            );
+        self.hash(4096, 0)
+    }
+
+    /// Differs if any weight does, or config.json.
+    #[doc(hidden)]
+    pub fn content_hash(&self) -> Result<u64> {
+        self.hash(usize::MAX, self.config_hash)
+    }
+
+    fn hash(&self, bytes_of_each: usize, seed: u64) -> Result<u64> {
+        let mut hash = Xxh3::with_seed(seed);
+        for tensor in self.stored()?.values() {
+            pulse::beat();
+            hash.update(&tensor.data()[..bytes_of_each.min(tensor.data().len())]);
         }
-        Ok(xxhash_rust::xxh3::xxh3_64(&starts.into_values().collect::<Vec<_>>().concat()))
+        for adapter in &self.adapters {
+            hash.update(&adapter.weights);
+            hash.update(&adapter.alpha.to_le_bytes());
+        }
+        Ok(hash.digest())
     }
 
     /// What another host's copy of a model must agree on, by the name of each part.
     pub fn identity(files: &ModelFiles, fingerprint: u64) -> [(&'static str, u64); 3] {
-        let hash = |name: &str| xxhash_rust::xxh3::xxh3_64(files.file(name).unwrap_or_default());
+        let hash = |name: &str| xxh3_64(files.file(name).unwrap_or_default());
         [("config.json", hash("config.json")), ("tokenizer.json", hash("tokenizer.json")), ("weights", fingerprint)]
     }
 
     /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
     pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
-        let mut stored: BTreeMap<String, TensorView> = BTreeMap::new();
-        for (name, bytes) in &self.shards {
-            let shard = SafeTensors::deserialize(bytes);
-            stored.extend(shard.with_context(|| format!("{name} is damaged; download or save it again"))?.tensors());
-        }
-        let find = |(name, shape): (String, Vec<i64>)| {
-            // A model saved without its output layer has no `model.` prefix.
-            let tensor = stored.get(&name).or_else(|| stored.get(name.strip_prefix("model.")?));
-            let tensor = tensor.with_context(|| format!("the weights lack {name}, which config.json calls for"))?;
-            let found: Vec<i64> = tensor.shape().iter().map(|&size| size as i64).collect();
-            ensure!(found == shape, "{name} has shape {found:?}, and config.json calls for {shape:?}");
-            let kind = match tensor.dtype() {
-                Dtype::F32 => Kind::Float,
-                Dtype::BF16 => Kind::BFloat16,
-                Dtype::F16 => Kind::Half,
-                other => bail!("{name} has type {other:?}; use weights in fp32, bf16 or fp16"),
-            };
-            Ok((name, shape, kind, tensor.data()))
-        };
-        let mut wanted = self.architecture.buckets().concat();
+        let (stored, mut wanted) = (self.stored()?, self.architecture.buckets().concat());
         wanted.pop_if(|_| self.lacks_head);
-        Ok(wanted.into_iter().map(find).collect::<Result<Vec<_>>>()?.into_iter().map(|(name, shape, kind, bytes)| {
-            let tensor = Tensor::empty(shape, (kind, Device::Cpu));
-            bridge::copy_in(&tensor, bytes);
-            (name, tensor)
+        let find = |(name, shape): &(String, Vec<i64>)| {
+            // A model saved without its output layer has no `model.` prefix, and a tied pair may be stored as either.
+            let tensor = stored.get(name).or_else(|| stored.get(name.strip_prefix("model.")?));
+            let tensor = tensor.or_else(|| stored.get(HEAD).filter(|_| name == EMBEDDING && self.architecture.tied));
+            let tensor = tensor.with_context(|| format!("the weights lack {name}, which config.json calls for"))?;
+            Ok((name.clone(), StoredTensor::new(name, tensor, shape)?))
+        };
+        let found = wanted.iter().map(find).collect::<Result<Vec<_>>>()?;
+        if self.lacks_head && !self.architecture.tied {
+            // A scorer has no use for the output layer, which an adapter may change all the same.
+            wanted.push((HEAD.into(), vec![self.architecture.vocabulary, self.architecture.hidden]));
+        }
+        let changes = self.adapters.iter().map(|adapter| adapter.changes(&wanted)).collect::<Result<Vec<_>>>()?;
+        Ok(found.into_iter().map(move |(name, tensor)| {
+            let own = changes.iter().filter_map(|changes| changes.get(&name));
+            let parameter = own.fold(tensor.read(), |parameter, change| change.apply(parameter));
+            (name, parameter)
         }))
     }
 }
@@ -190,8 +276,11 @@ fn small_files(folder: &Path) -> Result<ModelFiles> {
     SMALL_FILES.into_iter().filter(|name| folder.join(name).exists()).map(read).collect::<Result<_>>().map(ModelFiles)
 }
 
-fn download(owner: &str, name: &str) -> Result<PathBuf> {
+fn download(repository: Repository) -> Result<PathBuf> {
+    let folder = repository.model(&[&SMALL_FILES[..], &[peft::CONFIG_FILE]].concat())?;
     // An unsupported model is refused before its weights are fetched.
-    small_files(&hub::model(owner, name, &SMALL_FILES)?)?.architecture()?;
-    hub::model(owner, name, &["model*.safetensors", INDEX_FILE])
+    if !folder.join(peft::CONFIG_FILE).exists() {
+        small_files(&folder)?.architecture()?;
+    }
+    repository.model(&["model*.safetensors", INDEX_FILE, peft::WEIGHTS_FILE])
 }

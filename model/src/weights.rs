@@ -43,7 +43,7 @@ impl Weights {
         let layout = lora.map_or_else(|| architecture.buckets(), |lora| lora.layout(architecture));
         let (exact, frozen) = match lora {
             Some(lora) => (Buckets::zeros(&layout, exactly, slices), Some((lora, Buckets::load(source, compute, 1)?))),
-            None => (Buckets::load(source, exactly, slices)?, None),
+            None => (Buckets::load_for(compute.kind, source, exactly, slices)?, None),
         };
         if lora.is_some() {
             Lora::initialize(&exact, config.seed);

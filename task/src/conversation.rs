@@ -95,7 +95,9 @@ impl Conversation<'_> {
         let span = start..stop.unwrap_or(whole.text.trim_end().len().max(start));
         let calls_tools = message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
         ensure!(
-            !calls_tools || self.writes(index, "/tool_calls/0/function/name") || self.writes(index, "/tool_calls/0/name"),
+            !calls_tools
+                || self.writes(index, "/tool_calls/0/function/name")
+                || self.writes(index, "/tool_calls/0/name"),
             "the model's chat template does not write the `tool_calls` of message {}, so they cannot be learned; \
              use a model whose template has tools, or write the calls into `content`",
             index + 1

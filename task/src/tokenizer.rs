@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokenizers::AddedToken;
 
 use crate::template::{ChatTemplate, Rendered};
 use crate::{ModelFolder, Variables};
@@ -31,6 +32,14 @@ impl Prompt {
     }
 }
 
+/// Tokenizing takes about a hundred times a text's size in memory, so the start of a longer one is tried first.
+const LONG_BYTES: usize = 1 << 18;
+
+/// A text has more than this many tokens, which is all that the model holds.
+#[derive(Debug, thiserror::Error)]
+#[error("the text has over {0} tokens, which is all that the model holds")]
+pub(crate) struct TooLong(pub usize);
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<ChatTemplate>,
@@ -38,18 +47,32 @@ pub struct Tokenizer {
     special: Variables,
     stop_ids: Vec<u32>,
     pad_id: Option<u32>,
+    context: usize,
     /// It repeats the faults of the first release; see `first_release.rs`.
     pub(crate) is_first_release: bool,
 }
 
 impl Tokenizer {
     pub fn new(files: &impl ModelFolder) -> Result<Self> {
+        Self::load(files, false)
+    }
+
+    /// Gives the ids that the first release gave, for a run that it began.
+    #[doc(hidden)]
+    pub fn of_first_release(files: &impl ModelFolder) -> Result<Self> {
+        Self::load(files, true)
+    }
+
+    fn load(files: &impl ModelFolder, is_first_release: bool) -> Result<Self> {
         let mut inner = tokenizers::Tokenizer::from_bytes(files.required("tokenizer.json")?)
             .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
         // A saved tokenizer may remember the padding and truncation of its last use.
         inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
 
         let config = files.json("tokenizer_config.json")?;
+        if !is_first_release {
+            add_listed_tokens(&mut inner, &config)?;
+        }
         let mut special = Variables::new();
         for stored in [&files.json("special_tokens_map.json")?, &config] {
             for (name, token) in stored.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token")) {
@@ -67,14 +90,16 @@ impl Tokenizer {
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
 
-        let pad_id = files.json("config.json")?["pad_token_id"].as_u64().map(|id| id as u32);
-        Ok(Self { inner, template: ChatTemplate::load(files)?, special, stop_ids, pad_id, is_first_release: false })
-    }
-
-    /// Gives the ids that the first release gave, to check the data of a run that it began.
-    #[doc(hidden)]
-    pub fn of_first_release(files: &impl ModelFolder) -> Result<Self> {
-        Ok(Self { template: ChatTemplate::with_plain_jinja(files)?, is_first_release: true, ..Self::new(files)? })
+        let model = files.json("config.json")?;
+        Ok(Self {
+            template: if is_first_release { ChatTemplate::with_plain_jinja(files) } else { ChatTemplate::load(files) }?,
+            pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),
+            context: model["max_position_embeddings"].as_u64().unwrap_or(1 << 15) as usize,
+            inner,
+            special,
+            stop_ids,
+            is_first_release,
+        })
     }
 
     /// Gives the chat template more variables, as a JSON object.
@@ -155,6 +180,7 @@ impl Tokenizer {
         text: &str,
         spans: impl Iterator<Item = Range<usize>>,
     ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        self.refuse_huge(text)?;
         let encoding = self.inner.encode(text, false).map_err(|_| self.no_token_in(text))?;
         let offsets = encoding.get_offsets();
         let tokens = |span: Range<usize>| {
@@ -187,8 +213,19 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.refuse_huge(text)?;
         let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|_| self.no_token_in(text))?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    fn refuse_huge(&self, text: &str) -> Result<()> {
+        let lengths = std::iter::successors(Some(LONG_BYTES), |len| Some(2 * len)).take_while(|len| *len < text.len());
+        for start in lengths.map(|len| &text[..text.floor_char_boundary(len)]) {
+            let count = self.inner.encode_fast(start, false).map_err(|_| self.no_token_in(start))?.len();
+            // The cut may split a few tokens that the whole text would have joined.
+            ensure!(count <= self.context + 256, TooLong(self.context));
+        }
+        Ok(())
     }
 
     fn no_token_in(&self, text: &str) -> anyhow::Error {
@@ -209,4 +246,27 @@ impl Tokenizer {
         }
         template.render(messages, variables, generation_prompt)
     }
+}
+
+/// As in transformers, the tokens that only `tokenizer_config.json` lists join the others, in the order of their ids.
+fn add_listed_tokens(tokenizer: &mut tokenizers::Tokenizer, config: &Value) -> Result<()> {
+    let mut listed = Vec::from_iter(config["added_tokens_decoder"].as_object().into_iter().flatten());
+    listed.sort_by_key(|(id, _)| id.parse::<u32>().ok());
+    let present = tokenizer.get_added_vocabulary().get_vocab();
+    let missing = listed.into_iter().filter_map(|(_, token)| {
+        let content = token["content"].as_str().filter(|content| !present.contains_key(*content))?;
+        let (is, special) = (|flag: &str| token[flag] == true, token["special"] == true);
+        let added = AddedToken::from(content, special).single_word(is("single_word"));
+        Some(
+            added
+                .lstrip(is("lstrip"))
+                .rstrip(is("rstrip"))
+                .normalized(token["normalized"].as_bool().unwrap_or(!special)),
+        )
+    });
+    let missing: Vec<AddedToken> = missing.collect();
+    if !missing.is_empty() {
+        tokenizer.add_tokens(missing).map_err(|error| anyhow!("tokenizer_config.json: {error}"))?;
+    }
+    Ok(())
 }

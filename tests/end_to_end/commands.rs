@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::harness::{FIXTURES, Place, column, mock};
+use crate::harness::{FIXTURES, Place, column};
 
 #[test]
 fn bad_input_gets_one_line_and_leaves_nothing_behind() {
@@ -97,31 +97,6 @@ fn a_template_variable_changes_the_prompt() {
     for (flag, expected) in [("", "<start>speak"), (r#"--set prompts.variables={"thinking":true}"#, "<start>think")] {
         assert_eq!(place.run(&format!("--model m {flag} --dry-run --json")).json()["first_prompt"]["text"], expected);
     }
-}
-
-#[test]
-fn a_hub_data_set_is_found_by_subset_and_split_and_then_works_offline() {
-    let files = ["README.md", "easy/train.jsonl", "easy/test.jsonl", "hard/train.jsonl"];
-    let hub = mock(move |request, _| match files.iter().position(|file| request.contains(&format!("/{file} "))) {
-        Some(at) => {
-            let headers = format!("etag: \"{at:040}\"\r\nx-repo-commit: {:040}\r\n", 7);
-            (200, headers, json!({"prompt": format!("{at}+{at}="), "answer": 2 * at}).to_string())
-        }
-        None if request.contains("/api/datasets/us/sums/tree/") => (
-            200,
-            String::new(),
-            json!(files.map(|path| json!({"type": "file", "oid": "0", "size": 1, "path": path}))).to_string(),
-        ),
-        None => (404, String::new(), String::new()),
-    });
-    let place = Place::new().with("HF_ENDPOINT", hub).with("HF_HOME", "cache");
-    let first = |place: &Place, name| {
-        place.run(&format!("--data {name} --dry-run --json")).json()["first_prompt"]["text"].take()
-    };
-    assert_eq!([first(&place, "us/sums:easy:test"), first(&place, "us/sums:hard")], ["2+2=", "3+3="]);
-    place.refuses("--data us/sums", r#"its subsets are {"easy", "hard"}"#);
-    place.refuses("--data us/none", "the Hub did not give it");
-    assert_eq!(first(&place.with("HF_HUB_OFFLINE", "1"), "us/sums:easy:test"), "2+2=");
 }
 
 #[test]

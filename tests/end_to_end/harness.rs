@@ -63,7 +63,7 @@ pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-/// Serves HTTP on loopback, and returns its URL. `answer` gets the request line and the body, and gives the status,
+/// Serves HTTP on loopback, and returns its URL. `answer` gets the request's head and its body, and gives the status,
 /// any header lines, and the body.
 pub fn mock(answer: impl Fn(&str, &str) -> (u16, String, String) + Send + Sync + 'static) -> String {
     let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
@@ -77,7 +77,7 @@ pub fn mock(answer: impl Fn(&str, &str) -> (u16, String, String) + Send + Sync +
                 let length =
                     head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
                 let (status, headers, body) =
-                    answer(&head[0], &std::io::read_to_string(reader.take(length.unwrap_or(0))).unwrap());
+                    answer(&head.join("\n"), &std::io::read_to_string(reader.take(length.unwrap_or(0))).unwrap());
                 let sent = if head[0].starts_with("HEAD") { "" } else { &body };
                 let _ = write!(
                     &socket,
@@ -198,7 +198,7 @@ impl Running<'_> {
         Ended { code, stdout: self.stream("stdout"), stderr: self.stream("stderr") }
     }
 
-    fn stream(&self, name: &str) -> String {
+    pub fn stream(&self, name: &str) -> String {
         std::fs::read_to_string(self.streams.path().join(name)).unwrap()
     }
 }

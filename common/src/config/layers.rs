@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::{Config, FORMAT, Setting};
+use super::keys::Keys;
+use super::{Config, FORMAT, Setting, our_name_for};
 use crate::files::read_text;
 
 static SETTINGS: LazyLock<Vec<Setting>> = LazyLock::new(Config::settings);
@@ -15,6 +16,8 @@ static SETTINGS: LazyLock<Vec<Setting>> = LazyLock::new(Config::settings);
 /// Where PPO's defaults differ from those declared, which are GRPO's.
 const PPO: &str = "advantage = {baseline = 'none', divide_by_std = false, whiten = true}
 kl.place = 'reward'";
+const GRPO: &str = "advantage = {baseline = 'mean', divide_by_std = true, whiten = false}
+kl = {place = 'loss', estimator = 'k3'}";
 
 macro_rules! recipes {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../recipes/algorithms/", $name, ".toml")))),*] };
@@ -27,7 +30,13 @@ pub struct Overrides(BTreeMap<String, Value>);
 
 impl Overrides {
     pub fn from_file(path: &Path) -> Result<Self> {
-        Self::from_toml(&read_text(path)?).with_context(|| path.display().to_string())
+        let mut overrides = Self::from_toml(&read_text(path)?).with_context(|| path.display().to_string())?;
+        if let Some(Value::String(reward)) = overrides.0.get_mut("reward")
+            && let Some(whole) = path.parent().and_then(|folder| Keys::of(folder).whole("", reward))
+        {
+            *reward = whole;
+        }
+        Ok(overrides)
     }
 
     pub fn from_toml(text: &str) -> Result<Self> {
@@ -42,15 +51,17 @@ impl Overrides {
             );
         }
         let mut overrides = Self::default();
-        for (name, value) in table {
-            match value {
-                Value::Table(section) => section
-                    .into_iter()
-                    .try_for_each(|(key, value)| overrides.insert(&format!("{name}.{key}"), value))?,
-                value => overrides.insert(&name, value)?,
-            }
-        }
+        table.into_iter().try_for_each(|(key, value)| overrides.insert_nested(&key, value))?;
         Ok(overrides)
+    }
+
+    fn insert_nested(&mut self, key: &str, value: Value) -> Result<()> {
+        match value {
+            Value::Table(section) if !key.contains('.') || Self::setting(key).is_err() => {
+                section.into_iter().try_for_each(|(inner, value)| self.insert_nested(&format!("{key}.{inner}"), value))
+            }
+            value => self.insert(key, value),
+        }
     }
 
     /// The setting with this key. `-` may stand for `_`, and case is ignored.
@@ -69,10 +80,8 @@ impl Overrides {
             let whole = strsim::damerau_levenshtein(&setting.key, &key);
             (whole.min(strsim::damerau_levenshtein(&leaf(&setting.key), &leaf(&key))), whole)
         };
-        let nearest = match leaf(&key).as_str() {
-            "learning_rate" => "lr",
-            _ => &SETTINGS.iter().min_by_key(distance).expect("there are settings").key,
-        };
+        let nearest = &SETTINGS.iter().min_by_key(distance).expect("there are settings").key;
+        let nearest = our_name_for(&key).unwrap_or(nearest);
         bail!("unknown setting `{key}`; did you mean `{nearest}`?")
     }
 
@@ -92,14 +101,35 @@ impl Overrides {
     /// A recipe brings its settings into this layer, under those that the layer gives itself.
     pub fn insert(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
         let (key, value) = (&Self::setting(key)?.key, value.into());
-        if let Some(name) = value.as_str().filter(|name| key == "recipe" && !name.is_empty()) {
-            let recipe = RECIPES.iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
-            let recipe = recipe
-                .with_context(|| format!("there is no recipe `{name}` among {:?}", RECIPES.map(|(name, _)| name)))?;
-            *self = Self::from_toml(recipe.1)?.then(self);
+        if key == "recipe" {
+            let mut recipe = Self::of_recipe(value.as_str().unwrap_or_default())?;
+            self.drop_bundle_of(key, &value);
+            recipe.0.append(&mut self.0);
+            *self = recipe;
         }
         self.0.insert(key.clone(), value);
         Ok(())
+    }
+
+    fn of_recipe(name: &str) -> Result<Self> {
+        let recipe = RECIPES.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, toml)| *toml);
+        let names = RECIPES.map(|(name, _)| name);
+        let recipe = recipe.or(name.is_empty().then_some(""));
+        Self::from_toml(recipe.with_context(|| format!("there is no recipe `{name}` among {names:?}"))?)
+    }
+
+    /// Before `recipe` or `algo` gets a `new` value, takes out what the old one brought, so that the two do not blend.
+    /// A value that differs from the old one's was somebody's own choice, and stays.
+    fn drop_bundle_of(&mut self, key: &str, new: &Value) {
+        let Some(old) = self.0.get(key).filter(|old| *old != new).and_then(Value::as_str) else { return };
+        let brought = match (key, old) {
+            ("recipe", name) => Self::of_recipe(name),
+            (_, "ppo") => Self::from_toml(&format!("{PPO}\nkl.estimator = 'k1'")),
+            _ if new.as_str() == Some("ppo") => Self::from_toml(GRPO),
+            _ => return,
+        };
+        let brought = brought.expect("a recipe is checked when it is set").0;
+        self.0.retain(|key, value| brought.get(key) != Some(value));
     }
 
     pub fn contains(&self, key: &str) -> bool {
@@ -117,7 +147,17 @@ impl Overrides {
 
     /// These settings, with `later` winning wherever both have one.
     pub fn then(mut self, later: &Self) -> Self {
+        for (key, value) in later.0.iter().filter(|(key, _)| ["recipe", "algo"].contains(&key.as_str())) {
+            self.drop_bundle_of(key, value);
+        }
         self.0.extend(later.0.clone());
+        self
+    }
+
+    /// Without the settings that `is_left_out`.
+    #[doc(hidden)]
+    pub fn without(mut self, is_left_out: impl Fn(&str) -> bool) -> Self {
+        self.0.retain(|key, _| !is_left_out(key));
         self
     }
 

@@ -1,12 +1,17 @@
 //! Every setting, declared once with its default and its help. Each top-level setting is also a flag.
 
 mod declare;
+mod foreign;
+#[doc(hidden)]
+pub mod keys;
 mod layers;
 mod reward;
 mod validate;
 
 pub use declare::{Setting, Staleness};
 use declare::{choices, settings};
+#[doc(hidden)]
+pub use foreign::our_name_for;
 pub use layers::Overrides;
 pub use reward::{Judge, Term};
 
@@ -15,9 +20,9 @@ pub const FORMAT: u32 = 1;
 
 settings! {
     Config {
-        /// The built-in `tiny`, a Hugging Face model id, or a folder
+        /// The built-in `tiny`, a folder, or a Hugging Face id as owner/name or owner/name@revision
         model: String = "tiny".into(),
-        /// The built-in `addition`, a JSONL, JSON, Parquet, CSV or TSV file, or a Hub id as owner/name:subset:split
+        /// The built-in `addition`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several
         data: String = "addition".into(),
         /// `math`, `exact`, `model:DIR`, `python:FILE:FUNCTION` or a URL; repeat it, or join several with ` + `
         reward: String = "math".into(),
@@ -85,6 +90,7 @@ settings! {
         tls: Tls,
         prometheus: Prometheus,
         sft: Sft,
+        legacy: Legacy,
     }
 
     Prompts {
@@ -111,6 +117,8 @@ settings! {
         python_workers: usize = 2,
         /// Requests in flight to each HTTP reward, from each rollout server
         http_concurrency: usize = 8,
+        /// Headers for an HTTP reward, one a line, in which `$NAME` is read from the environment
+        http_headers: String = String::new(),
         /// Seconds for one call of a Python or an HTTP reward
         timeout_s: f64 = 30.0,
         /// The run stops when scoring has failed for this many samples in a row
@@ -286,6 +294,13 @@ settings! {
         from_scratch: bool = false,
         /// Stop once the held-out accuracy reaches this; 0 never stops early
         target_accuracy: f64 = 0.0;
+    }
+
+    Legacy {
+        /// Read the model and the data as the first release did, faults included; a run that it began resumes so
+        inputs: bool = true,
+        /// Count the critic's warm-up against the policy's schedule, as the first release did
+        schedule: bool = true;
     }
 }
 

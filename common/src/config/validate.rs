@@ -1,11 +1,12 @@
 //! The range of each setting, and the combinations that make no sense.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Algo, Baseline, ClipAgainst, Config, Late, Precision, Staleness, Surrogate, Tis};
+use super::{Algo, Baseline, ClipAgainst, Config, Judge, Late, Precision, Staleness, Surrogate, Tis};
 
 fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
     ensure!(range.contains(&value), "`{key}` is {value}, and must be from {} to {}", range.start(), range.end());
@@ -84,7 +85,15 @@ impl Config {
             serde_json::from_str::<serde_json::Map<_, _>>(&self.prompts.variables).is_ok(),
             r#"`prompts.variables` must be a JSON object, such as {{"enable_thinking": false}}"#
         );
-        self.reward_terms()?;
+        let terms = self.reward_terms()?;
+        let hosts = terms.iter().filter_map(|term| match &term.judge {
+            Judge::Http(url) => url.split(['/', '?']).nth(2),
+            _ => None,
+        });
+        ensure!(
+            self.rewards.http_headers.is_empty() || hosts.collect::<BTreeSet<_>>().len() < 2,
+            "`rewards.http_headers` would go to several hosts; call all but one from a Python reward"
+        );
         let address = &self.prometheus.address;
         ensure!(
             address.is_empty() || address.parse::<std::net::SocketAddr>().is_ok(),

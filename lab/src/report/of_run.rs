@@ -176,7 +176,7 @@ pub fn page(run: &Run) -> Result<Page> {
                 ..section("Samples", "From the first step, the middle one and the last.", Vec::new())
             },
         ],
-        config: Some(config.to_toml()),
+        config: Some(config.without_keys().to_toml()),
     })
 }
 

@@ -8,7 +8,6 @@ use anyhow::Result;
 use super::chart::{Chart, Figure, Point};
 use super::of_run::{LAG, by_lag, by_step, held_out, reward_by_time, supervised};
 use super::{Page, RANGES, Section};
-use crate::answer::Answer;
 use crate::statistics::{Spread, mean};
 use crate::studies::{Study, tabled};
 use crate::sweep::{Arm, Status, Sweep};

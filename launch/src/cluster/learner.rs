@@ -99,7 +99,7 @@ fn follow(world: &World, mut collective: Collective) -> Result<()> {
         ensure!(release == own, "learner 0 runs Stagger {release}, and this is {own}; use one release for all");
         let config = Config::from_file(&out.join(CONFIG_FILE))
             .context("learners must share the run's folder, for its checkpoints")?;
-        let (source, compute) = (Source::open(&config.model)?, world.compute(&config)?);
+        let (source, compute) = (Source::open_for(&config, &config.model)?, world.compute(&config)?);
         let job = Job::new(config, source, compute)?;
         let ours = Source::identity(&job.source.files, job.source.fingerprint()?);
         if let Some(((part, _), _)) = identity.iter().zip(ours).find(|((_, theirs), (_, ours))| theirs != ours) {

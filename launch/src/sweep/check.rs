@@ -1,28 +1,29 @@
 //! Turns a request into checked experiments, and tells which of them an earlier sweep has already run.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use stagger_common::Config;
-use stagger_common::config::{Judge, Overrides};
+use stagger_common::config::Overrides;
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use super::{Request, Row};
-use crate::job::Job;
+use crate::job::{Job, settle};
+use crate::paths;
+use crate::train::inputs::{Inputs, warn_of_reward};
 use crate::train::{Plan, fit, placement};
 
 /// The defaults of the first release that have since changed.
-const FORMER_DEFAULTS: &str = "tis = 'token-tis'\nlearner.micro_batch_tokens = 1280\nrollout.cache_gb = 8.0";
+const FORMER_DEFAULTS: &str = "legacy = {inputs = true, schedule = true}\ntis = 'token-tis'\nlearner.micro_batch_tokens = 1280\nrollout.cache_gb = 8.0";
 
 /// Those that the `earlier` sweep ran this experiment with or, if the experiment is new, its first. A resumed sweep keeps
 /// them, since its runs would otherwise count as changed, or be compared with runs of another kind.
-fn former_defaults(earlier: Option<&Sweep>, id: &str) -> Result<Overrides> {
-    let all = earlier.map_or(&[][..], |earlier| &earlier.experiments);
+fn former_defaults(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<Overrides> {
     // Where the correction is varied, the first experiment's says nothing about a new one's.
-    let first = all.first().filter(|_| earlier.is_some_and(|earlier| !earlier.varied.iter().any(|key| key == "tis")));
+    let first = earlier.filter(|earlier| !earlier.varied.iter().any(|key| key == "tis"));
     let mut kept = Overrides::default();
-    if let Some(experiment) = all.iter().find(|experiment| experiment.id == id).or(first) {
+    if let Some(experiment) = own.or(first.and_then(|earlier| earlier.experiments.first())) {
         let former = Overrides::from_toml(FORMER_DEFAULTS)?;
         let pairs = Config::from_toml(&experiment.config)?.values().into_iter().zip(former.resolve()?.values());
         for ((key, value), _) in pairs.filter(|(stored, default)| former.contains(stored.0) && stored == default) {
@@ -38,34 +39,26 @@ pub fn check(
     parallel: usize,
     earlier: Option<&Sweep>,
 ) -> Result<Sweep> {
-    let (mut experiments, mut varied, mut checked) =
-        (Vec::<Experiment>::new(), Vec::new(), Vec::<(Overrides, Config, u64)>::new());
-    let mut folders = HashMap::new();
-    for row in rows {
-        let mut given = former_defaults(earlier, &row.id)?.then(&base).then(&row.overrides()?);
+    let (mut givens, earlier_by_id) = (Vec::new(), by_id(earlier));
+    for row in &rows {
+        let former = former_defaults(earlier, earlier_by_id.get(&*row.id).copied())?;
+        let mut given = former.then(&base).then(&row.overrides()?);
         if command != "train" {
             given.insert("algo", command.clone())?;
         }
-        let Config { seed, threads, deterministic, single_node, .. } =
-            given.resolve().with_context(|| row.origin.clone())?;
+        let Config { threads, deterministic, single_node, .. } = given.resolve().with_context(|| row.origin.clone())?;
         if threads == 0 && deterministic && single_node {
             // Such a run writes its threads into its config, and has only its share of the cores.
             given.insert("threads", (placement::cores().len() / parallel).max(1) as i64)?;
         }
-        // No check depends on the seed.
-        given.insert("seed", 0)?;
-        if !checked.iter().any(|(earlier, ..)| *earlier == given) {
-            let Plan { job, data, .. } = prepare(given.clone()).with_context(|| row.origin.clone())?;
-            let fingerprint = data.fingerprint() ^ rewards_fingerprint(&job.config)?;
-            checked.push((given.clone(), job.config, fingerprint));
-        }
-        let (_, config, data_fingerprint) =
-            checked.iter().find(|(earlier, ..)| *earlier == given).cloned().expect("it is checked");
+        givens.push(given);
+    }
+    let (mut experiments, mut varied, mut folders) = (Vec::new(), Vec::new(), HashMap::new());
+    for ((config, data_fingerprint), row) in resolve_all(&givens, &rows)?.into_iter().zip(rows) {
         let Row { id, name, phase, cells, origin } = row;
         for (key, _) in cells {
             varied.extend((key != "seed" && !varied.contains(&key)).then_some(key));
         }
-        let config = Config { seed, ..config }.to_toml();
         let experiment = Experiment { id, name, phase, config, data_fingerprint, status: Status::Pending, error: None };
         if let Some(first) =
             folders.insert(experiment.folder(Path::new("")).to_string_lossy().to_lowercase(), origin.clone())
@@ -77,42 +70,92 @@ pub fn check(
     Ok(Sweep::new(command, study, varied, experiments))
 }
 
+/// Each row's whole config, and the fingerprint of its data. Rows that read the same inputs share one reading.
+fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>> {
+    let mut firsts = HashMap::new();
+    let first_alike = |(index, given)| (*firsts.entry(Plan::reading_of(given).to_toml()).or_insert(index), index);
+    let order: BTreeSet<(usize, usize)> = givens.iter().enumerate().map(first_alike).collect();
+    let (mut resolved, mut current) = (vec![Default::default(); givens.len()], None::<(Plan, u64)>);
+    for (first, index) in order {
+        let mut resolve = || -> Result<_> {
+            let given = &givens[index];
+            if index == first {
+                let plan = Plan::new(&with_evaluation(given, &Job::resolve(given)?)?)?;
+                let fingerprint = plan.data.fingerprint() ^ rewards_fingerprint(&plan.job.config)?;
+                current = Some((plan, fingerprint));
+            }
+            let (plan, fingerprint) = current.as_mut().expect("the first of its kind came before");
+            plan.vary(&with_evaluation(given, &plan.job)?)?;
+            fit::check(plan).map(|()| (plan.job.config.to_toml(), *fingerprint))
+        };
+        resolved[index] = resolve().with_context(|| rows[index].origin.clone())?;
+    }
+    Ok(resolved)
+}
+
 /// Unless told otherwise, each run is evaluated at its start and its end, which takes nothing from its throughput.
-fn prepare(mut given: Overrides) -> Result<Plan> {
-    let config = Job::resolve(&given)?.config;
+fn with_evaluation(given: &Overrides, job: &Job) -> Result<Overrides> {
+    let (config, mut given) = (settle(given, &given.resolve()?, &job.source.architecture, job.compute)?, given.clone());
     if !given.contains("eval.every") && config.eval.every == 0 && !config.algo.is_supervised() {
         given.insert("eval.every", config.steps as i64)?;
     }
-    let plan = Plan::new(&given)?;
-    fit::check(&plan).map(|()| plan)
+    Ok(given)
+}
+
+fn by_id(sweep: Option<&Sweep>) -> HashMap<&str, &Experiment> {
+    sweep.iter().flat_map(|sweep| &sweep.experiments).map(|experiment| (&*experiment.id, experiment)).collect()
 }
 
 /// Differs when the file of a Python reward does, and is 0 without one.
 fn rewards_fingerprint(config: &Config) -> Result<u64> {
     let mut fingerprint = 0;
-    for term in config.reward_terms()?.into_iter().filter(|_| !config.algo.is_supervised()) {
-        if let Judge::Python { file, .. } = term.judge {
-            fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&std::fs::read(file)?, fingerprint);
-        }
+    for file in paths::reward_files(config)? {
+        fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&std::fs::read(file)?, fingerprint);
     }
     Ok(fingerprint)
 }
 
 /// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.
-pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> (Sweep, Vec<PathBuf>) {
-    let (earlier, mut changed) = (earlier.filter(|earlier| earlier.command == sweep.command), Vec::new());
+pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Result<(Sweep, Vec<PathBuf>)> {
+    let earlier = by_id(earlier.filter(|earlier| earlier.command == sweep.command));
+    let (mut changed, mut hashes) = (Vec::new(), BTreeMap::new());
     for new in sweep.experiments.iter_mut().filter(|new| new.folder(out).exists()) {
-        // Read as settings, a config from an earlier release gains the defaults of any added since.
-        let meaning =
-            |experiment: &Experiment| (Config::from_toml(&experiment.config).ok(), experiment.data_fingerprint);
-        match earlier
-            .iter()
-            .flat_map(|earlier| &earlier.experiments)
-            .find(|old| old.id == new.id && meaning(old) == meaning(new))
-        {
-            Some(old) => (new.status, new.error) = (old.status, old.error.clone()),
-            None => changed.push(new.folder(out)),
+        let mut is_same = |old: &Experiment| -> Result<bool> {
+            // Read as settings, a config from an earlier release gains the defaults of any added since.
+            let (before, now) = (Config::from_toml(&old.config)?, Config::from_toml(&new.config)?);
+            paths::warn_of_new_keys(&before, &now);
+            let has_same_inputs = match Inputs::read(&new.folder(out))? {
+                Some(inputs) => {
+                    inputs.has_models_of(&now, &mut hashes)? && inputs.changed_reward_files(&now)?.is_empty()
+                }
+                None => paths::models(&before)? == paths::models(&now)?,
+            };
+            Ok(has_same_inputs
+                && old.data_fingerprint == new.data_fingerprint
+                && paths::without_places(&before)? == paths::without_places(&now)?)
+        };
+        match earlier.get(&*new.id) {
+            Some(old) if is_same(old)? => (new.status, new.error) = (old.status, old.error.clone()),
+            _ => changed.push(new.folder(out)),
         }
     }
-    (sweep, changed)
+    Ok((sweep, changed))
+}
+
+/// For a sweep that goes on as it is stored: finds the inputs that have moved along with it, and warns of edited rewards.
+pub fn take_up(mut sweep: Sweep, out: &Path) -> Result<Sweep> {
+    let mut runs = sweep.experiments.iter().map(|experiment| experiment.folder(out));
+    let Some((inputs, run)) = runs.find_map(|run| Some((Inputs::read(&run).ok()??, run))) else { return Ok(sweep) };
+    for experiment in &mut sweep.experiments {
+        let stored = Config::from_toml(&experiment.config)?;
+        let mut config = stored.clone();
+        inputs.follow(&mut config, &run)?;
+        if let Some(own) = Inputs::read(&experiment.folder(out))? {
+            own.changed_reward_files(&config)?.iter().for_each(|file| warn_of_reward(file));
+        }
+        if config != stored {
+            experiment.config = config.to_toml();
+        }
+    }
+    Ok(sweep)
 }

@@ -8,12 +8,12 @@ mod sheet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use check::carry_over;
 pub use check::check;
+use check::{carry_over, take_up};
 pub use rows::{Row, expand};
 use serde_json::{Value, json};
 pub use sheet::parse;
-use stagger_common::config::Overrides;
+use stagger_common::config::{Overrides, keys};
 use stagger_common::files::write_json;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, SUMMARY_FILE, Status, Sweep};
@@ -127,7 +127,7 @@ pub fn execute(
         let listed = |&index: &usize| {
             let Row { id, name, phase, cells, .. } = &rows[index];
             let settings: Vec<_> = cells.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            json!({"id": id, "name": name, "phase": phase, "settings": settings.join(" ")})
+            json!({"id": id, "name": name, "phase": phase, "settings": keys::hidden(&settings.join(" "))})
         };
         return options.print(&chosen.iter().map(listed).collect::<Vec<_>>());
     }
@@ -143,12 +143,13 @@ pub fn execute(
         }
         let (sweep, changed) = match request {
             Some(request) => {
-                carry_over(check(request, options.parallel.into(), earlier.as_ref())?, earlier.as_ref(), &out)
+                carry_over(check(request, options.parallel.into(), earlier.as_ref())?, earlier.as_ref(), &out)?
             }
-            None => (
-                earlier.with_context(|| format!("{} holds no sweep to resume; check `--out`", out.display()))?,
-                Vec::new(),
-            ),
+            None => {
+                let earlier =
+                    earlier.with_context(|| format!("{} holds no sweep to resume; check `--out`", out.display()))?;
+                (take_up(earlier, &out)?, Vec::new())
+            }
         };
         let chosen = options.select(sweep.experiments.iter().map(|experiment| (&experiment.id, &experiment.phase)))?;
         let shares = pool::shares(&sweep, options.parallel.into())?;

@@ -12,8 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::DeviceChoice;
-use stagger_common::files::write_atomically;
-use stagger_common::records::{CONFIG_FILE, LOGS_FOLDER};
+use stagger_common::records::LOGS_FOLDER;
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use crate::failure::last_error;
@@ -126,7 +125,7 @@ pub fn run(
 fn start(sweep: &Sweep, out: &Path, index: usize, share: Share) -> Result<Job> {
     let folder = std::path::absolute(sweep.experiments[index].folder(out))?;
     std::fs::create_dir_all(folder.join(LOGS_FOLDER))?;
-    write_atomically(&folder.join(CONFIG_FILE), &sweep.experiments[index].config)?;
+    Config::from_toml(&sweep.experiments[index].config)?.store_in(&folder)?;
     let log = File::options().append(true).create(true).open(folder.join(LOGS_FOLDER).join(LOG_FILE))?;
     let (tether, theirs) = UnixStream::pair()?;
     let mut command = signals::this_program()?;

@@ -1,6 +1,7 @@
 //! Whether a run can fit this machine at all.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use stagger_common::records::Role;
@@ -11,6 +12,9 @@ use tch::Device;
 
 use super::Plan;
 use crate::tuning::HostMemory;
+
+/// What a process takes of the host's memory for itself, before it has a model. It shares libtorch's code with the others.
+const PROCESS_GB: f64 = 0.15;
 
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
@@ -31,7 +35,15 @@ pub fn check(plan: &Plan) -> Result<()> {
         };
         *loads.entry(seat.gpu).or_default() += need.state_gb;
     }
-    loads.into_iter().try_for_each(|(gpu, needed)| check_load(gpu, needed))
+    loads.iter().try_for_each(|(gpu, needed)| check_load(*gpu, *needed))?;
+    let (count, present) = (plan.placement.seats.len(), host_bytes() as f64 / 1e9);
+    let needed = count as f64 * PROCESS_GB + loads.get(&None).unwrap_or(&0.0);
+    ensure!(
+        needed <= present || present == 0.0,
+        "{count} processes need at least {needed:.1} GB, and this machine has {present:.1} GB; \
+         lower `--rollouts` or `--learners`"
+    );
+    Ok(())
 }
 
 /// For learner 0 on `device`, among `neighbours` learners on its host. Where the servers are is not known.
@@ -56,6 +68,9 @@ fn check_load(gpu: Option<usize>, needed: f64) -> Result<()> {
 }
 
 fn host_bytes() -> u64 {
-    let HostMemory { total, swap, .. } = HostMemory::measure();
-    total + swap
+    static BYTES: LazyLock<u64> = LazyLock::new(|| {
+        let HostMemory { total, swap, .. } = HostMemory::measure();
+        total + swap
+    });
+    *BYTES
 }

@@ -1,6 +1,7 @@
 //! `launch`: one training run, from its checks to its summary.
 
 pub mod fit;
+pub mod inputs;
 pub mod learner;
 pub mod placement;
 mod plan;
@@ -15,6 +16,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail, ensure};
+use inputs::Inputs;
 use learner::{Head, Learner, Rollouts, Sizes};
 pub use plan::Plan;
 use serde_json::json;
@@ -95,7 +97,7 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
 }
 
 fn single_node(
-    Plan { job, data, placement }: Plan,
+    Plan { job, data, placement, .. }: Plan,
     tuning: Tuning,
     folder: &RunFolder,
     checkpoint: Option<&Checkpoint>,
@@ -119,24 +121,32 @@ pub fn start(
     let out = run_folder::choose(arguments.out.as_deref());
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();
-    let (plan, checkpoint) = preflight(|| {
+    let (plan, inputs, checkpoint) = preflight(|| {
         let mut given = arguments.settings.overrides()?;
         let is_lost = arguments.resume && !resumed && given == Overrides::default();
         ensure!(!is_lost, "{} holds no run to resume; check `--out`", out.display());
         implied(&mut given)?;
-        let fresh = || run_folder::check_unused(&out).and_then(|()| Ok((Plan::new(&given)?, None)));
-        let (plan, checkpoint) = if resumed { resume::plan(&out, &given) } else { fresh() }?;
-        fits(&plan).map(|()| (plan, checkpoint))
+        if resumed {
+            let (plan, inputs, checkpoint) = resume::plan(&out, &given)?;
+            return fits(&plan).map(|()| (plan, Some(inputs), checkpoint));
+        }
+        run_folder::check_unused(&out)?;
+        let plan = Plan::new(&given)?;
+        fits(&plan).map(|()| (plan, None, None))
     })?;
     if arguments.dry_run {
         return describe(&plan, arguments.json).map(|()| None);
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
+    inputs.map_or_else(|| Inputs::of(&plan, &out), Ok)?.save(&out)?;
     if resumed && resume::finished_unsaved(&out, &plan.job.config, checkpoint.as_ref())? {
         say!("{} is already finished", out.display());
         return conclude(&out, arguments.json).map(|()| None);
     }
     checkpoint::rewind(&out, checkpoint.as_ref())?;
+    if checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.version().0 < plan.job.config.steps) {
+        folder.set_export_aside()?;
+    }
     announce(&plan, &out);
     match &checkpoint {
         Some(checkpoint) => say!("resuming after step {}", checkpoint.version()),
@@ -158,6 +168,7 @@ pub fn end(ending: Result<Ending>, out: &Path, json: bool) -> Result<()> {
 }
 
 fn conclude(out: &Path, json: bool) -> Result<()> {
+    run_folder::remove_earlier_export(out)?;
     report::write(out)?;
     let mut summary = serde_json::to_value(Run::open(out)?.summary())?;
     (summary["status"], summary["out"]) = ("done".into(), json!(out));
@@ -176,7 +187,7 @@ fn announce(Plan { job, data, .. }: &Plan, out: &Path) {
 }
 
 /// The plain form is a valid config file, with the rest as comments.
-fn describe(Plan { job, data, placement }: &Plan, json: bool) -> Result<()> {
+fn describe(Plan { job, data, placement, .. }: &Plan, json: bool) -> Result<()> {
     let row = data.row(Task::Train { slot: Slot(0), attempt: 0 }, job.config.seed);
     let ids = row.groups.iter().flat_map(|group| group.whole_texts()).last().unwrap_or(row.prompt.clone());
     let prompt = job.tokenizer.show(&ids);
@@ -192,9 +203,11 @@ fn describe(Plan { job, data, placement }: &Plan, json: bool) -> Result<()> {
         let trajectories =
             Vec::from_iter(trajectories.iter().map(|(ids, spans)| json!({"ids": ids, "trained": spans})));
         let first = json!({"text": prompt, "ids": ids, "answer": row.answer, "trajectories": trajectories});
-        return output::line(json!({"config": job.config, "placement": placement, "first_prompt": first}));
+        return output::line(
+            json!({"config": job.config.without_keys(), "placement": placement, "first_prompt": first}),
+        );
     }
-    output::line(format!("{}\n# Placement: {}", job.config.to_toml(), placement.headline()))?;
+    output::line(format!("{}\n# Placement: {}", job.config.without_keys().to_toml(), placement.headline()))?;
     placement.seats.iter().try_for_each(|seat| output::line(format!("#   {seat}")))?;
     output::line(format!(
         "# The first of {} prompts, as the model will see it ({} tokens):",

@@ -3,34 +3,44 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place};
+use stagger_common::terminal::warn;
 use stagger_common::{Config, Trajectory};
 use stagger_model::{Scorer, load_rewards};
 use stagger_task::Case;
 use stagger_task::data::{Data, Row};
 
+use super::inputs::RewardCode;
 use super::placement::{Machine, Placement};
-use crate::job::{Job, warn_of_rows};
+use crate::job::{Job, settle, warn_of_rows};
 use crate::presets::is_tiny;
 use crate::{access, judging};
 
 /// With fewer rows than this, supervised training holds none out unless it is asked to.
 const ENOUGH_TO_HOLD_OUT: usize = 20;
+const SUPERVISED_EVAL_EVERY: u64 = 100;
+/// Settings, and sections, that change nothing about how the model, the rows and the rewards are read.
+const LIGHT: &str = "rollouts learners single_node threads staleness late tis tis_cap recipe kl_beta lr steps \
+    prompts_per_step group_size temperature seed checkpoint_every deterministic advantage. loss. kl. optimizer. learner. \
+    rollout. lora. critic.lr critic.warmup_steps critic.clip pretrain.weight pretrain.rows";
 
 /// A run that has passed its checks. Whether it fits depends on where it runs, and is checked apart.
 pub struct Plan {
     pub job: Job,
     pub data: Data,
     pub placement: Placement,
+    /// Of each Python reward.
+    pub reward_code: Vec<RewardCode>,
 }
 
 impl Plan {
     pub fn new(given: &Overrides) -> Result<Self> {
-        let plan = Self::without_rewards(given)?;
+        let mut plan = Self::without_rewards(given)?;
         if !plan.job.config.algo.is_supervised() {
             plan.check_critic()?;
-            plan.check_rewards()?;
+            plan.reward_code = plan.check_rewards()?;
         }
         Ok(plan)
     }
@@ -47,28 +57,49 @@ impl Plan {
             .check_for_training()?;
         }
         let mut job = if plain.algo == Algo::RewardModel { Job::resolve(given) } else { Job::to_sample(given) }?;
-        job.config.check_for_training()?;
-        if job.config.kl_weight(Place::Loss) > 0.0 && job.config.kl.estimator == Estimator::K1 {
-            say!("warning: in the loss, k1 has no expected gradient and will not hold the KL down; use k2 or k3");
-        }
+        let placement = place(&mut job)?;
         access::with_tls(&job.config, stagger_proto::Access::new("")?)?;
-        let machine = Machine::detect(job.compute);
-        if job.config.deterministic && job.config.threads == 0 {
-            // Threads change rounding, so their number must not follow that of the servers.
-            job.config.threads = if job.config.single_node { machine.cores.len() } else { 1 };
-        }
         let mut data = job.training_data()?;
-        if job.config.algo.is_supervised() {
-            if job.config.eval.every == 0 && !given.contains("eval.every") && data.train.len() >= ENOUGH_TO_HOLD_OUT {
-                job.config.eval.every = 100;
-                data = job.training_data()?;
-            }
-            if !given.contains("steps") && !is_tiny(&job.source.architecture) {
-                job.config.steps = data.train.len().div_ceil(job.config.prompts_per_step) as u64;
-            }
+        let Config { algo, eval, .. } = &mut job.config;
+        if algo.is_supervised()
+            && eval.every == 0
+            && !given.contains("eval.every")
+            && data.train.len() >= ENOUGH_TO_HOLD_OUT
+        {
+            eval.every = SUPERVISED_EVAL_EVERY;
+            data = job.training_data()?;
         }
         warn_of_rows(data.skipped, &data.train);
-        Ok(Self { data, placement: Placement::new(&job.config, &machine), job })
+        let mut plan = Self { job, data, placement, reward_code: Vec::new() };
+        plan.fit_steps_to_data(given);
+        Ok(plan)
+    }
+
+    /// What two runs have in common if they read the same model, rows and rewards.
+    pub fn reading_of(given: &Overrides) -> Overrides {
+        let is_light = |key: &str| {
+            LIGHT.split_whitespace().any(|light| key == light || (light.ends_with('.') && key.starts_with(light)))
+        };
+        given.clone().without(is_light)
+    }
+
+    /// Becomes the plan for other settings, which have the same [`Self::reading_of`], and reads nothing again.
+    pub fn vary(&mut self, given: &Overrides) -> Result<()> {
+        self.job.config = settle(given, &given.resolve()?, &self.job.source.architecture, self.job.compute)?;
+        self.placement = place(&mut self.job)?;
+        if self.job.config.eval.every == 0 && !self.data.held_out.is_empty() {
+            self.job.config.eval.every = SUPERVISED_EVAL_EVERY;
+        }
+        self.fit_steps_to_data(given);
+        Ok(())
+    }
+
+    /// Supervised training makes one pass, unless it is told otherwise.
+    fn fit_steps_to_data(&mut self, given: &Overrides) {
+        let Job { config, source, .. } = &mut self.job;
+        if config.algo.is_supervised() && !given.contains("steps") && !is_tiny(&source.architecture) {
+            config.steps = self.data.train.len().div_ceil(config.prompts_per_step) as u64;
+        }
     }
 
     fn check_critic(&self) -> Result<()> {
@@ -81,14 +112,19 @@ impl Plan {
     }
 
     /// Loads each Python function. Since one may know only some sources, it then scores a row of each.
-    fn check_rewards(&self) -> Result<()> {
-        let Job { config, compute, .. } = &self.job;
+    /// Returns the functions' files.
+    fn check_rewards(&self) -> Result<Vec<RewardCode>> {
+        let (Job { config, compute, .. }, mut files) = (&self.job, Vec::new());
         for term in config.reward_terms()? {
             if let Judge::Model(model) = &term.judge {
                 Scorer::find(model)?;
-            } else if let Judge::Python { .. } = term.judge {
+            } else if let Judge::Http(_) = term.judge {
+                load_rewards::<()>(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
+            } else if let Judge::Python { file, .. } = &term.judge {
                 let mut rewards = load_rewards(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
-                let sources = self.first_of_each_source();
+                files.push(RewardCode::of(file.as_ref(), rewards.python_files())?);
+                // A term that only watches may fail.
+                let sources = if term.weight == 0.0 { BTreeMap::new() } else { self.first_of_each_source() };
                 let case = |row: &&Row| {
                     let tokens = self.job.tokenizer.encode_answer(&row.answer).unwrap_or_default();
                     Ok(Case {
@@ -118,7 +154,7 @@ impl Plan {
                 }
             }
         }
-        Ok(())
+        Ok(files)
     }
 
     /// By the source's JSON, for up to 100 sources.
@@ -127,11 +163,32 @@ impl Plan {
         for row in
             self.data.train.iter().chain(&self.data.held_out).filter(|row| row.context.contains("\"data_source\""))
         {
-            let context: Value = serde_json::from_str(&row.context).unwrap_or_default();
+            let context = serde_json::from_str::<Context>(&row.context).ok();
+            let source = context.and_then(|context| context.columns.get("data_source").copied());
             if sources.len() < 100 {
-                sources.entry(context["columns"]["data_source"].to_string()).or_insert(row);
+                sources.entry(source.map_or("null", RawValue::get).to_owned()).or_insert(row);
             }
         }
         sources
     }
+}
+
+#[derive(Deserialize)]
+struct Context<'a> {
+    #[serde(borrow)]
+    columns: BTreeMap<String, &'a RawValue>,
+}
+
+/// Checks the settings that need no data, and says where each process goes.
+fn place(job: &mut Job) -> Result<Placement> {
+    job.config.check_for_training()?;
+    if job.config.kl_weight(Place::Loss) > 0.0 && job.config.kl.estimator == Estimator::K1 {
+        warn("in the loss, k1 has no expected gradient and will not hold the KL down; use k2 or k3".into());
+    }
+    let machine = Machine::detect(job.compute);
+    if job.config.deterministic && job.config.threads == 0 {
+        // Threads change rounding, so their number must not follow that of the servers.
+        job.config.threads = if job.config.single_node { machine.cores.len() } else { 1 };
+    }
+    Ok(Placement::new(&job.config, &machine))
 }

@@ -1,19 +1,20 @@
 //! What `--resume` goes on from, and which settings may differ.
 
 use std::path::Path;
-use std::sync::Once;
 
 use anyhow::{Result, ensure};
 use stagger_common::Config;
-use stagger_common::config::{Overrides, Schedule};
+use stagger_common::config::{Legacy, Overrides, Schedule};
 use stagger_common::records::{CONFIG_FILE, MODEL_FOLDER};
 use stagger_lab::Run;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_task::Tokenizer;
-use stagger_task::data::{Data, Reader};
+use stagger_model::Source;
+use stagger_task::data::Data;
 
 use super::Plan;
+use super::inputs::{Inputs, warn_of_reward};
 use crate::job::Job;
+use crate::paths;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
 const FREE: [&str; 19] = [
@@ -43,7 +44,12 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
     if !out.join(CONFIG_FILE).exists() {
         return Ok(given.clone());
     }
-    let mut stored = Overrides::from_file(&out.join(CONFIG_FILE))?;
+    // Read as a config, it gains each setting that was added since, at the value that leaves the run as it was.
+    let mut config = Config::from_file(&out.join(CONFIG_FILE))?;
+    if let Some(inputs) = Inputs::read(out)? {
+        inputs.find_again(&mut config, out)?;
+    }
+    let mut stored = Overrides::from_toml(&config.to_toml())?;
     // Asking for one layout takes back the other.
     if given.contains("single_node") {
         stored.insert("rollouts", 1)?;
@@ -54,17 +60,36 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
     Ok(stored.then(given))
 }
 
-pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Option<Checkpoint>)> {
+pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Checkpoint>)> {
     let (before, plan) = (Config::from_file(&out.join(CONFIG_FILE))?, Plan::new(&settings(out, given)?)?);
+    let (inputs, checkpoint) = (Inputs::of(&plan, out)?, newest(out)?);
+    // A run with nothing to show starts afresh, on whatever it is given.
+    let is_bound = checkpoint.is_some() || out.join(MODEL_FOLDER).exists();
     check_meaning(&before, &plan.job.config)?;
-    let checkpoint = newest(out)?;
+    paths::warn_of_new_keys(&before, &plan.job.config);
+    match Inputs::read(out)?.filter(|_| is_bound) {
+        Some(earlier) => inputs.check_against(&earlier, &plan.job.config)?,
+        None if is_bound => check_unrecorded_inputs(&before, &plan.job.config)?,
+        None => {}
+    }
     check_data(&plan.job, &plan.data, checkpoint.as_ref())?;
+    ensure!(
+        checkpoint.is_some() || !is_bound || !given.contains("data") || plan.job.config.data == before.data,
+        "{} finished with no checkpoint, so its data cannot be checked; start a new run",
+        out.display()
+    );
+    if plan.job.config.legacy.inputs && reads_otherwise_today(&plan).unwrap_or(true) {
+        say!(
+            "warning: the release that began this run misread its model or some of its rows, and the run goes on as it \
+             was (`legacy.inputs`); a new run reads them rightly"
+        );
+    }
     ensure!(
         plan.job.config.steps == before.steps || !finished_unsaved(out, &before, checkpoint.as_ref())?,
         "{0} finished with no checkpoint to go on from; start a new run with `--model {0}/model`",
         out.display()
     );
-    Ok((plan, checkpoint))
+    Ok((plan, inputs, checkpoint))
 }
 
 /// Whether the run reached its end and kept no checkpoint of it, so that resuming would only erase its records.
@@ -76,23 +101,38 @@ pub fn finished_unsaved(out: &Path, config: &Config, checkpoint: Option<&Checkpo
 }
 
 pub fn check_data(job: &Job, data: &Data, checkpoint: Option<&Checkpoint>) -> Result<()> {
-    let Some(stored) = checkpoint.map(Checkpoint::data_fingerprint).filter(|stored| *stored != data.fingerprint())
-    else {
-        return Ok(());
-    };
-    let tokenizer = &Tokenizer::of_first_release(&job.source.files)?.with_variables(&job.config.prompts.variables)?;
-    let as_first_read = Reader { tokenizer, ..job.training_reader() }.for_training();
     ensure!(
-        as_first_read.is_ok_and(|data| data.fingerprint() == stored),
+        checkpoint.is_none_or(|checkpoint| checkpoint.data_fingerprint() == data.fingerprint()),
         "the rows of {} have changed since the run began; put them back, or start a new run",
         job.config.data
     );
-    static WARNED: Once = Once::new();
-    WARNED.call_once(|| {
-        say!(
-            "warning: the release that began this run tokenized some of its rows wrongly; it goes on with the right ids"
-        );
-    });
+    Ok(())
+}
+
+fn reads_otherwise_today(Plan { job, data, .. }: &Plan) -> Result<bool> {
+    let config = Config { legacy: Legacy { inputs: false, ..job.config.legacy }, ..job.config.clone() };
+    let today = Job::new(config, Source::open(&job.config.model)?, job.compute)?;
+    Ok(today.source.architecture != job.source.architecture
+        || today.source.fingerprint()? != job.source.fingerprint()?
+        || today.training_data()?.fingerprint() != data.fingerprint())
+}
+
+/// The first release kept no hash, so an input in a new place is compared with the old place, if that is still there.
+fn check_unrecorded_inputs(before: &Config, now: &Config) -> Result<()> {
+    for (old, new) in paths::reward_files(before)?.into_iter().zip(paths::reward_files(now)?) {
+        if std::fs::read(old).ok() != std::fs::read(&new).ok() {
+            warn_of_reward(new.as_ref());
+        }
+    }
+    for ((_, old), (_, new)) in paths::models(before)?.into_iter().zip(paths::models(now)?).filter(|(a, b)| a != b) {
+        match Source::open_for(before, &old) {
+            Ok(source) => ensure!(
+                source.content_hash()? == Source::open_for(now, &new)?.content_hash()?,
+                "the model was `{old}` and cannot become `{new}` in a resumed run; leave it out, or start a new run"
+            ),
+            Err(_) => say!("warning: the run has no record of `{old}`, so `{new}` is taken to be the same model"),
+        }
+    }
     Ok(())
 }
 
@@ -100,12 +140,14 @@ pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
     Checkpoint::newest(out, |damage| say!("warning: {damage}; using an older one"))
 }
 
+/// The inputs are known by their content, and so may be anywhere.
 fn check_meaning(before: &Config, now: &Config) -> Result<()> {
     // A decaying rate depends on the number of steps.
     let extended = now.steps > before.steps && now.optimizer.schedule == Schedule::Constant;
-    for ((key, old), (_, new)) in before.values().into_iter().zip(now.values()) {
+    let bare = paths::without_places(before)?.values().into_iter().zip(paths::without_places(now)?.values());
+    for (((key, old), (_, new)), (bare_old, bare_new)) in before.values().into_iter().zip(now.values()).zip(bare) {
         ensure!(
-            old == new
+            bare_old == bare_new
                 || FREE.contains(&key)
                 || ["tls.", "rewards.", "prometheus."].iter().any(|section| key.starts_with(section))
                 || (key == "steps" && extended),

@@ -78,7 +78,8 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
         }
     };
     let compute = Compute { device: seat.device(), ..Compute::choose(config.device, config.precision)? };
-    let job = Job::new(config, Source::open(model)?, compute)?;
+    let source = Source::open_for(&config, model)?;
+    let job = Job::new(config, source, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let listen = Box::new(|| {
         let listener = access::listen(listen.unwrap_or(([127, 0, 0, 1], 0).into()), &job.config)?;

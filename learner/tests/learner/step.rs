@@ -227,6 +227,19 @@ fn masked_samples_leave_the_denominator_too() {
 }
 
 #[test]
+fn a_step_whose_samples_are_all_masked_moves_nothing_even_with_momentum() {
+    on_ranks(2, "algo = 'ppo'\noptimizer.weight_decay = 0.1", Kind::Float, |trainer, _| {
+        let mut batch = batch();
+        trainer.step(&batch).unwrap();
+        let before = weights(trainer);
+        batch.groups.iter_mut().for_each(|group| group.masked = true);
+        assert_eq!(trainer.step(&batch).unwrap().skipped_updates, 0);
+        assert!(weights(trainer).equal(&before));
+        assert_eq!([&trainer.policy, trainer.critic.as_ref().unwrap()].map(|model| model.optimizer.updates), [1, 1]);
+    });
+}
+
+#[test]
 fn a_nan_gradient_on_one_rank_makes_every_rank_skip_the_update() {
     on_ranks(3, "", Kind::Float, |trainer, _| {
         let before = weights(trainer);

@@ -9,7 +9,7 @@ pub(super) const ROWS: usize = 10_000;
 pub(super) const HELD_OUT: usize = 500;
 
 pub fn is_built_in(name: &str) -> bool {
-    name.split('+').all(|task| NAMES.contains(&task))
+    name.split('+').all(|task| NAMES.contains(&task.trim()))
 }
 
 pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
@@ -26,5 +26,6 @@ pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
         };
         json!({"question": if asked { question } else { terse }, "answer": answer, "data_source": task}).to_string()
     };
-    is_built_in(name).then(|| name.split('+').flat_map(|task| (0..ROWS).map(move |index| row(task, index))).collect())
+    is_built_in(name)
+        .then(|| name.split('+').flat_map(|task| (0..ROWS).map(move |index| row(task.trim(), index))).collect())
 }

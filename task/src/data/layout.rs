@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use stagger_common::Config;
 use stagger_common::config::Prompts;
 
+use super::table::INFINITY;
 use crate::{Prompt, Variables};
 
 const MAX_ROW_BYTES: usize = 16 << 20;
@@ -29,6 +31,7 @@ pub struct Columns<'a> {
     pub written: &'a str,
     values: BTreeMap<String, &'a RawValue>,
     settings: &'a Prompts,
+    is_legacy: bool,
 }
 
 /// What a row asks.
@@ -41,7 +44,7 @@ pub struct Asked {
 }
 
 impl<'a> Columns<'a> {
-    pub fn new(row: &'a str, settings: &'a Prompts) -> Result<Self> {
+    pub fn new(row: &'a str, config: &'a Config) -> Result<Self> {
         ensure!(row.len() <= MAX_ROW_BYTES, "the row has {} bytes, and the limit is {MAX_ROW_BYTES}", row.len());
         let values: BTreeMap<String, &RawValue> = serde_json::from_str(row).map_err(|error| {
             anyhow!(
@@ -54,7 +57,7 @@ impl<'a> Columns<'a> {
                 serde_json::from_str::<Value>(value.get()).is_err_and(|e| e.to_string().contains("recursion"));
             ensure!(!too_deep, "`{name}` is nested deeper than the limit of 127 levels");
         }
-        Ok(Self { written: row, values, settings })
+        Ok(Self { written: row, values, settings: &config.prompts, is_legacy: config.legacy.inputs })
     }
 
     /// The JSON of a column, or of a field within one.
@@ -83,13 +86,31 @@ impl<'a> Columns<'a> {
 
     /// Anything but text keeps the characters that it was written with.
     pub fn text(&self, column: &str) -> Result<Option<String>> {
-        let text = |json: &str| if json.starts_with('"') { serde_json::from_str(json) } else { Ok(json.to_owned()) };
+        let text = |json: &str| match json {
+            _ if json.starts_with('"') => serde_json::from_str(json),
+            _ if json.trim_start_matches('-') == INFINITY => Ok(json.replace(INFINITY, "Infinity")),
+            _ => Ok(json.to_owned()),
+        };
         self.get(column).map(text).transpose().with_context(|| format!("`{column}`"))
     }
 
     /// A column that holds text or messages.
     pub fn turns(&self, column: &str) -> Result<Option<Prompt>> {
-        self.get(column).map(|json| turns(column, json)).transpose()
+        self.get(column).map(|json| self.turns_of(column, json)).transpose()
+    }
+
+    /// A table may keep messages as JSON text. A completion that looks so may be what a model wrote, and stays text.
+    fn turns_of(&self, name: &str, json: &str) -> Result<Prompt> {
+        let found = turns(name, json)?;
+        let Prompt::Text(text) = &found else { return Ok(found) };
+        if self.is_legacy || ["completion", "response"].contains(&name) || !text.starts_with('[') {
+            return Ok(found);
+        }
+        ensure!(
+            !text.starts_with("[{'role': '") && !text.starts_with("[{'content': "),
+            "`{name}` holds messages as Python prints them; save them with `json.dumps`, or as JSONL or Parquet"
+        );
+        Ok(turns(name, text).unwrap_or(found))
     }
 
     pub fn prompt(&self) -> Result<Option<Asked>> {
@@ -104,7 +125,7 @@ impl<'a> Columns<'a> {
 
     fn prompt_among(&self, usual: &[&'a str]) -> Result<Option<Asked>> {
         let Some((name, json)) = self.first(&self.settings.column, usual)? else { return Ok(None) };
-        let (mut prompt, mut reply) = (turns(name, json)?, None);
+        let (mut prompt, mut reply) = (self.turns_of(name, json)?, None);
         match &mut prompt {
             Prompt::Text(text) => ensure!(!text.trim().is_empty(), "`{name}` is empty"),
             Prompt::Chat(messages) => {

@@ -1,9 +1,14 @@
 //! A run's rows as token ids, and which of them fills each slot.
 
 mod builtin;
-mod hub;
+mod card;
+mod columnar;
+pub mod files;
+mod held_out;
 mod layout;
 mod reader;
+mod splits;
+mod spreadsheet;
 mod supervised;
 mod table;
 
@@ -12,10 +17,10 @@ pub use builtin::is_built_in;
 pub(crate) use layout::template_variables;
 use prost::Message;
 pub use reader::{Reader, Use};
-use stagger_common::config::Prompts;
+use stagger_common::config::{Legacy, Prompts};
 use stagger_common::random::Stream;
 use stagger_common::sheet::with_point;
-use stagger_common::{Task, TrajectoryGroup, Version};
+use stagger_common::{Config, Task, TrajectoryGroup, Version};
 pub(crate) use supervised::completion_of;
 use table::Table;
 
@@ -88,7 +93,8 @@ fn pick<R>(rows: &[R], position: u64, attempt: u32, seed: u64) -> &R {
 
 /// Two columns of numbers, from a file in any supported format.
 pub fn numbers(name: &str, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
-    let settings = Prompts { column: columns[0].into(), answer_column: columns[1].into(), ..Prompts::default() };
+    let prompts = Prompts { column: columns[0].into(), answer_column: columns[1].into(), ..Prompts::default() };
+    let settings = Config { prompts, legacy: Legacy { inputs: false, schedule: false }, ..Config::default() };
     let table = Table::open(name, &settings, false)?;
     let number = |text: &str, column: &str| -> Result<f64> {
         let cell = layout::Columns::new(text, &settings)?

@@ -6,10 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use stagger_common::Config;
 use stagger_common::config::{Chat, Judge, OverLong, Term};
-use stagger_common::random::Stream;
 
+use super::held_out::{hold_out, split_built_in, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
-use super::{Data, Row, Table, builtin, is_built_in};
+use super::{Data, Row, Table, is_built_in};
+use crate::tokenizer::TooLong;
 use crate::{Prompt, Tokenizer, Variables};
 
 /// What a command does with a row.
@@ -36,7 +37,7 @@ impl Reader<'_> {
         let Config { data, eval, pretrain, .. } = self.config;
         let (rows, mut skipped) = self.read(data)?;
         let wanted = if eval.every > 0 { eval.prompts } else { 0 };
-        let (train, mut held_out) = match data {
+        let (mut train, mut held_out) = match data {
             _ if is_built_in(data) => split_built_in(rows),
             _ if wanted == 0 || !eval.data.is_empty() => (rows, Vec::new()),
             _ if rows.len() == 1 => {
@@ -52,6 +53,7 @@ impl Reader<'_> {
             (held_out, skipped) = (rows, skipped + left_out);
         }
         held_out.truncate(wanted);
+        stop_leaks(&mut train, &held_out, eval.data.is_empty() && !self.config.legacy.inputs);
         let mut pretraining = Vec::new();
         if !pretrain.data.is_empty() {
             let mut config = self.config.clone();
@@ -87,15 +89,19 @@ impl Reader<'_> {
         let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text, &terms)).collect();
         let (total, mut rows) = (read.len(), Vec::new());
         for (row, (line, _)) in read.into_iter().zip(&table.rows) {
-            let row = row.with_context(|| table.place(*line))?;
-            match row.longest() {
-                len if len <= limit => rows.push(row),
-                len => ensure!(
-                    prompts.over_long == OverLong::Skip,
-                    "{}: the {what} has {len} tokens, and the limit is {limit}; {remedy}, or set `prompts.over_long=skip`",
-                    table.place(*line)
-                ),
-            }
+            let len = match row {
+                Ok(row) if row.longest() <= limit => {
+                    rows.push(row);
+                    continue;
+                }
+                Ok(row) => row.longest().to_string(),
+                Err(error) => format!("over {}", error.downcast::<TooLong>().with_context(|| table.place(*line))?.0),
+            };
+            ensure!(
+                prompts.over_long == OverLong::Skip,
+                "{}: the {what} has {len} tokens, and the limit is {limit}; {remedy}, or set `prompts.over_long=skip`",
+                table.place(*line)
+            );
         }
         ensure!(!rows.is_empty(), "all {total} rows of {name} are longer than {limit} tokens; {remedy}");
         let skipped = total - rows.len();
@@ -106,7 +112,7 @@ impl Reader<'_> {
     pub fn read_completed(&self, name: &str) -> Result<Vec<(Row, String)>> {
         let (table, terms) = self.open(name)?;
         let row = |line: usize, text: &str| {
-            let columns = Columns::new(text, &self.config.prompts)?;
+            let columns = Columns::new(text, self.config)?;
             let prompt = columns.prompt()?.map_or(Prompt::Text(String::new()), |asked| self.dress(asked));
             let (prompt, completion) = match (prompt, columns.stored_completion()?) {
                 (prompt, Prompt::Text(completion)) => (prompt, completion),
@@ -122,8 +128,7 @@ impl Reader<'_> {
     }
 
     fn open(&self, name: &str) -> Result<(Table, Vec<Term>)> {
-        let (mut table, terms) =
-            (Table::open(name, &self.config.prompts, self.asks(true))?, self.config.reward_terms()?);
+        let (mut table, terms) = (Table::open(name, self.config, self.asks(true))?, self.config.reward_terms()?);
         if terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
             table.fill_columns();
         }
@@ -131,7 +136,7 @@ impl Reader<'_> {
     }
 
     fn row(&self, line: usize, text: &str, terms: &[Term]) -> Result<Row> {
-        let columns = Columns::new(text, &self.config.prompts)?;
+        let columns = Columns::new(text, self.config)?;
         let mut row = match self.usage {
             Use::Imitate => self.imitation(&columns)?,
             Use::Rank => self.ranking(&columns)?,
@@ -209,25 +214,4 @@ fn scored(row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>, 
         || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
     let context = if terms.iter().any(Term::reads_row) { context() } else { String::new() };
     Ok(Row { answer: answer.unwrap_or_default(), context, ..row })
-}
-
-/// Each task holds out the same rows, alone or in a mix, and they come out in turn.
-fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
-    let (mut train, mut held_out) = (Vec::new(), Vec::new());
-    while let Some(task) = rows.first().map(|row| (row.line - 1) / builtin::ROWS) {
-        let own: Vec<Row> = rows.extract_if(.., |row| (row.line - 1) / builtin::ROWS == task).collect();
-        let (kept, held) = hold_out(own, builtin::HELD_OUT);
-        train.extend(kept);
-        held_out.extend(held.into_iter().enumerate());
-    }
-    held_out.sort_by_key(|(turn, _)| *turn);
-    (train, held_out.into_iter().map(|(_, row)| row).collect())
-}
-
-/// Splits off `count` rows, chosen the same way whatever the run's seed.
-fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
-    let (len, mut rows) = (rows.len() as u64, rows.into_iter().map(Some).collect::<Vec<_>>());
-    let order = Stream::new(0).named("held out");
-    let held_out = (0..count as u64).filter_map(|index| rows[order.walk(index, len) as usize].take()).collect();
-    (rows.into_iter().flatten().collect(), held_out)
 }

@@ -2,53 +2,66 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use parquet::file::reader::SerializedFileReader;
-use parquet::record::{Field, Row};
+use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use regex::{Captures, Regex};
 use serde::de::IgnoredAny;
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
-use stagger_common::config::Prompts;
-use stagger_common::files::read_text;
-use stagger_common::sheet::{Sheet, with_point};
+use stagger_common::Config;
+use stagger_common::files::decode_text;
 
-use super::{builtin, hub, layout};
+use super::{builtin, columnar, files, spreadsheet};
 
-pub(super) const EXTENSIONS: [&str; 6] = ["jsonl", "ndjson", "json", "parquet", "csv", "tsv"];
+/// By extension. Of two that lie side by side, the earlier is read.
+pub(super) const FORMATS: [&str; 8] = ["parquet", "arrow", "feather", "jsonl", "ndjson", "json", "csv", "tsv"];
+const COMPRESSIONS: [&str; 6] = ["gz", "gzip", "bz2", "xz", "zst", "zstd"];
+/// Too large for any float, so that a reader of JSON takes it for infinity.
+pub(super) const INFINITY: &str = "1e999";
 
 pub struct Table {
+    /// Each with its line in a single file, or its place among the rows of several.
+    pub rows: Vec<(usize, String)>,
+    files: Vec<Origin>,
+}
+
+struct Origin {
     name: String,
     /// What the numbers count.
     unit: &'static str,
-    pub rows: Vec<(usize, String)>,
+    numbers: Vec<usize>,
 }
 
 impl Table {
-    /// Opens built-in sets, a file, or a data set on the Hub. `asked` words the built-in sets as questions.
-    pub fn open(name: &str, settings: &Prompts, asked: bool) -> Result<Self> {
-        let numbered = |rows: Vec<String>| ("row", (1..).zip(rows).collect());
-        let (unit, rows) = match builtin::rows(name, asked) {
-            Some(rows) => numbered(rows),
-            None if Path::new(name).is_dir() => bail!("{name} is a folder; give one file in it"),
-            None if Path::new(name).exists() => read(Path::new(name), settings)?,
-            None => {
-                let files = hub::files(name)?.into_iter().map(|file| read(&file, settings));
-                numbered(
-                    files
-                        .collect::<Result<Vec<_>>>()?
-                        .into_iter()
-                        .flat_map(|(_, rows)| rows)
-                        .map(|row| row.1)
-                        .collect(),
-                )
+    /// Opens what a `data` setting names. `asked` words the built-in sets as questions.
+    pub fn open(name: &str, config: &Config, asked: bool) -> Result<Self> {
+        let mut table = Self { rows: Vec::new(), files: Vec::new() };
+        if let Some(rows) = builtin::rows(name, asked) {
+            table.add(name, numbered(rows));
+            return Ok(table);
+        }
+        let mut seen = BTreeSet::new();
+        for source in files::sources(name) {
+            ensure!(!builtin::is_built_in(source), "the built-in `{source}` cannot be joined with files");
+            let before = table.rows.len();
+            for file in files::of(source, config.legacy.inputs)? {
+                ensure!(seen.insert(file.clone()), "{} is given twice; give it once", file.display());
+                table.add(&file.display().to_string(), read(&file, config)?);
             }
-        };
-        ensure!(!rows.is_empty(), "{name} has 0 rows; give a file with data in it");
-        Ok(Self { name: name.into(), unit, rows })
+            ensure!(table.rows.len() > before, "{source} has 0 rows; give a file with data in it");
+        }
+        if table.files.len() > 1 {
+            (1..).zip(&mut table.rows).for_each(|(number, row)| row.0 = number);
+        }
+        Ok(table)
+    }
+
+    fn add(&mut self, name: &str, (unit, rows): Numbered) {
+        self.files.push(Origin { name: name.into(), unit, numbers: rows.iter().map(|(number, _)| *number).collect() });
+        self.rows.extend(rows);
     }
 
     /// Gives each row every column, as null where it lacks one. A broken row is left for its reader to name.
@@ -69,88 +82,78 @@ impl Table {
 
     /// Names a row, for a message.
     pub fn place(&self, number: usize) -> String {
-        format!("{}, {} {number}", self.name, self.unit)
+        let mut all = self.files.iter().flat_map(|file| file.numbers.iter().map(move |own| (file, *own)));
+        let (file, own) = match &self.files[..] {
+            [only] => (only, number),
+            _ => all.nth(number - 1).expect("each row has a file"),
+        };
+        format!("{}, {} {own}", file.name, file.unit)
     }
 }
 
-pub(super) fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+/// What the numbers count, and the rows.
+type Numbered = (&'static str, Vec<(usize, String)>);
+
+fn numbered(rows: Vec<String>) -> Numbered {
+    ("row", (1..).zip(rows).collect())
 }
 
-fn read(path: &Path, settings: &Prompts) -> Result<(&'static str, Vec<(usize, String)>)> {
+/// By the extension, or by the one before that of a compression.
+pub(super) fn format_of(path: &str) -> Option<&'static str> {
+    let name = path.to_lowercase();
+    let extension = name.rsplit('.').take(name.matches('.').count()).find(|part| !COMPRESSIONS.contains(part))?;
+    FORMATS.into_iter().find(|format| *format == extension)
+}
+
+fn read(path: &Path, config: &Config) -> Result<Numbered> {
     let name = path.display().to_string();
-    let text = match &*extension(path) {
-        "parquet" => {
-            // The library panics on some damaged files.
-            let rows = std::panic::catch_unwind(|| from_parquet(path)).unwrap_or(Err(anyhow!("it is damaged")));
-            return Ok(("row", rows.with_context(|| format!("cannot read {name} as Parquet"))?));
-        }
-        "csv" | "tsv" => return Ok(("row", from_sheet(&read_text(path)?, &name, settings)?)),
-        _ => without_nan(read_text(path)?)?,
+    let columnar = |kind: &str, read: &dyn Fn() -> Result<Vec<String>>| {
+        // The libraries panic on some damaged files.
+        let rows = std::panic::catch_unwind(std::panic::AssertUnwindSafe(read));
+        rows.unwrap_or(Err(anyhow!("it is damaged")))
+            .map(numbered)
+            .with_context(|| format!("cannot read {name} as {kind}"))
     };
-    if text.trim_start().starts_with('[') && extension(path) != "jsonl" {
+    let format = format_of(&name);
+    let text = match format {
+        Some("parquet") => return columnar("Parquet", &|| columnar::from_parquet(path, config.legacy.inputs)),
+        Some("arrow" | "feather") => return columnar("Arrow", &|| columnar::from_arrow(path)),
+        Some("csv" | "tsv") => return Ok(("row", spreadsheet::rows(&text_of(path)?, &name, config)?)),
+        _ => as_strict_json(text_of(path)?)?,
+    };
+    if text.trim_start().starts_with('[') && format != Some("jsonl") {
         let rows: Vec<&RawValue> = serde_json::from_str(&text).context(name)?;
-        return Ok(("row", (1..).zip(rows.into_iter().map(|row| row.get().to_owned())).collect()));
+        return Ok(numbered(rows.into_iter().map(|row| row.get().to_owned()).collect()));
     }
-    let lines = (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty());
-    Ok(("line", lines.map(|(line, text)| (line, text.to_owned())).collect()))
+    // Each file that was joined on may have brought a byte-order mark.
+    let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));
+    Ok(("line", lines.filter(|(_, text)| !text.trim().is_empty()).map(|(at, text)| (at, text.to_owned())).collect()))
 }
 
-/// Python writes a missing number as a bare `NaN`, which JSON lacks.
-fn without_nan(text: String) -> Result<String> {
-    let keep_strings = |found: &Captures| if &found[0] == "NaN" { "null" } else { &found[0] }.to_owned();
-    let tokens = Regex::new(r#""(?:[^"\\\n]|\\.)*"|NaN"#)?;
-    Ok(if text.contains("NaN") { tokens.replace_all(&text, keep_strings).into_owned() } else { text })
+fn text_of(path: &Path) -> Result<String> {
+    let bytes = || -> std::io::Result<Vec<u8>> {
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        let mut reader: Box<dyn Read> = match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
+            "gz" | "gzip" => Box::new(flate2::read::MultiGzDecoder::new(file)),
+            "bz2" => Box::new(bzip2::read::MultiBzDecoder::new(file)),
+            "xz" => Box::new(liblzma::read::XzDecoder::new_multi_decoder(file)),
+            "zst" | "zstd" => Box::new(zstd::Decoder::new(file)?),
+            _ => Box::new(file),
+        };
+        reader.read_to_end(&mut bytes).map(|_| bytes)
+    };
+    decode_text(&bytes().with_context(|| format!("cannot read {}", path.display()))?, path)
 }
 
-fn from_parquet(path: &Path) -> Result<Vec<(usize, String)>> {
-    fn object(row: &Row) -> Value {
-        row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+/// Python writes `NaN` for a missing number, and `Infinity`, which JSON lacks.
+fn as_strict_json(text: String) -> Result<String> {
+    if !text.contains("NaN") && !text.contains("Infinity") {
+        return Ok(text);
     }
-    fn value(field: &Field) -> Value {
-        match field {
-            Field::Group(row) => object(row),
-            Field::ListInternal(list) => list.elements().iter().map(value).collect(),
-            // Widening would turn 0.1 into 0.10000000149.
-            Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
-            Field::Decimal(_) => field.to_string().trim_end_matches('.').into(),
-            field => field.to_json_value(),
-        }
-    }
-    let rows = SerializedFileReader::new(File::open(path)?)?.into_iter();
-    (1..).zip(rows).map(|(number, row)| Ok((number, object(&row?).to_string()))).collect()
-}
-
-/// Every cell stays text, and an empty one is null.
-fn from_sheet(text: &str, name: &str, settings: &Prompts) -> Result<Vec<(usize, String)>> {
-    if text.trim().is_empty() {
-        return Ok(Vec::new());
-    }
-    let sheet = Sheet::parse(text, name, |column| layout::is_known(column, settings))?;
-    let sheet =
-        sheet.ok_or_else(|| anyhow!("{name} has no header with a `prompt` or a `question`; see `prompts.column`"))?;
-    for (index, column) in sheet.header.iter().enumerate().filter(|(_, column)| !column.is_empty()) {
-        let twice = sheet.header[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(column));
-        ensure!(!twice, "{}: the header has this column twice", sheet.place(sheet.header_line, index));
-    }
-    let decimal = Regex::new(r"^[-+]?(?:[0-9]*|[0-9]{1,3}(?:\.[0-9]{3})+),[0-9]+(?:[eE][-+]?[0-9]+| ?%)?$")?;
-    let mut rows = Vec::new();
-    for (line, cells) in &sheet.rows {
-        let mut row: Map<_, _> =
-            sheet.header.iter().filter(|name| !name.is_empty()).map(|name| (name.clone(), Value::Null)).collect();
-        for (index, cell) in cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-            // pandas writes its index in a first column with no name.
-            let column = sheet.header.get(index).filter(|column| !column.is_empty() || index == 0);
-            let column = column.ok_or_else(|| sheet.stray(*line, index, cell))?;
-            let cell =
-                match sheet.separator == b';' && layout::is_answer(column, settings) && decimal.is_match(cell.trim()) {
-                    true if cell.contains('.') => with_point(&cell.trim().replace('.', ""), true)?,
-                    true => with_point(cell.trim(), false).with_context(|| sheet.place(*line, index))?,
-                    false => cell.replace("\r\n", "\n"),
-                };
-            row.insert(column.clone(), cell.into());
-        }
-        rows.push((*line, Value::from(row).to_string()));
-    }
-    Ok(rows)
+    let strict = |found: &Captures| match &found[0] {
+        "NaN" => "null".to_owned(),
+        "Infinity" => INFINITY.to_owned(),
+        string => string.to_owned(),
+    };
+    Ok(Regex::new(r#""(?:[^"\\\n]|\\.)*"|NaN|Infinity"#)?.replace_all(&text, strict).into_owned())
 }

@@ -1,15 +1,19 @@
 //! A reward behind a URL: one POST for each completion, tried again while the fault may pass.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use regex::Regex;
 use reqwest::blocking::Client;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::redirect::Policy;
 use reqwest::{StatusCode, Url};
 use serde::Serialize;
 use serde_json::Value;
-use stagger_common::config::Rewards;
+use stagger_common::config::{Rewards, keys};
 
 use super::{Case, Pool, Row, Verdict};
 
@@ -25,17 +29,49 @@ struct Body<'a> {
 }
 
 pub fn pool(settings: &Rewards, url: &str, verdicts: &Sender<Verdict>) -> Result<Pool> {
-    let (client, url, timeout) =
-        (Client::builder().build()?, Url::parse(url)?, Duration::from_secs_f64(settings.timeout_s));
+    ensure!(
+        !url.contains(keys::MARK),
+        "its URL's key was left out of this config, and {} is not beside it; give `--reward` again",
+        keys::FILE
+    );
+    let mut secrets: Vec<String> = keys::found_in(url).flat_map(|key| key.split(':')).map(str::to_owned).collect();
+    let headers = headers(&settings.http_headers, &mut secrets).context("`rewards.http_headers`")?;
+    // A redirect would take the headers to whatever host it names.
+    let redirects = if headers.is_empty() { Policy::default() } else { Policy::none() };
+    let client = Client::builder().default_headers(headers).redirect(redirects).build()?;
+    let (url, timeout) = (Url::parse(url)?, Duration::from_secs_f64(settings.timeout_s));
     let scorer = move |case: &Case, samples: Range<usize>| {
         let body = serde_json::to_string(&Body {
             row: case.row()?,
             completion: &case.texts[samples.start],
             answer: &case.answer,
         })?;
-        Ok(vec![score(&post(&client, &url, &body, timeout)?)?])
+        let score = post(&client, &url, &body, timeout).and_then(|reply| score(&reply));
+        // A service may repeat the key that it refuses.
+        let hide = |text: String, key: &String| if key.len() > 3 { text.replace(key, keys::MARK) } else { text };
+        Ok(vec![score.map_err(|error| anyhow!(secrets.iter().fold(format!("{error:#}"), hide)))?])
     };
     Ok(Pool::new(std::iter::repeat_n(scorer, settings.http_concurrency), false, verdicts))
+}
+
+/// Adds to `secrets` what it reads from the environment.
+fn headers(setting: &str, secrets: &mut Vec<String>) -> Result<HeaderMap> {
+    let (variable, mut headers) = (Regex::new(r"\$(?:(\w+)|\{(\w+)\})")?, HeaderMap::new());
+    for line in setting.lines().filter(|line| !line.trim().is_empty()) {
+        let (name, written) = line.split_once(':').context("write each as in `Authorization: Bearer $JUDGE_KEY`")?;
+        let (mut value, mut done) = (String::new(), 0);
+        for found in variable.captures_iter(written) {
+            let (place, (_, [name])) = (found.get_match().range(), found.extract());
+            let secret = std::env::var(name).ok().filter(|secret| !secret.trim().is_empty());
+            let secret = secret.with_context(|| format!("the environment has no {name}"))?;
+            value.extend([&written[done..place.start], secret.trim()]);
+            secrets.push(secret.trim().into());
+            done = place.end;
+        }
+        let value = HeaderValue::try_from((value + &written[done..]).trim());
+        headers.append(HeaderName::try_from(name.trim())?, value.with_context(|| format!("the value of `{name}`"))?);
+    }
+    Ok(headers)
 }
 
 fn post(client: &Client, url: &Url, body: &str, timeout: Duration) -> Result<String> {
@@ -62,11 +98,21 @@ fn post(client: &Client, url: &Url, body: &str, timeout: Duration) -> Result<Str
     }
 }
 
+/// A reply means what the same value means from a Python function. Python writes `NaN` and `Infinity` into its JSON.
 fn score(reply: &str) -> Result<Option<f64>> {
-    let value: Option<Value> = serde_json::from_str(reply).ok();
+    static NOT_FINITE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?(?i:nan|inf(?:inity)?)"#).expect("a valid pattern"));
+    let strict = NOT_FINITE.replace_all(reply, |found: &regex::Captures| match &found[0] {
+        string if string.starts_with('"') => string.to_owned(),
+        word if word.to_lowercase().ends_with("nan") => "null".to_owned(),
+        _ => r#""Infinity""#.to_owned(),
+    });
+    let value: Option<Value> = serde_json::from_str(&strict).ok();
     match value.as_ref().map(|value| value.get("reward").or(value.get("score")).unwrap_or(value)) {
         Some(Value::Null) => Ok(None),
         Some(Value::Number(number)) => Ok(number.as_f64()),
+        Some(Value::Bool(is_right)) => Ok(Some((*is_right).into())),
+        Some(value) if value == "Infinity" => bail!("a score is infinite"),
         _ => bail!(r#"the reply must be a number, or an object with a "reward", and was: {reply}"#),
     }
 }

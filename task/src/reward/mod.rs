@@ -8,6 +8,7 @@ mod python;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
@@ -80,19 +81,24 @@ pub struct Rewards<Id> {
     terms: Vec<(Term, Backend)>,
     pending: BTreeMap<u64, Pending<Id>>,
     tickets: u64,
+    python_files: Vec<PathBuf>,
     verdicts: (Sender<Verdict>, Receiver<Verdict>),
 }
 
 impl<Id> Rewards<Id> {
     /// Fails if a model or a Python function cannot be loaded.
     pub fn new(config: &Config, load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>) -> Result<Self> {
-        let verdicts = mpsc::channel();
-        let backend = |judge: &Judge| -> Result<Backend> {
+        let (verdicts, mut python_files) = (mpsc::channel(), Vec::new());
+        let mut backend = |judge: &Judge| -> Result<Backend> {
             Ok(match judge {
                 Judge::Exact => Backend::Rule(|text, answer| text.trim() == answer.trim()),
                 Judge::Math => Backend::Rule(math::is_right),
                 Judge::Model(model) => Backend::Model(load_model(model)?),
-                Judge::Python { file, function } => Backend::Pool(python::pool(config, file, function, &verdicts.0)?),
+                Judge::Python { file, function } => {
+                    let (pool, files) = python::pool(config, file, function, &verdicts.0)?;
+                    python_files.extend(files);
+                    Backend::Pool(pool)
+                }
                 Judge::Http(url) => Backend::Pool(http::pool(&config.rewards, url, &verdicts.0)?),
             })
         };
@@ -101,7 +107,12 @@ impl<Id> Rewards<Id> {
             Ok((term, backend))
         };
         let terms = config.reward_terms()?.into_iter().map(load).collect::<Result<_>>()?;
-        Ok(Self { terms, pending: BTreeMap::new(), tickets: 0, verdicts })
+        Ok(Self { terms, pending: BTreeMap::new(), tickets: 0, python_files, verdicts })
+    }
+
+    /// The files of the Python rewards, and the neighbours that they imported.
+    pub fn python_files(&self) -> &[PathBuf] {
+        &self.python_files
     }
 
     pub fn submit(&mut self, id: Id, case: Case) {
@@ -122,7 +133,8 @@ impl<Id> Rewards<Id> {
                 }
                 Backend::Model(scorer) => match case.row() {
                     Ok(Row { prompt, columns }) => {
-                        let variables = template_variables(&columns).unwrap_or_default();
+                        let mut variables = template_variables(&columns).unwrap_or_default();
+                        variables.retain(|name, value| name != "tools" || value.is_array());
                         let wholes: Vec<_> = case.texts.iter().map(|text| prompt.answered(text)).collect();
                         let scores = scorer.score(&wholes, &variables).into_iter().enumerate();
                         scores.for_each(|(at, score)| give(at..at + 1, score.map(|score| vec![Some(score)])));
@@ -159,8 +171,11 @@ impl<Id> Rewards<Id> {
                     Err(error) => format!("{error:#}"),
                 };
                 let Term { name, weight, .. } = &self.terms[term].0;
-                sample.error = format!("the reward `{name}` failed: {failure}");
-                sample.error.truncate(sample.error.floor_char_boundary(MAX_ERROR_BYTES));
+                // The error that cost the sample its reward matters more than a watched term's.
+                if *weight != 0.0 || !sample.unscored {
+                    sample.error = format!("the reward `{name}` failed: {failure}");
+                    sample.error.truncate(sample.error.floor_char_boundary(MAX_ERROR_BYTES));
+                }
                 sample.unscored |= *weight != 0.0;
             }
         }
@@ -177,6 +192,10 @@ impl<Id> Rewards<Id> {
         let weighted =
             self.terms.iter().zip(&sample.scores).filter(|((term, _), score)| term.weight != 0.0 && !score.is_nan());
         let sum = weighted.map(|((term, _), score)| term.weight * score).reduce(|a, b| a + b);
+        // A sample that is unscored and has an error counts as lost, and a watched term loses none.
+        if sum.is_none() && !sample.unscored && self.terms.iter().any(|(term, _)| term.weight != 0.0) {
+            sample.error.clear();
+        }
         sample.unscored |= sum.is_none();
         sample.reward = sum.filter(|_| !sample.unscored).unwrap_or_default();
     }

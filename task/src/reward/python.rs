@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 use stagger_common::Config;
 
 use super::{Case, Pool, Verdict};
@@ -22,81 +22,107 @@ use super::{Case, Pool, Verdict};
 /// A reward's imports may take far longer than one call of it.
 const START_UP: Duration = Duration::from_secs(120);
 
-pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdict>) -> Result<Pool> {
+/// Also gives the files that the function has loaded from its own folder.
+pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdict>) -> Result<(Pool, Vec<PathBuf>)> {
     ensure!(Path::new(file).is_file(), "there is no file {file}");
-    let words = [&config.rewards.python, "-c", include_str!("worker.py"), file, function].map(String::from);
-    let (timeout, steps) = (Duration::from_secs_f64(config.rewards.timeout_s), config.steps);
-    let (first, takes_groups) = Worker::start(&words, timeout)?;
+    // Read once, so that a worker that starts later runs the same code. Python decodes it, so each byte is a character.
+    let source: String = std::fs::read(file)?.into_iter().map(char::from).collect();
+    let start = Start {
+        python: config.rewards.python.clone(),
+        request: json!({"path": file, "function": function, "source": source}),
+        timeout: Duration::from_secs_f64(config.rewards.timeout_s),
+    };
+    let ((first, loaded), steps) = (start.worker()?, config.steps);
     let scorer = |mut worker: Option<Worker>| {
-        let words = words.clone();
+        let start = start.clone();
         move |case: &Case, samples: Range<usize>| {
-            let mut own = worker.take().map_or_else(|| Worker::start(&words, timeout).map(|(worker, _)| worker), Ok)?;
+            let mut own = worker.take().map_or_else(|| start.worker().map(|(worker, _)| worker), Ok)?;
             let ids: Vec<_> = case.samples[samples.clone()].iter().map(|sample| &sample.tokens).collect();
             let step = case.samples[samples.start].versions.last().copied().unwrap_or_default();
             let texts = &case.texts[samples];
             let call = json!({"row": case.row, "answer": case.answer, "texts": texts, "ids": ids, "step": step, "steps": steps});
-            own.socket.get_mut().write_all(format!("{call}\n").as_bytes()).context("its process has ended")?;
-            let reply = own.receive(timeout)?;
+            let reply = own.ask(call, start.timeout)?;
             worker = Some(own);
             reply
         }
     };
-    let workers = [Some(first)].into_iter().chain(std::iter::repeat_with(|| None));
-    Ok(Pool::new(workers.take(config.rewards.python_workers).map(scorer), takes_groups, verdicts))
+    let workers = [Some(first)].into_iter().chain(std::iter::repeat_with(|| None)).take(config.rewards.python_workers);
+    Ok((Pool::new(workers.map(scorer), loaded.takes_groups, verdicts), loaded.files))
+}
+
+/// How each worker of one reward starts.
+#[derive(Clone)]
+struct Start {
+    python: String,
+    request: Value,
+    timeout: Duration,
+}
+
+#[derive(Deserialize)]
+struct Loaded {
+    takes_groups: bool,
+    files: Vec<PathBuf>,
+}
+
+impl Start {
+    fn worker(&self) -> Result<(Worker, Loaded)> {
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_write_timeout(Some(self.timeout.max(START_UP)))?;
+        // What the function prints must not mix with a command's results.
+        let child = Command::new(&self.python)
+            .args(["-c", include_str!("worker.py")])
+            .process_group(0)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(std::io::stderr())
+            .spawn();
+        let child = child.with_context(|| format!("cannot start `{}`; set `rewards.python`", self.python))?;
+        let mut worker = Worker { child, socket: BufReader::new(socket), requests: 0 };
+        let loaded = worker.ask(self.request.clone(), self.timeout.max(START_UP))??;
+        Ok((worker, loaded))
+    }
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Reply<T> {
-    Value(T),
+    /// Each with the number of its request.
+    Value(u64, T),
     /// The function raised this, and the worker lives on.
-    Error(String),
+    Error(u64, String),
     Ended(String),
 }
 
 struct Worker {
     child: Child,
     socket: BufReader<UnixStream>,
+    requests: u64,
 }
 
 impl Worker {
-    /// Also says whether the function takes a whole group at once.
-    fn start([python, arguments @ ..]: &[String; 5], timeout: Duration) -> Result<(Self, bool)> {
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_write_timeout(Some(timeout))?;
-        // What the function prints must not mix with a command's results.
-        let child = Command::new(python)
-            .args(arguments)
-            .process_group(0)
-            .stdin(OwnedFd::from(theirs))
-            .stdout(std::io::stderr())
-            .spawn();
-        let child = child.with_context(|| format!("cannot start `{python}`; set `rewards.python`"))?;
-        let mut worker = Self { child, socket: BufReader::new(socket) };
-        let takes_groups = worker.receive(timeout.max(START_UP))??;
-        Ok((worker, takes_groups))
-    }
-
     /// The outer error means that the worker is of no more use.
-    fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<Result<T>> {
+    fn ask<T: DeserializeOwned>(&mut self, mut request: Value, timeout: Duration) -> Result<Result<T>> {
+        self.requests += 1;
+        request["id"] = self.requests.into();
+        self.socket.get_mut().write_all(format!("{request}\n").as_bytes()).context("its process has ended")?;
         self.socket.get_ref().set_read_timeout(Some(timeout))?;
         let mut line = Vec::new();
         match self.socket.read_until(b'\n', &mut line) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 bail!("no answer within {timeout:?} (`rewards.timeout_s`)")
             }
-            read => ensure!(read? > 0, "its process has ended"),
+            read => ensure!(read.context("its process has ended")? > 0, "its process has ended"),
         }
         match serde_json::from_slice(&line)? {
-            Reply::Value(value) => Ok(Ok(value)),
-            Reply::Error(error) => Ok(Err(anyhow!(error))),
+            Reply::Value(id, value) if id == self.requests => Ok(Ok(value)),
+            Reply::Error(id, error) if id == self.requests => Ok(Err(anyhow!(error))),
             Reply::Ended(how) => bail!("its process {how}"),
+            _ => bail!("its process answered another request"),
         }
     }
 }
 
 impl Drop for Worker {
-    /// The worker takes its whole process group down when the socket closes.
+    /// The worker takes all that it has started down when the socket closes.
     fn drop(&mut self) {
         let _ = self.socket.get_ref().shutdown(Shutdown::Both);
         let deadline = Instant::now() + Duration::from_secs(2);

@@ -190,7 +190,9 @@ fn words_that_stand_in_two_parts_of_a_turn_mislead_nothing() {
 
     messages[1]["reasoning_content"].take();
     messages[1]["tool_calls"] = json!([{"function": {"name": "tide", "arguments": "{\"n\": 2}"}}]);
-    assert!(read(&tokenizer("marked"), Use::Imitate, &json!({"messages": messages})).unwrap_err().contains("`tool_calls`"));
+    assert!(
+        read(&tokenizer("marked"), Use::Imitate, &json!({"messages": messages})).unwrap_err().contains("`tool_calls`")
+    );
     assert!(warning(json!({"messages": messages})).contains("`arguments` are text"));
 
     let row = json!({"messages": chat(&["a", "<think></think>b"])});

@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::json;
+use stagger_common::config::Legacy;
 use stagger_common::{Config, Slot, Task};
 use stagger_task::data::{Data, Reader, Use};
 use stagger_task::{Tokenizer, lesson_of};
@@ -9,7 +10,12 @@ use crate::{FIXTURES, ROOT, model_files};
 
 /// Reads a file of this name and these `contents` for the chat model. Gives each prompt, or each trained
 /// span with a bar before it, as text too.
-fn read_as(name: &str, contents: impl AsRef<[u8]>, settings: &str, usage: Use) -> Result<(Data, Vec<String>), String> {
+pub fn read_as(
+    name: &str,
+    contents: impl AsRef<[u8]>,
+    settings: &str,
+    usage: Use,
+) -> Result<(Data, Vec<String>), String> {
     let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::from_toml(settings).unwrap());
     std::fs::write(folder.path().join(name), contents).unwrap();
     (config.data, config.model) = (folder.path().join(name).display().to_string(), format!("{FIXTURES}/qwen2"));
@@ -23,10 +29,10 @@ fn read(contents: Option<&str>, settings: &str) -> Result<(Data, Vec<String>), S
     )
 }
 
-fn load(config: Config, usage: Use) -> Result<(Data, Vec<String>), String> {
+pub fn load(config: Config, usage: Use) -> Result<(Data, Vec<String>), String> {
     let folder = if config.model == "tiny" { format!("{ROOT}/model/tiny") } else { config.model.clone() };
-    let (tokenizer, config) =
-        (&Tokenizer::new(&model_files(&folder)).unwrap(), &Config { max_new_tokens: 8, ..config });
+    let tokenizer = &Tokenizer::new(&model_files(&folder)).unwrap();
+    let config = &Config { max_new_tokens: 8, legacy: Legacy { inputs: false, schedule: false }, ..config };
     let data = Reader { config, tokenizer, context: 256, vocabulary: 336, usage }
         .for_training()
         .map_err(|error| format!("{error:#}"))?;
@@ -194,7 +200,33 @@ fn a_pair_has_its_prompt_exactly_once_in_every_layout() {
 }
 
 #[test]
-fn decimal_commas_become_points_beside_thousands_and_percent_signs() {
-    let (data, _) = read_as("a.csv", "prompt;answer\na;1.250,5\nb;12,5%\nc;1, 2", "", Use::Score).unwrap();
-    assert_eq!(data.train.iter().map(|row| &row.answer).collect::<Vec<_>>(), ["1250.5", "12.5%", "1, 2"]);
+fn a_held_out_prompt_s_duplicates_are_not_trained_on() {
+    let rows: String =
+        (0..60).map(|n| format!("{}\n", json!({"prompt": format!("{}=", n % 20), "answer": n}))).collect();
+    let (data, _) = read(Some(&rows), "eval = {every = 1, prompts = 3}").unwrap();
+    let held_out: BTreeSet<_> = data.held_out.iter().map(|row| &row.prompt).collect();
+    assert!(data.train.iter().all(|row| !held_out.contains(&row.prompt)));
+    assert_eq!((data.held_out.len(), data.train.len()), (3, 60 - 3 * held_out.len()));
+}
+
+#[test]
+fn a_huge_prompt_is_refused_or_skipped_after_a_look_at_its_start() {
+    let rows =
+        format!("{}\n{}", json!({"prompt": "1", "answer": 1}), json!({"prompt": "1 ".repeat(7 << 20), "answer": 1}));
+    assert!(read(Some(&rows), "").unwrap_err().contains("line 2: the prompt has over 512 tokens"));
+    assert_eq!(read(Some(&rows), "prompts.over_long = 'skip'").unwrap().0.skipped, 1);
+}
+
+#[test]
+fn tokens_that_only_the_tokenizer_s_config_lists_get_the_next_ids() {
+    let mut files = model_files(&format!("{FIXTURES}/qwen2"));
+    let listed =
+        json!({"273": {"content": "<b>", "special": true}, "272": {"content": "<a>"}, "1": {"content": "<end>"}});
+    files.insert(
+        "tokenizer_config.json".into(),
+        json!({"added_tokens_decoder": listed, "eos_token": "<b>"}).to_string().into(),
+    );
+    let tokenizer = Tokenizer::new(&files).unwrap();
+    assert_eq!(tokenizer.encode(&stagger_task::Prompt::Text("<a><end><b>".into())).unwrap(), [272, 1, 273]);
+    assert_eq!((tokenizer.stop_ids()[0], &*tokenizer.decode(&[272, 273, 272])), (273, "<a><a>"));
 }

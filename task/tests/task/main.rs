@@ -2,6 +2,7 @@
 
 mod conversations;
 mod data;
+mod files;
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,11 @@
 //! Whether two answers say the same: as text, or as lists, equations and tuples of exact values.
 
+use std::collections::BTreeSet;
+
 use super::find::is_operation;
+use super::inequality::interval;
 use super::parse::{Fuel, Parsed, parse};
+use super::units;
 use super::value::Value;
 
 /// Longer answers are only compared as text.
@@ -12,9 +16,16 @@ pub fn same(expected: &str, given: &str) -> bool {
     if ours.zip(theirs).is_some_and(|(ours, theirs)| ours[1] != theirs[1]) {
         return false;
     }
-    let (expected, given) = (tidy(expected), tidy(given));
+    let (currencies, expected, given) = ([expected, given].map(units::currency), tidy(expected), tidy(given));
     if expected.len().max(given.len()) > MAX_BYTES {
         return expected == given;
+    }
+    let is_measured = |text: &str| quantity(text).1.is_some_and(|unit| units::is_measure(&unit));
+    match currencies {
+        [Some(ours), Some(theirs)] if ours != theirs => return false,
+        [Some(_), None] if is_measured(&given) => return false,
+        [None, Some(_)] if is_measured(&expected) => return false,
+        _ => {}
     }
     agree(&expected, &given, &Fuel::default())
 }
@@ -34,19 +45,36 @@ fn tidy(text: &str) -> String {
         (pattern!(r"\\div|÷"), "/"),
         (pattern!(r"[−–]"), "-"),
         (pattern!(r"\\approx|\\equiv|≈|\\in\b"), "="),
-        (pattern!(r"\\([lgn]e)q"), r"\$1"),
+        (pattern!(r"\\([lgn]e)q(?:slant)?"), r"\$1"),
+        (pattern!(r"\\([lg]e)([0-9])"), r"\$1 $2"),
+        (pattern!(r"\\lt\b"), "<"),
+        (pattern!(r"\\gt\b"), ">"),
         (pattern!(r"<=|≤"), r"\le "),
         (pattern!(r">=|≥"), r"\ge "),
         (pattern!(r"([^0-9])!=|≠"), r"$1\ne "),
         (pattern!(r"\\pi|\bpi\b"), "π"),
-        (pattern!(r"\\infty"), "∞"),
+        (pattern!(r"\\infty|(?i:\binf(?:inity)?\b)"), "∞"),
+        (pattern!(r"\\emptyset|\\varnothing|^\\\{\s*\\\}$"), "∅"),
+        (pattern!(r"\\mathbb\s*\{?R\}?|ℝ"), "(-∞,∞)"),
+        (pattern!(r"\{([^{}]+)\\over\b([^{}]+)\}|^([^{}]+)\\over\b([^{}]+)$"), r"\frac{$1$3}{$2$4}"),
+        (pattern!(r"\\[dt]binom"), r"\binom"),
+        (pattern!(r"½"), r"\frac12"),
+        (pattern!(r"¼"), r"\frac14"),
+        (pattern!(r"¾"), r"\frac34"),
+        (pattern!(r"⅓"), r"\frac13"),
+        (pattern!(r"⅔"), r"\frac23"),
+        (pattern!(r"∪"), r"\cup "),
+        (pattern!(r"\*\*"), "^"),
         (pattern!(r"√"), r"\sqrt"),
         (pattern!(r"²"), "^2"),
         (pattern!(r"³"), "^3"),
         (pattern!(r"\\?%|\s(?:percent|pct)\b"), "%"),
-        (pattern!(r"\^\s*\{?\\circ\}?|°|\\degree"), " degrees"),
+        (pattern!(r"\^\s*\{?\\circ\}?|°|\\degree"), " degrees "),
         (pattern!(r"\s*\\pmod\s*\{?[0-9]+\}?"), ""),
+        // Both of two inequalities must hold, so they are no list.
+        (pattern!(r"((?:[<>]|\\[lg]e\b)[^,]*?),?\s+and\s"), "$1 ∧ "),
         (pattern!(r",?\s+(?:and|or)\s"), ", "),
+        (pattern!(r"[(\[]\s*\\begin\{array\}\{[lcr]+\}(.*?);?\s*\\end\{array\}\s*[)\]]"), "($1)"),
         (pattern!(r"\\begin\{[pb]matrix\}(.*?);?\s*\\end\{[pb]matrix\}"), "($1)"),
     ] {
         text = spelling.replace_all(&text, plain).into_owned();
@@ -71,6 +99,12 @@ fn agree(expected: &str, given: &str, fuel: &Fuel) -> bool {
     }
     let (ours, mut theirs) = (members(expected), members(given));
     if ours.len().max(theirs.len()) > 1 {
+        // Only inequalities in one unknown make up a union.
+        let unknowns =
+            |items: &[String]| BTreeSet::from_iter(items.iter().filter_map(|item| Some(interval(item)?.0))).len();
+        if unknowns(&ours) != unknowns(&theirs) && unknowns(&ours).max(unknowns(&theirs)) > 1 {
+            return false;
+        }
         let mut take =
             |item: &String| theirs.iter().position(|other| agree(item, other, fuel)).map(|at| theirs.remove(at));
         return ours.iter().all(|item| take(item).is_some()) && theirs.is_empty();
@@ -78,14 +112,25 @@ fn agree(expected: &str, given: &str, fuel: &Fuel) -> bool {
     match (&split(expected, &["="])[..], &split(given, &["="])[..]) {
         ([a, b], [c, d]) => {
             let difference = |left, right| parse(&format!("({left})-({right})"), fuel).map(|parsed| parsed.value);
-            let ours = difference(a, b);
-            return [difference(c, d), difference(d, c)]
-                .iter()
-                .any(|theirs| equal(ours.as_ref(), theirs.as_ref(), fuel));
+            return difference(a, b)
+                .zip(difference(c, d))
+                .is_some_and(|(ours, theirs)| same_equation(&ours, &theirs, fuel));
         }
-        ([name, value], _) if name.trim().chars().count() == 1 => return agree(value, given, fuel),
+        ([name, value], _) if pattern!(r"^\s*(?:\S|\p{Latin}\(\p{Latin}\))\s*$").is_match(name) => {
+            return agree(value, given, fuel);
+        }
         ([_], [_, .., value]) => return agree(expected, value, fuel),
         _ => {}
+    }
+    if expected.contains('∧') || given.contains('∧') {
+        let both = |text: &str| text.contains('∧').then(|| text.replace('∧', ","));
+        return both(expected).zip(both(given)).is_some_and(|(ours, theirs)| agree(&ours, &theirs, fuel));
+    }
+    match (interval(expected), interval(given)) {
+        (Some((x, ours)), Some((y, theirs))) => return x == y && agree(&ours, &theirs, fuel),
+        (Some((_, ours)), None) => return agree(&ours, given, fuel),
+        (None, Some((_, theirs))) => return agree(expected, &theirs, fuel),
+        (None, None) => {}
     }
     match (tuple(expected), tuple(given)) {
         (Some((a, ours)), Some((b, theirs))) => {
@@ -93,6 +138,13 @@ fn agree(expected: &str, given: &str, fuel: &Fuel) -> bool {
         }
         _ => same_quantity(expected, given, fuel).unwrap_or(false),
     }
+}
+
+/// Each is one side less the other. A multiple of a line or a curve is the same one, but `2x = 10` is not yet `x = 5`.
+fn same_equation(ours: &Value, theirs: &Value, fuel: &Fuel) -> bool {
+    let factor = ours.factor_over(theirs).filter(|_| ours.unknowns() > 1);
+    let mut factors = [1.into(), (-1).into()].into_iter().chain(factor);
+    factors.any(|factor: Value| equal(Some(ours), Some(&theirs.times(&factor)), fuel))
 }
 
 /// Spaces matter only between digits, and letter case only in a formula.
@@ -138,7 +190,13 @@ fn tuple(text: &str) -> Option<(String, Vec<&str>)> {
         .then(|| (format!("{}{}{}", &text[..1], inner.matches('&').count(), &text[text.len() - 1..]), items))
 }
 
-/// A value, and the first word of its unit, its percent sign or its base.
+pub fn has_unit(answer: &str) -> bool {
+    answer.len() <= MAX_BYTES
+        && answer.contains(char::is_alphabetic)
+        && quantity(&tidy(answer)).1.is_some_and(|unit| !units::known_in(&unit).is_empty())
+}
+
+/// A value, and its unit, its percent sign or its base.
 fn quantity(text: &str) -> (String, Option<String>) {
     let text = pattern!(r"(?i)\s(?:(hundred)|(thousand)|(million)|(billion)|(trillion))\b").replace_all(
         text,
@@ -155,19 +213,9 @@ fn quantity(text: &str) -> (String, Option<String>) {
         r"|([kcm]?m|[km]?g|m[lL]|lbs?|ft|mph|st|nd|rd|th))(?:\^\{?[23]\}?)?(?:[\s/.-]+\p{Latin}+(?:\^\{?[23]\}?)?)*$"
     );
     match unit.captures(&text).filter(|parts| !parts.get(4).is_some_and(|word| is_operation(word.as_str()))) {
-        Some(parts) => {
-            (parts[1].to_owned(), parts.iter().skip(2).flatten().next().map(|unit| unit.as_str().to_lowercase()))
-        }
+        Some(parts) => (parts[1].to_owned(), Some(text[parts[1].len()..].trim().to_owned())),
         None => (text.into_owned(), None),
     }
-}
-
-/// Whether one could be short for the other, as `km` is for `kilometres`.
-fn same_unit(a: &str, b: &str) -> bool {
-    let (short, long) = if a.len() < b.len() { (a, b) } else { (b, a) };
-    let mut letters = long.chars();
-    let may_be_short = long.len() > 2 && short.chars().next() == long.chars().next();
-    short == long || (may_be_short && short.chars().all(|letter| letters.any(|own| own == letter)))
 }
 
 fn same_quantity(expected: &str, given: &str, fuel: &Fuel) -> Option<bool> {
@@ -175,7 +223,7 @@ fn same_quantity(expected: &str, given: &str, fuel: &Fuel) -> Option<bool> {
     let (our_unit, their_unit) = (our_unit.as_deref(), their_unit.as_deref());
     let Parsed { value: ours, is_unfinished: may_be_unfinished } = parse(&expected, fuel)?;
     let Parsed { value: theirs, is_unfinished } = parse(&given, fuel)?;
-    if (is_unfinished && !may_be_unfinished) || our_unit.zip(their_unit).is_some_and(|(a, b)| !same_unit(a, b)) {
+    if (is_unfinished && !may_be_unfinished) || our_unit.zip(their_unit).is_some_and(|(a, b)| !units::agree(a, b)) {
         return Some(false);
     }
     let as_shares = match (our_unit, their_unit) {

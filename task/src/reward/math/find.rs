@@ -1,5 +1,8 @@
 //! Which part of a text is its final answer.
 
+use super::compare::has_unit;
+use super::units;
+
 /// How many markers of each kind are tried, from the end.
 const MARKERS: usize = 8;
 
@@ -108,6 +111,18 @@ fn formulas(text: &str, expected: &str) -> Vec<String> {
         (breaks, "\n"),
     ] {
         text = words.replace_all(&text, meaning).into_owned();
+    }
+    if has_unit(expected) {
+        // A number in prose keeps its unit, so that a wrong one shows.
+        let measure = pattern!(
+            r"[0-9] +(?:(?:square|cubic) +)?(\p{L}{2,})(?:[²³]|\$?\^\{?[23]\}?\$?| +(?:squared|cubed)\b)?",
+            r"(?:(?:/| +per +)\p{L}+(?:[²³]|\$?\^\{?[23]\}?\$?| +squared\b)?)?"
+        );
+        let keep = |found: &regex::Captures| match &found[1] {
+            word if word != "in" && units::is_unit(word) => format!("{}\n", found[0].replace(' ', "~")),
+            _ => found[0].to_owned(),
+        };
+        text = measure.replace_all(&text, keep).into_owned();
     }
     for line in text.lines() {
         let words: Vec<&str> = line.split_whitespace().collect();

@@ -12,9 +12,11 @@ macro_rules! pattern {
 
 mod compare;
 mod find;
+mod inequality;
 mod parse;
 #[cfg(test)]
 mod tests;
+mod units;
 mod value;
 
 pub fn is_right(completion: &str, answer: &str) -> bool {

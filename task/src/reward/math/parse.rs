@@ -3,12 +3,13 @@
 use std::cell::Cell;
 
 use num_rational::BigRational;
-use num_traits::ToPrimitive;
+use num_traits::{Signed, ToPrimitive};
 
 use super::value::{Symbol, Value};
 
 const MAX_DEPTH: usize = 40;
-const FUNCTIONS: [&str; 9] = ["sin", "cos", "tan", "cot", "sec", "csc", "log", "ln", "exp"];
+const FUNCTIONS: &str = "sin cos tan cot sec csc arcsin arccos arctan sinh cosh tanh log ln exp";
+const LETTERS: &str = "alpha beta gamma delta epsilon theta lambda mu nu rho sigma tau phi psi omega";
 
 /// The work that is left for one verdict. Once it runs out, the answer counts as wrong.
 pub struct Fuel(Cell<usize>);
@@ -99,6 +100,10 @@ impl<'a> Parser<'a> {
         if self.eat("_") {
             base = Symbol::Call("_".into(), vec![base, self.atom()?]).into();
         }
+        if self.eat("!") {
+            self.is_unfinished = true;
+            base = self.factorial(&base)?;
+        }
         if !self.eat("^") {
             return Some(base);
         }
@@ -114,13 +119,35 @@ impl<'a> Parser<'a> {
         let worked_out = exponent.rational().and_then(small).and_then(|(count, degree)| match degree {
             1 => Some((base.clone(), count)),
             2 => Some((base.square_root()?, count)),
-            _ => None,
+            _ => Some((exact_root(&base.rational()?, degree.try_into().ok()?)?.into(), count)),
         });
         let Some((factor, count)) = worked_out else {
             return Some(Symbol::Call("^".into(), vec![base, exponent]).into());
         };
         let factor = if count < 0 { factor.inverse()? } else { factor };
         (0..count.unsigned_abs()).try_fold(Value::from(1), |total, _| self.combine(&total, &factor, Value::times))
+    }
+
+    /// What follows a function's name: any base, as in `\log_2`, any power, as in `\sin^2`, and its argument.
+    fn call(&mut self, name: &str) -> Option<Value> {
+        let base = if self.eat("_") { Some(self.argument()?) } else { None };
+        // `\sin^{-1}` is the inverse function, and no power.
+        let power = if self.eat("^") {
+            self.argument().filter(|power| power.rational().is_some_and(|n| n.is_positive()))?
+        } else {
+            1.into()
+        };
+        let argument = if self.rest.trim_start().starts_with('(') { self.atom() } else { self.power() }?;
+        let value = match name {
+            "exp" => self.raise(Symbol::Call("e".into(), Vec::new()).into(), argument)?,
+            _ => Symbol::Call(name.into(), base.into_iter().chain([argument]).collect()).into(),
+        };
+        self.raise(value, power)
+    }
+
+    fn factorial(&self, of: &Value) -> Option<Value> {
+        let count = of.rational().filter(BigRational::is_integer)?.to_u8()?;
+        (1..=i64::from(count)).try_fold(Value::from(1), |total, next| self.combine(&total, &next.into(), Value::times))
     }
 
     /// A command's argument, which without braces is a single digit.
@@ -141,6 +168,13 @@ impl<'a> Parser<'a> {
         )) {
             let mut parts = mixed.iter().skip(1).flatten().map(|digits| decimal(digits.as_str()).map(Value::from));
             return Some(parts.next()??.plus(&parts.next()??.times(&parts.next()??.inverse()?)));
+        } else if let Some(parts) =
+            self.take(pattern!(r"^([0-9]*\.([0-9]*))\\(?:overline|bar) *(?:\{([0-9]+)\}|([0-9]))"))
+        {
+            let period = parts.get(3).or(parts.get(4))?.as_str();
+            let repeating =
+                decimal(period)? / decimal(&format!("{}{}", "9".repeat(period.len()), "0".repeat(parts[2].len())))?;
+            return Some((decimal(&format!("0{}", &parts[1]))? + repeating).into());
         } else if let Some(number) = self.take(pattern!(r"^([0-9]*\.[0-9]+|[0-9]+)(?:[eE]([-+]?[0-9]+))?")) {
             let scale = number.get(2).map_or(Some(0), |digits| digits.as_str().parse::<i8>().ok())?;
             return Some((decimal(&number[1])? * decimal("10")?.pow(scale.into())).into());
@@ -153,24 +187,36 @@ impl<'a> Parser<'a> {
         if self.eat("\\frac") {
             let (top, bottom) = (self.argument()?, self.argument()?);
             return self.combine(&top, &bottom.inverse()?, Value::times);
+        } else if self.eat("\\binom") {
+            self.is_unfinished = true;
+            let (all, chosen) = (self.argument()?, self.argument()?);
+            let rest = all.plus(&chosen.times(&(-1).into()));
+            let orders = self.combine(&self.factorial(&chosen)?, &self.factorial(&rest)?, Value::times)?;
+            return self.combine(&self.factorial(&all)?, &orders.inverse()?, Value::times);
         } else if self.eat("\\sqrt") || self.eat("sqrt") {
             let degree = if self.eat("[") { self.sum().filter(|_| self.eat("]"))? } else { 2.into() };
             let radicand = self.atom()?;
             return self.raise(radicand, degree.inverse()?);
         } else if let Some(command) = self.take(pattern!(r"^\\([a-zA-Z]+)")) {
-            if !FUNCTIONS.contains(&&command[1]) {
-                return pattern!("^(?:alpha|beta|gamma|theta|lambda|phi|omega)$")
-                    .is_match(&command[1])
-                    .then(|| Symbol::Call(command[1].into(), Vec::new()).into());
+            let is_among = |names: &str| names.split(' ').any(|name| name == &command[1]);
+            if is_among(LETTERS) {
+                return Some(Symbol::Call(command[1].into(), Vec::new()).into());
             }
-            let argument = if self.rest.trim_start().starts_with('(') { self.atom() } else { self.power() };
-            return Some(Symbol::Call(command[1].into(), vec![argument?]).into());
+            return is_among(FUNCTIONS).then(|| self.call(&command[1]))?;
         }
         // The letters of a word are no product, or its anagrams would equal it.
         let is_word = pattern!(r"^\s*\p{Latin}{3}").is_match(self.rest);
         let letter = self.take(pattern!(r"^[\p{L}∞]")).filter(|_| !is_word)?;
         Some(if &letter[0] == "i" { Symbol::Root(-1) } else { Symbol::Call(letter[0].into(), Vec::new()) }.into())
     }
+}
+
+/// Of a number that is a whole power, as 8/27 is a cube.
+fn exact_root(number: &BigRational, degree: u8) -> Option<BigRational> {
+    let is_real = degree % 2 == 1 || !number.is_negative();
+    let root = is_real
+        .then(|| BigRational::new(number.numer().nth_root(degree.into()), number.denom().nth_root(degree.into())))?;
+    (root.pow(degree.into()) == *number).then_some(root)
 }
 
 fn decimal(digits: &str) -> Option<BigRational> {

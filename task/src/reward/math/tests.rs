@@ -68,6 +68,37 @@ fn right_answers_pass_however_they_are_written() {
         \boxed{2-\sqrt3, 2+\sqrt3} <> 2 \pm \sqrt{3}
         \boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}} <> \begin{pmatrix} 1/2 \\ 2 \end{pmatrix}
         \boxed{101_{2}} <> 101_2
+        \boxed{4x - 2y + 2 = 0} <> y = 2x + 1
+        \boxed{\frac{x^2}{4} + y^2 = 1} <> x^2 + 4y^2 = 4
+        \boxed{12 \text{ square metres}} <> 12 \text{ m}^2
+        \boxed{60 \text{ mph}} <> 60 \text{ miles per hour}
+        \boxed{3 \text{ feet}} <> 3 ft
+        It is 12 meters squared. <> 12 m^2
+        It takes 3 hours in all. <> 3 \text{ hr}
+        \boxed{\$5} <> 5 \text{ dollars}
+        \boxed{2 < x} <> x > 2
+        \boxed{-1 \leqslant x < 3} <> [-1, 3)
+        \boxed{(-\infty, 2]} <> x \le 2
+        \boxed{x \in \mathbb{R}} <> (-\infty, \infty)
+        \boxed{\text{infinity}} <> \infty
+        \boxed{\varnothing} <> \emptyset
+        \boxed{0.1\overline{6}} <> 1/6
+        \boxed{{1 \over 2}} <> 0.5
+        \boxed{1½} <> 1.5
+        \boxed{10} <> \binom{5}{2}
+        \boxed{120} <> 5!
+        \boxed{-2} <> \sqrt[3]{-8}
+        \boxed{x**2} <> x^2
+        \boxed{\log_{2}(3) + \exp(2)} <> e^2 + \log_2 3
+        \boxed{\mu + (\sin x)^2} <> \sin^2 x + \mu
+        \boxed{x^2} <> f(x) = x^2
+        \boxed{\left(\begin{array}{c} 1 \\ 2 \end{array}\right)} <> \begin{pmatrix} 1 \\ 2 \end{pmatrix}
+        The area is 12 cm². <> 12 cm²
+        The answer is 12 cm$^2$. <> 12 \text{ cm}^2
+        The volume is 8 ft³. <> 8 \text{ cubic feet}
+        It goes at 5 km/h. <> 5 \text{ kmph}
+        \boxed{x < 3 \text{ and } 1 < x} <> x > 1 \text{ and } x < 3
+        \boxed{x < 1 \text{ or } x > 2} <> (-\infty, 1) \cup (2, \infty)
         The answer is North. <> \text{north}
         \boxed{B} <> \text{(B)}";
     check(cases, true);
@@ -125,6 +156,33 @@ fn near_misses_fail() {
         \boxed{(1,250)} <> 1250
         \boxed{x=5} <> y=5
         \boxed{101_3} <> 101_2
+        \boxed{2x = 10} <> x = 5
+        \boxed{0 = 0} <> y = 2x + 1
+        \boxed{4x - 2y + 1 = 0} <> y = 2x + 1
+        \boxed{5 \text{ millimeters}} <> 5 \text{ meters}
+        It is 5 millimeters long. <> 5 \text{ meters}
+        \boxed{5 \text{ miles}} <> 5 m
+        \boxed{5 \text{ minutes}} <> 5 mi
+        \boxed{5 \text{ square feet}} <> 5 \text{ square meters}
+        \boxed{5 \text{ cm}^3} <> 5 \text{ cm}^2
+        \boxed{5 \text{ km/s}} <> 5 \text{ km/h}
+        \boxed{5 \text{ cents}} <> \$5
+        \boxed{€5} <> £5
+        \boxed{x \ge 2} <> x > 2
+        \boxed{y > 2} <> x > 2
+        \boxed{2 > x} <> x > 2
+        \boxed{\binom{5}{2}} <> 10
+        \boxed{0.\overline{3}} <> 0.3
+        \boxed{\log_3 2} <> \log_2 3
+        \boxed{\sin^{-1} x} <> \frac{1}{\sin x}
+        \boxed{5 \text{ cups per day}} <> 5 \text{ pints per day}
+        \boxed{5 \text{ light years}} <> 5 \text{ years}
+        \boxed{30^\circ\text{C}} <> 30^\circ\text{F}
+        The area is 12 square feet. <> 12 \text{ square meters}
+        The answer is 60 miles per day <> 60 \text{ mph}
+        \boxed{5 \text{ hours}} <> \$5
+        \boxed{x < 2 \text{ and } x > 5} <> (-\infty, 2) \cup (5, \infty)
+        \boxed{a < 1, b > 2} <> (-\infty, 1) \cup (2, \infty)
         \boxed{seat} <> east
         \boxed{no} <> on
         \boxed{} <>

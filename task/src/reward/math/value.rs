@@ -1,6 +1,6 @@
 //! Exact values: a ratio of two polynomials in square roots and unknowns, with rational coefficients.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use num_rational::BigRational;
 use num_traits::{ToPrimitive, Zero};
@@ -103,6 +103,21 @@ impl Value {
         factors.extend((rest > 1).then_some(rest));
         factors.into_iter().for_each(|factor| root = root.times(&Symbol::Root(factor).into()));
         Some(if signed == 0 { 0.into() } else { root })
+    }
+
+    /// What `other` must be multiplied by to equal this, if any number does it.
+    pub fn factor_over(&self, other: &Self) -> Option<Self> {
+        let (symbols, ours) = self.top.first_key_value()?;
+        Some((ours / other.top.get(symbols)?).into())
+    }
+
+    /// How many different letters it has, apart from the constants.
+    pub fn unknowns(&self) -> usize {
+        let letters = self.top.keys().flatten().filter(|symbol| match symbol {
+            Symbol::Call(name, arguments) => name == "_" || (arguments.is_empty() && !["π", "e"].contains(&&**name)),
+            Symbol::Root(_) => false,
+        });
+        letters.collect::<BTreeSet<_>>().len()
     }
 
     /// In words of memory, roughly. An operation costs the product of its operands' sizes.

@@ -1,0 +1,65 @@
+//! Which rows are held out, and what becomes of training rows that repeat them.
+
+use std::collections::HashSet;
+
+use stagger_common::random::Stream;
+use stagger_common::terminal::warn;
+
+use super::{Row, builtin};
+use crate::lesson_of;
+
+/// Each task holds out the same rows, alone or in a mix, and they come out in turn.
+pub(super) fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
+    let (mut train, mut held_out) = (Vec::new(), Vec::new());
+    while let Some(task) = rows.first().map(|row| (row.line - 1) / builtin::ROWS) {
+        let own: Vec<Row> = rows.extract_if(.., |row| (row.line - 1) / builtin::ROWS == task).collect();
+        let (kept, held) = hold_out(own, builtin::HELD_OUT);
+        train.extend(kept);
+        held_out.extend(held.into_iter().enumerate());
+    }
+    held_out.sort_by_key(|(turn, _)| *turn);
+    (train, held_out.into_iter().map(|(_, row)| row).collect())
+}
+
+/// Splits off `count` rows, chosen the same way whatever the run's seed.
+pub(super) fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
+    let (len, mut rows) = (rows.len() as u64, rows.into_iter().map(Some).collect::<Vec<_>>());
+    let order = Stream::new(0).named("held out");
+    let held_out = (0..count as u64).filter_map(|index| rows[order.walk(index, len) as usize].take()).collect();
+    (rows.into_iter().flatten().collect(), held_out)
+}
+
+/// Takes out of `train` the rows that repeat a held-out prompt, if it `may_drop` them and most rows would stay.
+/// Either way it says so.
+pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &[Row], may_drop: bool) {
+    if held_out.is_empty() {
+        return;
+    }
+    let (held, trained): (HashSet<_>, Vec<_>) =
+        (held_out.iter().map(asked).collect(), train.iter().map(asked).collect());
+    let repeats = trained.iter().filter(|prompt| held.contains(*prompt)).count();
+    if repeats > 0 && may_drop && 2 * repeats <= train.len() {
+        let mut trained = trained.iter();
+        train.retain(|_| trained.next().is_some_and(|prompt| !held.contains(prompt)));
+        warn(format!("{repeats} training rows repeat a held-out prompt, and are left out"));
+    } else if repeats > 0 {
+        let trained: HashSet<_> = trained.into_iter().collect();
+        let shared: Vec<&Row> = held_out.iter().filter(|row| trained.contains(&asked(row))).collect();
+        warn(format!(
+            "{} of {} held-out prompts are trained on too, so the held-out score flatters the model (the first is row {})",
+            shared.len(),
+            held_out.len(),
+            shared[0].line
+        ));
+    }
+}
+
+/// A hash of all that the model is given of a row. Plain text has no prompt, so there it is the whole.
+fn asked(row: &Row) -> u64 {
+    let mut ids = row.prompt.clone();
+    for part in lesson_of(&row.groups).parts {
+        ids.extend(&part.prompt);
+        ids.extend(part.completion.iter().filter(|_| part.prompt.len() == 1));
+    }
+    xxhash_rust::xxh3::xxh3_64(&Vec::from_iter(ids.into_iter().flat_map(u32::to_le_bytes)))
+}
