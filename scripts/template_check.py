@@ -45,6 +45,10 @@ ROWS: dict[str, dict[str, Any]] = {
     "inline reasoning": {"messages": chat("2+3?", "<think>\ncount on\n</think>\n\n5")},
     "reasoning field": {"messages": [*chat("2+3?"), {"role": "assistant", "content": "5", "reasoning_content": "on"}]},
     "no thinking": {"messages": chat("2+3?", "5"), "chat_template_kwargs": {"enable_thinking": False}},
+    "two, no thinking": {
+        "messages": chat("2+3?", "5", "And 1?", "6"),
+        "chat_template_kwargs": {"enable_thinking": False},
+    },
     "tools": {
         "tools": TOOLS,
         "messages": [
@@ -92,7 +96,13 @@ def compare(launch: str, folder: Path, tokenizer: Any, marked: str, row: dict[st
     if ended.returncode:
         lacks_call = "tools" in row and "Avon" not in tokenizer.decode(whole)
         return "refused, as the template drops the call" if lacks_call else f"DIFFERS: {ended.stderr.strip()}"
-    [ours] = json.loads(ended.stdout)["first_prompt"]["trajectories"]
+    *earlier, ours = json.loads(ended.stdout)["first_prompt"]["trajectories"]
+    if earlier:
+        # The whole text lacks some of what came before an earlier turn, so each must be its own conversation's end.
+        cuts = [{**row, "messages": row["messages"][: 2 * turn + 2]} for turn in range(len(earlier) + 1)]
+        wholes = [apply(tokenizer, tokenizer.chat_template, cut)[0] for cut in cuts]
+        same = all(one["ids"] == ids[: len(one["ids"])] for one, ids in zip([*earlier, ours], wholes, strict=True))
+        return "as transformers, a turn at a time" if same else "DIFFERS: in an earlier turn"
     trained = [at for start, end in ours["trained"] for at in range(start, end)]
     ids, mask = apply(tokenizer, marked, row)
     if (ours["ids"], trained) == (ids[: len(ours["ids"])], mask):
