@@ -5,11 +5,13 @@ variant of each, which is compared too. scripts/template-check runs this.
 """
 
 import argparse
+import datetime
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import tokenizers
@@ -75,9 +77,7 @@ def make_model(folder: Path, donor: str, stop: str, template: str) -> Any:
 
 def apply(tokenizer: Any, template: str, row: dict[str, Any]) -> tuple[list[int], list[int]]:
     """The ids, and the places of those that the template marks."""
-    # Stagger's date stands still.
-    variables = {"strftime_now": lambda form: "26 Jul 2024" if "%b" in form else "26 July 2024"}
-    variables |= row.get("chat_template_kwargs", {})
+    variables = row.get("chat_template_kwargs", {})
     is_marked = "endgeneration" in template
     found = tokenizer.apply_chat_template(
         row["messages"], row.get("tools"), chat_template=template, return_assistant_tokens_mask=is_marked, **variables
@@ -120,6 +120,8 @@ def main() -> None:
     parser.add_argument("launch", help="the binary")
     launch, kept = parser.parse_args().launch, Path(trl.__file__).parent / "chat_templates"
     transformers.logging.disable_progress_bar()
+    # Stagger's date stands still.
+    transformers.utils.chat_template_utils.datetime = SimpleNamespace(now=lambda: datetime.datetime(2024, 7, 26))
     own = transformers.AutoTokenizer.from_pretrained(SMOLLM3).chat_template
     cases = [("smollm3", own, own, "<|im_end|>", SMOLLM3)]
     for name, stop, donor in TEMPLATES:
