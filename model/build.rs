@@ -47,11 +47,6 @@ fn main() {
     for folder in system_headers {
         build.flag("-isystem").flag(folder);
     }
-    if lib.join("libgomp.so.1").exists() {
-        // at::parallel_for is a template, so the bridge itself must speak OpenMP to reach libtorch's threads.
-        build.flag("-fopenmp");
-        println!("cargo:rustc-link-lib=gomp");
-    }
     build.compile("stagger_bridge");
     compile_kernels(torch);
 }

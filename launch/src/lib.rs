@@ -43,7 +43,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 pub fn main() -> ExitCode {
     let Cli { command, train } = Cli::from_arguments();
-    failure::exit_code(|| match command {
+    failure::exit_code(|| {
+        failure::preflight(stagger_model::runtime::cap_instructions)?;
+        run(command, train)
+    })
+}
+
+fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> {
+    match command {
         None => train::run(&train, None),
         Some(Command::Sweep(args)) => sweep::run(&args),
         Some(Command::Study(args)) => study::run(&args),
@@ -64,5 +71,5 @@ pub fn main() -> ExitCode {
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
         Some(Command::Probe { request }) => probe::Probe::answer(&request),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),
-    })
+    }
 }

@@ -1,8 +1,11 @@
 // Threads, memory, and the kernels that tch has no binding for.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/Version.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
@@ -48,6 +51,11 @@ const char* stagger_library() {
   return dladdr(reinterpret_cast<void*>(&at::get_num_threads), &found) ? found.dli_fname : "an unknown file";
 }
 
+const char* stagger_cpu_capability() {
+  static const std::string name = at::get_cpu_capability();
+  return name.c_str();
+}
+
 // cuDNN compiles attention with NVRTC, which cannot find its own builtins in a wheel. Python's torch loads them too.
 void stagger_load_nvrtc() {
   const auto folder = std::filesystem::path(stagger_library()).parent_path() / "../../nvidia/cu13/lib";
@@ -56,8 +64,11 @@ void stagger_load_nvrtc() {
   }
 }
 
+// at::parallel_for is a template, and would run on one thread if this file were compiled without OpenMP, as it is by
+// Apple's compiler. An iterator's loop was compiled with libtorch, and hands each thread one stretch of the cells.
 void stagger_on_each_thread(void (*work)(void*), void* context) {
-  at::parallel_for(0, at::get_num_threads(), 1, [=](int64_t, int64_t) { work(context); });
+  static auto* cells = new at::TensorIterator(at::TensorIteratorConfig().add_owned_const_input(at::empty({4096}, at::kByte)).build());
+  cells->for_each([=](char**, const int64_t*, int64_t, int64_t) { work(context); }, /*grain_size=*/1);
 }
 
 void stagger_prefer_deterministic_kernels() {

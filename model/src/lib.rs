@@ -7,6 +7,7 @@ mod compat;
 mod decoder;
 mod export;
 mod family;
+mod instructions;
 mod layers;
 mod linear;
 mod lora;

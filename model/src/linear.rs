@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ops::{Ops, Purpose, product};
+use crate::ops::{Ops, PackedWeight, Products, Purpose};
 
 pub(crate) struct Parameter {
     pub value: Tensor,
@@ -17,7 +17,7 @@ pub(crate) struct Linear {
     /// One for each of the projections that this layer fuses, in order.
     pub adapters: Vec<Adapter>,
     /// `weight` in the CPU kernel's layout, for decoding.
-    pub packed: Option<Tensor>,
+    pub packed: Option<PackedWeight>,
 }
 
 /// Adds `scale * up(down(x))` to its projection's output.
@@ -40,7 +40,7 @@ impl Linear {
     pub fn forward(&self, ops: &dyn Ops, x: &Tensor, purpose: Purpose) -> Tensor {
         let bias = self.bias.as_ref().map(|bias| &bias.value);
         let y = match &self.packed {
-            Some(packed) => bias.into_iter().fold(product::packed(x, packed), |y, bias| y + bias),
+            Some(packed) => Products::best().packed(x, packed, bias),
             None => ops.linear(x, &self.weight.value, bias, purpose),
         };
         for (Adapter { down, up, scale }, mut part) in self.adapted(&y) {

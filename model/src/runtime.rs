@@ -10,7 +10,9 @@ use tch::{Cuda, Device, Kind};
 
 use crate::bridge;
 use crate::bridge::gpu_has_bf16;
-pub use crate::bridge::{gpu_bytes, gpu_free_bytes};
+pub use crate::bridge::{gpu_bytes, gpu_free_bytes, libtorch_instructions};
+use crate::instructions::Isa;
+pub use crate::instructions::cap_instructions;
 pub use crate::ops::cuda::is_built as has_gpu_kernels;
 pub use crate::ops::is_batch_invariant;
 
@@ -27,7 +29,7 @@ pub struct Compute {
 }
 
 impl Compute {
-    /// `auto` means a GPU if there is one, and bf16 wherever the hardware multiplies it faster than fp32.
+    /// `auto` means a GPU if there is one, and bf16 wherever that is faster than fp32.
     pub fn choose(device: DeviceChoice, precision: Precision) -> Result<Self> {
         let device = match device {
             DeviceChoice::Cpu => Device::Cpu,
@@ -40,7 +42,9 @@ impl Compute {
         };
         let kind = match precision {
             Precision::Bf16 | Precision::Bf16Pure => Kind::BFloat16,
-            Precision::Auto if gpu_has_bf16(device) || (device == Device::Cpu && cpu_has_bf16()) => Kind::BFloat16,
+            Precision::Auto if gpu_has_bf16(device) || (device == Device::Cpu && Isa::current() != Isa::Plain) => {
+                Kind::BFloat16
+            }
             Precision::Auto | Precision::Fp32 => Kind::Float,
         };
         Ok(Self { device, kind })
@@ -68,26 +72,13 @@ impl Compute {
     }
 }
 
-pub(crate) fn cpu_has_avx512() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512f");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
-/// Whether it multiplies and adds in one vector instruction, as nearly all since 2013 do.
-pub(crate) fn cpu_has_fma() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-    #[cfg(not(target_arch = "x86_64"))]
-    true
+/// The vector instructions that the CPU's kernels use, by their name in `STAGGER_MAX_ISA`.
+pub fn cpu_instructions() -> &'static str {
+    Isa::current().name()
 }
 
 pub fn cpu_has_bf16() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512bf16");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    Isa::current().multiplies_bf16()
 }
 
 static DETERMINISTIC: AtomicBool = AtomicBool::new(false);

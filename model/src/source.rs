@@ -79,6 +79,8 @@ pub struct Source {
     /// Absent for the built-in model.
     pub folder: Option<PathBuf>,
     shards: Vec<(String, Bytes)>,
+    /// Those of the shards that are files.
+    maps: Vec<bridge::MappedFile>,
     /// Added to the shards' weights, in this order.
     adapters: Vec<Adapter>,
     /// Of config.json as it is stored.
@@ -178,7 +180,16 @@ impl Source {
 
     fn new(files: ModelFiles, folder: Option<PathBuf>, shards: Vec<(String, Bytes)>) -> Result<Self> {
         let (architecture, config_hash) = (files.architecture()?, xxh3_64(files.required("config.json")?));
-        Ok(Self { files, architecture, folder, shards, adapters: Vec::new(), config_hash, lacks_head: false })
+        Ok(Self {
+            files,
+            architecture,
+            folder,
+            shards,
+            maps: Vec::new(),
+            adapters: Vec::new(),
+            config_hash,
+            lacks_head: false,
+        })
     }
 
     fn from_folder(folder: &Path) -> Result<Self> {
@@ -195,12 +206,13 @@ impl Source {
                 .map_err(|_| anyhow!("there is no {WEIGHTS_FILE}; save the model with safetensors weights"))?;
             serde_json::from_slice::<Index>(&index).context(INDEX_FILE)?.weight_map.into_values().collect()
         };
-        let map = |name: String| {
-            let map = bridge::map_file(&folder.join(&name)).with_context(|| format!("cannot read {name}"))?;
-            Ok((name, Bytes::from_owner(map)))
+        let map = |name: &String| {
+            let map = bridge::map_file(&folder.join(name)).with_context(|| format!("cannot read {name}"))?;
+            Ok(bridge::MappedFile::new(map))
         };
-        let shards = names.into_iter().map(map).collect::<Result<_>>()?;
-        Self::new(files, Some(folder.to_owned()), shards)
+        let maps = names.iter().map(map).collect::<Result<Vec<_>>>()?;
+        let shards = names.into_iter().zip(maps.iter().cloned().map(Bytes::from_owner)).collect();
+        Ok(Self { maps, ..Self::new(files, Some(folder.to_owned()), shards)? })
     }
 
     /// Every tensor of every shard, by name.
@@ -263,6 +275,7 @@ impl Source {
         Ok(found.into_iter().map(move |(name, tensor)| {
             let own = changes.iter().filter_map(|changes| changes.get(&name));
             let parameter = own.fold(tensor.read(), |parameter, change| change.apply(parameter));
+            self.maps.iter().for_each(bridge::MappedFile::release_pages);
             (name, parameter)
         }))
     }

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use stagger_common::Config;
-use tch::Kind;
+use tch::{Device, Kind};
 
 use crate::family::{self, Projection};
 use crate::layers::Layer;
 use crate::linear::{Adapter, Linear, Parameter};
-use crate::ops::product;
+use crate::ops::Products;
 use crate::{Architecture, Buckets, Compute, Lora, Source};
 
 pub struct Weights {
@@ -99,16 +99,16 @@ impl Weights {
         }
     }
 
-    /// Speeds up decoding where the CPU has a kernel for it, by rearranging the matrices in place. They are then
+    /// Speeds up decoding on a CPU, by rearranging the matrices in place. They are then
     /// good for nothing else. Call it once, and once more each time that `trained` has been set again.
     pub fn prepack(&mut self) {
         let blocks = self.blocks.iter_mut().flatten().flat_map(Layer::linears);
         for Linear { weight: Parameter { value, .. }, packed, .. } in blocks.chain([&mut self.head]) {
-            if product::suits(value) && (self.frozen.is_none() || packed.is_none()) {
+            if value.device() == Device::Cpu && (self.frozen.is_none() || packed.is_none()) {
                 *packed = None;
                 // A tied embedding is still looked up by row.
                 let tied = value.data_ptr() == self.embedding.value.data_ptr();
-                *packed = Some(if tied { product::pack(&value.copy()) } else { product::pack(value) });
+                *packed = Some(Products::best().pack(value, tied));
             }
         }
     }

@@ -65,6 +65,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "libtorch_has_cuda": tch::utils::has_cudart(),
         "gpus": Cuda::device_count(),
         "cores": machine.cores.len(),
+        "cpu_instructions": runtime::cpu_instructions(),
+        "libtorch_instructions": runtime::libtorch_instructions(),
         "cpu_has_bf16": runtime::cpu_has_bf16(),
         "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
         "precision": compute.precision(),

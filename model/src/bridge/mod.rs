@@ -12,7 +12,7 @@ mod host_buffer;
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null, null_mut};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 pub use collective::{Collective, Meeting, Rendezvous};
@@ -57,6 +57,7 @@ unsafe extern "C" {
     );
     fn stagger_on_each_thread(work: Callback, context: *const c_void);
     safe fn stagger_library() -> *const c_char;
+    safe fn stagger_cpu_capability() -> *const c_char;
     safe fn stagger_load_nvrtc();
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
@@ -102,6 +103,18 @@ pub fn library() -> String {
 pub fn prepare_cudnn() {
     static LOADED: std::sync::Once = std::sync::Once::new();
     LOADED.call_once(|| stagger_load_nvrtc());
+}
+
+/// For a setting that libtorch reads from the environment. No other thread may be running.
+pub fn set_variable(name: &str, value: &str) {
+    // SAFETY: with one thread, nothing reads the environment meanwhile.
+    unsafe { std::env::set_var(name, value) }
+}
+
+/// The vector instructions that libtorch's own kernels use.
+pub fn libtorch_instructions() -> String {
+    // SAFETY: the bridge keeps this C string for the rest of the process.
+    unsafe { CStr::from_ptr(stagger_cpu_capability()) }.to_string_lossy().to_lowercase()
 }
 
 pub fn prefer_deterministic_kernels() {
@@ -181,6 +194,28 @@ pub fn map_file(path: &std::path::Path) -> std::io::Result<memmap2::Mmap> {
     // SAFETY: the map is read only while loading. Stagger replaces model files by renaming, as the Hub client does,
     // and never changes one in place.
     unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }
+}
+
+/// The result of [`map_file`], to be shared.
+#[derive(Clone)]
+pub struct MappedFile(Arc<memmap2::Mmap>);
+
+impl MappedFile {
+    pub fn new(map: memmap2::Mmap) -> Self {
+        Self(Arc::new(map))
+    }
+
+    /// What has been read stops counting as this process's memory. It can still be read again.
+    pub fn release_pages(&self) {
+        // SAFETY: the pages of a file that is only read come back as they were.
+        let _ = unsafe { self.0.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+    }
+}
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
 }
 
 /// Maps a private file that a child process maps too.

@@ -13,7 +13,7 @@ mod portable;
 mod tests;
 
 use anyhow::Result;
-pub use cpu::product;
+pub use cpu::{PackedWeight, Products};
 pub use portable::Portable;
 use stagger_common::config::Kernels;
 use tch::{Device, Kind, Tensor};
@@ -116,18 +116,18 @@ pub enum Saved {
 pub trait Ops: Sync {
     /// `x weight^T + bias`, with `weight` `[out, in]`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
-        x.linear(weight, bias)
+        as_kind_of(x, for_product(x).linear(&for_product(weight), bias.map(for_product)))
     }
 
     /// The gradient of a product's input.
     fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
-        dy.mm(weight)
+        as_kind_of(dy, for_product(dy).mm(&for_product(weight)))
     }
 
     /// `total += dy^T x`, where `total` is fp32.
     fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
-        let mut total = total.shallow_clone();
-        let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), x) } else { total.g_add_(&dy.tr().mm(x)) };
+        let (mut total, dy, x) = (total.shallow_clone(), for_product(dy), for_product(x));
+        let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), &x) } else { total.g_add_(&dy.tr().mm(&x)) };
     }
 
     /// Adds each row of `x` to the row of `total` that it was gathered from. Both are fp32.
@@ -189,6 +189,16 @@ pub trait Ops: Sync {
     fn sample(&self, logits: &Tensor, draws: &Tensor) -> Tensor;
 }
 
+/// On a processor with no bf16 arithmetic, libtorch multiplies bf16 hundreds of times more slowly than fp32.
+fn for_product(operand: &Tensor) -> Tensor {
+    let is_slow = operand.device() == Device::Cpu && !runtime::cpu_has_bf16();
+    if is_slow && operand.kind() != Kind::Float { operand.to_kind(Kind::Float) } else { operand.shallow_clone() }
+}
+
+fn as_kind_of(input: &Tensor, product: Tensor) -> Tensor {
+    if product.kind() == input.kind() { product } else { product.to_kind(input.kind()) }
+}
+
 impl Heads {
     pub fn query_width(self) -> i64 {
         self.queries * self.size
@@ -247,7 +257,7 @@ impl Form {
 /// Whether, in a deterministic process, a sampled token has the same bits whatever else is in its batch.
 pub fn is_batch_invariant(kernels: Kernels, architecture: &Architecture, compute: Compute) -> bool {
     match Form::of(kernels, compute.device) {
-        Form::Cpu => runtime::cpu_has_fma(),
+        Form::Cpu => true,
         Form::Cuda => compute.has_flash(architecture.head_size) && !runtime::has_fallen_back(Fallback::GroupsAlone),
         Form::Portable | Form::Interpreted => false,
     }

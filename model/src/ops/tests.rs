@@ -11,7 +11,7 @@ use super::{Ops, Portable};
 use crate::{Architecture, Compute};
 
 /// Seeded by its arguments, since libtorch's generator is shared among the tests' threads.
-fn random(seed: u64, shape: &[i64], kind: Kind) -> Tensor {
+pub fn random(seed: u64, shape: &[i64], kind: Kind) -> Tensor {
     let stream = stagger_common::random::Stream::new(seed);
     let values: Vec<f64> = (0..shape.iter().product::<i64>() as u64).map(|index| stream.normal(index)).collect();
     Tensor::from_slice(&values).view(shape).to_kind(kind)
@@ -157,28 +157,5 @@ fn evenly_spread_uniforms_draw_each_token_in_proportion() {
         let tokens = ops.sample(&logits, &Tensor::stack(&[&uniforms.ones_like(), &uniforms], 1)).select(1, 0);
         let counts: Vec<i64> = tokens.to_kind(Kind::Int64).bincount(None::<Tensor>, 6).try_into().unwrap();
         assert_eq!(counts, [0, 51, 30, 15, 6, 0]);
-    }
-}
-
-#[test]
-fn bf16_products_match_fp32_ones_across_every_block_boundary() {
-    use super::product;
-
-    for (rows, outputs, inputs) in [(1, 64, 64), (29, 192, 1600), (1601, 128, 64), (14, 1664, 128)] {
-        let [x, dy, weight] = [[rows, inputs], [rows, outputs], [outputs, inputs]]
-            .map(|s| random(s[0] as u64 + 7 * s[1] as u64, &s, Kind::BFloat16));
-        assert_eq!(product::suits(&weight), crate::runtime::cpu_has_avx512());
-        if !product::suits(&weight) {
-            continue;
-        }
-        let total = random(3, &[outputs, inputs], Kind::Float);
-        let [x32, dy32, weight32] = [&x, &dy, &weight].map(|tensor| tensor.to_kind(Kind::Float));
-        let expected = &total + dy32.tr().mm(&x32);
-        product::accumulate(&total, &dy, &x);
-        assert!(total.allclose(&expected, 1e-4, 1e-3, false));
-        let y = product::forward(&x, &weight);
-        assert!(y.equal(&product::packed(&x, &product::pack(&weight.copy()))));
-        assert!(y.to_kind(Kind::Float).allclose(&x32.mm(&weight32.tr()), 4e-3, 1e-3, false));
-        assert!(product::backward(&dy, &weight).to_kind(Kind::Float).allclose(&dy32.mm(&weight32), 4e-3, 1e-3, false));
     }
 }

@@ -1,106 +1,188 @@
-//! Attention over packed sequences and over the KV cache. A task is one span and one key head, with all the query
-//! heads that share it.
+//! Attention over packed sequences. A task is one span and one key head, with all the query heads that share it.
 
 use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::rows::{Matrix, Rows, int32s, parallel};
+use super::empty;
+use super::panels::{Layout, Operand};
+use super::rows::{Rows, parallel};
+use super::tile::{Format, Kernel, Left, Panel, Sums};
 use super::vector::{dot, softmax, zip};
-use super::{empty, integers};
-use crate::ops::{Lanes, Qkv};
+use crate::instructions::Isa;
+use crate::ops::Qkv;
 use crate::packing::Spans;
 
 /// Queries go in blocks of this many tokens, which bounds memory and skips most of the masked scores.
 const BLOCK: usize = 32;
-/// Cached keys and values are widened this many tokens at a time, which stays in the first-level cache.
-const TILE: usize = 16;
 
 #[derive(Clone, Copy)]
-struct Heads<'a> {
-    q: Rows<'a>,
-    k: Rows<'a>,
-    v: Rows<'a>,
-    size: usize,
-    kv_heads: usize,
+pub struct Heads<'a> {
+    pub q: Rows<'a>,
+    pub k: Rows<'a>,
+    pub v: Rows<'a>,
+    pub size: usize,
+    pub kv_heads: usize,
     /// Query heads for each key head.
-    shared: usize,
-    scale: f32,
+    pub shared: usize,
+    pub scale: f32,
+    kernel: Kernel,
+}
+
+/// A matrix in one of a task's buffers. Its rows are padded to whole panels.
+#[derive(Clone, Copy)]
+struct Matrix<'a> {
+    values: &'a [f32],
+    rows: usize,
+    columns: usize,
+    row_step: usize,
+    column_step: usize,
+    /// From one panel of columns to the next.
+    panel_step: usize,
+}
+
+impl Matrix<'_> {
+    /// For the left of a product only.
+    #[inline(always)]
+    fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, row_step: self.column_step, column_step: self.row_step, ..self }
+    }
+}
+
+/// One key head of one span.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    queries: &'a Range<usize>,
+    keys: &'a Range<usize>,
+    head: usize,
+}
+
+impl Task<'_> {
+    /// Each block of the queries, with the number of keys that its last token sees.
+    fn blocks(self) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let (end, keys) = (self.queries.end, self.keys.len());
+        let block = move |start: usize| (start..end.min(start + BLOCK), keys - end.saturating_sub(start + BLOCK));
+        self.queries.clone().step_by(BLOCK).map(block)
+    }
+}
+
+/// The lengths of a task's buffers.
+struct Lengths {
+    block: usize,
+    span: usize,
+    scores: usize,
+    scratch: usize,
 }
 
 impl<'a> Heads<'a> {
-    fn new(Qkv { q, k, v, head_size }: &'a Qkv) -> Self {
+    pub fn new(Qkv { q, k, v, head_size }: &'a Qkv) -> Self {
         let (q, k, v, size) = (Rows::new(q), Rows::new(k), Rows::new(v), *head_size as usize);
-        Self { q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale: (size as f32).sqrt().recip() }
+        let (scale, kernel) = ((size as f32).sqrt().recip(), Kernel::new(Isa::current().within(size), Format::Floats));
+        Self { q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale, kernel }
     }
 
-    /// Buffer lengths for a block's queries, for a span's keys, and for the scores between them.
-    fn lengths(self, queries: &Spans, keys: &Spans) -> [usize; 3] {
-        let (rows, keys) = (BLOCK.min(queries.longest as usize) * self.shared, keys.longest as usize);
-        [rows * self.size, keys * self.size, rows * keys]
+    #[inline(always)]
+    fn padded(self, columns: usize) -> usize {
+        columns.next_multiple_of(self.kernel.width)
+    }
+
+    #[inline(always)]
+    fn layout(self) -> Layout {
+        Layout { width: self.kernel.width, pairs: false }
+    }
+
+    fn lengths(self, queries: &Spans, keys: &Spans) -> Lengths {
+        let (rows, keys) = (BLOCK.min(queries.longest as usize) * self.shared, self.padded(keys.longest as usize));
+        Lengths {
+            block: rows * self.padded(self.size),
+            span: keys * self.padded(self.size),
+            scores: rows * keys,
+            scratch: Operand::ByOutput(self.k).scratch(self.layout(), keys, self.size),
+        }
+    }
+
+    #[inline(always)]
+    fn matrix(self, values: &[f32], rows: usize, columns: usize) -> Matrix<'_> {
+        Matrix { values, rows, columns, row_step: self.padded(columns), column_step: 1, panel_step: self.kernel.width }
+    }
+
+    /// Copies `count` heads of each of these rows into a buffer, a row for each.
+    #[inline(always)]
+    fn gather(self, from: Rows, rows: Range<usize>, head: usize, count: usize, buffer: &mut [f32]) {
+        for (row, values) in rows.zip(buffer.chunks_exact_mut(count * self.padded(self.size))) {
+            for (head, values) in (head * count..).zip(values.chunks_exact_mut(self.padded(self.size))) {
+                from.read(row, head * self.size, &mut values[..self.size]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn scatter(self, to: Rows, rows: Range<usize>, head: usize, count: usize, buffer: &[f32]) {
+        for (row, values) in rows.zip(buffer.chunks_exact(count * self.padded(self.size))) {
+            for (head, values) in (head * count..).zip(values.chunks_exact(self.padded(self.size))) {
+                to.write(row, head * self.size, &values[..self.size]);
+            }
+        }
+    }
+
+    /// A task's keys or values as `[size, keys]`, for the right of a product.
+    #[inline(always)]
+    fn turned<'b>(self, from: Rows, task: Task, buffer: &'b mut [f32], scratch: &mut [f32]) -> Matrix<'b> {
+        let (size, width, columns) = (self.size, self.kernel.width, task.keys.len());
+        let values = &mut buffer[..self.padded(columns) * size];
+        let inputs = task.head * size..(task.head + 1) * size;
+        Operand::ByOutput(from).fill(self.layout(), task.keys.clone(), inputs, values, scratch);
+        Matrix { values, rows: size, columns, row_step: width, column_step: 1, panel_step: size * width }
+    }
+
+    /// Sets `out` to `left right` or, with `add`, adds that to it.
+    fn multiply(self, left: Matrix, right: Matrix, out: &mut [f32], add: bool) {
+        let Matrix { values: words, rows, row_step, column_step: input_step, .. } = left;
+        let (left, step) = (Left { words, rows, row_step, input_step, tile_step: None }, self.padded(right.columns));
+        for (index, column) in (0..right.columns).step_by(self.kernel.width).enumerate() {
+            let words = &right.values[index * right.panel_step..];
+            let panel = Panel { words, lines: right.rows, step: right.row_step, ahead: words.as_ptr().cast() };
+            self.kernel.multiply(left, panel, Sums { values: &mut out[column..], step, add });
+        }
     }
 
     /// Leaves in `scores` the causal attention of a block of queries over `keys`, which end with the block's own.
     #[inline(always)]
-    fn probabilities(self, queries: Matrix, keys: Matrix, [tokens, visible]: [usize; 2], scores: &mut [f32]) {
-        queries.times(keys.transposed(), 0.0, scores);
-        for (row, scores) in scores.chunks_exact_mut(visible).take(tokens * self.shared).enumerate() {
-            let (past, future) = scores.split_at_mut(visible - tokens + row / self.shared + 1);
-            softmax(past, self.scale);
-            future.fill(0.0);
+    fn probabilities<'b>(self, queries: Matrix, keys: Matrix, scores: &'b mut [f32]) -> Matrix<'b> {
+        self.multiply(queries, keys, scores, false);
+        let (tokens, visible) = (queries.rows / self.shared, keys.columns);
+        for (row, scores) in scores.chunks_exact_mut(self.padded(visible)).take(queries.rows).enumerate() {
+            let seen = visible - tokens + row / self.shared + 1;
+            // Whole vectors are quicker than a ragged end, and the masked scores come out as 0.
+            let whole = seen.next_multiple_of(16).min(scores.len());
+            scores[seen..whole].fill(f32::NEG_INFINITY);
+            softmax(&mut scores[..whole], self.scale);
+            scores[whole..].fill(0.0);
         }
+        self.matrix(scores, queries.rows, visible)
     }
-}
-
-/// Copies columns `head * width..` of some rows into a buffer.
-#[inline(always)]
-fn gather(from: Rows, rows: impl Iterator<Item = usize>, head: usize, width: usize, buffer: &mut [f32]) {
-    for (row, values) in rows.zip(buffer.chunks_exact_mut(width)) {
-        from.read(row, head * width, values);
-    }
-}
-
-#[inline(always)]
-fn scatter(to: Rows, rows: Range<usize>, head: usize, width: usize, buffer: &[f32]) {
-    for (row, values) in rows.zip(buffer.chunks_exact(width)) {
-        to.write(row, head * width, values);
-    }
-}
-
-/// Each block of a span's queries, with the number of keys that its last token sees.
-fn blocks(queries: &Range<usize>, keys: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
-    let end = queries.end;
-    queries
-        .clone()
-        .step_by(BLOCK)
-        .map(move |start| (start..end.min(start + BLOCK), keys - end.saturating_sub(start + BLOCK)))
 }
 
 pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     let heads = Heads::new(qkv);
     let Heads { size, shared, kv_heads, .. } = heads;
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
-    let (out, [block, span, scores]) = (Rows::new(&result), heads.lengths(queries, keys));
+    let (out, Lengths { block, span, scores, scratch }) = (Rows::new(&result), heads.lengths(queries, keys));
     let (queries, keys) = (&queries.ranges, &keys.ranges);
     parallel(
         queries.len() * kv_heads,
-        [block, span, span, scores],
+        [block, span, span, scores, scratch],
         #[inline(always)]
-        |task, [q, k, v, p]| {
-            let (queries, keys, head) = (&queries[task / kv_heads], &keys[task / kv_heads], task % kv_heads);
-            gather(heads.k, keys.clone(), head, size, k);
-            gather(heads.v, keys.clone(), head, size, v);
-            for (tokens, visible) in blocks(queries, keys.len()) {
-                let rows = tokens.len() * shared;
-                gather(heads.q, tokens.clone(), head, shared * size, q);
-                heads.probabilities(
-                    Matrix::new(q, rows, size),
-                    Matrix::new(k, visible, size),
-                    [tokens.len(), visible],
-                    p,
-                );
-                Matrix::new(p, rows, visible).times(Matrix::new(v, visible, size), 0.0, q);
-                scatter(out, tokens, head, shared * size, q);
+        |task, [q, k, v, p, scratch]| {
+            let task = Task { queries: &queries[task / kv_heads], keys: &keys[task / kv_heads], head: task % kv_heads };
+            let turned_k = heads.turned(heads.k, task, k, scratch);
+            heads.gather(heads.v, task.keys.clone(), task.head, 1, v);
+            for (tokens, visible) in task.blocks() {
+                heads.gather(heads.q, tokens.clone(), task.head, shared, q);
+                let block = heads.matrix(q, tokens.len() * shared, size);
+                let p = heads.probabilities(block, Matrix { columns: visible, ..turned_k }, p);
+                heads.multiply(p, heads.matrix(v, visible, size), q, false);
+                heads.scatter(out, tokens, task.head, shared, q);
             }
         },
     );
@@ -113,102 +195,39 @@ pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tenso
     let results = [(heads.q, qkv.q.kind()), (heads.k, Kind::Float), (heads.v, Kind::Float)];
     let results = results.map(|(like, kind)| empty(like.count, like.width, kind));
     let (dy, [dq_out, dk_out, dv_out]) = (Rows::new(dy), results.each_ref().map(Rows::new));
-    let [block, span, scores] = heads.lengths(queries, keys);
-    let lengths = [block, block, span, span, span, span, scores, scores];
+    let Lengths { block, span, scores, scratch } = heads.lengths(queries, keys);
     let (queries, keys) = (&queries.ranges, &keys.ranges);
     parallel(
         queries.len() * kv_heads,
-        lengths,
+        [block, block, span, span, span, span, span, scores, scores, scratch],
         #[inline(always)]
-        |task, [q, d_out, k, v, dk, dv, p, ds]| {
-            let (queries, keys, head) = (&queries[task / kv_heads], &keys[task / kv_heads], task % kv_heads);
-            gather(heads.k, keys.clone(), head, size, k);
-            gather(heads.v, keys.clone(), head, size, v);
-            dk[..keys.len() * size].fill(0.0);
-            dv[..keys.len() * size].fill(0.0);
-            for (tokens, visible) in blocks(queries, keys.len()) {
+        |task, [q, d_out, k, turned_k, turned_v, dk, dv, p, ds, scratch]| {
+            let task = Task { queries: &queries[task / kv_heads], keys: &keys[task / kv_heads], head: task % kv_heads };
+            heads.gather(heads.k, task.keys.clone(), task.head, 1, k);
+            let turned_k = heads.turned(heads.k, task, turned_k, scratch);
+            let turned_v = heads.turned(heads.v, task, turned_v, scratch);
+            dk[..task.keys.len() * heads.padded(size)].fill(0.0);
+            dv[..task.keys.len() * heads.padded(size)].fill(0.0);
+            for (tokens, visible) in task.blocks() {
                 let rows = tokens.len() * shared;
-                gather(heads.q, tokens.clone(), head, shared * size, q);
-                gather(dy, tokens.clone(), head, shared * size, d_out);
-                let (k, v) = (Matrix::new(k, visible, size), Matrix::new(v, visible, size));
-                heads.probabilities(Matrix::new(q, rows, size), k, [tokens.len(), visible], p);
-                Matrix::new(p, rows, visible).transposed().times(Matrix::new(d_out, rows, size), 1.0, dv);
-                Matrix::new(d_out, rows, size).times(v.transposed(), 0.0, ds);
-                for (ds, p) in ds.chunks_exact_mut(visible).zip(p.chunks_exact(visible)).take(rows) {
+                heads.gather(heads.q, tokens.clone(), task.head, shared, q);
+                heads.gather(dy, tokens.clone(), task.head, shared, d_out);
+                let (block, d_out) = (heads.matrix(q, rows, size), heads.matrix(d_out, rows, size));
+                let p = heads.probabilities(block, Matrix { columns: visible, ..turned_k }, p);
+                heads.multiply(p.transposed(), d_out, dv, true);
+                heads.multiply(d_out, Matrix { columns: visible, ..turned_v }, ds, false);
+                for (ds, p) in ds.chunks_exact_mut(p.row_step).zip(p.values.chunks_exact(p.row_step)).take(rows) {
                     let mean = dot(ds, p);
                     zip(ds, p, |dp, p| p * (dp - mean) * heads.scale);
                 }
-                Matrix::new(ds, rows, visible).transposed().times(Matrix::new(q, rows, size), 1.0, dk);
-                Matrix::new(ds, rows, visible).times(k, 0.0, q);
-                scatter(dq_out, tokens, head, shared * size, q);
+                let ds = heads.matrix(ds, rows, visible);
+                heads.multiply(ds.transposed(), block, dk, true);
+                heads.multiply(ds, heads.matrix(k, visible, size), q, false);
+                heads.scatter(dq_out, tokens, task.head, shared, q);
             }
-            scatter(dk_out, keys.clone(), head, size, dk);
-            scatter(dv_out, keys.clone(), head, size, dv);
+            heads.scatter(dk_out, task.keys.clone(), task.head, 1, dk);
+            heads.scatter(dv_out, task.keys.clone(), task.head, 1, dv);
         },
     );
     results
-}
-
-pub fn cached(qkv: &Qkv, lanes: &Lanes) -> Tensor {
-    let heads = Heads::new(qkv);
-    let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
-    let (out, longest) = (Rows::new(&result), lanes.longest as usize);
-    let (tables, width) = (int32s(&lanes.tables), lanes.tables.size()[1] as usize);
-    let (lane_tables, positions) = (integers(&lanes.lane_tables), integers(&lanes.positions));
-    // A task takes all the heads of a row, so that it reads the cache in whole rows.
-    let lengths = [heads.q.width, TILE * heads.k.width, heads.kv_heads * heads.shared * longest];
-    parallel(
-        out.count,
-        lengths,
-        #[inline(always)]
-        |row, [q, tile, scores]| {
-            heads.q.read(row, 0, q);
-            let table = &tables[lane_tables[row] as usize * width..][..=positions[row] as usize];
-            // With a fixed size, a head stays in registers.
-            match heads.size {
-                size if size.is_multiple_of(64) => attend_row::<64>(heads, table, q, tile, scores),
-                size if size.is_multiple_of(16) => attend_row::<16>(heads, table, q, tile, scores),
-                _ => attend_row::<2>(heads, table, q, tile, scores),
-            }
-            out.write(row, 0, q);
-        },
-    );
-    result
-}
-
-/// Replaces one token's queries by their attention over the cache rows in `table`, working on `PIECE` values of a head at a time.
-#[inline(always)]
-fn attend_row<const PIECE: usize>(heads: Heads, table: &[i32], q: &mut [f32], tile: &mut [f32], scores: &mut [f32]) {
-    let (count, width, pieces) = (table.len(), heads.k.width, heads.size / PIECE);
-    let scores = &mut scores[..heads.kv_heads * heads.shared * count];
-    // Each tile's cache rows, and the place of its first key among the scores.
-    let tiles = table.chunks(TILE).zip((0..).step_by(TILE));
-    let column = |piece: usize| piece / pieces / heads.shared * pieces + piece % pieces;
-
-    scores.fill(0.0);
-    for (rows, first) in tiles.clone() {
-        gather(heads.k, rows.iter().map(|row| *row as usize), 0, width, tile);
-        for (piece, q) in q.as_chunks::<PIECE>().0.iter().enumerate() {
-            let (scores, column) = (&mut scores[piece / pieces * count + first..][..rows.len()], column(piece));
-            for (score, key) in scores.iter_mut().zip(tile.chunks_exact(width)) {
-                *score += dot(q, &key.as_chunks::<PIECE>().0[column]);
-            }
-        }
-    }
-    for scores in scores.chunks_exact_mut(count) {
-        softmax(scores, heads.scale);
-    }
-    q.fill(0.0);
-    for (rows, first) in tiles {
-        gather(heads.v, rows.iter().map(|row| *row as usize), 0, width, tile);
-        for (piece, out) in q.as_chunks_mut::<PIECE>().0.iter_mut().enumerate() {
-            let (mut total, column) = (*out, column(piece));
-            for (weight, value) in
-                scores[piece / pieces * count + first..][..rows.len()].iter().zip(tile.chunks_exact(width))
-            {
-                zip(&mut total, &value.as_chunks::<PIECE>().0[column], |total, value| total + weight * value);
-            }
-            *out = total;
-        }
-    }
 }

@@ -3,13 +3,18 @@
 #![allow(unsafe_code)]
 
 mod attention;
-mod invariant;
+mod cached;
 mod logits;
-pub mod product;
+mod panels;
+mod product;
 mod rows;
+mod simd;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod vector;
 
+pub use product::{PackedWeight, Products};
 use rows::{Rows, parallel};
 use tch::{Device, Kind, Tensor};
 use vector::{dot, exp, zip};
@@ -66,26 +71,16 @@ fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor) {
 }
 
 impl Ops for Cpu {
-    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
-        if product::suits(weight) {
-            bias.into_iter().fold(product::forward(x, weight), |y, bias| y + bias)
-        } else if purpose == Purpose::Sampling && crate::runtime::cpu_has_fma() {
-            invariant::linear(x, weight, bias)
-        } else {
-            x.linear(weight, bias)
-        }
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
+        Products::best().forward(x, weight, bias)
     }
 
     fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
-        if product::suits(weight) { product::backward(dy, weight) } else { dy.mm(weight) }
+        Products::best().backward(dy, weight)
     }
 
     fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
-        if product::suits_shape(x.kind(), total) {
-            product::accumulate(total, dy, x);
-        } else {
-            Portable.add_weight_gradient(total, dy, x);
-        }
+        Products::best().accumulate(total, dy, x);
     }
 
     fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
@@ -211,7 +206,7 @@ impl Ops for Cpu {
     }
 
     fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
-        attention::cached(&heads.split(qkv, pool), lanes)
+        cached::attend(&heads.split(qkv, pool), lanes)
     }
 
     fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor {

@@ -1,204 +1,272 @@
-//! bf16 matrix products for processors with AVX-512.
+//! Matrix products of any shape, in fp32 or bf16, summed in fp32.
 //!
-//! Unlike libtorch's, they fetch the next weights while they multiply, add a weight's gradient straight into fp32,
-//! and share out work as threads come free. Each result is summed in a fixed order, whatever the threads and the
-//! number of rows.
+//! Unlike libtorch's, they fetch the next weights while they multiply, add a weight's gradient straight into fp32, and
+//! are as fast in bf16 on a processor that has no arithmetic for it. A result has the same bits whatever the threads
+//! and the other rows.
+//!
+//! The right operand is cut into *slabs*, each copied into panels that all threads share. A task takes a *block* of
+//! the left operand's rows, which stays in its second-level cache, through some of those panels.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
-use super::empty;
+use super::panels::{Layout, Operand};
 use super::rows::{Rows, in_turns};
-use super::tile::{PANEL, TILE, multiply};
+use super::tile::{Format, Kernel, Left, Panel, Sums, TILE};
 use super::vector::zip;
+use super::{empty, floats};
+use crate::instructions::Isa;
 
-/// The most pairs of a panel, and the most rows, that are worked on at once. Both then stay in the second-level cache.
-const PAIRS: usize = 768;
-const ROWS: usize = 576;
+const SLAB_INPUTS: usize = 1536;
+const SLAB_OUTPUTS: usize = 3072;
+/// Under half of a second-level cache of 512 KiB.
+const BLOCK_WORDS: usize = 56_000;
+/// A block's sums are written out this many columns at a time, as whole cache lines.
+const STRIP: usize = 64;
+/// Fewer multiplications than this are not worth waking another thread for.
+const WORK_A_TASK: usize = 1 << 19;
 
-/// Whether these kernels can multiply by `weight` `[out, in]`.
-pub fn suits(weight: &Tensor) -> bool {
-    suits_shape(weight.kind(), weight)
+/// The kernel for each format.
+pub struct Products {
+    floats: Kernel,
+    widened: Kernel,
+    pairs: Kernel,
 }
 
-/// Whether they could by a weight of this type, with the shape and the device of `weight`.
-pub fn suits_shape(kind: Kind, weight: &Tensor) -> bool {
-    let usable = (kind, weight.device()) == (Kind::BFloat16, Device::Cpu) && crate::runtime::cpu_has_avx512();
-    usable && weight.size().iter().all(|size| size % PANEL as i64 == 0)
+/// A weight that is laid out as panels already.
+pub struct PackedWeight {
+    /// A row for each panel.
+    panels: Tensor,
+    outputs: usize,
 }
 
-/// Rearranges `weight`, in its own memory, into the panels of its transpose, a row each, for [`packed`].
-pub fn pack(weight: &Tensor) -> Tensor {
-    let result = weight.view_dtype(Kind::Float).view([weight.size()[0] / PANEL as i64, -1]);
-    let weight = Rows::new(weight);
-    // A panel takes the place of the very rows that it is made from.
-    fill_panels(&result, |panel, words| transpose(weight, panel, 0..weight.width / 2, words));
-    result
+#[derive(Clone, Copy)]
+enum Right<'a> {
+    Plain(Operand<'a>),
+    Packed(Rows<'a>),
 }
 
-/// `x weight^T` for a few rows, where reading the weights is half the work.
-pub fn packed(x: &Tensor, panels: &Tensor) -> Tensor {
-    let (x, panels) = (Rows::new(x), Rows::new(panels));
-    let result = empty(x.count, panels.count * PANEL, Kind::BFloat16);
-    let (out, threads) = (Rows::new(&result), tch::get_num_threads() as usize);
-    // Each thread reads one long stretch of memory.
-    in_turns(
-        panels.count,
-        panels.count.div_ceil(threads),
-        [x.count * PANEL],
-        #[inline(always)]
-        |panel, [sums]| {
-            sums.fill(0.0);
-            multiply(x.pairs(0..x.count, 0), [x.pair_stride(), 1], panels.floats(panel), sums);
-            store(out, 0..x.count, panel, sums);
-        },
-    );
-    result
+/// What becomes of a block's sums: `out = sums + earlier + bias`.
+#[derive(Clone, Copy)]
+struct Destination<'a> {
+    out: Rows<'a>,
+    earlier: Option<Rows<'a>>,
+    bias: Option<&'a [f32]>,
 }
 
-/// `x weight^T`.
-pub fn forward(x: &Tensor, weight: &Tensor) -> Tensor {
-    let weight = Rows::new(weight);
-    blocked(
-        Rows::new(x),
-        weight.count,
-        #[inline(always)]
-        |panel, pairs, words| transpose(weight, panel, pairs, words),
-    )
-}
+impl Products {
+    pub fn new(kernel: impl Fn(Format) -> Kernel) -> Self {
+        Self { floats: kernel(Format::Floats), widened: kernel(Format::Widened), pairs: kernel(Format::Pairs) }
+    }
 
-/// `dy weight`.
-pub fn backward(dy: &Tensor, weight: &Tensor) -> Tensor {
-    let weight = Rows::new(weight);
-    blocked(
-        Rows::new(dy),
-        weight.width,
-        #[inline(always)]
-        |panel, pairs, words| interleave(weight, panel, pairs, words),
-    )
-}
+    /// For this processor.
+    pub fn best() -> &'static Self {
+        static BEST: LazyLock<Products> = LazyLock::new(|| Products::new(|format| Kernel::new(Isa::current(), format)));
+        &BEST
+    }
 
-/// `total += dy^T x`, where `total` is fp32.
-pub fn accumulate(total: &Tensor, dy: &Tensor, x: &Tensor) {
-    let (total, dy, x) = (Rows::new(total), Rows::new(dy), Rows::new(x));
-    let pairs = x.count.div_ceil(2);
-    let right = empty(x.width / PANEL, pairs * PANEL, Kind::Float);
-    fill_panels(
-        &right,
-        #[inline(always)]
-        |panel, words| interleave(x, panel, 0..pairs, words),
-    );
-    let (right, blocks) = (Rows::new(&right), dy.width / PANEL);
-    let parts = enough_tasks().div_ceil(blocks).min(right.count);
-    let lengths = [pairs.min(PAIRS) * PANEL, PANEL * PANEL, PANEL];
-    in_turns(
-        blocks * parts,
-        1,
-        lengths,
-        #[inline(always)]
-        |task, [left, sums, row]| {
-            let (block, part) = (task / parts, task % parts);
-            for pairs in steps(pairs, PAIRS) {
-                interleave(dy, block, pairs.clone(), left);
-                for panel in part * right.count / parts..(part + 1) * right.count / parts {
-                    sums.fill(0.0);
-                    multiply(left, [1, PANEL], &right.floats(panel)[pairs.start * PANEL..pairs.end * PANEL], sums);
-                    for (index, sums) in sums.chunks_exact(PANEL).enumerate() {
-                        total.read(block * PANEL + index, panel * PANEL, row);
-                        zip(row, sums, |total, sum| total + sum);
-                        total.write(block * PANEL + index, panel * PANEL, row);
-                    }
-                }
-            }
-        },
-    );
-}
+    /// `x weight^T + bias`.
+    pub fn forward(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+        self.apply(x, Right::Plain(Operand::ByOutput(Rows::new(weight))), weight.size()[0] as usize, bias)
+    }
 
-/// So many that the last one leaves no thread waiting long.
-fn enough_tasks() -> usize {
-    9 * tch::get_num_threads() as usize
-}
+    /// The same bits as [`Self::forward`] gives, and sooner when there are few rows.
+    pub fn packed(&self, x: &Tensor, weight: &PackedWeight, bias: Option<&Tensor>) -> Tensor {
+        self.apply(x, Right::Packed(Rows::new(&weight.panels)), weight.outputs, bias)
+    }
 
-fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(step).map(move |start| start..len.min(start + step))
-}
+    /// `dy weight`.
+    pub fn backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
+        self.apply(dy, Right::Plain(Operand::ByInput(Rows::new(weight))), weight.size()[1] as usize, None)
+    }
 
-#[inline(always)]
-fn fill_panels(panels: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) {
-    let out = Rows::new(panels);
-    in_turns(
-        out.count,
-        1,
-        [out.width],
-        #[inline(always)]
-        |panel, [words]| {
-            fill(panel, words);
-            out.write(panel, 0, words);
-        },
-    );
-}
+    /// `total += dy^T x`, where `total` is fp32.
+    pub fn accumulate(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
+        let in_pairs = x.kind() != Kind::Float && self.pairs.format == Format::Pairs;
+        let kernel = if in_pairs { self.pairs } else { self.floats };
+        let (left, right) = (Operand::ByInput(Rows::new(dy)), Operand::ByInput(Rows::new(x)));
+        multiply(kernel, left, Right::Plain(right), None, total, true);
+    }
 
-/// `left` times the matrix of `columns` columns whose panels `fill` makes, each just before it is used.
-#[inline(always)]
-fn blocked(left: Rows, columns: usize, fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync) -> Tensor {
-    let result = empty(left.count, columns, Kind::BFloat16);
-    let (out, panels, pairs) = (Rows::new(&result), columns / PANEL, left.width / 2);
-    let height = left.count.div_ceil(left.count.div_ceil(ROWS).max(enough_tasks().div_ceil(panels)));
-    let blocks: Vec<_> = steps(left.count, height.max(ROWS / 8).next_multiple_of(TILE)).collect();
-    let lengths = [pairs.min(PAIRS) * PANEL, blocks[0].len() * PANEL];
-    in_turns(
-        blocks.len() * panels,
-        1,
-        lengths,
-        #[inline(always)]
-        |task, [words, sums]| {
-            let (rows, panel) = (&blocks[task / panels], task % panels);
-            let sums = &mut sums[..rows.len() * PANEL];
-            sums.fill(0.0);
-            for pairs in steps(pairs, PAIRS) {
-                fill(panel, pairs.clone(), words);
-                multiply(
-                    left.pairs(rows.clone(), pairs.start),
-                    [left.pair_stride(), 1],
-                    &words[..pairs.len() * PANEL],
-                    sums,
-                );
-            }
-            store(out, rows.clone(), panel, sums);
-        },
-    );
-    result
-}
+    /// Lays `weight` `[out, in]` out for [`Self::packed`]. Unless it must be kept, that may be in its own memory.
+    pub fn pack(&self, weight: &Tensor, keep: bool) -> PackedWeight {
+        let layout = Layout { width: self.floats.width, pairs: weight.kind() != Kind::Float };
+        let operand = Operand::ByOutput(Rows::new(weight));
+        let (outputs, inputs) = (operand.outputs(), operand.inputs());
+        let (count, words) = (outputs.div_ceil(layout.width), layout.width * layout.lines(inputs));
+        let is_whole = outputs.is_multiple_of(layout.width) && inputs.is_multiple_of(2);
+        let panels = match !keep && is_whole && weight.data_ptr().cast::<f32>().is_aligned() {
+            // A panel takes the place of the very rows that it is made from.
+            true => weight.view_dtype(Kind::Float).view([count as i64, words as i64]),
+            false => empty(count, words, Kind::Float),
+        };
+        let out = Rows::new(&panels);
+        in_turns(
+            count,
+            WORK_A_TASK.div_ceil(16 * words),
+            [words, operand.scratch(layout, layout.width, inputs)],
+            #[inline(always)]
+            |panel, [words, scratch]| {
+                operand.fill(layout, part(outputs, layout.width, panel), 0..inputs, words, scratch);
+                out.write(panel, 0, words);
+            },
+        );
+        PackedWeight { panels, outputs }
+    }
 
-#[inline(always)]
-fn store(out: Rows, rows: Range<usize>, panel: usize, sums: &[f32]) {
-    for (row, sums) in rows.zip(sums.chunks_exact(PANEL)) {
-        out.write(row, panel * PANEL, sums);
+    fn apply(&self, x: &Tensor, right: Right, outputs: usize, bias: Option<&Tensor>) -> Tensor {
+        let left = Rows::new(x);
+        let kernel = match right {
+            _ if left.has_whole_pairs() && self.pairs.format == Format::Pairs => self.pairs,
+            Right::Packed(_) if x.kind() != Kind::Float => self.widened,
+            // A weight that must be copied anyway is widened then, and not once for each tile.
+            _ => self.floats,
+        };
+        let result = empty(left.count, outputs, x.kind());
+        multiply(kernel, Operand::ByOutput(left), right, bias.map(floats).as_deref(), &result, false);
+        result
     }
 }
 
-/// Some pairs of a panel of `matrix`. A last row with no partner gets zeros.
+/// Part `index` of `0..len`, when each has `size`.
 #[inline(always)]
-fn interleave(matrix: Rows, panel: usize, pairs: Range<usize>, words: &mut [f32]) {
-    for (pair, words) in pairs.zip(words.chunks_exact_mut(PANEL)) {
-        let cells = |row: usize| if row < matrix.count { matrix.cells(row, panel * PANEL, PANEL) } else { &[0; PANEL] };
-        for ((word, low), high) in words.iter_mut().zip(cells(2 * pair)).zip(cells(2 * pair + 1)) {
-            *word = f32::from_bits(u32::from(*low) | u32::from(*high) << 16);
+fn part(len: usize, size: usize, index: usize) -> Range<usize> {
+    index * size..len.min((index + 1) * size)
+}
+
+/// The size that cuts `len` into like parts of at most about `most`, each a multiple of `unit`.
+fn even_size(len: usize, most: usize, unit: usize) -> usize {
+    len.div_ceil(len.div_ceil(most).max(1)).max(1).next_multiple_of(unit)
+}
+
+/// Sets `out` to the product or, with `add`, adds that to it. It goes a slab at a time.
+fn multiply(kernel: Kernel, left: Operand, right: Right, bias: Option<&[f32]>, out: &Tensor, add: bool) {
+    let layout = Layout { width: kernel.width, pairs: kernel.format != Format::Floats };
+    let (is_narrow, out, inputs) = (out.kind() != Kind::Float, Rows::new(out), left.inputs());
+    if out.count == 0 {
+        return;
+    }
+    let (slab_outputs, slab_inputs) = (even_size(out.width, SLAB_OUTPUTS, STRIP), even_size(inputs, SLAB_INPUTS, 2));
+    // Sums are rounded to bf16 only when they are whole.
+    let partial = (is_narrow && inputs > slab_inputs).then(|| empty(out.count, slab_outputs, Kind::Float));
+    for outputs in (0..out.width.div_ceil(slab_outputs)).map(|index| part(out.width, slab_outputs, index)) {
+        let out = out.columns(outputs.clone());
+        let partial = partial.as_ref().map_or(out, |partial| Rows::new(partial).columns(0..out.width));
+        for slab in (0..inputs.div_ceil(slab_inputs)).map(|index| part(inputs, slab_inputs, index)) {
+            let copy;
+            let panels = match right {
+                Right::Plain(operand) => {
+                    copy = copy_slab(operand, layout, outputs.clone(), slab.clone());
+                    Rows::new(&copy)
+                }
+                Right::Packed(panels) => panels
+                    .rows(outputs.start / layout.width..outputs.end.div_ceil(layout.width))
+                    .columns(layout.lines(slab.start) * layout.width..layout.lines(slab.end) * layout.width),
+            };
+            let is_last = slab.end == inputs;
+            let destination = Destination {
+                out: if is_last { out } else { partial },
+                earlier: (add || slab.start > 0).then_some(partial),
+                bias: bias.filter(|_| is_last).map(|bias| &bias[outputs.clone()]),
+            };
+            multiply_slab(kernel, left, slab, panels, destination);
         }
     }
 }
 
-/// Some pairs of a panel of `matrix`'s transpose.
-#[inline(always)]
-fn transpose(matrix: Rows, panel: usize, pairs: Range<usize>, words: &mut [f32]) {
-    for first in (0..PANEL).step_by(8) {
-        let rows: [&[f32]; 8] = std::array::from_fn(|index| {
-            let row = panel * PANEL + first + index;
-            &matrix.pairs(row..row + 1, pairs.start)[..pairs.len()]
-        });
-        for (pair, words) in words.chunks_exact_mut(PANEL).take(pairs.len()).enumerate() {
-            words[first..first + 8].copy_from_slice(&rows.map(|row| row[pair]));
+/// A row for each panel.
+fn copy_slab(operand: Operand, layout: Layout, outputs: Range<usize>, inputs: Range<usize>) -> Tensor {
+    let result = empty(outputs.len().div_ceil(layout.width), layout.width * layout.lines(inputs.len()), Kind::Float);
+    let panels = Rows::new(&result);
+    in_turns(
+        outputs.len().div_ceil(STRIP),
+        WORK_A_TASK.div_ceil(16 * STRIP * inputs.len()),
+        [operand.scratch(layout, STRIP, inputs.len())],
+        #[inline(always)]
+        |strip, [scratch]| {
+            let own = part(outputs.len(), STRIP, strip);
+            // SAFETY: each strip has panels of its own.
+            let words = unsafe { panels.rows(part(panels.count, STRIP / layout.width, strip)).all_floats_mut() };
+            operand.fill(layout, outputs.start + own.start..outputs.start + own.end, inputs.clone(), words, scratch);
+        },
+    );
+    result
+}
+
+fn multiply_slab(kernel: Kernel, left: Operand, inputs: Range<usize>, panels: Rows, destination: Destination) {
+    let (rows, lines, threads) = (left.outputs(), panels.width / kernel.width, tch::get_num_threads() as usize);
+    let layout = Layout { width: TILE, pairs: kernel.format == Format::Pairs };
+    let row_words = if kernel.format == Format::Widened { 2 * lines } else { lines };
+    // Processors with wider vectors have larger caches too.
+    let block_words = BLOCK_WORDS * if kernel.width == STRIP { 2 } else { 1 };
+    let height = even_size(rows, (block_words / row_words).clamp(6 * TILE, 48 * TILE), TILE);
+    let blocks = rows.div_ceil(height);
+    // With one block, each thread reads one long stretch of the weights. With more, there are so many tasks that the
+    // last leaves no thread waiting long. Reading a weight takes as long as multiplying several rows by it.
+    let worthwhile = (rows.max(16) * inputs.len() * destination.out.width).div_ceil(WORK_A_TASK);
+    let parts = (if blocks == 1 { threads } else { 9 * threads }).min(worthwhile).div_ceil(blocks).min(panels.count);
+    let in_place = matches!(left, Operand::ByOutput(_)) && layout.pairs;
+    in_turns(
+        blocks * parts,
+        (blocks * parts).div_ceil(worthwhile),
+        [if in_place { 0 } else { height * row_words }, height * STRIP, left.scratch(layout, height, 0).max(STRIP)],
+        #[inline(always)]
+        |task, [copy, sums, scratch]| {
+            let (block, index) = (part(rows, height, task / parts), task % parts);
+            let by_row = |words, row_step| Left { words, rows: block.len(), row_step, input_step: 1, tile_step: None };
+            let left = match left {
+                Operand::ByOutput(matrix) if in_place => {
+                    let (words, row_step) = matrix.rows(block.clone()).columns(inputs.clone()).pairs();
+                    by_row(words, row_step)
+                }
+                Operand::ByOutput(matrix) => {
+                    // After an odd number of inputs, the buffer's own zero completes the pair.
+                    for (row, words) in block.clone().zip(copy.chunks_exact_mut(row_words)) {
+                        matrix.read(row, inputs.start, &mut words[..inputs.len()]);
+                    }
+                    by_row(copy, row_words)
+                }
+                Operand::ByInput(_) => {
+                    let words = &mut copy[..block.len().next_multiple_of(TILE) * row_words];
+                    left.fill(layout, block.clone(), inputs.clone(), words, scratch);
+                    Left { input_step: TILE, tile_step: Some(TILE * row_words), ..by_row(words, 1) }
+                }
+            };
+            let own = index * panels.count / parts..(index + 1) * panels.count / parts;
+            for first in own.clone().step_by(STRIP / kernel.width) {
+                let strip = first..own.end.min(first + STRIP / kernel.width);
+                let columns = first * kernel.width..destination.out.width.min(strip.end * kernel.width);
+                for at in strip {
+                    let (words, ahead) = (panels.floats(at), panels.address(at + 1, 0));
+                    let panel = Panel { words, lines, step: kernel.width, ahead };
+                    let values = &mut sums[(at - first) * kernel.width..];
+                    kernel.multiply(left, panel, Sums { values, step: STRIP, add: false });
+                }
+                destination.store(block.clone(), columns, sums, scratch);
+            }
+        },
+    );
+}
+
+impl Destination<'_> {
+    /// `sums` has [`STRIP`] values for each row.
+    #[inline(always)]
+    fn store(self, rows: Range<usize>, columns: Range<usize>, sums: &mut [f32], scratch: &mut [f32]) {
+        /// Rows lie too far apart for the processor to see which comes next.
+        const ROWS_AHEAD: usize = 8;
+        for (row, sums) in rows.zip(sums.chunks_exact_mut(STRIP)) {
+            let sums = &mut sums[..columns.len()];
+            self.earlier.unwrap_or(self.out).prefetch(row + ROWS_AHEAD, columns.start, columns.len());
+            if let Some(earlier) = self.earlier {
+                earlier.read(row, columns.start, &mut scratch[..columns.len()]);
+                zip(sums, scratch, |sum, earlier| sum + earlier);
+            }
+            if let Some(bias) = self.bias {
+                zip(sums, &bias[columns.clone()], |sum, bias| sum + bias);
+            }
+            self.out.write(row, columns.start, sums);
         }
     }
 }

@@ -2,10 +2,12 @@
 //! narrows it again, so that one body serves both precisions.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tch::{Device, Kind, Tensor};
 
+use super::simd::prefetch;
 use super::vector::widest;
 use crate::bridge;
 
@@ -64,20 +66,6 @@ impl<'a> Rows<'a> {
         unsafe { std::slice::from_raw_parts(self.data.cast::<u16>().add(self.offset(row, column, len)), len) }
     }
 
-    /// A row that no task is writing, as fp32: where it lies if it has that type, and otherwise in `buffer`.
-    #[inline(always)]
-    pub fn widened<'b>(self, row: usize, buffer: &'b mut [f32]) -> &'b [f32]
-    where
-        'a: 'b,
-    {
-        if self.bf16 {
-            self.read(row, 0, buffer);
-            buffer
-        } else {
-            self.floats(row)
-        }
-    }
-
     /// A row of an fp32 matrix that no task is writing.
     #[inline(always)]
     pub fn floats(self, row: usize) -> &'a [f32] {
@@ -86,24 +74,61 @@ impl<'a> Rows<'a> {
         unsafe { std::slice::from_raw_parts(self.data.cast::<f32>().add(self.offset(row, 0, self.width)), self.width) }
     }
 
-    /// Such a bf16 matrix as 32-bit words, from pair `first` of the first of `rows` to the end of the last.
+    /// All of an fp32 matrix whose rows lie end to end.
+    ///
+    /// # Safety
+    /// Nothing else may touch these cells while the slice lives.
     #[inline(always)]
-    pub fn pairs(self, rows: std::ops::Range<usize>, first: usize) -> &'a [f32] {
-        let (start, end) = (self.offset(rows.start, 2 * first, 0), self.offset(rows.end - 1, self.width, 0));
-        let data = self.data.cast::<u16>().wrapping_add(start).cast::<f32>();
-        assert!(self.bf16 && data.is_aligned() && self.stride.is_multiple_of(2) && start <= end);
+    pub unsafe fn all_floats_mut(self) -> &'a mut [f32] {
+        assert!(!self.bf16 && self.stride == self.width);
+        // SAFETY: the cells have this type, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts_mut(self.data.cast(), self.count * self.width) }
+    }
+
+    /// Whether each row is a whole number of aligned 32-bit words.
+    #[inline(always)]
+    pub fn has_whole_pairs(self) -> bool {
+        self.bf16
+            && self.width.is_multiple_of(2)
+            && self.stride.is_multiple_of(2)
+            && self.data.cast::<f32>().is_aligned()
+    }
+
+    /// Such a matrix, which no task is writing, as words; and the step from one row to the next.
+    #[inline(always)]
+    pub fn pairs(self) -> (&'a [f32], usize) {
+        assert!(self.has_whole_pairs());
+        let end = self.offset(self.count - 1, self.width, 0);
         // SAFETY: both ends lie within the tensor, and any bits are an f32.
-        unsafe { std::slice::from_raw_parts(data, (end - start) / 2) }
+        (unsafe { std::slice::from_raw_parts(self.data.cast(), end / 2) }, self.stride / 2)
     }
 
-    /// Where a row would start, even one past the end. It is for prefetching only.
     #[inline(always)]
-    pub fn address(self, row: usize) -> *const u8 {
-        self.data.wrapping_add(row * self.stride * if self.bf16 { 2 } else { 4 })
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.count);
+        Self { data: self.address(rows.start, 0).cast_mut(), count: rows.len(), ..self }
     }
 
-    pub fn pair_stride(self) -> usize {
-        self.stride / 2
+    #[inline(always)]
+    pub fn columns(self, columns: Range<usize>) -> Self {
+        assert!(columns.start <= columns.end && columns.end <= self.width);
+        Self { data: self.address(0, columns.start).cast_mut(), width: columns.len(), ..self }
+    }
+
+    /// Where a cell would be, even one outside the matrix.
+    #[inline(always)]
+    pub fn address(self, row: usize, column: usize) -> *const u8 {
+        self.data.wrapping_add((row * self.stride + column) * if self.bf16 { 2 } else { 4 })
+    }
+
+    /// Asks for cells that will soon be needed. They need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, row: usize, column: usize, len: usize) {
+        let (mut line, end) = (self.address(row, column), self.address(row, column + len));
+        while line < end {
+            prefetch(line);
+            line = line.wrapping_add(64);
+        }
     }
 
     #[inline(always)]
@@ -170,32 +195,4 @@ pub fn in_turns<const N: usize>(
         );
     };
     if count <= turn { work() } else { bridge::on_each_thread(&work) }
-}
-
-/// A matrix in a buffer, with the steps between its rows and between its columns.
-#[derive(Clone, Copy)]
-pub struct Matrix<'a> {
-    values: &'a [f32],
-    shape: [usize; 2],
-    steps: [usize; 2],
-}
-
-impl<'a> Matrix<'a> {
-    pub fn new(values: &'a [f32], rows: usize, columns: usize) -> Self {
-        Self { values: &values[..rows * columns], shape: [rows, columns], steps: [columns, 1] }
-    }
-
-    pub fn transposed(self) -> Self {
-        Self { shape: [self.shape[1], self.shape[0]], steps: [self.steps[1], self.steps[0]], ..self }
-    }
-
-    /// `out = self * other + keep * out`, with `out` stored by rows.
-    pub fn times(self, other: Self, keep: f32, out: &mut [f32]) {
-        let ([m, k], [inner, n]) = (self.shape, other.shape);
-        assert!(k == inner && out.len() >= m * n);
-        let ([a_row, a_column], [b_row, b_column]) = (self.steps.map(|s| s as isize), other.steps.map(|s| s as isize));
-        let (a, b, c) = (self.values.as_ptr(), other.values.as_ptr(), out.as_mut_ptr());
-        // SAFETY: `new` and the assertion checked all three lengths, and `out` is borrowed exclusively.
-        unsafe { matrixmultiply::sgemm(m, k, n, 1.0, a, a_row, a_column, b, b_row, b_column, keep, c, n as isize, 1) }
-    }
 }

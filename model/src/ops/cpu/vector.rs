@@ -17,13 +17,12 @@ pub fn widest(body: impl FnOnce()) {
         fn avx2(body: impl FnOnce()) {
             body()
         }
-        if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-            // SAFETY: the processor has these features.
-            return unsafe { avx512(body) };
-        }
-        if crate::runtime::cpu_has_fma() {
-            // SAFETY: the processor has these features.
-            return unsafe { avx2(body) };
+        use crate::instructions::Isa;
+        // SAFETY: the processor has these features.
+        match Isa::current() {
+            Isa::Avx512 | Isa::Avx512Bf16 => return unsafe { avx512(body) },
+            Isa::Avx2 => return unsafe { avx2(body) },
+            Isa::Plain => {}
         }
     }
     body()

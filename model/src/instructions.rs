@@ -1,0 +1,124 @@
+//! Which of the processor's vector instructions the kernels use, and the user's cap on them.
+
+use std::sync::LazyLock;
+
+use anyhow::{Result, bail};
+
+use crate::bridge;
+
+const CAP: &str = "STAGGER_MAX_ISA";
+
+/// On one kind of processor, each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Isa {
+    /// Whatever the compiler makes of plain loops.
+    Plain,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    /// With fused multiply-add.
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
+}
+
+impl Isa {
+    const ALL: &[(Self, &str)] = &[
+        (Self::Plain, "plain"),
+        #[cfg(target_arch = "aarch64")]
+        (Self::Neon, "neon"),
+        #[cfg(target_arch = "x86_64")]
+        (Self::Avx2, "avx2"),
+        #[cfg(target_arch = "x86_64")]
+        (Self::Avx512, "avx512"),
+        #[cfg(target_arch = "x86_64")]
+        (Self::Avx512Bf16, "avx512-bf16"),
+    ];
+
+    /// The best that this processor has, within the cap.
+    pub fn current() -> Self {
+        static CURRENT: LazyLock<Isa> = LazyLock::new(|| {
+            let cap = cap().unwrap_or_else(|error| panic!("{error}"));
+            Isa::at_hand().take_while(|isa| cap.is_none_or(|cap| *isa <= cap)).last().unwrap_or(Isa::Plain)
+        });
+        *CURRENT
+    }
+
+    /// All that this processor can run.
+    pub fn at_hand() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().map(|(isa, _)| *isa).take_while(|isa| isa.is_detected())
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::ALL.iter().find(|(isa, _)| *isa == self).expect("the list is whole").1
+    }
+
+    /// The best up to this one whose panels do not leave most of so many columns empty.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub fn within(self, columns: usize) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if self > Self::Avx2 && columns <= 32 {
+            return Self::Avx2;
+        }
+        self
+    }
+
+    pub fn multiplies_bf16(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self == Self::Avx512Bf16;
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
+    fn is_detected(self) -> bool {
+        match self {
+            Self::Plain => true,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => is_x86_feature_detected!("avx512bf16"),
+        }
+    }
+
+    /// The caps that hold libtorch's own kernels, oneDNN and MKL to this.
+    fn libtorch_caps(self) -> [&'static str; 3] {
+        match self {
+            Self::Plain => ["default", "SSE41", "SSE4_2"],
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => ["default", "ADVANCED_SIMD", ""],
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => ["avx2", "AVX2", "AVX2"],
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => ["avx512", "AVX512_CORE", "AVX512"],
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => ["avx512", "AVX512_CORE_BF16", "AVX512_E3"],
+        }
+    }
+}
+
+fn cap() -> Result<Option<Isa>> {
+    let Some(wanted) = std::env::var_os(CAP).filter(|name| !name.is_empty()) else { return Ok(None) };
+    let Some((isa, _)) = Isa::ALL.iter().find(|(_, name)| wanted.eq_ignore_ascii_case(name)) else {
+        let names: Vec<&str> = Isa::ALL.iter().map(|(_, name)| *name).collect();
+        bail!("{CAP} is {wanted:?}, and on this kind of processor it must be one of {}", names.join(", "))
+    };
+    Ok(Some(*isa))
+}
+
+/// Passes any cap in `STAGGER_MAX_ISA` on to libtorch. Call it before any tensor work, and before other threads start.
+pub fn cap_instructions() -> Result<()> {
+    if cap()?.is_some() {
+        // Not the cap itself: libtorch would use instructions that it is told of, even if the processor lacks them.
+        let variables = ["ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"];
+        for (variable, value) in variables.into_iter().zip(Isa::current().libtorch_caps()) {
+            bridge::set_variable(variable, value);
+        }
+    }
+    Ok(())
+}
