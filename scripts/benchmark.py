@@ -1,11 +1,12 @@
 """Times Stagger beside its peers and beside this machine's limits. Prints a line of JSON for each figure.
 
 `train` needs GSM8K's training set, or any JSONL file of `question` and `answer`. `gpu` needs no network, and all
-other parts run on the CPU.
+other parts run on the CPU. STAGGER_MAX_ISA caps the instructions of the peers as well.
 """
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -35,6 +36,9 @@ class Bench:
     data: Path
     steps: int
     scratch: Path
+    has_bf16: bool
+    # The instructions that both sides are held to, if STAGGER_MAX_ISA is set.
+    cap: str | None
 
     def parameters(self) -> float:
         return float(launch("plan --json", model=self.model).rows()[0]["parameters"])
@@ -49,24 +53,29 @@ class Bench:
         return self.run(f"{WORKLOAD} {flags}", model=self.model, data=self.data, steps=self.steps)
 
     def train(self) -> None:
-        limit, has_bf16 = peers.limits(), launch("doctor --device cpu --json").rows()[0]["cpu_has_bf16"]
-        theirs = peers.trl(self.model, self.data, self.steps, "bf16" if has_bf16 else "fp32")
+        limit = peers.limits(self.has_bf16)
+        theirs = peers.trl(self.model, self.data, self.steps, "bf16" if self.has_bf16 else "fp32")
         show("TRL", **theirs)
         for name, flags in [
             ("one process, no sample skipped", f"--single-node --staleness 0 {NO_SKIPPING}"),
+            ("the same in fp32", f"--single-node --staleness 0 {NO_SKIPPING} --precision fp32"),
             ("one process, defaults", "--single-node"),
             ("4 servers and 2 learners, defaults", "--rollouts 4 --learners 2"),
         ]:
             ours, out = self.workload(flags)
             steps = records(out / "metrics.jsonl")
             sampled, computed = (sum(step[key] for step in steps) for key in ("completion_tokens", "computed_tokens"))
+            if "--staleness 0" not in flags:
+                # Sampling runs ahead, so leaving out the first step would leave out some of the second's work too.
+                ours["tokens_per_s"] = sampled / steps[-1]["time_s"]
             # Two operations for each parameter and token in sampling, and six in training.
             most = limit["flop_per_s"] / (self.parameters() * (2 + 6 * computed / sampled))
             show(name, **ours, times_trl=ours["tokens_per_s"] / theirs["tokens_per_s"], limit=most)
 
     def decode(self) -> None:
-        limit, parameters = peers.limits(), self.parameters()
-        theirs = peers.llama_cpp(self.model, [8, 32], PROMPT_TOKENS, NEW_TOKENS, self.scratch)
+        limit, parameters = peers.limits(self.has_bf16), self.parameters()
+        program = peers.build_llama_cpp(self.cap)
+        theirs = peers.llama_cpp(program, self.model, [8, 32], PROMPT_TOKENS, NEW_TOKENS, self.scratch)
         # With no stop token, every sequence runs to its end, as llama.cpp's do.
         endless = self.scratch / "endless"
         endless.mkdir()
@@ -134,6 +143,16 @@ def find(model: str) -> Path:
     )
 
 
+def on_cpu(arguments: argparse.Namespace, scratch: Path) -> Bench:
+    machine = launch("doctor --device cpu --json").rows()[0]
+    cap = machine["cpu_instructions"] if os.environ.get("STAGGER_MAX_ISA") else None
+    if cap in peers.CAPS:
+        peers.hold_to(cap)
+    elif cap:
+        sys.exit(f"benchmark: the peers cannot be held to {cap}, only to {', '.join(peers.CAPS)}")
+    return Bench(find(arguments.model), arguments.data, arguments.steps, scratch, machine["cpu_has_bf16"], cap)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=["train", "decode", "sync", "scale", "gpu"])
@@ -150,7 +169,7 @@ def main() -> None:
             if part == "gpu":
                 gpu(Workloads(arguments.shape, "cpu" if arguments.shape == "sliver" else "cuda", Path(scratch)))
             else:
-                getattr(Bench(find(arguments.model), arguments.data, arguments.steps, Path(scratch)), part)()
+                getattr(on_cpu(arguments, Path(scratch)), part)()
 
 
 if __name__ == "__main__":

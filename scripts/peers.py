@@ -19,9 +19,21 @@ from runner import run
 LLAMA_CPP = "0.3.38"
 # With these, glibc keeps freed tensors instead of mapping each afresh, which is TRL's fastest set-up on a CPU.
 TRL_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+CAP_VARIABLES = ["ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"]
+# For each cap that the peers can be held to: those variables' values, and the extensions that llama.cpp is built with.
+CAPS = {
+    "avx2": ("avx2 AVX2 AVX2", "AVX AVX2 FMA F16C BMI2"),
+    "avx512": ("avx512 AVX512_CORE AVX512", "AVX AVX2 FMA F16C BMI2 AVX512"),
+    "avx512-bf16": ("avx512 AVX512_CORE_BF16 AVX512_E3", "AVX AVX2 FMA F16C BMI2 AVX512 AVX512_BF16"),
+}
 
 
-def limits() -> dict[str, float]:
+def hold_to(instructions: str) -> None:
+    """Caps PyTorch, here and in children, as STAGGER_MAX_ISA caps Stagger. Call it before torch is imported."""
+    os.environ.update(zip(CAP_VARIABLES, CAPS[instructions][0].split(), strict=True))
+
+
+def limits(has_bf16: bool) -> dict[str, float]:
     """The best of several tries at large matrix products, in any precision, and at reading memory."""
     import torch
 
@@ -33,7 +45,7 @@ def limits() -> dict[str, float]:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    squares = [torch.randn(2048, 2048, dtype=kind) for kind in (torch.float32, torch.bfloat16)]
+    squares = [torch.randn(2048, 2048, dtype=kind) for kind in [torch.float32] + [torch.bfloat16] * has_bf16]
     product_s = min(fastest(torch.mm, square, square) for square in squares)
     return {"flop_per_s": 2 * 2048**3 / product_s, "bytes_per_s": 2**30 / fastest(torch.sum, torch.ones(2**28))}
 
@@ -92,13 +104,16 @@ def train_with_trl(model: str, data: str, steps: str, precision: str) -> float:
     return float(sum(tokens[1:]) / (times[-1] - times[0]))
 
 
-def llama_cpp(model: Path, sequences: list[int], prompt: int, new: int, scratch: Path) -> dict[int, float]:
+def llama_cpp(
+    program: Path, model: Path, sequences: list[int], prompt: int, new: int, scratch: Path
+) -> dict[int, float]:
     """Tokens a second for each batch size, at the best of its weight formats and attention kernels."""
-    program, best = build_llama_cpp(), dict.fromkeys(sequences, 0.0)
+    best = dict.fromkeys(sequences, 0.0)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     for kind in ("BF16", "F16"):
         write_gguf(model, scratch / "model.gguf", kind)
         for flash in ("on", "off"):
-            flags = f"-c 16384 -t {len(os.sched_getaffinity(0))} -npp {prompt} -ntg {new} -fa {flash}"
+            flags = f"-c 16384 -t {cores} -npp {prompt} -ntg {new} -fa {flash}"
             batches = ["-npl", ",".join(map(str, sequences)), "--output-format", "jsonl"]
             result = run([program, "-m", scratch / "model.gguf", *flags.split(), *batches])
             for row in map(json.loads, re.findall(r"\{.*speed_tg.*\}", result.stdout + result.stderr)):
@@ -106,19 +121,22 @@ def llama_cpp(model: Path, sequences: list[int], prompt: int, new: int, scratch:
     return best
 
 
-def build_llama_cpp() -> Path:
-    """Compiled for this processor, from the copy in llama-cpp-python's source package."""
+def build_llama_cpp(cap: str | None) -> Path:
+    """Compiled for this processor or for the cap, from the copy in llama-cpp-python's source package."""
     home = Path(sys.prefix) / f"llama_cpp_python-{LLAMA_CPP}"
-    program = home / "build/bin/llama-batched-bench"
+    build = home / (f"build-{cap}" if cap else "build")
+    program = build / "bin/llama-batched-bench"
     if not program.exists():
         print("benchmark: compiling llama.cpp, once", file=sys.stderr)
         download = "-m pip download --no-deps --no-binary llama-cpp-python --dest"
         run([sys.executable, *download.split(), sys.prefix, f"llama-cpp-python=={LLAMA_CPP}"])
         with tarfile.open(f"{home}.tar.gz") as archive:
             archive.extractall(sys.prefix)
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_SERVER=OFF"]
-        run(["cmake", "-S", home / "vendor/llama.cpp", "-B", home / "build", "-DLLAMA_BUILD_TESTS=OFF", *options])
-        run(["cmake", "--build", home / "build", "--target", program.name, "--parallel", os.cpu_count()])
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_SERVER=OFF"]
+        options += [f"-DGGML_NATIVE={'OFF' if cap else 'ON'}", "-DLLAMA_BUILD_TESTS=OFF"]
+        options += [f"-DGGML_{extension}=ON" for extension in CAPS[cap][1].split()] if cap else []
+        run(["cmake", "-S", home / "vendor/llama.cpp", "-B", build, *options])
+        run(["cmake", "--build", build, "--target", program.name, "--parallel", os.cpu_count()])
     return program
 
 
