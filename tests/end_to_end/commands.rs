@@ -108,6 +108,14 @@ fn doctor_runs_a_collective_and_the_cuda_backend_is_linked() {
 }
 
 #[test]
+fn a_cap_on_instructions_reaches_our_kernels_and_libtorch_s() {
+    let report = Place::new().with("STAGGER_MAX_ISA", "plain").run("doctor --device cpu --json").json();
+    assert_eq!((&report["cpu_instructions"], &report["libtorch_instructions"]), (&json!("plain"), &json!("default")));
+    assert_eq!((&report["precision"], &report["kernel_problem"]), (&json!("fp32"), &json!(null)));
+    Place::new().with("STAGGER_MAX_ISA", "avx3").refuses("doctor", "STAGGER_MAX_ISA is \"avx3\"");
+}
+
+#[test]
 fn the_gpu_check_s_comparisons_pass_when_rehearsed_on_the_cpu() {
     let script = format!("{}/../../scripts/gpu_check.py", crate::harness::FIXTURES);
     let checks = ["--device", "cpu", "--only", "collective", "graphs_match_eager_decoding", "gradients_match_the_cpu"];

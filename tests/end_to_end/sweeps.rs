@@ -138,6 +138,38 @@ fn a_sweep_that_began_under_the_first_release_s_defaults_keeps_them() {
     assert!(place.text("sweep/runs/seed-2/config.toml").contains("tis = \"token-tis\""));
 }
 
+/// A model with no blocks, which is nearly all its embedding of zeros.
+fn write_wide_model(place: &Place, vocabulary: i64) {
+    let layer = |name: &str, shape: &[i64]| (name.to_owned(), tch::Tensor::zeros(shape, tch::kind::FLOAT_CPU));
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        place.write(
+            &format!("wide/{name}"),
+            std::fs::read(format!("{}/../../model/tiny/{name}", crate::harness::FIXTURES)).unwrap(),
+        );
+    }
+    let shape = r#""hidden_size": 64, "intermediate_size": 1, "num_hidden_layers": 0, "num_attention_heads": 1"#;
+    let config =
+        format!(r#"{{"model_type": "llama", "tie_word_embeddings": true, "vocab_size": {vocabulary}, {shape}}}"#);
+    place.write("wide/config.json", config);
+    let tensors = [layer("model.embed_tokens.weight", &[vocabulary, 64]), layer("model.norm.weight", &[64])];
+    tch::Tensor::write_safetensors(&tensors, place.path("wide/model.safetensors")).unwrap();
+}
+
+#[test]
+fn a_sweep_that_began_in_fp32_stays_in_it_where_bf16_is_now_the_default() {
+    let place = Place::new();
+    // Too large for the built-in model's presets, which include fp32.
+    write_wide_model(&place, 20_000);
+    place.write("rows.jsonl", "{\"prompt\": \"1+1=\", \"answer\": \"2\"}\n".repeat(40));
+    let sweep =
+        "sweep --model wide --data rows.jsonl --max-new-tokens 2 --steps 1 --single-node --device cpu --threads 1";
+    let sweep = format!("{sweep} --set eval.every=0 --out sweep --json");
+    place.run(&format!("{sweep} --seeds 1 --precision fp32")).ok();
+    let again = |flags: &str| place.run(&format!("{sweep} --seeds 1,2 --resume --dry-run {flags}")).json();
+    assert_eq!(statuses(&again("")), ["done", "pending"]);
+    assert_eq!(statuses(&again("--precision bf16")), ["pending", "pending"]);
+}
+
 #[test]
 fn sft_can_be_swept() {
     let rows = Place::new()
@@ -175,17 +207,7 @@ fn a_run_s_report_escapes_its_text_and_its_timings_feed_the_simulator() {
 #[test]
 fn a_run_that_cannot_fit_is_told_so() {
     let place = Place::new();
-    let layer = |name: &str, shape: &[i64]| (name.to_owned(), tch::Tensor::zeros(shape, tch::kind::FLOAT_CPU));
-    for name in ["tokenizer.json", "tokenizer_config.json"] {
-        place.write(
-            &format!("wide/{name}"),
-            std::fs::read(format!("{}/../../model/tiny/{name}", crate::harness::FIXTURES)).unwrap(),
-        );
-    }
-    let shape = r#""vocab_size": 500000, "hidden_size": 64, "intermediate_size": 1, "num_hidden_layers": 0, "num_attention_heads": 1"#;
-    place.write("wide/config.json", format!(r#"{{"model_type": "llama", "tie_word_embeddings": true, {shape}}}"#));
-    let tensors = [layer("model.embed_tokens.weight", &[500_000, 64]), layer("model.norm.weight", &[64])];
-    tch::Tensor::write_safetensors(&tensors, place.path("wide/model.safetensors")).unwrap();
+    write_wide_model(&place, 500_000);
     let crowd = "--model wide --device cpu --precision fp32 --rollouts 4096 --learners 4096 --kl-beta 1";
     place.refuses(&format!("{crowd} --dry-run"), "weights and optimizer state alone need 2097.4 GB");
     assert!(place.run(&format!("plan {crowd} --json")).json()["problem"].as_str().unwrap().contains("2097.4 GB"));

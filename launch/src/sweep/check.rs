@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use stagger_common::Config;
-use stagger_common::config::Overrides;
+use stagger_common::config::{DeviceChoice, Overrides, Precision};
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use super::{Request, Row};
-use crate::job::{Job, settle};
+use crate::job::{Job, choose_compute, settle};
 use crate::paths;
 use crate::train::inputs::{Inputs, warn_of_reward};
 use crate::train::{Plan, fit, placement};
@@ -33,6 +33,14 @@ fn former_defaults(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<
     Ok(kept)
 }
 
+/// Whether this experiment or, if it is new, the `earlier` sweep ran in fp32 on a CPU, as was once the default on most.
+fn was_fp32_on_a_cpu(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<bool> {
+    let alike = earlier.filter(|earlier| !earlier.varied.iter().any(|key| key == "precision" || key == "model"));
+    let Some(experiment) = own.or(alike.and_then(|earlier| earlier.experiments.first())) else { return Ok(false) };
+    let Config { device, precision, .. } = Config::from_toml(&experiment.config)?;
+    Ok((device, precision) == (DeviceChoice::Cpu, Precision::Fp32))
+}
+
 /// Puts every row through the checks of its own command.
 pub fn check(
     Request { rows, base, command, study }: Request,
@@ -41,12 +49,19 @@ pub fn check(
 ) -> Result<Sweep> {
     let (mut givens, earlier_by_id) = (Vec::new(), by_id(earlier));
     for row in &rows {
-        let former = former_defaults(earlier, earlier_by_id.get(&*row.id).copied())?;
-        let mut given = former.then(&base).then(&row.overrides()?);
+        let own = earlier_by_id.get(&*row.id).copied();
+        let mut given = former_defaults(earlier, own)?.then(&base).then(&row.overrides()?);
         if command != "train" {
             given.insert("algo", command.clone())?;
         }
-        let Config { threads, deterministic, single_node, .. } = given.resolve().with_context(|| row.origin.clone())?;
+        let config = given.resolve().with_context(|| row.origin.clone())?;
+        let Config { threads, deterministic, single_node, precision, .. } = config;
+        if precision == Precision::Auto
+            && was_fp32_on_a_cpu(earlier, own)?
+            && !choose_compute(&config)?.device.is_cuda()
+        {
+            given.insert("precision", "fp32")?;
+        }
         if threads == 0 && deterministic && single_node {
             // Such a run writes its threads into its config, and has only its share of the cores.
             given.insert("threads", (placement::cores().len() / parallel).max(1) as i64)?;
