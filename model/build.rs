@@ -32,7 +32,8 @@ fn main() {
     build.cpp(true).std("c++17").opt_level(1).files(files);
     build.include("bridge").define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
     let mut system_headers = vec![include.join("torch/csrc/api/include"), include];
-    if lib.join("libtorch_cuda.so").exists() {
+    let has_cuda = lib.join("libtorch_cuda.so").exists();
+    if has_cuda {
         build.define("USE_C10D_NCCL", None);
         let nvidia = torch.with_file_name("nvidia");
         system_headers.extend(["cu13/include", "cu13/include/cccl", "nccl/include"].map(|path| nvidia.join(path)));
@@ -42,12 +43,15 @@ fn main() {
             );
             return;
         }
-        println!("cargo:rustc-link-lib=c10_cuda");
     }
     for folder in system_headers {
         build.flag("-isystem").flag(folder);
     }
     build.compile("stagger_bridge");
+    if has_cuda {
+        // After the bridge, since GNU ld drops a library that nothing before it has needed.
+        println!("cargo:rustc-link-lib=c10_cuda");
+    }
     compile_kernels(torch);
 }
 

@@ -150,7 +150,9 @@ def on_cpu(arguments: argparse.Namespace, scratch: Path) -> Bench:
         peers.hold_to(cap)
     elif cap:
         sys.exit(f"benchmark: the peers cannot be held to {cap}, only to {', '.join(peers.CAPS)}")
-    return Bench(find(arguments.model), arguments.data, arguments.steps, scratch, machine["cpu_has_bf16"], cap)
+    # On ARM, libtorch may multiply bf16 where Stagger widens it.
+    has_bf16 = machine["cpu_has_bf16"] or (machine["cpu_instructions"] == "neon" and peers.has_arm_bf16())
+    return Bench(find(arguments.model), arguments.data, arguments.steps, scratch, has_bf16, cap)
 
 
 def main() -> None:

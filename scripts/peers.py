@@ -33,6 +33,12 @@ def hold_to(instructions: str) -> None:
     os.environ.update(zip(CAP_VARIABLES, CAPS[instructions][0].split(), strict=True))
 
 
+def has_arm_bf16() -> bool:
+    import torch
+
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def limits(has_bf16: bool) -> dict[str, float]:
     """The best of several tries at large matrix products, in any precision, and at reading memory."""
     import torch

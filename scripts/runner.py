@@ -55,10 +55,11 @@ def run(command: Sequence[object], environment: dict[str, str] | None = None) ->
         code = subprocess.call([sys.executable, "-c", MEASURE, *words], stdout=out, stderr=errors, env=variables)
         out.seek(0)
         errors.seek(0)
-        stdout, (stderr, _, peak_kib) = out.read(), errors.read().rstrip().rpartition("\n")
+        stdout, (stderr, _, peak) = out.read(), errors.read().rstrip().rpartition("\n")
     if code != 0:
         raise RuntimeError(f"{' '.join(words)} ended with {code}: {stderr[-2000:]}")
-    return Result(stdout, stderr, int(peak_kib) * 1024 / 1e9)
+    # macOS counts in bytes, and Linux in KiB.
+    return Result(stdout, stderr, int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9)
 
 
 def until(what: str, check: Callable[[], object], pause_s: float = 0.05) -> None:

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use stagger_common::Config;
-use stagger_common::config::{Algo, Judge, Precision, Staleness};
+use stagger_common::config::{Algo, DeviceChoice, Judge, Precision, Staleness};
 use stagger_model::{Architecture, CHUNK_LOGITS, Lora};
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
@@ -41,7 +41,7 @@ pub struct Need {
     pub state_gb: f64,
     pub activations_gb: f64,
     pub kv_cache_gb: f64,
-    /// Never on a GPU: published weights, and the program itself.
+    /// Never on a GPU: copies of the weights, and the program itself.
     pub host_gb: f64,
     pub total_gb: f64,
 }
@@ -115,6 +115,10 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let sampling =
         2.0 * size * lanes as f64 * vocabulary + block_bytes_per_token(config, model) * longest_prompt as f64;
 
+    // A CPU's sampler lays the output layer out for its kernel, and still looks up a tied embedding by row.
+    let tied_copy = if config.device == DeviceChoice::Cpu && model.tied { vocabulary * hidden } else { 0.0 };
+    let tied_copy = sampler_value_bytes(config) * tied_copy;
+
     let apart = f64::from(!config.single_node);
     let need = |role, processes, bytes: [f64; 4], own_process: f64| {
         let [state_gb, activations_gb, kv_cache_gb, copies_gb] = bytes.map(|bytes| bytes / 1e9);
@@ -138,7 +142,12 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
         need(
             "rollout servers",
             config.rollouts * usize::from(samples),
-            [sampler_value_bytes(config) * parameters + scorers * weights, sampling, cache, 2.0 * apart * sent],
+            [
+                sampler_value_bytes(config) * parameters + scorers * weights,
+                sampling,
+                cache,
+                2.0 * apart * sent + tied_copy,
+            ],
             apart,
         ),
     ]

@@ -67,7 +67,9 @@ void stagger_load_nvrtc() {
 // at::parallel_for is a template, and would run on one thread if this file were compiled without OpenMP, as it is by
 // Apple's compiler. An iterator's loop was compiled with libtorch, and hands each thread one stretch of the cells.
 void stagger_on_each_thread(void (*work)(void*), void* context) {
-  static auto* cells = new at::TensorIterator(at::TensorIteratorConfig().add_owned_const_input(at::empty({4096}, at::kByte)).build());
+  // They are never touched, and are so many that rounding up each stretch leaves no thread without one.
+  static auto* cells = new at::TensorIterator(
+      at::TensorIteratorConfig().add_owned_const_input(at::empty({1 << 20}, at::kByte)).build());
   cells->for_each([=](char**, const int64_t*, int64_t, int64_t) { work(context); }, /*grain_size=*/1);
 }
 

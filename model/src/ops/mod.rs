@@ -116,18 +116,17 @@ pub enum Saved {
 pub trait Ops: Sync {
     /// `x weight^T + bias`, with `weight` `[out, in]`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
-        as_kind_of(x, for_product(x).linear(&for_product(weight), bias.map(for_product)))
+        x.linear(weight, bias)
     }
 
     /// The gradient of a product's input.
     fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
-        as_kind_of(dy, for_product(dy).mm(&for_product(weight)))
+        dy.mm(weight)
     }
 
     /// `total += dy^T x`, where `total` is fp32.
     fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
-        let (mut total, dy, x) = (total.shallow_clone(), for_product(dy), for_product(x));
-        let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), &x) } else { total.g_add_(&dy.tr().mm(&x)) };
+        portable::add_product(total, dy, x);
     }
 
     /// Adds each row of `x` to the row of `total` that it was gathered from. Both are fp32.
@@ -187,16 +186,6 @@ pub trait Ops: Sync {
     /// `[rows, 3]`: the token, its log-probability and the entropy. Temperature 0 takes the likeliest token, and
     /// reports on temperature 1.
     fn sample(&self, logits: &Tensor, draws: &Tensor) -> Tensor;
-}
-
-/// On a processor with no bf16 arithmetic, libtorch multiplies bf16 hundreds of times more slowly than fp32.
-fn for_product(operand: &Tensor) -> Tensor {
-    let is_slow = operand.device() == Device::Cpu && !runtime::cpu_has_bf16();
-    if is_slow && operand.kind() != Kind::Float { operand.to_kind(Kind::Float) } else { operand.shallow_clone() }
-}
-
-fn as_kind_of(input: &Tensor, product: Tensor) -> Tensor {
-    if product.kind() == input.kind() { product } else { product.to_kind(input.kind()) }
 }
 
 impl Heads {

@@ -1,14 +1,26 @@
 //! The operations in libtorch calls, for any device. Backward passes come from autograd, one operation at a time.
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Qkv, Rotation, Saved, composed};
+use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed};
 use crate::packing::Spans;
-use crate::{Compute, bridge};
+use crate::{Compute, bridge, runtime};
 
 pub struct Portable;
 
 impl Ops for Portable {
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
+        for_product(x).linear(&for_product(weight), bias.map(for_product)).to_kind(x.kind())
+    }
+
+    fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
+        for_product(dy).mm(&for_product(weight)).to_kind(dy.kind())
+    }
+
+    fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
+        add_product(total, &for_product(dy), &for_product(x));
+    }
+
     fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
         let input = change.map_or_else(|| float(residual), |change| residual + change);
         Normed { output: rms_norm(&input, &float(&weight.value), eps).to_kind(weight.value.kind()), input }
@@ -122,6 +134,17 @@ impl Ops for Portable {
         let entropy = probabilities.special_entr().sum_dim_intlist(1, true, Kind::Float);
         Tensor::cat(&[float(&token), log_probs.gather(1, &token, false), entropy], 1)
     }
+}
+
+/// On a processor with no bf16 arithmetic, libtorch multiplies bf16 hundreds of times more slowly than fp32.
+fn for_product(operand: &Tensor) -> Tensor {
+    if operand.device() == Device::Cpu && !runtime::cpu_has_bf16() { float(operand) } else { operand.shallow_clone() }
+}
+
+/// `total += dy^T x`, where `total` is fp32.
+pub(super) fn add_product(total: &Tensor, dy: &Tensor, x: &Tensor) {
+    let mut total = total.shallow_clone();
+    let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), x) } else { total.g_add_(&dy.tr().mm(x)) };
 }
 
 fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {

@@ -40,6 +40,8 @@ pub struct PackedWeight {
     /// A row for each panel.
     panels: Tensor,
     outputs: usize,
+    inputs: usize,
+    kind: Kind,
 }
 
 #[derive(Clone, Copy)]
@@ -74,6 +76,7 @@ impl Products {
 
     /// The same bits as [`Self::forward`] gives, and sooner when there are few rows.
     pub fn packed(&self, x: &Tensor, weight: &PackedWeight, bias: Option<&Tensor>) -> Tensor {
+        assert_eq!((x.size()[1] as usize, x.kind()), (weight.inputs, weight.kind), "the operands do not match");
         self.apply(x, Right::Packed(Rows::new(&weight.panels)), weight.outputs, bias)
     }
 
@@ -113,7 +116,7 @@ impl Products {
                 out.write(panel, 0, words);
             },
         );
-        PackedWeight { panels, outputs }
+        PackedWeight { panels, outputs, inputs, kind: weight.kind() }
     }
 
     fn apply(&self, x: &Tensor, right: Right, outputs: usize, bias: Option<&Tensor>) -> Tensor {
@@ -145,6 +148,10 @@ fn even_size(len: usize, most: usize, unit: usize) -> usize {
 fn multiply(kernel: Kernel, left: Operand, right: Right, bias: Option<&[f32]>, out: &Tensor, add: bool) {
     let layout = Layout { width: kernel.width, pairs: kernel.format != Format::Floats };
     let (is_narrow, out, inputs) = (out.kind() != Kind::Float, Rows::new(out), left.inputs());
+    assert!(left.outputs() == out.count && (add || inputs > 0), "the operands do not match");
+    if let Right::Plain(right) = right {
+        assert_eq!((right.inputs(), right.outputs()), (inputs, out.width), "the operands do not match");
+    }
     if out.count == 0 {
         return;
     }
