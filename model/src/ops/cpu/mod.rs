@@ -144,7 +144,22 @@ impl Ops for Cpu {
     }
 
     fn rotate(&self, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
-        composed::rotate(self, turn, qkv, rotation, cache)
+        let rotated = composed::rotate(self, turn, qkv, rotation, None);
+        if let Some(CacheWrite { pool, rows }) = cache {
+            // libtorch would copy a cell at a time.
+            let (new, pool) = (rotation.heads.keys_and_values(&rotated), Rows::new(pool));
+            let (new, mut values) = (Rows::new(&new), vec![0.0; pool.width]);
+            vector::widest(
+                #[inline(always)]
+                || {
+                    for (index, row) in integers(rows).into_iter().enumerate() {
+                        new.read(index, 0, &mut values);
+                        pool.write(row as usize, 0, &values);
+                    }
+                },
+            );
+        }
+        rotated
     }
 
     fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
