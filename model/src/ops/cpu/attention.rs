@@ -142,7 +142,7 @@ impl<'a> Heads<'a> {
         for (index, column) in (0..right.columns).step_by(self.kernel.width).enumerate() {
             let words = &right.values[index * right.panel_step..];
             let panel = Panel { words, lines: right.rows, step: right.row_step, ahead: words.as_ptr().cast() };
-            self.kernel.multiply(left, panel, Sums { values: &mut out[column..], step, add });
+            self.kernel.multiply(left, panel, Sums::in_buffer(&mut out[column..], step, add));
         }
     }
 

@@ -214,7 +214,9 @@ fn multiply_slab(kernel: Kernel, left: Operand, inputs: Range<usize>, panels: Ro
     // last leaves no thread waiting long. Reading a weight takes as long as multiplying several rows by it.
     let worthwhile = (rows.max(16) * inputs.len() * destination.out.width).div_ceil(WORK_A_TASK);
     let parts = (if blocks == 1 { threads } else { 9 * threads }).min(worthwhile).div_ceil(blocks).min(panels.count);
-    let in_place = matches!(left, Operand::ByOutput(_)) && layout.pairs;
+    let in_place = matches!(left, Operand::ByOutput(matrix) if layout.pairs || !matrix.is_bf16());
+    // An fp32 result holds its own earlier sums, so whole panels can go straight there.
+    let is_direct = !destination.out.is_bf16() && destination.bias.is_none();
     in_turns(
         blocks * parts,
         (blocks * parts).div_ceil(worthwhile),
@@ -225,7 +227,7 @@ fn multiply_slab(kernel: Kernel, left: Operand, inputs: Range<usize>, panels: Ro
             let by_row = |words, row_step| Left { words, rows: block.len(), row_step, input_step: 1, tile_step: None };
             let left = match left {
                 Operand::ByOutput(matrix) if in_place => {
-                    let (words, row_step) = matrix.rows(block.clone()).columns(inputs.clone()).pairs();
+                    let (words, row_step) = matrix.rows(block.clone()).columns(inputs.clone()).words();
                     by_row(words, row_step)
                 }
                 Operand::ByOutput(matrix) => {
@@ -245,13 +247,20 @@ fn multiply_slab(kernel: Kernel, left: Operand, inputs: Range<usize>, panels: Ro
             for first in own.clone().step_by(STRIP / kernel.width) {
                 let strip = first..own.end.min(first + STRIP / kernel.width);
                 let columns = first * kernel.width..destination.out.width.min(strip.end * kernel.width);
+                let is_direct = is_direct && columns.len() == strip.len() * kernel.width;
                 for at in strip {
                     let (words, ahead) = (panels.floats(at), panels.address(at + 1, 0));
-                    let panel = Panel { words, lines, step: kernel.width, ahead };
-                    let values = &mut sums[(at - first) * kernel.width..];
-                    kernel.multiply(left, panel, Sums { values, step: STRIP, add: false });
+                    let sums = if is_direct {
+                        let cells = destination.out.rows(block.clone()).columns(part(columns.end, kernel.width, at));
+                        Sums::in_matrix(cells, destination.earlier.is_some())
+                    } else {
+                        Sums::in_buffer(&mut sums[(at - first) * kernel.width..], STRIP, false)
+                    };
+                    kernel.multiply(left, Panel { words, lines, step: kernel.width, ahead }, sums);
                 }
-                destination.store(block.clone(), columns, sums, scratch);
+                if !is_direct {
+                    destination.store(block.clone(), columns, sums, scratch);
+                }
             }
         },
     );

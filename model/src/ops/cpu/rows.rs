@@ -94,13 +94,23 @@ impl<'a> Rows<'a> {
             && self.data.cast::<f32>().is_aligned()
     }
 
-    /// Such a matrix, which no task is writing, as words; and the step from one row to the next.
+    /// Such a matrix or an fp32 one, which no task is writing, as words; and the step from one row to the next.
     #[inline(always)]
-    pub fn pairs(self) -> (&'a [f32], usize) {
-        assert!(self.has_whole_pairs());
-        let end = self.offset(self.count - 1, self.width, 0);
+    pub fn words(self) -> (&'a [f32], usize) {
+        assert!(!self.bf16 || self.has_whole_pairs());
+        let (end, cells) = (self.offset(self.count - 1, self.width, 0), if self.bf16 { 2 } else { 1 });
         // SAFETY: both ends lie within the tensor, and any bits are an f32.
-        (unsafe { std::slice::from_raw_parts(self.data.cast(), end / 2) }, self.stride / 2)
+        (unsafe { std::slice::from_raw_parts(self.data.cast(), end / cells) }, self.stride / cells)
+    }
+
+    #[inline(always)]
+    pub fn is_bf16(self) -> bool {
+        self.bf16
+    }
+
+    #[inline(always)]
+    pub fn stride(self) -> usize {
+        self.stride
     }
 
     #[inline(always)]

@@ -2,7 +2,9 @@
 //! registers. Each result is one chain of multiply-adds in the order of the inputs, so it has the same bits in any tile.
 
 use std::hint::black_box;
+use std::marker::PhantomData;
 
+use super::rows::Rows;
 use super::simd::{Vector, prefetch};
 use crate::instructions::Isa;
 
@@ -43,10 +45,27 @@ pub struct Panel<'a> {
 
 /// A line of [`Kernel::width`] fp32 values for each row, `step` apart.
 pub struct Sums<'a> {
-    pub values: &'a mut [f32],
-    pub step: usize,
+    values: *mut f32,
+    len: usize,
+    step: usize,
     /// Whether the product is added to them. Otherwise it replaces them.
-    pub add: bool,
+    add: bool,
+    owner: PhantomData<&'a mut [f32]>,
+}
+
+impl<'a> Sums<'a> {
+    #[inline(always)]
+    pub fn in_buffer(values: &'a mut [f32], step: usize, add: bool) -> Self {
+        Self { values: values.as_mut_ptr(), len: values.len(), step, add, owner: PhantomData }
+    }
+
+    /// Cells of an fp32 matrix that are this task's own, and a whole panel wide.
+    #[inline(always)]
+    pub fn in_matrix(cells: Rows<'a>, add: bool) -> Self {
+        assert!(!cells.is_bf16());
+        let (values, step) = (cells.address(0, 0).cast_mut().cast(), cells.stride());
+        Self { values, len: (cells.count - 1) * step + cells.width, step, add, owner: PhantomData }
+    }
 }
 
 /// The same, for one tile and with no lengths.
@@ -138,7 +157,7 @@ impl Kernel {
         };
         assert!(last_row + (inputs - 1) * left.input_step < left.words.len());
         assert!((panel.lines - 1) * panel.step + self.width <= panel.words.len());
-        assert!((left.rows - 1) * sums.step + self.width <= sums.values.len());
+        assert!((left.rows - 1) * sums.step + self.width <= sums.len);
         // Tiles of like heights, since a low one waits for its own results.
         let (height, higher) = (left.rows / count, left.rows % count);
         let mut work = Work {
@@ -148,7 +167,7 @@ impl Kernel {
             right: panel.words.as_ptr(),
             lines: panel.lines,
             line_step: panel.step,
-            sums: sums.values.as_mut_ptr(),
+            sums: sums.values,
             sums_step: sums.step,
             add: sums.add,
             ahead: panel.ahead,
@@ -180,6 +199,12 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(format: Forma
     let mut at = 0;
     // SAFETY: passed on to the caller.
     unsafe {
+        // They may lie anywhere in memory, and have the whole loop in which to arrive.
+        for row in 0..ROWS {
+            for line in 0..(VECTORS * V::LANES).div_ceil(16) {
+                prefetch(work.sums.wrapping_add(row * work.sums_step + 16 * line).cast());
+            }
+        }
         let mut totals = [[V::splat(0.0); VECTORS]; ROWS];
         for _ in 0..work.lines {
             prefetch(ahead);
