@@ -18,9 +18,10 @@ pub fn widest(body: impl FnOnce()) {
             body()
         }
         use crate::instructions::Isa;
-        // SAFETY: the processor has these features.
         match Isa::current() {
+            // SAFETY: the processor has these features.
             Isa::Avx512 | Isa::Avx512Bf16 => return unsafe { avx512(body) },
+            // SAFETY: as above.
             Isa::Avx2 => return unsafe { avx2(body) },
             Isa::Plain => {}
         }
