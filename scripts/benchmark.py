@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import episode_workloads
 import peers
 from gpu_workloads import SHAPES, Workloads
 from runner import decode_rate, launch, records, write_prompts
@@ -157,7 +158,7 @@ def on_cpu(arguments: argparse.Namespace, scratch: Path) -> Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["train", "decode", "sync", "scale", "gpu"])
+    parser.add_argument("parts", nargs="+", choices=["train", "decode", "sync", "scale", "episodes", "gpu"])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
@@ -170,6 +171,9 @@ def main() -> None:
             print(f"benchmark: {part}", file=sys.stderr)
             if part == "gpu":
                 gpu(Workloads(arguments.shape, "cpu" if arguments.shape == "sliver" else "cuda", Path(scratch)))
+            elif part == "episodes":
+                for name, figures in episode_workloads.measure(Path(scratch)):
+                    show(name, **figures)
             else:
                 getattr(on_cpu(arguments, Path(scratch)), part)()
 

@@ -14,6 +14,7 @@ from unittest.mock import MagicMock
 import accelerate
 import pyarrow.parquet
 import reference_chats
+import reference_episodes
 import reference_files
 import reference_steps
 import torch
@@ -256,6 +257,7 @@ def main() -> None:
     reference_steps.make(FOLDER)
     reference_chats.make(FOLDER)
     reference_files.make(FOLDER)
+    reference_episodes.make(FOLDER)
 
 
 if __name__ == "__main__":

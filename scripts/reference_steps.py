@@ -222,7 +222,7 @@ def supervise(case: Case, learner: Learner, groups: list[list[Episode]]) -> list
     return [{"loss": loss.item(), "grad_norm": learner.update(loss)}]
 
 
-def run(case: Case, folder: Path) -> dict[str, Any]:
+def run(case: Case, folder: Path, groups: list[list[Episode]]) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
     start = transformers.AutoModelForCausalLM.from_pretrained(folder / "qwen2", **options)
     scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "qwen2", num_labels=1, **options)
@@ -234,8 +234,7 @@ def run(case: Case, folder: Path) -> dict[str, Any]:
             if "lora_A" in name:
                 parameter.data.copy_(0.2 * wave(parameter).view_as(parameter))
     policy, critic = Learner(model, 0.005), Learner(scorer, 0.01)
-    batch = json.loads((folder / "batch.json").read_text())
-    groups, steps = [[Episode(prompt, **sample) for sample in samples] for prompt, samples in batch], []
+    steps = []
     for _ in range(case.steps):
         supervised = case.algo in ("sft", "reward-model")
         updates = supervise(case, policy, groups) if supervised else reinforce(case, policy, critic, start, groups)
@@ -245,4 +244,6 @@ def run(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def make(folder: Path) -> None:
-    (folder / "steps.json").write_text(json.dumps([run(case, folder) for case in CASES]))
+    batch = json.loads((folder / "batch.json").read_text())
+    groups = [[Episode(prompt, **sample) for sample in samples] for prompt, samples in batch]
+    (folder / "steps.json").write_text(json.dumps([run(case, folder, groups) for case in CASES]))

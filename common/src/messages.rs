@@ -123,7 +123,9 @@ pub struct Checker {
 
 impl Checker {
     pub fn lease(&self, lease: wire::Lease) -> Result<Lease, Invalid> {
-        self.tokens("prompt", &lease.prompt, self.config.prompts.max_tokens)?;
+        if !self.config.has_own_prompts() {
+            self.tokens("prompt", &lease.prompt, self.config.prompts.max_tokens)?;
+        }
         let wire::Lease { task, prompt, answer, row, version, pinned } = lease;
         Ok(Lease { task: required(task)?, prompt, answer, row, version: Version(version), pinned })
     }
@@ -133,13 +135,11 @@ impl Checker {
         let (given, expected) = (group.samples.len(), task.samples(&self.config));
         require!(given == expected, "a group has {given} samples, and must have {expected}");
         for sample in &group.samples {
-            self.tokens("completion", &sample.tokens, self.config.max_new_tokens)?;
-            // So a trajectory starts and ends with a trained token, and no span is empty.
-            let bounds = sample.observed.iter().flat_map(|span| [span.start as usize, span.end as usize]);
-            require!(
-                [0].into_iter().chain(bounds).chain([sample.tokens.len()]).is_sorted_by(|a, b| a < b),
-                "each observed span must lie between trained tokens, in order"
-            );
+            require!(sample.episode.is_some() == self.config.has_episodes(), "a sample is not of this run's kind");
+            // An episode may fail before the model's first turn.
+            if !(sample.episode.is_some() && sample.unscored && sample.tokens.is_empty()) {
+                self.spans(sample)?;
+            }
             let (tokens, logprobs, versions) = (sample.trained_len(), sample.logprobs.len(), sample.versions.len());
             require!(
                 logprobs == tokens && versions == tokens,
@@ -157,6 +157,25 @@ impl Checker {
             require!(sample.error.len() <= MAX_ERROR_BYTES, "an error is longer than {MAX_ERROR_BYTES} bytes");
         }
         Ok(Group { task, samples: group.samples })
+    }
+
+    fn spans(&self, sample: &Trajectory) -> Result<(), Invalid> {
+        let (config, is_episode) = (&self.config, sample.episode.is_some());
+        let prompts = if is_episode { config.max_turns * config.prompts.max_tokens } else { 0 };
+        self.tokens("completion", &sample.tokens, prompts + config.longest_sample())?;
+        // So a trajectory ends with a trained token, and no span is empty. Only an episode starts with an observed one.
+        let bounds = sample.observed.iter().flat_map(|span| [span.start as usize, span.end as usize]);
+        let start = (!is_episode).then_some(0);
+        require!(
+            start.into_iter().chain(bounds).chain([sample.tokens.len()]).is_sorted_by(|a, b| a < b),
+            "each observed span must lie between trained tokens, in order"
+        );
+        let has_parts = sample.parts().all(|part| !part.is_empty()) && (is_episode || sample.restarts.is_empty());
+        require!(
+            has_parts && (!is_episode || sample.openings().all(|opening| !opening.is_empty())),
+            "each part of an episode must start with its prompt, and no other sample has parts"
+        );
+        Ok(())
     }
 
     pub fn status(&self, status: wire::Status) -> Result<Status, Invalid> {

@@ -104,6 +104,12 @@ pub struct StepMetrics {
     pub reward_failures: u64,
     pub reward_error: Option<String>,
     pub scores: BTreeMap<String, f64>,
+    pub turns: Option<f64>,
+    pub tool_calls: Option<f64>,
+    pub tool_errors: u64,
+    pub restarts: u64,
+    pub limits_reached: BTreeMap<String, u64>,
+    pub overridden_requests: u64,
 }
 
 impl Record for StepMetrics {
@@ -130,6 +136,9 @@ pub struct SampleRecord {
     pub completion: String,
     pub answer: String,
     pub reward: Option<f64>,
+    /// Of an episode: each message from the model's first turn on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub messages: Vec<serde_json::Value>,
 }
 
 impl Record for SampleRecord {

@@ -155,7 +155,12 @@ impl Coordinator {
     }
 
     fn take_in(&self, state: &mut State, group: Group) -> Result<(), Invalid> {
-        let ((oldest, newest), Group { task, samples }) = (group.versions(), group);
+        let ((mut oldest, mut newest), Group { task, samples }) = (group.versions(), group);
+        if samples.iter().all(|sample| sample.versions.is_empty()) {
+            // Every episode failed before its first turn, so no version is to blame.
+            oldest = state.ledger.terms(task).0;
+            newest = oldest;
+        }
         state.rewards.observe(&self.config, &samples);
         let flat = flat_reward(&samples).filter(|_| self.config.advantage.filter_flat);
         let useless = flat.is_some() || samples.iter().all(|sample| sample.unscored);

@@ -346,7 +346,7 @@ impl<G> Ledger<G> {
     }
 
     /// A lease's version, and whether it is pinned to it.
-    fn terms(&self, task: Task) -> (Version, bool) {
+    pub(crate) fn terms(&self, task: Task) -> (Version, bool) {
         match task {
             Task::Eval { version, .. } => (version, true),
             Task::Train { slot, .. } => {

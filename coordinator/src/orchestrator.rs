@@ -41,7 +41,7 @@ pub struct StepResult {
     pub weights: Snapshot,
     /// When the batch brought held-out rows.
     pub held_out: Option<HeldOut>,
-    /// For every trajectory of the batch, under `learner.log_tokens`.
+    /// For every trajectory of the batch that has tokens, under `learner.log_tokens`.
     pub token_details: Vec<TokenDetails>,
 }
 

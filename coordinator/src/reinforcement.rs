@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
 use stagger_common::{Config, Task, Trajectory, TrajectoryGroup, Version};
-use stagger_proto::wire::Batch;
+use stagger_proto::wire::{Batch, Episode};
 use stagger_task::Tokenizer;
 use stagger_task::data::supervised_batch;
 
@@ -92,9 +92,8 @@ impl Orchestrator for RlOrchestrator<'_> {
             self.replaced_groups = entries.iter().map(|entry| u64::from(entry.attempt)).sum();
             self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
             let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| TrajectoryGroup {
-                prompt: data.row(*task, config.seed).prompt.clone(),
-                samples: entry.group,
                 masked: entry.masked,
+                ..TrajectoryGroup::of_samples(&data.row(*task, config.seed).prompt, entry.group)
             });
             let supervised = supervised_batch(&data.pretraining, version, config.pretrain.rows, config.seed);
             return Ok(Command::Train(Batch { groups: groups.collect(), supervised, ..Batch::default() }));
@@ -188,19 +187,23 @@ impl RlOrchestrator<'_> {
                 learner_logprobs: logprobs.iter().map(|value| value.is_finite().then_some(*value)).collect(),
             }
         };
-        all.zip(details).map(record).collect()
+        all.filter(|(_, group, index)| !group.samples[*index].tokens.is_empty()).zip(details).map(record).collect()
     }
 
     fn sample(&self, step: u64, task: Task, group: &TrajectoryGroup, index: usize) -> SampleRecord {
         let Coordinator { config, data, .. } = &*self.coordinator;
         let sample = &group.samples[index];
+        // The group's prompt is only what all its episodes start with.
+        let own_prompt = sample.openings().next().unwrap_or_default();
+        let messages = sample.episode.as_ref().and_then(|episode| serde_json::from_str(&episode.messages).ok());
         SampleRecord {
             step,
             slot: stagger_proto::wire::Task::from(task).slot,
-            prompt: self.tokenizer.show(&group.prompt),
-            completion: self.tokenizer.decode(&sample.tokens),
+            prompt: self.tokenizer.show(&[&group.prompt, own_prompt].concat()),
+            completion: self.tokenizer.answer_of(sample),
             answer: data.row(task, config.seed).answer.clone(),
             reward: (!sample.unscored).then_some(sample.reward),
+            messages: messages.unwrap_or_default(),
         }
     }
 }
@@ -255,6 +258,25 @@ fn describe(
         lag_mean: (!lags.is_empty()).then(|| lags.iter().sum::<u64>() as f64 / lags.len() as f64),
         lag_max: lags.iter().copied().max(),
         masked_samples: (all.len() - trained.len()) as u64,
-        ..learned
+        ..describe_episodes(batch, learned)
     }
+}
+
+/// A plain completion is an episode of one turn.
+fn describe_episodes(batch: &Batch, mut metrics: StepMetrics) -> StepMetrics {
+    let plain = Episode { turns: 1, ..Episode::default() };
+    let (mut count, mut turns, mut tool_calls) = (0.0, 0.0, 0.0);
+    for sample in batch.groups.iter().flat_map(|group| &group.samples) {
+        let episode = sample.episode.as_ref().unwrap_or(&plain);
+        count += 1.0;
+        turns += f64::from(episode.turns);
+        tool_calls += f64::from(episode.tool_calls);
+        metrics.tool_errors += u64::from(episode.tool_errors);
+        metrics.restarts += sample.restarts.len() as u64;
+        metrics.overridden_requests += u64::from(episode.overridden_requests);
+        for limit in &episode.limits {
+            *metrics.limits_reached.entry(limit.clone()).or_default() += 1;
+        }
+    }
+    StepMetrics { turns: Some(turns / count), tool_calls: Some(tool_calls / count), ..metrics }
 }

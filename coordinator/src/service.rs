@@ -71,6 +71,9 @@ impl Service {
                 run.reward_files.insert(file.clone(), read_text(file.as_ref())?);
             }
         }
+        for (_, item) in checker.config.python_items()? {
+            run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
+        }
         let service = Self { coordinator, checker, run: Arc::new(run), frozen: frozen.map(Arc::new), epoch };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         runtime.spawn(async move {

@@ -44,6 +44,14 @@ impl Health {
             );
             found.push(("filtered", fact + "; check `reward`, or use prompts that the model sometimes gets right"));
         }
+        if step.overridden_requests > 0 {
+            let fact = "the agent asks for its own temperature, top-p or seed, and the run's settings hold instead";
+            found.push(("overridden", format!("{fact}, since the loss needs the whole distribution")));
+        }
+        if let Some((setting, count)) = step.limits_reached.iter().max_by_key(|(_, count)| **count) {
+            let fact = format!("{count} episodes reached `{setting}`; metrics.jsonl counts them as `limits_reached`");
+            found.push(("limits", fact));
+        }
         self.recent.push_back(step.clone());
         if self.recent.len() == WINDOW {
             self.judge_window(&mut found);

@@ -85,7 +85,7 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let (size, parameters) = (value_bytes(config), model.parameters() as f64);
     let weights = size * parameters;
     let [hidden, vocabulary] = [model.hidden, model.vocabulary].map(|width| width as f64);
-    let group = |samples: usize| longest_prompt + samples * config.max_new_tokens;
+    let group = |samples: usize| longest_prompt + samples * config.longest_sample();
 
     let optimizer = match config.precision {
         Precision::Bf16 => 12.0,
@@ -110,7 +110,9 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     };
 
     let (lanes, token) = (config.lanes(), cache_bytes_per_token(config, model));
-    let cache = token * (lanes.div_ceil(config.group_size) * group(config.group_size)) as f64;
+    // Episodes keep their rows while they wait, and hold no lane then.
+    let sequences = if config.has_episodes() { lanes.max(config.episodes_in_flight()) } else { lanes };
+    let cache = token * (sequences.div_ceil(config.group_size) * group(config.group_size)) as f64;
     let cache = cache.min(config.cache_gb() * 1e9).max(token * group(1) as f64);
     let sampling =
         2.0 * size * lanes as f64 * vocabulary + block_bytes_per_token(config, model) * longest_prompt as f64;

@@ -60,7 +60,7 @@ impl Sizes {
             sizes.cache_gb = (left / room.servers.max(1) as f64 - server.activations_gb).max(0.25);
             if config.rollout.lanes == 0 {
                 let lane_bytes =
-                    memory::cache_bytes_per_token(config, model) * config.max_new_tokens.min(ROWS_A_LANE) as f64;
+                    memory::cache_bytes_per_token(config, model) * config.longest_sample().min(ROWS_A_LANE) as f64;
                 sizes.lanes = sizes.lanes.min((sizes.cache_gb * 1e9 / lane_bytes) as usize).max(config.largest_group());
             }
         }
@@ -77,7 +77,7 @@ impl Sizes {
 
     /// What a learner's largest pass takes. One sequence is never cut, however long it is.
     pub fn pass_gb(self, config: &Config, model: &Architecture, is_gpu: bool) -> f64 {
-        self.micro_batch_tokens.max(config.max_new_tokens) as f64 * token_gb(config, model, is_gpu)
+        self.micro_batch_tokens.max(config.longest_sample()) as f64 * token_gb(config, model, is_gpu)
     }
 }
 

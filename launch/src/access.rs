@@ -44,12 +44,16 @@ pub fn token_file(named: Option<&Path>) -> Result<PathBuf> {
     Ok(path)
 }
 
-pub fn access(config: &Config, token_file: &Path) -> Result<Access> {
+pub fn token(token_file: &Path) -> Result<String> {
     let token = read_text(token_file)?;
     ensure!(!token.trim().is_empty(), "the token {} is empty; remove it, and one is made", token_file.display());
+    Ok(token.trim().to_owned())
+}
+
+pub fn access(config: &Config, token_file: &Path) -> Result<Access> {
     with_tls(
         config,
-        Access::new(token.trim())
+        Access::new(&token(token_file)?)
             .with_context(|| format!("{} must hold one line of plain text", token_file.display()))?,
     )
 }

@@ -4,7 +4,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use stagger_common::config::our_name_for;
 
-use crate::commands::{compare, doctor, eval, generate, plan, report, score, simulate};
+use crate::commands::{compare, doctor, eval, generate, plan, report, score, serve, simulate};
 use crate::{cluster, help, study, sweep, train};
 
 /// Post-trains a language model with reinforcement learning, under a staleness bound
@@ -61,6 +61,8 @@ pub enum Command {
     Score(score::Arguments),
     /// Complete each prompt of a file
     Generate(generate::Arguments),
+    /// Answer OpenAI's clients with a model, as agents are answered in training
+    Serve(serve::Arguments),
     /// Be one learner of a run on several hosts, under torchrun or Slurm
     Learner(train::Arguments),
     /// Be one rollout server, for a learner on any host

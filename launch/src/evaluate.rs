@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use stagger_common::config::Overrides;
-use stagger_common::{Config, Trajectory};
+use stagger_common::{Config, Trajectory, TrajectoryGroup};
 use stagger_lab::evaluation::{Answers, TaskResult};
 use stagger_lab::statistics::Estimate;
 use stagger_model::{Decoder, Packed, SharedPrompt, Weights, load_rewards};
@@ -29,6 +29,7 @@ impl Trial {
         let (mut rows, skipped) = job.reader(Use::Score).for_testing(&job.config.data)?;
         warn_of_rows(skipped, &rows);
         rows.truncate(most_rows);
+        job.check_programs()?;
         let base = base.map(|base| {
             let mut given = Overrides::from_toml(&job.config.to_toml())?;
             given.insert("model", base)?;
@@ -73,7 +74,7 @@ pub fn sample_and_score(
 ) -> Result<Vec<Vec<Trajectory>>> {
     let cases = rows.iter().zip(completions).map(|(row, samples)| {
         let samples = samples?;
-        let texts = samples.iter().map(|sample| job.tokenizer.decode(&sample.tokens)).collect();
+        let texts = samples.iter().map(|sample| job.tokenizer.answer_of(sample)).collect();
         Ok(Case { row: row.context.clone(), answer: row.answer.clone(), texts, samples })
     });
     let (mut groups, mut failures) = (Vec::new(), Failures::default());
@@ -92,9 +93,14 @@ fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Trajectory>]) -> Resu
     });
     let (ours, theirs) = (ours?, theirs?);
     let of_row = |(row, group): (&Row, &Vec<Trajectory>)| {
-        let shared = SharedPrompt { prompt: &row.prompt, trajectories: group.iter().collect() };
+        let sampled = group.iter().filter(|sample| !sample.tokens.is_empty()).cloned().collect();
+        let TrajectoryGroup { prompt, samples: group, .. } = TrajectoryGroup::of_samples(&row.prompt, sampled);
+        if group.is_empty() {
+            return None;
+        }
+        let shared = SharedPrompt { prompt: &prompt, trajectories: group.iter().collect() };
         let packed = Packed::of(&[shared], ours.compute().device);
-        ours.divergence(&theirs, &packed).sum(tch::Kind::Double).double_value(&[]) / group.len() as f64
+        Some(ours.divergence(&theirs, &packed).sum(tch::Kind::Double).double_value(&[]) / group.len() as f64)
     };
-    Ok(Estimate::of(&rows.iter().zip(groups).map(of_row).collect::<Vec<_>>()))
+    Ok(Estimate::of(&rows.iter().zip(groups).filter_map(of_row).collect::<Vec<_>>()))
 }

@@ -4,8 +4,9 @@ use anyhow::Result;
 use clap::{Arg, Command};
 
 /// The flags under each heading. Any other setting goes under the last.
-const GROUPS: [(&str, &str); 4] = [
+const GROUPS: [(&str, &str); 5] = [
     ("What to train", "model data reward algo recipe lora_rank"),
+    ("Episodes", "tools env agent max_turns"),
     ("Where", "rollouts learners single_node device threads precision kernels listen token_file"),
     ("Staleness", "staleness late tis tis_cap deterministic"),
     ("How", ""),
@@ -20,7 +21,7 @@ const SUPERVISED: &str =
     "model data lora_rank learners device threads precision kernels lr steps prompts_per_step seed checkpoint_every";
 
 /// Each command's example, and the settings that its help shows. With none named, it takes all of training's.
-const COMMANDS: [(&str, &str, &str); 14] = [
+const COMMANDS: [(&str, &str, &str); 15] = [
     ("sweep", "--grid staleness=0,1,4 --seeds 1,2,3 --out runs/k", ""),
     ("study", "reward-hacking --out runs/hacking", ""),
     ("plan", "--model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts 2 --learners 2", ""),
@@ -31,13 +32,18 @@ const COMMANDS: [(&str, &str, &str); 14] = [
     (
         "eval",
         "--model runs/first/model --base tiny --off-task reversal",
-        "model data reward device threads precision kernels max_new_tokens temperature seed",
+        "model data reward tools env agent max_turns device threads precision kernels max_new_tokens temperature seed",
     ),
     ("score", "--data answers.jsonl --reward math --json", "data reward model device"),
     (
         "generate",
         "--model runs/first/model --data prompts.jsonl --temperature 0",
         "model data device threads precision kernels max_new_tokens temperature seed",
+    ),
+    (
+        "serve",
+        "--model runs/first/model --listen 127.0.0.1:8000",
+        "model device threads precision kernels max_new_tokens temperature",
     ),
     ("rollout", "--connect node1:50051 --set tls.authority=learner.pem", "model device threads"),
     ("doctor", "--learners 4", "learners device model precision kernels deterministic"),
@@ -51,7 +57,7 @@ pub fn arranged(launch: Command) -> Command {
     let is_setting = |flag: &Arg| flag.get_help_heading().is_some() && !has("config set", flag);
     let grouped = |flag: Arg| match GROUPS.iter().find(|(_, ids)| has(ids, &flag)) {
         Some((heading, _)) => flag.help_heading(heading),
-        None if is_setting(&flag) => flag.help_heading(GROUPS[3].0),
+        None if is_setting(&flag) => flag.help_heading(GROUPS[GROUPS.len() - 1].0),
         None => flag,
     };
     COMMANDS.into_iter().fold(launch.mut_args(grouped).after_help(TRAINING), |all, (name, example, shown)| {

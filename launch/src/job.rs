@@ -8,9 +8,10 @@ use stagger_common::config::{Algo, DeviceChoice, Kernels, Overrides, Precision};
 use stagger_model::{Architecture, Compute, Source, check_kernels};
 use stagger_task::Tokenizer;
 use stagger_task::data::{Data, Reader, Row, Use};
+use stagger_task::programs::{Found, Programs};
 
 use crate::paths;
-use crate::presets::presets;
+use crate::presets::{of_data, presets};
 
 pub struct Job {
     /// With the device and the precision settled, and paths that hold from any folder.
@@ -26,6 +27,14 @@ impl Job {
         let job = Self::resolve(given)?;
         let model = &job.config.model;
         ensure!(
+            !job.config.has_episodes() || job.tokenizer.has_chat_template(),
+            "an episode is a conversation, and `{model}` has no chat template; use a chat model"
+        );
+        ensure!(
+            job.config.env.is_empty() || given.contains("data"),
+            "an environment needs `--data`, whose columns go to its `reset`; a row may be just {{\"seed\": 1}}"
+        );
+        ensure!(
             !job.source.architecture.scorer,
             "`{model}` is a reward model, and writes no text; use it as `--reward model:{model}`"
         );
@@ -34,11 +43,11 @@ impl Job {
 
     pub fn resolve(given: &Overrides) -> Result<Self> {
         // What can be refused without the model is refused before any download.
-        let plain = given.resolve()?;
+        let plain = of_data(given)?.then(given).resolve()?;
         let compute = choose_compute(&plain)?;
         let is_legacy = given.contains("legacy.inputs") && plain.legacy.inputs;
         let source = if is_legacy { Source::open_for(&plain, &plain.model) } else { Source::open(&plain.model) }?;
-        let config = settle(given, &plain, &source.architecture, compute)?;
+        let config = settle(given, &source.architecture, compute)?;
         let compute = compute.with(config.precision);
         // Kernels that were asked for by name must be there.
         check_kernels(config.kernels, &source.architecture, config.lora_rank, compute)?;
@@ -50,6 +59,16 @@ impl Job {
         let tokenizer = load(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
         let source = if config.algo == Algo::RewardModel { source.into_scorer()? } else { source };
         Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables)?, config, source, compute })
+    }
+
+    /// Another like the job's own, for a thread to keep.
+    pub fn new_tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(&self.source.files)?.with_variables(&self.config.prompts.variables)
+    }
+
+    /// Loads the tools, the environment or the agent, so that a fault in one is found before any work.
+    pub fn check_programs(&self) -> Result<Found> {
+        Programs::load(&self.config).map(|programs| programs.found)
     }
 
     pub fn reader(&self, usage: Use) -> Reader<'_> {
@@ -93,8 +112,13 @@ impl Job {
 }
 
 /// The settings that are `given`, over the presets, with the device and the precision chosen and the paths anchored.
-pub fn settle(given: &Overrides, plain: &Config, architecture: &Architecture, compute: Compute) -> Result<Config> {
-    let mut config = presets(plain, architecture).then(given).resolve()?;
+pub fn settle(given: &Overrides, architecture: &Architecture, compute: Compute) -> Result<Config> {
+    let given = &of_data(given)?.then(given);
+    let mut config = presets(&given.resolve()?, architecture).then(given).resolve()?;
+    // As in TRL, an environment that gives a reward needs no other.
+    if !config.env.is_empty() && !given.contains("reward") && Programs::load(&config)?.found.has_reward {
+        config.reward.clear();
+    }
     if config.precision == Precision::Auto {
         config.precision = compute.with(Precision::Auto).precision();
     }

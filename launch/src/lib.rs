@@ -63,6 +63,7 @@ fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> 
         Some(Command::Compare(args)) => commands::compare::run(&args),
         Some(Command::Score(args)) => commands::score::run(&args),
         Some(Command::Generate(args)) => commands::generate::run(&args),
+        Some(Command::Serve(args)) => commands::serve::run(&args),
         Some(Command::Learner(args)) => cluster::learner::run(&args),
         Some(Command::Rollout(args)) => cluster::rollout::run(&args),
         Some(Command::Slurm(args)) => cluster::slurm::run(&args),

@@ -56,9 +56,17 @@ pub fn models(config: &Config) -> Result<Vec<(String, String)>> {
     Ok(models.into_iter().filter(|(_, model)| !model.is_empty()).collect())
 }
 
+/// Those of the Python rewards, and then of the tools, the environment and the agent, which shape rewards as well.
 pub fn reward_files(config: &Config) -> Result<Vec<String>> {
     let file = |term: Term| if let Judge::Python { file, .. } = term.judge { Some(file) } else { None };
-    Ok(config.reward_terms()?.into_iter().filter_map(file).filter(|_| !config.algo.is_supervised()).collect())
+    let of_episodes = config.python_items()?.into_iter().map(|(_, item)| item.file);
+    Ok(config
+        .reward_terms()?
+        .into_iter()
+        .filter_map(file)
+        .chain(of_episodes)
+        .filter(|_| !config.algo.is_supervised())
+        .collect())
 }
 
 /// A key may be renewed, but what is hidden as one might be some other parameter.
@@ -87,5 +95,5 @@ pub fn change_others(config: &mut Config, change: impl Fn(&str) -> Result<String
         *path = change(path)?;
     }
     config.reward = Term::join(&terms);
-    Ok(())
+    config.move_python_items(change)
 }

@@ -1,8 +1,9 @@
 //! Defaults that depend on the model, the data and the algorithm. Whatever the user gives wins over them.
 
+use anyhow::Result;
 use stagger_common::Config;
-use stagger_common::config::{Algo, Overrides, Setting, Tis};
-use stagger_model::Architecture;
+use stagger_common::config::{Algo, CALCULATOR, Overrides, Setting, Tis};
+use stagger_model::{Architecture, Source};
 use stagger_task::data::is_built_in;
 
 /// The correction for new runs. `Config`'s own default stays what programs built on the crates were released with.
@@ -23,6 +24,18 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
     architecture.parameters() < 1_000_000
 }
 
+/// The built-in task that needs a tool brings it, and a model that can call it.
+pub fn of_data(given: &Overrides) -> Result<Overrides> {
+    let (plain, mut brought) = (given.resolve()?, Overrides::default());
+    if plain.data == CALCULATOR {
+        brought.insert("model", Source::TINY_CALCULATOR)?;
+        if !plain.algo.is_supervised() && !plain.has_own_prompts() {
+            brought.insert("tools", CALCULATOR)?;
+        }
+    }
+    Ok(brought)
+}
+
 pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
     let (tiny, built_in, supervised) = (is_tiny(architecture), is_built_in(&plain.data), plain.algo.is_supervised());
     let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
@@ -32,11 +45,13 @@ pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
         (!supervised, correction.as_str()),
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),
         (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),
-        (tiny != built_in, "max_new_tokens = 16"),
+        (tiny != built_in && (tiny || !plain.has_episodes()), "max_new_tokens = 16"),
         (lora, "lr = 1e-5"),
         (built_in, "lr = 1e-5\nsteps = 60\nprompts_per_step = 4"),
         (built_in && lora, "lr = 1e-4"),
         (tiny, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
+        (tiny && plain.has_episodes(), "max_new_tokens = 24"),
+        (tiny && plain.data == CALCULATOR, "max_new_tokens = 24\nmax_turns = 3\nsteps = 100"),
         (tiny && ppo, "critic.lr = 1e-3"),
         (supervised, "lr = 2e-5\nprompts_per_step = 16"),
         (supervised && lora, "lr = 2e-4"),

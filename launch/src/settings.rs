@@ -65,8 +65,8 @@ impl FromArgMatches for Settings {
                 given.push((place, if id == "set" { value.clone() } else { format!("{id}={value}") }));
             }
         }
-        // These two add up when they are repeated.
-        for (id, joint) in [("reward", Term::JOINT), ("data", files::JOINT)] {
+        // These add up when they are repeated.
+        for (id, joint) in [("reward", Term::JOINT), ("tools", Term::JOINT), ("data", files::JOINT)] {
             if let (Some(place), Some(parts)) = (matches.index_of(id), matches.get_many::<String>(id)) {
                 given.retain(|(at, _)| matches.indices_of(id).into_iter().flatten().all(|own| own != *at));
                 given.push((place, format!("{id}={}", parts.cloned().collect::<Vec<_>>().join(joint))));

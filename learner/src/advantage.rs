@@ -53,7 +53,7 @@ fn token_rewards(config: &Config, Episode { trajectory, old, reference, .. }: &E
         (Estimator::K3, gap) => (-gap).min(crate::objective::MAX_LOG_RATIO).exp_m1() + gap,
     };
     let mut rewards: Vec<f64> = (0..len).map(|index| if beta > 0.0 { -beta * kl(index) } else { 0.0 }).collect();
-    let room = 1.0 - len as f64 / config.max_new_tokens as f64;
+    let room = 1.0 - len as f64 / config.most_sampled_tokens() as f64;
     let overlong = if room < settings.overlong_share { 1.0 - room / settings.overlong_share } else { 0.0 };
     rewards[len - 1] += trajectory.reward - settings.overlong_penalty * overlong;
     rewards

@@ -131,7 +131,7 @@ impl Trainer {
         let share = |episode: &Episode| match config.loss.aggregation {
             Aggregation::Token => tokens,
             Aggregation::Sequence => samples * episode.trajectory.trained_len(),
-            Aggregation::Constant => samples * config.max_new_tokens,
+            Aggregation::Constant => samples * config.most_sampled_tokens(),
         };
         let (bonus, device) = (config.loss.entropy_bonus > 0.0, policy.decoder.compute().device);
         if config.learner.skip_zero_advantage && !(bonus || config.has_reference() || critic.is_some()) {

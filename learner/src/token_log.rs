@@ -10,11 +10,12 @@ use crate::advantage::Episode;
 use crate::step::forward_all;
 
 impl Trainer {
-    /// For every trajectory of the batch, in order. Its forward pass is apart from training's, and so changes nothing.
+    /// For every trajectory of the batch that has tokens, in order. Its forward pass is apart from training's, and so changes nothing.
     pub(crate) fn detail_tokens(&mut self, batch: &Batch, trained: &[Episode]) -> Result<Vec<TokenDetails>> {
         let mut all = Vec::new();
         for (index, group) in batch.groups.iter().enumerate() {
-            all.extend(group.samples.iter().map(|sample| Episode::new(index, &group.prompt, sample, false)));
+            let sampled = group.samples.iter().filter(|sample| !sample.tokens.is_empty());
+            all.extend(sampled.map(|sample| Episode::new(index, &group.prompt, sample, false)));
         }
         let Self { config, policy, collective, .. } = self;
         let log_probs = Output::LogProbs(config.temperature);

@@ -119,14 +119,18 @@ impl Packed {
             let prompt = append(group.prompt, 0..0);
             for trajectory in &group.trajectories {
                 let ids = &trajectory.tokens;
-                let mut outputs: Vec<usize> = trajectory.trained_spans().flatten().collect();
-                if outputs.is_empty() {
-                    outputs.push(ids.len());
+                for part in trajectory.parts() {
+                    let mut outputs: Vec<usize> =
+                        trajectory.trained_spans().flatten().filter(|at| part.contains(at)).collect();
+                    if outputs.is_empty() {
+                        outputs.push(part.end);
+                    }
+                    // The last output's own token predicts nothing, so it has no row.
+                    let rows = append(&ids[part.start..outputs[outputs.len() - 1]], prompt.clone());
+                    let source = |at: usize| if at == 0 { prompt.end - 1 } else { rows.start + at - 1 };
+                    sources.extend(outputs.iter().map(|at| source(at - part.start)));
+                    targets.extend(outputs.iter().map(|at| ids.get(*at).map_or(0, |id| *id as usize)));
                 }
-                // The last output's own token predicts nothing, so it has no row.
-                let rows = append(&ids[..outputs[outputs.len() - 1]], prompt.clone());
-                sources.extend(outputs.iter().map(|at| if *at == 0 { prompt.end - 1 } else { rows.start + at - 1 }));
-                targets.extend(outputs.iter().map(|at| ids.get(*at).map_or(0, |id| *id as usize)));
             }
         }
         Self {

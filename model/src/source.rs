@@ -43,6 +43,12 @@ const SMALL_FILES: [&str; 12] = [
     "tokenizer.model",
 ];
 
+/// The files of a built-in model, with its weights last.
+macro_rules! embedded {
+    ($folder:literal) => { embedded!($folder: "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors") };
+    ($folder:literal: $($name:literal),*) => { [$(($name, &include_bytes!(concat!("../", $folder, "/", $name))[..])),*] };
+}
+
 /// A model's config and tokenizer files, by name.
 #[derive(Clone, Debug, Default)]
 pub struct ModelFiles(pub BTreeMap<String, Bytes>);
@@ -91,6 +97,8 @@ pub struct Source {
 
 impl Source {
     pub const TINY: &str = "tiny";
+    #[doc(hidden)]
+    pub const TINY_CALCULATOR: &str = "tiny-calculator";
 
     /// Opens `tiny`, a folder or a Hub id, which is downloaded into the cache that Python shares.
     pub fn open(model: &str) -> Result<Self> {
@@ -107,7 +115,11 @@ impl Source {
     fn open_within(model: &str, depth: usize, is_legacy: bool) -> Result<Self> {
         let open = || {
             let folder = match Repository::parse(model) {
-                _ if model == Self::TINY => return Self::tiny(),
+                _ if model == Self::TINY => return Self::built_in(embedded!("tiny")),
+                // A folder of this name was a model of the user's before this one was built in.
+                _ if model == Self::TINY_CALCULATOR && !Path::new(model).is_dir() => {
+                    return Self::built_in(embedded!("tiny-calculator"));
+                }
                 _ if Path::new(model).is_dir() => model.into(),
                 _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),
                 Some(repository) => download(repository)?,
@@ -170,12 +182,9 @@ impl Source {
         Ok(self)
     }
 
-    fn tiny() -> Result<Self> {
-        macro_rules! embedded {
-            ($($name:literal),*) => { [$(($name.to_owned(), Bytes::from_static(include_bytes!(concat!("../tiny/", $name))))),*] };
-        }
-        let files = ModelFiles(embedded!("config.json", "tokenizer.json", "tokenizer_config.json").into());
-        Self::new(files, None, embedded!("model.safetensors").into())
+    fn built_in(all: [(&str, &'static [u8]); 4]) -> Result<Self> {
+        let [small @ .., weights] = all.map(|(name, bytes)| (name.to_owned(), Bytes::from_static(bytes)));
+        Self::new(ModelFiles(small.into()), None, vec![weights])
     }
 
     fn new(files: ModelFiles, folder: Option<PathBuf>, shards: Vec<(String, Bytes)>) -> Result<Self> {

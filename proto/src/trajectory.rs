@@ -21,6 +21,48 @@ impl Sample {
     pub fn trained_len(&self) -> usize {
         self.trained_spans().map(|span| span.len()).sum()
     }
+
+    /// The ranges of `tokens` that each follow the prompt directly. There is one, unless a history was rewritten.
+    pub fn parts(&self) -> impl Iterator<Item = Range<usize>> {
+        let restarts = || self.restarts.iter().map(|at| *at as usize);
+        [0].into_iter().chain(restarts()).zip(restarts().chain([self.tokens.len()])).map(|(start, end)| start..end)
+    }
+
+    /// Adds a part, whose `observed` spans count from its own start.
+    pub fn push_part(&mut self, tokens: &[u32], observed: impl IntoIterator<Item = Range<usize>>) {
+        let offset = self.tokens.len();
+        self.restarts.extend((offset > 0).then_some(offset as u32));
+        self.tokens.extend(tokens);
+        let spans = observed.into_iter().filter(|span| !span.is_empty());
+        let moved =
+            |span: Range<usize>| TokenSpan { start: (offset + span.start) as u32, end: (offset + span.end) as u32 };
+        self.observed.extend(spans.map(moved));
+    }
+
+    /// The observed tokens with which each part begins.
+    pub fn openings(&self) -> impl Iterator<Item = &[u32]> {
+        self.parts().filter(|part| !part.is_empty()).map(|part| {
+            let opening = self.observed.iter().find(|span| span.start as usize == part.start);
+            &self.tokens[part.start..opening.map_or(part.start, |span| span.end as usize)]
+        })
+    }
+
+    /// Its tokens after the first of those, which an episode's rewards and records take for its prompt.
+    pub fn after_opening(&self) -> &[u32] {
+        &self.tokens[self.openings().next().unwrap_or_default().len()..]
+    }
+
+    /// Without the first `count` tokens of each part, all of which must be observed.
+    fn without_opening(self, count: usize) -> Self {
+        let mut shorter = Self { tokens: Vec::new(), observed: Vec::new(), restarts: Vec::new(), ..self.clone() };
+        for part in self.parts().filter(|part| !part.is_empty()) {
+            let start = part.start + count;
+            let own = self.observed.iter().filter(|span| part.contains(&(span.start as usize)));
+            let moved = own.map(|span| (span.start as usize).saturating_sub(start)..span.end as usize - start);
+            shorter.push_part(&self.tokens[start..part.end], moved);
+        }
+        shorter
+    }
 }
 
 /// The parts of `0..len` that no range covers.
@@ -31,6 +73,21 @@ fn gaps(ranges: impl IntoIterator<Item = Range<usize>>, len: usize) -> impl Iter
 }
 
 impl Entry {
+    /// Samples as a rollout server gives them. Episodes bring their own prompts, and what all of those start with
+    /// becomes the group's, so that it is computed once.
+    pub fn of_samples(prompt: &[u32], samples: Vec<Sample>) -> Self {
+        if samples.iter().all(|sample| sample.episode.is_none()) {
+            return Self { prompt: prompt.to_vec(), samples, masked: false };
+        }
+        let shared = samples
+            .iter()
+            .flat_map(Sample::openings)
+            .reduce(|shared, opening| &shared[..shared.iter().zip(opening).take_while(|(a, b)| a == b).count()]);
+        let prompt = shared.unwrap_or_default().to_vec();
+        let samples = samples.into_iter().map(|sample| sample.without_opening(prompt.len())).collect();
+        Self { prompt, samples, masked: false }
+    }
+
     /// A whole text to imitate. Its prompt is all before the first of the `trained` ranges, which must not start at 0.
     pub fn to_imitate(mut ids: Vec<u32>, trained: &[Range<usize>]) -> Self {
         let start = trained[0].start;

@@ -107,7 +107,7 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tu
         // The number of threads changes rounding.
         stagger_model::runtime::start(config.threads, true);
     }
-    let _copies = localize_rewards(&mut config, &run.reward_files, host)?;
+    let _copies = localize_files(&mut config, &run.reward_files, host)?;
     let compute = Compute { device, kind: Kind::Float }.with(config.precision);
     let config = tune(&config, &files, compute)?;
     let base = |total_bytes| {
@@ -159,21 +159,30 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tu
     }
 }
 
-/// A reward's file is used where it is, beside whatever it imports, if this host has the same. Otherwise the
-/// learner's is copied into the folder that is returned.
-fn localize_rewards(config: &mut Config, sources: &HashMap<String, String>, host: &Host) -> Result<Option<TempDir>> {
-    let (mut terms, mut copies) = (config.reward_terms()?, None);
-    for (index, term) in terms.iter_mut().enumerate() {
-        if let Judge::Python { file, .. } = &mut term.judge
-            && let Some(source) =
-                sources.get(file).filter(|source| read_text(file.as_ref()).ok().as_ref() != Some(source))
-        {
-            let folder = copies.take().map_or_else(tempfile::tempdir, Ok)?;
-            *file = copies.insert(folder).path().join(format!("reward{index}.py")).to_string_lossy().into_owned();
-            std::fs::write(file, source)?;
+/// A Python file is used where it is, beside whatever it imports, if this host has the same. Otherwise the learner's is
+/// copied into the folder that is returned.
+fn localize_files(config: &mut Config, sources: &HashMap<String, String>, host: &Host) -> Result<Option<TempDir>> {
+    let mut copies = None;
+    let mut localize = |file: &str| {
+        let Some(index) = sources
+            .iter()
+            .position(|(own, source)| own == file && read_text(file.as_ref()).ok().as_ref() != Some(source))
+        else {
+            return Ok(file.to_owned());
+        };
+        let folder = copies.take().map_or_else(tempfile::tempdir, Ok)?;
+        let copy = copies.insert(folder).path().join(format!("copy{index}.py"));
+        std::fs::write(&copy, &sources[file])?;
+        anyhow::Ok(copy.to_string_lossy().into_owned())
+    };
+    let mut terms = config.reward_terms()?;
+    for term in &mut terms {
+        if let Judge::Python { file, .. } = &mut term.judge {
+            *file = localize(file)?;
         }
     }
     config.reward = Term::join(&terms);
+    config.move_python_items(localize)?;
     config.rewards.python = host.python.clone().unwrap_or(config.rewards.python.clone());
     Ok(copies)
 }

@@ -1,17 +1,19 @@
 //! Continuous batching: groups join as lanes come free, sequences leave as they end, and weights may change
 //! between any two steps. The scheduler decides what runs, and this computes it.
 
-use std::time::Instant;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::{Snapshot, Trajectory, Version};
-use stagger_model::{Decoder, Draw, Drawn, Feed, Graphs, KvCache, Prefill, upload};
-use tch::Tensor;
+use stagger_model::{Decoder, Draw, Feed, Graphs, KvCache, Prefill, download, upload};
+use tch::{Kind, Tensor};
 
 use crate::Limits;
-use crate::scheduler::{Group, PREFILL_TOKENS, Place, Scheduler, Starting};
+use crate::sampler::{Sampler, Token, Turn, TurnRequest};
+use crate::scheduler::{Group, Owner, PREFILL_TOKENS, Place, Scheduler, Starting};
 
 /// Tables have room for this many tokens from the start, if a sequence may reach that, since growing them ends graphs.
 const TABLE_LENGTH: usize = 8192;
@@ -36,12 +38,17 @@ pub struct Engine<Id> {
     scheduler: Scheduler<Id>,
     version: Version,
     effort: Effort,
+    sampler: Sampler,
+    turns: Receiver<TurnRequest>,
 }
 
 impl<Id> Engine<Id> {
     pub fn new(mut decoder: Decoder, stop_ids: &[u32], limits: Limits) -> Self {
         decoder.prepack();
+        let (sender, turns) = mpsc::channel();
         Self {
+            sampler: Sampler(sender),
+            turns,
             cache: decoder.new_cache(limits.cache_rows),
             graphs: Graphs::new(&decoder).filter(|_| limits.replay.is_some() && limits.nucleus.is_none()),
             scheduler: Scheduler::new(&limits),
@@ -55,7 +62,27 @@ impl<Id> Engine<Id> {
 
     /// The request waits, in order, until it has lanes and its prompt has cache rows.
     pub fn submit(&mut self, id: Id, request: Request) {
-        self.scheduler.submit(id, request);
+        self.scheduler.submit(Owner::Caller(id), request);
+    }
+
+    pub(crate) fn cache_rows(&self) -> usize {
+        self.limits.cache_rows
+    }
+
+    pub(crate) fn sampler(&self) -> Sampler {
+        self.sampler.clone()
+    }
+
+    /// Takes in the turns that conversations have asked for. With nothing to do, it waits up to `patience` for one.
+    #[doc(hidden)]
+    pub fn take_turns(&mut self, patience: Duration) {
+        let first = self.is_idle().then(|| self.turns.recv_timeout(patience).ok()).flatten();
+        let asked: Vec<_> = first.into_iter().chain(self.turns.try_iter()).collect();
+        // A turn that a stop string ended must have left its rows before the next looks for them.
+        self.scheduler.sweep();
+        for TurnRequest { request, turn, tokens } in asked {
+            self.scheduler.submit(Owner::Conversation(turn, tokens), request);
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -77,6 +104,7 @@ impl<Id> Engine<Id> {
         let start = Instant::now();
         self.decoder.weights.trained.set(snapshot);
         self.decoder.prepack();
+        self.scheduler.rows.close_prompts();
         self.version = snapshot.version();
         self.effort.swap_s += start.elapsed().as_secs_f64();
     }
@@ -108,20 +136,22 @@ impl<Id> Engine<Id> {
         let all = &self.scheduler.groups;
         let prompts: Vec<_> = groups
             .iter()
-            .map(|group| Prefill { tokens: &all[*group].request.prompt, rows: &all[*group].prompt_rows })
+            .map(|group| Prefill { tokens: &all[*group].request.prompt, rows: self.scheduler.prompt_rows(*group) })
             .collect();
         let logits = (!prompts.is_empty()).then(|| self.decoder.prefill_rows(&mut self.cache, &prompts));
 
         let (mut tables, mut new, mut again, mut longest) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for &place in sequences {
-            let Group { prompt_rows, sequences, .. } = &all[place.group];
-            let (table, rows) = sequences[place.index].table_and_rows();
+            let (prompt_rows, sequence) =
+                (self.scheduler.prompt_rows(place.group), &all[place.group].sequences[place.index]);
+            let (table, rows) = sequence.table_and_rows();
             let expected = (prompt_rows.len() + self.limits.max_new_tokens).min(TABLE_LENGTH);
             longest = longest.max(expected).max(prompt_rows.len() + rows.len());
-            tables.push((table, &prompt_rows[..]));
-            again.extend((0..rows.len()).map(|token| self.feed(place, token)));
-            new.extend(sequences[place.index].sample.tokens.is_empty().then_some(place));
+            tables.push((table, [prompt_rows, &rows[..sequence.reused]].concat()));
+            again.extend((sequence.reused..rows.len()).map(|token| self.feed(place, token)));
+            new.extend(sequence.sample.tokens.is_empty().then_some(place));
         }
+        let tables: Vec<_> = tables.iter().map(|(table, rows)| (*table, &rows[..])).collect();
         self.cache.reserve_tables(self.limits.lanes, longest);
         self.decoder.set_tables(&mut self.cache, &tables);
         for feeds in again.chunks(REFEED_TOKENS) {
@@ -132,8 +162,8 @@ impl<Id> Engine<Id> {
         let Some(logits) = logits.filter(|_| !new.is_empty()) else { return Ok(()) };
         let prompt_of = |place: &Place| groups.binary_search(&place.group).expect("a new group was prefilled") as i64;
         let prompts = upload(&Tensor::from_slice(&new.iter().map(prompt_of).collect::<Vec<_>>()), logits.device());
-        let drawn = self.sample(logits.index_select(0, &prompts), &self.draws(&new));
-        self.extend(&new, drawn)
+        let tokens = self.sample(logits.index_select(0, &prompts), &new, &self.draws(&new));
+        self.extend(&new, tokens)
     }
 
     fn decode(&mut self) -> Result<()> {
@@ -141,16 +171,28 @@ impl<Id> Engine<Id> {
         let last_token = |&place: &Place| self.feed(place, self.tokens(place).len() - 1);
         let (feeds, draws) = (places.iter().map(last_token).collect::<Vec<_>>(), self.draws(&places));
         self.cache.reserve_tables(self.limits.lanes, feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(0));
-        let drawn = match &mut self.graphs {
-            Some(graphs) => graphs.step(&self.decoder, &mut self.cache, &feeds, &draws)?,
+        let needs_logits = |turn: &Turn| turn.nucleus.is_some() || turn.alternatives > 0;
+        let needs_logits = places.iter().filter_map(|place| self.turn(*place)).any(needs_logits);
+        let tokens = match self.graphs.as_mut().filter(|_| !needs_logits) {
+            Some(graphs) => {
+                let drawn = graphs.step(&self.decoder, &mut self.cache, &feeds, &draws)?;
+                drawn
+                    .into_iter()
+                    .map(|drawn| Token { drawn, version: self.version, alternatives: Vec::new() })
+                    .collect()
+            }
             None => {
                 let logits = self.decoder.feed(&mut self.cache, &feeds);
-                self.sample(logits, &draws)
+                self.sample(logits, &places, &draws)
             }
         };
         self.effort.decode_steps += 1;
         self.effort.decode_tokens += places.len() as u64;
-        self.extend(&places, drawn)
+        self.extend(&places, tokens)
+    }
+
+    fn turn(&self, place: Place) -> Option<&Turn> {
+        self.scheduler.groups[place.group].turn()
     }
 
     fn tokens(&self, place: Place) -> &[u32] {
@@ -159,46 +201,72 @@ impl<Id> Engine<Id> {
 
     /// For the token at this `index` of a running sequence's completion.
     fn feed(&self, place: Place, index: usize) -> Feed {
-        let Group { prompt_rows, sequences, .. } = &self.scheduler.groups[place.group];
+        let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
         let (table, rows) = sequences[place.index].table_and_rows();
-        Feed { token: self.tokens(place)[index], position: prompt_rows.len() + index, table, row: rows[index] }
+        Feed { token: self.tokens(place)[index], position: request.prompt.len() + index, table, row: rows[index] }
     }
 
-    fn sample(&self, mut logits: Tensor, draws: &[Draw]) -> Vec<Drawn> {
+    /// `logits` has a row for each of the `places`.
+    fn sample(&self, mut logits: Tensor, places: &[Place], draws: &[Draw]) -> Vec<Token> {
         if let Some(nucleus) = self.limits.nucleus {
             logits = nucleus.cut(&logits, draws);
         }
-        self.decoder.sample(&logits, draws)
+        let mut alternatives = vec![Vec::new(); places.len()];
+        for (lane, turn) in places.iter().enumerate().filter_map(|(lane, place)| Some((lane, self.turn(*place)?))) {
+            let row = || logits.narrow(0, lane as i64, 1);
+            if let Some(nucleus) = turn.nucleus {
+                row().copy_(&nucleus.cut(&row(), &draws[lane..=lane]));
+            }
+            if turn.alternatives > 0 {
+                alternatives[lane] = likeliest(&row().squeeze_dim(0), draws[lane].temperature, turn.alternatives);
+            }
+        }
+        let drawn = self.decoder.sample(&logits, draws).into_iter().zip(alternatives);
+        drawn.map(|(drawn, alternatives)| Token { drawn, version: self.version, alternatives }).collect()
     }
 
     fn draws(&self, places: &[Place]) -> Vec<Draw> {
         let draw = |&place: &Place| {
-            let request = &self.scheduler.groups[place.group].request;
-            let uniform = request.stream.branch(place.index as u64).uniform(self.tokens(place).len() as u64);
+            let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
+            let sampled = sequences[place.index].sample.logprobs.len();
+            let uniform = request.stream.branch(place.index as u64).uniform(sampled as u64);
             Draw { temperature: request.temperature as f32, uniform: uniform as f32 }
         };
         places.iter().map(draw).collect()
     }
 
     /// Gives each sequence its next token.
-    fn extend(&mut self, places: &[Place], drawn: Vec<Drawn>) -> Result<()> {
-        for (&place, drawn) in places.iter().zip(drawn) {
+    fn extend(&mut self, places: &[Place], tokens: Vec<Token>) -> Result<()> {
+        for (&place, token) in places.iter().zip(tokens) {
+            let (drawn, mut limit) = (token.drawn, self.limits.max_new_tokens);
             ensure!(
                 drawn.logprob.is_finite(),
                 "the weights of version {} give logits that are not finite",
                 self.version
             );
+            if let Owner::Conversation(turn, listener) = &self.scheduler.groups[place.group].owner {
+                // A listener that has left is noticed before the next step.
+                let _ = listener.send(token);
+                limit = turn.max_tokens;
+            }
             let sample = &mut self.scheduler.sequence(place).sample;
             sample.tokens.push(drawn.token);
             sample.logprobs.push(drawn.logprob);
             sample.versions.push(self.version.0);
             sample.entropy += drawn.entropy;
             let stopped = self.stop_ids.contains(&drawn.token);
-            sample.truncated = !stopped && sample.tokens.len() == self.limits.max_new_tokens;
+            sample.truncated = !stopped && sample.logprobs.len() == limit;
             if stopped || sample.truncated {
                 self.scheduler.end(place);
             }
         }
         Ok(())
     }
+}
+
+/// The `count` likeliest tokens of `logits` `[vocabulary]`, each with its log-probability as a drawn token has it.
+fn likeliest(logits: &Tensor, temperature: f32, count: usize) -> Vec<(u32, f32)> {
+    let scaled = logits.to_kind(Kind::Float) / f64::from(if temperature > 0.0 { temperature } else { 1.0 });
+    let (logprobs, tokens) = scaled.log_softmax(0, Kind::Float).topk(count.min(logits.numel()) as i64, 0, true, true);
+    download::<i64>(&tokens).into_iter().map(|token| token as u32).zip(download::<f32>(&logprobs)).collect()
 }

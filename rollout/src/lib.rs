@@ -2,16 +2,24 @@
 
 mod client;
 mod compat;
+mod endpoint;
 mod engine;
+mod episode;
 mod limits;
 mod nucleus;
 mod pool;
+mod rows;
+mod sampler;
 mod scheduler;
 mod server;
+mod serving;
+mod turn;
 
 pub use client::{Host, serve, serve_tuned};
 pub use compat::*;
 pub use engine::{Engine, Request};
+pub use episode::Episodes;
 pub use limits::Limits;
 pub use nucleus::Nucleus;
 pub use server::Server;
+pub use serving::Serving;

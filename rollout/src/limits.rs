@@ -26,13 +26,18 @@ impl Limits {
         let alone = config.deterministic && !runtime::is_batch_invariant(config.kernels, architecture, compute);
         let row_bytes = architecture.cached_per_token() * compute.kind.elt_size_in_bytes();
         let affordable = (config.cache_gb() * 1e9 / row_bytes as f64) as usize;
-        let usable = lanes.div_ceil(config.group_size) * prompt + lanes * config.max_new_tokens;
+        let usable = if config.has_episodes() {
+            config.episodes_in_flight() * (prompt + config.longest_sample())
+        } else {
+            lanes.div_ceil(config.group_size) * prompt + lanes * config.max_new_tokens
+        };
         // Pausing a sequence would change the batch of a group that decodes alone.
-        let least = prompt + config.max_new_tokens * if alone { config.largest_group() } else { 1 };
+        let together = if alone && !config.has_episodes() { config.largest_group() } else { 1 };
+        let least = prompt + config.longest_sample() * together;
         Self {
             lanes,
             cache_rows: usable.min(affordable).max(least).min(i32::MAX as usize - 1),
-            max_new_tokens: config.max_new_tokens,
+            max_new_tokens: config.longest_sample(),
             alone,
             replay: config.rollout.cuda_graphs.then_some(prompt),
             nucleus: None,

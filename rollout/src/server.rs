@@ -6,20 +6,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use stagger_common::random::Stream;
-use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
+use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Trajectory, Version, pulse};
 use stagger_model::{Compute, Decoder, Lora, ModelFiles, Weights, load_rewards};
 use stagger_task::{Case, Rewards, Tokenizer};
 use tracing::warn;
 
-use crate::{Engine, Limits, Request};
+use crate::{Engine, Episodes, Limits, Request};
 
-/// How long a server with nothing to sample waits for a score before it looks at its orders again.
-const SCORE_WAIT: Duration = Duration::from_millis(2);
+/// How long a server with nothing to sample waits for a score or a turn, before it looks at its orders again.
+const WAIT: Duration = Duration::from_millis(2);
 
 pub struct Server {
     config: Config,
     rank: u32,
     engine: Engine<Task>,
+    episodes: Option<Episodes<Task>>,
     tokenizer: Tokenizer,
     rewards: Rewards<Task>,
     weight_bytes: usize,
@@ -60,11 +61,17 @@ impl Server {
         let limits = Limits::new(config, &architecture, compute);
         let weight_bytes = weights.trained.byte_len();
         let decoder = Decoder::with_kernels(&architecture, weights, config.kernels)?;
+        let engine = Engine::new(decoder, tokenizer.stop_ids(), limits);
+        let episodes = || {
+            let tokenizer = Tokenizer::new(files)?.with_variables(&config.prompts.variables)?;
+            Episodes::new(config, tokenizer, architecture.context, &engine)
+        };
         Ok(Self {
+            episodes: config.has_episodes().then(episodes).transpose()?,
             config: config.clone(),
             rank,
             weight_bytes,
-            engine: Engine::new(decoder, tokenizer.stop_ids(), limits),
+            engine,
             tokenizer,
             rewards,
             version: None,
@@ -90,7 +97,7 @@ impl Server {
 
     /// Whether a turn would do anything before another order arrives.
     pub fn is_busy(&self) -> bool {
-        !self.engine.is_idle() || self.rewards.pending().len() > 0
+        !self.started.is_empty() || !self.engine.is_idle() || self.rewards.pending().len() > 0
     }
 
     pub fn receive(&mut self, order: Order) {
@@ -118,26 +125,36 @@ impl Server {
         pulse::beat();
         let mut reports = Vec::new();
         self.prepare(&mut reports);
-        // Waiting for a score counts too, since each call of a reward has a deadline of its own.
+        // Waiting for a score or a tool counts too, since each of those has a deadline of its own.
         self.progress += u64::from(self.is_busy());
-        if !self.engine.is_idle() {
-            let had_room = self.engine.pauses() == 0;
-            let ended = self.engine.step()?;
-            if had_room && self.engine.pauses() > 0 {
-                warn!("the KV cache is full, so sequences are paused and computed again; see `rollout.cache_gb`");
-            }
+        let ended = self.sample()?;
+        if !ended.is_empty() {
             for (task, samples) in ended {
                 let Lease { row, answer, .. } = self.started.remove(&task).expect("the engine runs started leases");
-                let texts = samples.iter().map(|sample| self.tokenizer.decode(&sample.tokens)).collect();
+                let texts = samples.iter().map(|sample| self.tokenizer.answer_of(sample)).collect();
                 self.rewards.submit(task, Case { row, answer, texts, samples });
             }
             // A lease that ended may have been all that held up a swap.
             self.prepare(&mut reports);
         }
-        let scored = self.rewards.collect(if self.engine.is_idle() { SCORE_WAIT } else { Duration::ZERO });
+        let scored = self.rewards.collect(if self.started.is_empty() { WAIT } else { Duration::ZERO });
         reports.extend(scored.into_iter().map(|(task, samples)| Report::Group(Group { task, samples })));
         self.report_status(&mut reports);
         Ok(reports)
+    }
+
+    /// One step of the engine. Returns the groups that have ended.
+    fn sample(&mut self) -> Result<Vec<(Task, Vec<Trajectory>)>> {
+        if self.episodes.is_some() {
+            self.engine.take_turns(if self.started.is_empty() { Duration::ZERO } else { WAIT });
+        }
+        let had_room = self.engine.pauses() == 0;
+        let mut ended = self.engine.step()?;
+        if had_room && self.engine.pauses() > 0 {
+            warn!("the KV cache is full, so sequences are paused and computed again; see `rollout.cache_gb`");
+        }
+        ended.extend(self.episodes.iter_mut().flat_map(Episodes::collect));
+        Ok(ended)
     }
 
     fn prepare(&mut self, reports: &mut Vec<Report>) {
@@ -146,7 +163,11 @@ impl Server {
             && self.version.is_some_and(|version| suits(next.get(), version))
         {
             let lease = next.remove();
-            self.engine.submit(lease.task, self.request(&lease));
+            let request = self.request(&lease);
+            match &mut self.episodes {
+                Some(episodes) => episodes.submit(lease.task, &request, &lease.row, Some(lease.task)),
+                None => self.engine.submit(lease.task, request),
+            }
             self.started.insert(lease.task, lease);
         }
         if let (Some(wanted), None, None) = (self.wanted(), self.fetching, &self.fetched) {
@@ -194,7 +215,11 @@ impl Server {
 
     fn report_status(&mut self, reports: &mut Vec<Report>) {
         let queued: usize = self.queued.keys().map(|task| task.samples(&self.config)).sum();
-        let credit = self.received + (self.engine.free_lanes().saturating_sub(queued) / self.config.group_size) as u64;
+        let room = match &self.episodes {
+            Some(episodes) => self.config.episodes_in_flight().saturating_sub(episodes.in_flight()),
+            None => self.engine.free_lanes(),
+        };
+        let credit = self.received + (room.saturating_sub(queued) / self.config.group_size) as u64;
         let current = |(version, reported, at): (_, _, Instant)| {
             (version, reported) == (self.version, credit) && at.elapsed() < self.heartbeat()
         };

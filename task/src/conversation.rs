@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use stagger_common::TrajectoryGroup;
 
+use crate::chat::END_OF_THINKING;
 use crate::template::Rendered;
 use crate::{Tokenizer, Variables};
 
-const END_OF_THINKING: &str = "</think>";
 /// Stands for some text while a template renders. Unicode keeps U+FDD1 out of all text.
 const STAND_IN: &str = "\u{fdd1}";
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
@@ -151,9 +151,9 @@ impl Conversation<'_> {
 
     /// The end of the first stop token after `start`, not counting any that the message itself quotes.
     fn end_of_turn(&self, message: &Value, text: &str, start: usize) -> Option<usize> {
-        let quoted = self.tokenizer.ends_of_stop_tokens(&message.to_string()).len();
-        let ends = self.tokenizer.ends_of_stop_tokens(&text[start..]);
-        ends.get(quoted).or(ends.last()).map(|end| start + end)
+        let quoted = self.tokenizer.stop_tokens_in(&message.to_string()).len();
+        let stops = self.tokenizer.stop_tokens_in(&text[start..]);
+        stops.get(quoted).or(stops.last()).map(|stop| start + stop.end)
     }
 
     fn tokenize(&self, last: &Turn, spans: &[Range<usize>]) -> Result<TrajectoryGroup> {

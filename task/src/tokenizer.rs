@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use stagger_common::Trajectory;
 use tokenizers::AddedToken;
 
 use crate::template::{ChatTemplate, Rendered};
@@ -38,7 +39,7 @@ const LONG_BYTES: usize = 1 << 18;
 /// A text has more than this many tokens, which is all that the model holds.
 #[derive(Debug, thiserror::Error)]
 #[error("the text has over {0} tokens, which is all that the model holds")]
-pub(crate) struct TooLong(pub usize);
+pub struct TooLong(pub usize);
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -164,14 +165,10 @@ impl Tokenizer {
     /// a SentencePiece model puts before every text.
     pub(crate) fn encode_answer_after(&self, prompt: &str, answer: &str) -> Result<Vec<u32>> {
         // Where a token would span the prompt's end, the model will still be given the prompt's own ids.
-        for before in [prompt, "\n"].into_iter().filter(|_| !self.is_first_release) {
-            if let (Ok(start), Ok(whole)) = (self.ids(before, false), self.encode_answer(&format!("{before}{answer}")))
-                && let Some(rest) = whole.strip_prefix(&start[..])
-            {
-                return Ok(rest.to_vec());
-            }
+        if self.is_first_release {
+            return self.encode_answer(answer);
         }
-        self.encode_answer(answer)
+        Ok([self.encode_after(prompt, answer)?, self.encode_answer("")?].concat())
     }
 
     /// The ids of a rendered text and, for each range of its bytes, the range of tokens that touch it.
@@ -190,15 +187,51 @@ impl Tokenizer {
         Ok((encoding.get_ids().to_vec(), spans.map(tokens).collect()))
     }
 
-    /// The byte at which each stop token in `text` ends, in order.
-    pub(crate) fn ends_of_stop_tokens(&self, text: &str) -> Vec<usize> {
-        let mut ends = Vec::new();
+    /// The bytes of each stop token in `text`, in order.
+    pub(crate) fn stop_tokens_in(&self, text: &str) -> Vec<Range<usize>> {
+        let mut found = Vec::new();
         for stop in self.stop_ids.iter().filter_map(|id| self.inner.id_to_token(*id)) {
-            ends.extend(text.match_indices(&stop).map(|(start, _)| start + stop.len()));
+            found.extend(text.match_indices(&stop).map(|(start, _)| start..start + stop.len()));
         }
-        ends.sort_unstable();
-        ends.dedup();
-        ends
+        found.sort_unstable_by_key(|bytes| bytes.end);
+        found.dedup_by_key(|bytes| bytes.end);
+        found
+    }
+
+    /// The ids of a text that a template wrote, with its special tokens.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
+    }
+
+    /// The ids that `text` has in the middle of a longer one, where it follows `before`.
+    pub(crate) fn encode_after(&self, before: &str, text: &str) -> Result<Vec<u32>> {
+        for before in [before, "\n"] {
+            if let (Ok(start), Ok(whole)) = (self.ids(before, false), self.ids(&format!("{before}{text}"), false))
+                && let Some(rest) = whole.strip_prefix(&start[..])
+            {
+                return Ok(rest.to_vec());
+            }
+        }
+        self.ids(text, false)
+    }
+
+    pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.inner.id_to_token(id).is_some_and(|token| self.inner.get_added_vocabulary().is_special_token(&token))
+    }
+
+    /// Takes ids one at a time, and gives the text that each completes. A character may take several.
+    pub fn piecewise(&self) -> impl FnMut(u32) -> String + Send + '_ {
+        let mut stream = self.inner.decode_stream(false);
+        move |id| stream.step(id).ok().flatten().unwrap_or_default()
+    }
+
+    /// What rewards take for a sample's answer: its text or, in an episode, that of the model's last turn.
+    pub fn answer_of(&self, sample: &Trajectory) -> String {
+        sample.episode.as_ref().map_or_else(|| self.decode(&sample.tokens), |episode| episode.answer.clone())
     }
 
     /// The text of a completion, without its stop token. Ids that the tokenizer lacks give no text.

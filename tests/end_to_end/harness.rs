@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -103,6 +103,26 @@ impl Place {
     /// With the PATH, on which Python is found.
     pub fn with_python() -> Self {
         Self::new().with("PATH", std::env::var("PATH").unwrap())
+    }
+
+    /// Its `python3` has OpenAI's client, which is installed on first use.
+    pub fn with_openai() -> Self {
+        static HOME: OnceLock<String> = OnceLock::new();
+        let home = HOME.get_or_init(|| {
+            let mut install = Command::new(format!("{FIXTURES}/../../scripts/tools"));
+            let made = install.args(["openai", "openai==3.76.1"]).output().unwrap();
+            assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+            String::from_utf8(made.stdout).unwrap().trim().to_owned()
+        });
+        Self::new().with("PATH", format!("{home}/bin"))
+    }
+
+    /// Runs a Python script here, which must succeed.
+    pub fn python(&self, script: &str, arguments: &[&str]) {
+        let mut python = Command::new("python3");
+        python.env_clear().envs(self.1.clone()).current_dir(self.0.path()).args(["-c", script]).args(arguments);
+        let ended = python.output().unwrap();
+        assert!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

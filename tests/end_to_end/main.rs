@@ -1,5 +1,6 @@
 //! The binary as users run it, with real processes and sockets.
 
+mod agents;
 mod algorithms;
 mod cluster;
 mod commands;
@@ -15,4 +16,5 @@ mod reward_services;
 mod rewards;
 mod studies;
 mod sweeps;
+mod tools;
 mod training;

@@ -1,6 +1,7 @@
 //! Every setting, declared once with its default and its help. Each top-level setting is also a flag.
 
 mod declare;
+mod episodes;
 mod foreign;
 #[doc(hidden)]
 pub mod keys;
@@ -10,6 +11,8 @@ mod validate;
 
 pub use declare::{Setting, Staleness};
 use declare::{choices, settings};
+#[doc(hidden)]
+pub use episodes::{CALCULATOR, PythonItem};
 #[doc(hidden)]
 pub use foreign::our_name_for;
 pub use layers::Overrides;
@@ -22,10 +25,16 @@ settings! {
     Config {
         /// The built-in `tiny`, a folder, or a Hugging Face id as owner/name or owner/name@revision
         model: String = "tiny".into(),
-        /// The built-in `addition`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several
+        /// The built-in `addition` or `calculator`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several
         data: String = "addition".into(),
         /// `math`, `exact`, `model:DIR`, `python:FILE:FUNCTION` or a URL; repeat it, or join several with ` + `
         reward: String = "math".into(),
+        /// A tool that the model may call, as `python:FILE:FUNCTION` or the built-in `calculator`; repeat it for more
+        tools: String = String::new(),
+        /// An environment in TRL's form, as `python:FILE:CLASS`
+        env: String = String::new(),
+        /// A program that plays each episode against a chat endpoint, as `python:FILE:FUNCTION`
+        agent: String = String::new(),
         /// Rollout server processes
         rollouts: usize = 1,
         /// Learner processes
@@ -64,8 +73,10 @@ settings! {
         prompts_per_step: usize = 8,
         /// Completions of each prompt
         group_size: usize = 8,
-        /// The longest completion, in tokens
+        /// The longest completion, or turn of an episode, in tokens
         max_new_tokens: usize = 256,
+        /// The most turns that the model takes in an episode
+        max_turns: usize = 10,
         /// The sampling temperature, which the learner uses too
         temperature: f64 = 1.0,
         /// Decides the order of prompts and every sampled token
@@ -77,6 +88,7 @@ settings! {
 
         prompts: Prompts,
         rewards: Rewards,
+        episodes: Episodes,
         advantage: Advantage,
         loss: Loss,
         kl: Kl,
@@ -111,7 +123,7 @@ settings! {
     }
 
     Rewards {
-        /// The interpreter for `python:` rewards
+        /// The interpreter for `python:` rewards, tools, environments and agents
         python: String = "python3".into(),
         /// Processes for each Python reward, on each rollout server
         python_workers: usize = 2,
@@ -123,6 +135,21 @@ settings! {
         timeout_s: f64 = 30.0,
         /// The run stops when scoring has failed for this many samples in a row
         max_failures: u64 = 100;
+    }
+
+    Episodes {
+        /// The most tokens in an episode after its first prompt, sampled or not; 0 gives each turn `max_new_tokens` and 256 more
+        max_tokens: usize = 0,
+        /// A tool's reply is cut after this many characters
+        max_tool_chars: usize = 4000,
+        /// Seconds for one call of a tool
+        tool_timeout_s: f64 = 60.0,
+        /// Seconds for an episode, not counting those in which it waits for the model
+        timeout_s: f64 = 600.0,
+        /// Episodes that each rollout server keeps going at once
+        in_flight: usize = 512,
+        /// Python processes on each rollout server, among which those are shared out
+        python_workers: usize = 2;
     }
 
     Advantage {

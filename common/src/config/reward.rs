@@ -102,6 +102,10 @@ impl fmt::Display for Term {
 
 impl Config {
     pub fn reward_terms(&self) -> Result<Vec<Term>> {
+        // An environment or an agent may give the only reward.
+        if self.reward.is_empty() && self.has_own_prompts() {
+            return Ok(Vec::new());
+        }
         let terms: Vec<Term> = self.reward.split(Term::JOINT).map(Term::parse).collect::<Result<_>>()?;
         for (index, Term { name, source, .. }) in terms.iter().enumerate() {
             let twin = terms[..index].iter().any(|other| other.name == *name && other.source == *source);

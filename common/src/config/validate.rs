@@ -28,6 +28,11 @@ impl Config {
             ("prompts_per_step", self.prompts_per_step, 1..=MANY),
             ("group_size", self.group_size, 1..=4096),
             ("max_new_tokens", self.max_new_tokens, 1..=MANY),
+            ("max_turns", self.max_turns, 1..=10_000),
+            ("episodes.max_tokens", self.episodes.max_tokens, 0..=MANY),
+            ("episodes.max_tool_chars", self.episodes.max_tool_chars, 1..=MANY),
+            ("episodes.in_flight", self.episodes.in_flight, 1..=16_384),
+            ("episodes.python_workers", self.episodes.python_workers, 1..=1024),
             ("prompts.max_tokens", self.prompts.max_tokens, 1..=MANY),
             ("learner.epochs", self.learner.epochs, 1..=1000),
             ("learner.minibatches", self.learner.minibatches, 1..=MANY),
@@ -64,6 +69,8 @@ impl Config {
             ("pretrain.weight", self.pretrain.weight, 0.0..=1e6),
             ("lora.alpha", self.lora.alpha, 1e-6..=1e6),
             ("rewards.timeout_s", self.rewards.timeout_s, 0.01..=1e6),
+            ("episodes.tool_timeout_s", self.episodes.tool_timeout_s, 0.01..=1e6),
+            ("episodes.timeout_s", self.episodes.timeout_s, 0.01..=1e6),
             ("optimizer.beta1", self.optimizer.beta1, 0.0..=0.999_999),
             ("optimizer.beta2", self.optimizer.beta2, 0.0..=0.999_999),
             ("optimizer.weight_decay", self.optimizer.weight_decay, 0.0..=100.0),
@@ -85,6 +92,7 @@ impl Config {
             serde_json::from_str::<serde_json::Map<_, _>>(&self.prompts.variables).is_ok(),
             r#"`prompts.variables` must be a JSON object, such as {{"enable_thinking": false}}"#
         );
+        self.check_episodes()?;
         let terms = self.reward_terms()?;
         let hosts = terms.iter().filter_map(|term| match &term.judge {
             Judge::Http(url) => url.split(['/', '?']).nth(2),
@@ -129,6 +137,7 @@ impl Config {
 
     fn check_supervised(&self) -> Result<()> {
         refuse([
+            (self.has_episodes(), "supervised training plays no episodes; leave out `--tools`, `--env` and `--agent`"),
             (self.rollouts > 1, "supervised training samples nothing; leave out `--rollouts`"),
             (
                 self.has_reference() || !self.pretrain.data.is_empty(),
@@ -170,7 +179,7 @@ impl Config {
                 "`--deterministic` needs `--late wait` and a finite `--staleness`",
             ),
             (
-                self.reward_terms()?.iter().all(|term| term.weight == 0.0),
+                self.reward_terms()?.iter().all(|term| term.weight == 0.0) && !self.has_own_prompts(),
                 "every reward has weight 0, so nothing would be learned; give one a weight",
             ),
             (self.sft.target_accuracy > 0.0, "`sft.target_accuracy` is for supervised training; leave it out"),

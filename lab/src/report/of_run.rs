@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use serde_json::Value;
 use stagger_common::records::{Evaluation, Record, Role, SampleRecord, Span, StepMetrics};
 use stagger_coordinator::SupervisedMetrics;
 
@@ -210,7 +211,7 @@ fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
         vec![
             s.step.to_string(),
             s.prompt.clone(),
-            s.completion.clone(),
+            if s.messages.is_empty() { s.completion.clone() } else { turn_by_turn(&s.messages) },
             s.answer.clone(),
             s.reward.map_or("none".into(), |reward| reward.to_string()),
         ]
@@ -219,4 +220,16 @@ fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
         .into_iter()
         .chain(rows)
         .collect())
+}
+
+/// An episode's messages, each after its role.
+fn turn_by_turn(messages: &[Value]) -> String {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let turn = |message: &Value| {
+        let calls = message["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]);
+        let calls = calls.map(|call| format!("calls {}({})", text(&call["name"]), call["arguments"]));
+        let lines = [text(&message["content"])].into_iter().chain(calls).filter(|line| !line.is_empty());
+        format!("{}: {}", text(&message["role"]), lines.collect::<Vec<_>>().join("\n"))
+    };
+    messages.iter().map(turn).collect::<Vec<_>>().join("\n")
 }

@@ -12,6 +12,7 @@ use stagger_rollout::Nucleus;
 use crate::evaluate::Trial;
 use crate::failure::preflight;
 use crate::output;
+use crate::sampling::with_messages;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -94,10 +95,11 @@ fn records(Trial { job, rows, .. }: &Trial, answers: &Answers) -> impl Iterator<
         groups.flat_map(move |(greedy, groups)| rows.iter().zip(groups).map(move |(row, group)| (greedy, row, group)));
     groups.flat_map(move |(greedy, row, group)| {
         group.iter().map(move |sample| {
-            json!({
-                "task": job.config.data, "row": row.line, "greedy": greedy, "completion": job.tokenizer.decode(&sample.tokens),
-                "completion_ids": sample.tokens, "answer": row.answer, "reward": (!sample.unscored).then_some(sample.reward),
-            })
+            let record = json!({
+                "task": job.config.data, "row": row.line, "greedy": greedy, "completion": job.tokenizer.answer_of(sample),
+                "completion_ids": sample.after_opening(), "answer": row.answer, "reward": (!sample.unscored).then_some(sample.reward),
+            });
+            with_messages(record, sample)
         })
     })
 }

@@ -1,13 +1,13 @@
 //! `launch generate`: a completion for each row, from the engine that training uses.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use stagger_task::data::Use;
 
 use crate::failure::preflight;
 use crate::job::{Job, warn_of_rows};
 use crate::output::{self, printable};
-use crate::sampling::Completions;
+use crate::sampling::{Completions, with_messages};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -23,6 +23,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (job, (rows, skipped)) = preflight(|| {
         let job = Job::to_sample(&arguments.settings.overrides()?)?;
         let rows = job.reader(Use::Complete).read(&job.config.data)?;
+        job.check_programs()?;
         Ok((job, rows))
     })?;
     warn_of_rows(skipped, &rows);
@@ -31,17 +32,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (&job.tokenizer, Completions::new(&job, &rows, 1, job.config.temperature, None)?);
     for (row, samples) in rows.iter().zip(&mut completions) {
         let sample = samples?.remove(0);
-        let text = tokenizer.decode(&sample.tokens);
+        ensure!(!sample.unscored, "row {}: {}", row.line, sample.error);
+        let text = tokenizer.answer_of(&sample);
+        let prompt = if sample.episode.is_some() { sample.openings().next().unwrap_or_default() } else { &row.prompt };
         if arguments.json {
-            let (prompt, tokens, logprobs) = (&row.prompt, sample.tokens, sample.logprobs);
-            output::line(json!({"prompt_ids": prompt, "completion_ids": tokens, "logprobs": logprobs, "text": text}))?;
+            let (tokens, logprobs) = (sample.after_opening(), &sample.logprobs);
+            let record = json!({"prompt_ids": prompt, "completion_ids": tokens, "logprobs": logprobs, "text": text});
+            output::line(with_messages(record, &sample))?;
         } else {
-            output::line(format!(
-                "{:>5}  {}  ->  {}",
-                row.line,
-                printable(&tokenizer.show(&row.prompt)),
-                printable(&text)
-            ))?;
+            output::line(format!("{:>5}  {}  ->  {}", row.line, printable(&tokenizer.show(prompt)), printable(&text)))?;
         }
     }
     let effort = completions.effort();

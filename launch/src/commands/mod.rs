@@ -7,4 +7,5 @@ pub mod generate;
 pub mod plan;
 pub mod report;
 pub mod score;
+pub mod serve;
 pub mod simulate;

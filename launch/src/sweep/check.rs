@@ -110,7 +110,7 @@ fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>>
 
 /// Unless told otherwise, each run is evaluated at its start and its end, which takes nothing from its throughput.
 fn with_evaluation(given: &Overrides, job: &Job) -> Result<Overrides> {
-    let (config, mut given) = (settle(given, &given.resolve()?, &job.source.architecture, job.compute)?, given.clone());
+    let (config, mut given) = (settle(given, &job.source.architecture, job.compute)?, given.clone());
     if !given.contains("eval.every") && config.eval.every == 0 && !config.algo.is_supervised() {
         given.insert("eval.every", config.steps as i64)?;
     }

@@ -18,7 +18,10 @@ const PROCESS_GB: f64 = 0.15;
 
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
-    let longest_prompt = data.train.iter().map(Row::longest).max().unwrap_or(0);
+    // An episode's prompt is known only once it is played.
+    let of_episodes =
+        job.config.has_episodes().then(|| job.config.prompts.max_tokens.min(job.source.architecture.context));
+    let longest_prompt = of_episodes.or_else(|| data.train.iter().map(Row::longest).max()).unwrap_or(0);
     memory::needs(&job.config, &job.source.architecture, longest_prompt)
 }
 

@@ -31,7 +31,7 @@ pub struct Plan {
     pub job: Job,
     pub data: Data,
     pub placement: Placement,
-    /// Of each Python reward.
+    /// Of each Python reward, and then of each tool, environment and agent.
     pub reward_code: Vec<RewardCode>,
 }
 
@@ -41,6 +41,9 @@ impl Plan {
         if !plan.job.config.algo.is_supervised() {
             plan.check_critic()?;
             plan.reward_code = plan.check_rewards()?;
+            for ((_, item), loaded) in plan.job.config.python_items()?.iter().zip(plan.job.check_programs()?.files) {
+                plan.reward_code.push(RewardCode::of(item.file.as_ref(), &loaded)?);
+            }
         }
         Ok(plan)
     }
@@ -85,7 +88,7 @@ impl Plan {
 
     /// Becomes the plan for other settings, which have the same [`Self::reading_of`], and reads nothing again.
     pub fn vary(&mut self, given: &Overrides) -> Result<()> {
-        self.job.config = settle(given, &given.resolve()?, &self.job.source.architecture, self.job.compute)?;
+        self.job.config = settle(given, &self.job.source.architecture, self.job.compute)?;
         self.placement = place(&mut self.job)?;
         if self.job.config.eval.every == 0 && !self.data.held_out.is_empty() {
             self.job.config.eval.every = SUPERVISED_EVAL_EVERY;
@@ -123,8 +126,12 @@ impl Plan {
             } else if let Judge::Python { file, .. } = &term.judge {
                 let mut rewards = load_rewards(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
                 files.push(RewardCode::of(file.as_ref(), rewards.python_files())?);
-                // A term that only watches may fail.
-                let sources = if term.weight == 0.0 { BTreeMap::new() } else { self.first_of_each_source() };
+                // A term that only watches may fail, and no made-up completion stands for an episode.
+                let sources = if term.weight == 0.0 || config.has_episodes() {
+                    BTreeMap::new()
+                } else {
+                    self.first_of_each_source()
+                };
                 let case = |row: &&Row| {
                     let tokens = self.job.tokenizer.encode_answer(&row.answer).unwrap_or_default();
                     Ok(Case {

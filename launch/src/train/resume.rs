@@ -17,7 +17,7 @@ use crate::job::Job;
 use crate::paths;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: [&str; 19] = [
+const FREE: [&str; 23] = [
     "rollouts",
     "learners",
     "single_node",
@@ -32,6 +32,10 @@ const FREE: [&str; 19] = [
     "learner.keep_checkpoints",
     "learner.max_restarts",
     "learner.timeout_s",
+    "episodes.tool_timeout_s",
+    "episodes.timeout_s",
+    "episodes.in_flight",
+    "episodes.python_workers",
     "rollout.lanes",
     "rollout.cache_gb",
     "rollout.cuda_graphs",

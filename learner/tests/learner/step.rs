@@ -84,10 +84,40 @@ fn supervised(algo: Algo) -> Vec<TrajectoryGroup> {
 
 #[test]
 fn two_steps_of_every_algorithm_on_two_ranks_match_pytorch() {
+    match_pytorch(&fixture("steps"), &batch());
+}
+
+#[test]
+fn the_losses_on_episodes_with_rewritten_histories_match_pytorch_turn_by_turn() {
+    let stored = fixture("episodes");
+    let list = |value: &serde_json::Value| value.as_array().unwrap().clone();
+    let ids = |value: &serde_json::Value| serde_json::from_value::<Vec<u32>>(value.clone()).unwrap();
+    let episode = |played: &serde_json::Value| {
+        let reward = played["reward"].as_f64().unwrap();
+        let mut sample = Trajectory { reward, episode: Some(Default::default()), ..Trajectory::default() };
+        for part in list(&played["turns"]).chunk_by(|_, next| next["is_rewritten"] == false) {
+            let (mut tokens, mut observed) = (Vec::new(), Vec::new());
+            for turn in part {
+                observed.push(tokens.len()..ids(&turn["given"]).len());
+                tokens = [ids(&turn["given"]), ids(&turn["sampled"])].concat();
+                sample.logprobs.extend(list(&turn["logprobs"]).iter().map(|value| value.as_f64().unwrap() as f32));
+            }
+            sample.push_part(&tokens, observed);
+        }
+        sample
+    };
+    let group = |group: &serde_json::Value| TrajectoryGroup::of_samples(&[], list(group).iter().map(episode).collect());
+    let groups: Vec<_> = list(&stored["batch"]).iter().map(group).collect();
+    assert!(groups[0].prompt.len() > 1 && groups[3].prompt.is_empty());
+    assert!(groups.iter().all(|group| group.samples.iter().any(|sample| !sample.restarts.is_empty())));
+    match_pytorch(&stored["cases"], &Batch { groups, ..Batch::default() });
+}
+
+fn match_pytorch(cases: &serde_json::Value, batch: &Batch) {
     let wave = |like: &Tensor| Tensor::arange(like.numel() as i64, (Kind::Double, Device::Cpu)).cos();
     let common = "tis_cap = 1.5\noptimizer.weight_decay = 0.1\ncritic = {lr = 0.01, clip = 0.05}\n\
                   learner = {epochs = 2, minibatches = 2, micro_batch_tokens = 80}";
-    for case in fixture("steps").as_array().unwrap() {
+    for case in cases.as_array().unwrap() {
         let settings = case["settings"].as_str().unwrap();
         on_ranks(2, &format!("{settings}\n{common}"), Kind::Float, |trainer, config| {
             for (_, adapter) in
@@ -96,7 +126,8 @@ fn two_steps_of_every_algorithm_on_two_ranks_match_pytorch() {
                 adapter.shallow_clone().copy_(&(wave(adapter).view_as(adapter) * 0.2));
             }
             let taught = config.algo.is_supervised() || !config.pretrain.data.is_empty();
-            let batch = Batch { supervised: if taught { supervised(config.algo) } else { Vec::new() }, ..batch() };
+            let batch =
+                Batch { supervised: if taught { supervised(config.algo) } else { Vec::new() }, ..batch.clone() };
             let check = |name: &str, ours: f64, theirs: &serde_json::Value| {
                 assert!(
                     (ours - theirs.as_f64().unwrap()).abs() < 1e-4,

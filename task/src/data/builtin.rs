@@ -1,9 +1,11 @@
-//! The built-in tasks, in the tiny model's alphabet. Join their names with `+` for a mix.
+//! The built-in tasks, each in its tiny model's alphabet. Join their names with `+` for a mix.
 
 use serde_json::json;
+use stagger_common::config::CALCULATOR;
+use stagger_common::random::Stream;
 
 const ADDITION: &str = "addition";
-const NAMES: [&str; 3] = [ADDITION, "subtraction", "reversal"];
+const NAMES: [&str; 4] = [ADDITION, "subtraction", "reversal", CALCULATOR];
 pub(super) const ROWS: usize = 10_000;
 /// Of each task's rows. The built-in model was never trained on these.
 pub(super) const HELD_OUT: usize = 500;
@@ -18,6 +20,13 @@ pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
         let (terse, question, answer) = match task {
             ADDITION => (format!("{a}+{b}="), format!("What is {a}+{b}?"), (a + b).to_string()),
             "subtraction" => (format!("{a}-{b}="), format!("What is {a}-{b}?"), (a - b).to_string()),
+            CALCULATOR => {
+                // Each result has six digits, and no two rows share both `b` and `c`.
+                let a = 320 + Stream::new(0).bits(index as u64) as usize % 680;
+                let (b, c) = (320 + index % 680, 10 + index / 680 * 6);
+                let sum = format!("{a}*{b}+{c}");
+                (format!("{sum}="), format!("What is {sum}?"), (a * b + c).to_string())
+            }
             _ => (
                 format!("~{index:04}="),
                 format!("Write {index:04} backwards."),

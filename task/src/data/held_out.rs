@@ -56,6 +56,10 @@ pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &[Row], may_drop: bool)
 
 /// A hash of all that the model is given of a row. Plain text has no prompt, so there it is the whole.
 fn asked(row: &Row) -> u64 {
+    // An environment or an agent writes its prompt from any of the columns.
+    if row.prompt.is_empty() && row.groups.is_empty() {
+        return xxhash_rust::xxh3::xxh3_64(row.context.as_bytes());
+    }
     let mut ids = row.prompt.clone();
     for part in lesson_of(&row.groups).parts {
         ids.extend(&part.prompt);

@@ -121,7 +121,7 @@ impl Reader<'_> {
                 }
                 (chat, Prompt::Chat(turns)) => (chat, content(&turns[turns.len() - 1])),
             };
-            Ok((scored(Row { line, ..Row::default() }, &prompt, &columns, columns.answer()?, &terms)?, completion))
+            Ok((self.scored(Row { line, ..Row::default() }, &prompt, &columns, columns.answer()?, &terms)?, completion))
         };
         let rows: Vec<Result<_>> = table.rows.par_iter().map(|(line, text)| row(*line, text)).collect();
         rows.into_iter().zip(&table.rows).map(|(row, (line, _))| row.with_context(|| table.place(*line))).collect()
@@ -129,7 +129,7 @@ impl Reader<'_> {
 
     fn open(&self, name: &str) -> Result<(Table, Vec<Term>)> {
         let (mut table, terms) = (Table::open(name, self.config, self.asks(true))?, self.config.reward_terms()?);
-        if terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
+        if self.config.has_own_prompts() || terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
             table.fill_columns();
         }
         Ok((table, terms))
@@ -150,15 +150,27 @@ impl Reader<'_> {
     }
 
     fn to_sample(self, columns: &Columns, terms: &[Term]) -> Result<Row> {
-        let asked = columns.prompt()?.ok_or_else(|| columns.no_prompt())?;
+        let (config, asked) = (self.config, columns.prompt());
+        let asked = match asked {
+            // An agent's row is its own business, whatever its columns are called.
+            Err(_) if !config.agent.is_empty() => None,
+            asked => asked?,
+        };
+        let nothing = || Asked { prompt: Prompt::Text(String::new()), is_question: true, reply: None };
+        let asked = asked.or_else(|| config.has_own_prompts().then(nothing)).ok_or_else(|| columns.no_prompt())?;
         let reply = asked.reply.as_ref().map(content);
         let prompt = self.dress(asked);
-        let (variables, mut row) = self.variables(columns, &prompt)?;
-        row.prompt = self.tokenizer.encode_with(&prompt, &variables)?;
-        if self.usage == Use::Complete {
+        let mut row = Row::default();
+        if !config.has_own_prompts() {
+            let variables;
+            (variables, row) = self.variables(columns, &prompt)?;
+            row.prompt = self.tokenizer.encode_with(&prompt, &variables)?;
+        }
+        if self.usage == Use::Complete && !config.has_episodes() {
             return Ok(row);
         }
-        scored(row, &prompt, columns, columns.answer()?.or(reply).or(columns.text("completion")?), terms)
+        let terms = if self.usage == Use::Complete { &[] } else { terms };
+        self.scored(row, &prompt, columns, columns.answer()?.or(reply).or(columns.text("completion")?), terms)
     }
 
     /// What a row gives the template of `prompt`, and an empty row with any warning about that.
@@ -176,6 +188,7 @@ impl Reader<'_> {
 
     fn asks(&self, is_question: bool) -> bool {
         match self.config.prompts.chat {
+            _ if self.config.has_episodes() => true,
             Chat::Auto => is_question && self.tokenizer.has_chat_template(),
             Chat::Always => true,
             Chat::Never => false,
@@ -195,23 +208,35 @@ impl Reader<'_> {
         }
         Prompt::Chat(messages)
     }
-}
 
-/// Adds what rewards read. Refuses a row that none would score, or that lacks what one needs.
-fn scored(row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>, terms: &[Term]) -> Result<Row> {
-    let (source, written) = (columns.text("data_source")?, columns.answer_json()?);
-    let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);
-    if applying().all(|term| term.weight == 0.0) && terms.iter().any(|term| term.weight != 0.0) {
-        let known: BTreeSet<_> = terms.iter().filter_map(|term| term.source.as_ref()).collect();
-        bail!("no reward is for the `data_source` {:?}; there are rewards for {known:?}", source.unwrap_or_default());
+    /// Adds what rewards and episodes read. Refuses a row that no reward would score, or that lacks what one needs.
+    fn scored(
+        &self,
+        row: Row,
+        prompt: &Prompt,
+        columns: &Columns,
+        answer: Option<String>,
+        terms: &[Term],
+    ) -> Result<Row> {
+        let (source, written) = (columns.text("data_source")?, columns.answer_json()?);
+        let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);
+        if applying().all(|term| term.weight == 0.0) && terms.iter().any(|term| term.weight != 0.0) {
+            let known: BTreeSet<_> = terms.iter().filter_map(|term| term.source.as_ref()).collect();
+            bail!(
+                "no reward is for the `data_source` {:?}; there are rewards for {known:?}",
+                source.unwrap_or_default()
+            );
+        }
+        // An agent may give the reward itself.
+        if self.config.agent.is_empty() && applying().any(|term| matches!(term.judge, Judge::Exact | Judge::Math)) {
+            let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());
+            ensure!(is_given, "the row has no answer; add an `answer`, or set `prompts.answer_column`");
+            ensure!(!written.starts_with(['[', '{']), "the answer must be text or a number for `math` and `exact`");
+        }
+        let context =
+            || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
+        let context =
+            if self.config.has_episodes() || terms.iter().any(Term::reads_row) { context() } else { String::new() };
+        Ok(Row { answer: answer.unwrap_or_default(), context, ..row })
     }
-    if applying().any(|term| matches!(term.judge, Judge::Exact | Judge::Math)) {
-        let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());
-        ensure!(is_given, "the row has no answer; add an `answer`, or set `prompts.answer_column`");
-        ensure!(!written.starts_with(['[', '{']), "the answer must be text or a number for `math` and `exact`");
-    }
-    let context =
-        || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
-    let context = if terms.iter().any(Term::reads_row) { context() } else { String::new() };
-    Ok(Row { answer: answer.unwrap_or_default(), context, ..row })
 }

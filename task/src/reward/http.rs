@@ -26,6 +26,9 @@ struct Body<'a> {
     row: Row<'a>,
     completion: &'a str,
     answer: &'a str,
+    /// Of an episode.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    messages: Option<Vec<serde_json::Value>>,
 }
 
 pub fn pool(settings: &Rewards, url: &str, verdicts: &Sender<Verdict>) -> Result<Pool> {
@@ -45,6 +48,7 @@ pub fn pool(settings: &Rewards, url: &str, verdicts: &Sender<Verdict>) -> Result
             row: case.row()?,
             completion: &case.texts[samples.start],
             answer: &case.answer,
+            messages: super::conversation_of(&case.samples[samples.start]),
         })?;
         let score = post(&client, &url, &body, timeout).and_then(|reply| score(&reply));
         // A service may repeat the key that it refuses.

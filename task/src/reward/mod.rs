@@ -13,9 +13,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use pool::{Call, Pool};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
 use stagger_common::config::{Judge, Term};
 use stagger_common::messages::MAX_ERROR_BYTES;
@@ -40,15 +41,27 @@ pub struct Case {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Row<'a> {
-    prompt: Prompt,
+pub(crate) struct Row<'a> {
+    pub prompt: Prompt,
     #[serde(borrow)]
-    columns: BTreeMap<String, &'a RawValue>,
+    pub columns: BTreeMap<String, &'a RawValue>,
+}
+
+impl<'a> Row<'a> {
+    pub fn parse(json: &'a str) -> Result<Self> {
+        serde_json::from_str(json).context("the row cannot be read")
+    }
+}
+
+/// Every message of an episode.
+fn conversation_of(sample: &Trajectory) -> Option<Vec<Value>> {
+    let lists = sample.episode.as_ref().map(|episode| [&episode.prompt, &episode.messages])?;
+    Some(lists.into_iter().flat_map(|json| serde_json::from_str::<Vec<Value>>(json).unwrap_or_default()).collect())
 }
 
 impl Case {
     fn row(&self) -> Result<Row<'_>> {
-        serde_json::from_str(&self.row).context("the row cannot be read")
+        Row::parse(&self.row)
     }
 
     fn source(&self) -> Option<String> {
@@ -75,12 +88,15 @@ struct Pending<Id> {
     id: Id,
     samples: Vec<Trajectory>,
     awaited: usize,
+    /// The episodes that need no scoring, each with its place in the case.
+    settled: Vec<(usize, Trajectory)>,
 }
 
 pub struct Rewards<Id> {
     terms: Vec<(Term, Backend)>,
     pending: BTreeMap<u64, Pending<Id>>,
     tickets: u64,
+    has_agent: bool,
     python_files: Vec<PathBuf>,
     verdicts: (Sender<Verdict>, Receiver<Verdict>),
 }
@@ -107,7 +123,14 @@ impl<Id> Rewards<Id> {
             Ok((term, backend))
         };
         let terms = config.reward_terms()?.into_iter().map(load).collect::<Result<_>>()?;
-        Ok(Self { terms, pending: BTreeMap::new(), tickets: 0, python_files, verdicts })
+        Ok(Self {
+            terms,
+            pending: BTreeMap::new(),
+            tickets: 0,
+            has_agent: !config.agent.is_empty(),
+            python_files,
+            verdicts,
+        })
     }
 
     /// The files of the Python rewards, and the neighbours that they imported.
@@ -115,16 +138,34 @@ impl<Id> Rewards<Id> {
         &self.python_files
     }
 
-    pub fn submit(&mut self, id: Id, case: Case) {
+    /// Takes the episodes out of `case` that were lost, and those whose agent has given their reward.
+    fn take_settled(&self, case: &mut Case) -> Vec<(usize, Trajectory)> {
+        let mut settled = Vec::new();
+        for at in (0..case.samples.len()).rev() {
+            let Some(episode) = &case.samples[at].episode else { continue };
+            let given = episode.own_reward.filter(|_| self.has_agent);
+            if given.is_some() || case.samples[at].unscored {
+                case.texts.remove(at);
+                settled.insert(0, (at, Trajectory { reward: given.unwrap_or_default(), ..case.samples.remove(at) }));
+            }
+        }
+        settled
+    }
+
+    pub fn submit(&mut self, id: Id, mut case: Case) {
+        let settled = self.take_settled(&mut case);
         let (ticket, count, case) = (self.tickets, case.samples.len(), Arc::new(case));
         let mut awaited = 0;
         for (term, (Term { source, .. }, backend)) in self.terms.iter().enumerate() {
-            if source.is_some() && *source != case.source() {
+            if count == 0 || (source.is_some() && *source != case.source()) {
                 continue;
             }
             let give = |samples, scores| drop(self.verdicts.0.send(Verdict { ticket, term, samples, scores }));
             awaited += count;
             match backend {
+                Backend::Rule(_) if self.has_agent && case.answer.trim().is_empty() => {
+                    give(0..count, Err(anyhow!("the agent returned no reward, and the row has no answer")));
+                }
                 Backend::Rule(is_right) => {
                     give(
                         0..count,
@@ -135,7 +176,10 @@ impl<Id> Rewards<Id> {
                     Ok(Row { prompt, columns }) => {
                         let mut variables = template_variables(&columns).unwrap_or_default();
                         variables.retain(|name, value| name != "tools" || value.is_array());
-                        let wholes: Vec<_> = case.texts.iter().map(|text| prompt.answered(text)).collect();
+                        let whole = |(sample, text): (&Trajectory, &String)| {
+                            conversation_of(sample).map_or_else(|| prompt.answered(text), Prompt::Chat)
+                        };
+                        let wholes: Vec<_> = case.samples.iter().zip(&case.texts).map(whole).collect();
                         let scores = scorer.score(&wholes, &variables).into_iter().enumerate();
                         scores.for_each(|(at, score)| give(at..at + 1, score.map(|score| vec![Some(score)])));
                     }
@@ -145,7 +189,8 @@ impl<Id> Rewards<Id> {
             }
         }
         let blank = |sample: &Trajectory| Trajectory { scores: vec![f64::NAN; self.terms.len()], ..sample.clone() };
-        self.pending.insert(ticket, Pending { id, samples: case.samples.iter().map(blank).collect(), awaited });
+        self.pending
+            .insert(ticket, Pending { id, samples: case.samples.iter().map(blank).collect(), awaited, settled });
         self.tickets += 1;
     }
 
@@ -180,8 +225,12 @@ impl<Id> Rewards<Id> {
             }
         }
         let whole: Vec<_> = self.pending.extract_if(.., |_, pending| pending.awaited == 0).collect();
-        let finish = |(_, Pending { id, mut samples, .. })| {
+        let finish = |(_, Pending { id, mut samples, settled, .. })| {
             samples.iter_mut().for_each(|sample| self.add_up(sample));
+            settled.into_iter().for_each(|(at, sample)| samples.insert(at, sample));
+            for episode in samples.iter_mut().filter_map(|sample| sample.episode.as_mut()) {
+                episode.environment.clear();
+            }
             (id, samples)
         };
         whole.into_iter().map(finish).collect()
@@ -191,7 +240,8 @@ impl<Id> Rewards<Id> {
     fn add_up(&self, sample: &mut Trajectory) {
         let weighted =
             self.terms.iter().zip(&sample.scores).filter(|((term, _), score)| term.weight != 0.0 && !score.is_nan());
-        let sum = weighted.map(|((term, _), score)| term.weight * score).reduce(|a, b| a + b);
+        let of_environment = sample.episode.as_ref().and_then(|episode| episode.own_reward);
+        let sum = weighted.map(|((term, _), score)| term.weight * score).chain(of_environment).reduce(|a, b| a + b);
         // A sample that is unscored and has an error counts as lost, and a watched term loses none.
         if sum.is_none() && !sample.unscored && self.terms.iter().any(|(term, _)| term.weight != 0.0) {
             sample.error.clear();

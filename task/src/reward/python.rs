@@ -1,32 +1,24 @@
 //! A user's Python function, in worker processes that are replaced when they hang or die.
 
 use std::io::{BufRead, BufReader, ErrorKind, Write};
-use std::net::Shutdown;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::path::PathBuf;
 use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use stagger_common::Config;
+use stagger_common::{Config, Trajectory};
 
 use super::{Case, Pool, Verdict};
-
-/// A reward's imports may take far longer than one call of it.
-const START_UP: Duration = Duration::from_secs(120);
+use crate::python::{Process, REWARDS, Reply, START_UP, source_of};
 
 /// Also gives the files that the function has loaded from its own folder.
 pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdict>) -> Result<(Pool, Vec<PathBuf>)> {
-    ensure!(Path::new(file).is_file(), "there is no file {file}");
-    // Read once, so that a worker that starts later runs the same code. Python decodes it, so each byte is a character.
-    let source: String = std::fs::read(file)?.into_iter().map(char::from).collect();
+    let source = source_of(file)?;
     let start = Start {
         python: config.rewards.python.clone(),
         request: json!({"path": file, "function": function, "source": source}),
@@ -37,10 +29,13 @@ pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdi
         let start = start.clone();
         move |case: &Case, samples: Range<usize>| {
             let mut own = worker.take().map_or_else(|| start.worker().map(|(worker, _)| worker), Ok)?;
-            let ids: Vec<_> = case.samples[samples.clone()].iter().map(|sample| &sample.tokens).collect();
-            let step = case.samples[samples.start].versions.last().copied().unwrap_or_default();
-            let texts = &case.texts[samples];
-            let call = json!({"row": case.row, "answer": case.answer, "texts": texts, "ids": ids, "step": step, "steps": steps});
+            let own_samples = &case.samples[samples.clone()];
+            let call = json!({
+                "row": case.row, "answer": case.answer, "texts": &case.texts[samples], "steps": steps,
+                "ids": own_samples.iter().map(Trajectory::after_opening).collect::<Vec<_>>(),
+                "episodes": own_samples.iter().filter_map(episode_of).collect::<Vec<_>>(),
+                "step": own_samples[0].versions.last().copied().unwrap_or_default(),
+            });
             let reply = own.ask(call, start.timeout)?;
             worker = Some(own);
             reply
@@ -48,6 +43,11 @@ pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdi
     };
     let workers = [Some(first)].into_iter().chain(std::iter::repeat_with(|| None)).take(config.rewards.python_workers);
     Ok((Pool::new(workers.map(scorer), loaded.takes_groups, verdicts), loaded.files))
+}
+
+fn episode_of(sample: &Trajectory) -> Option<Value> {
+    let own = sample.episode.as_ref()?;
+    Some(json!({"prompt": own.prompt, "messages": own.messages, "turns": own.turns, "environment": own.environment}))
 }
 
 /// How each worker of one reward starts.
@@ -66,34 +66,16 @@ struct Loaded {
 
 impl Start {
     fn worker(&self) -> Result<(Worker, Loaded)> {
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_write_timeout(Some(self.timeout.max(START_UP)))?;
-        // What the function prints must not mix with a command's results.
-        let child = Command::new(&self.python)
-            .args(["-c", include_str!("worker.py")])
-            .process_group(0)
-            .stdin(OwnedFd::from(theirs))
-            .stdout(std::io::stderr())
-            .spawn();
-        let child = child.with_context(|| format!("cannot start `{}`; set `rewards.python`", self.python))?;
-        let mut worker = Worker { child, socket: BufReader::new(socket), requests: 0 };
+        let process = Process::start(&self.python, &REWARDS)?;
+        process.socket.set_write_timeout(Some(self.timeout.max(START_UP)))?;
+        let mut worker = Worker { socket: BufReader::new(process.socket.try_clone()?), _process: process, requests: 0 };
         let loaded = worker.ask(self.request.clone(), self.timeout.max(START_UP))??;
         Ok((worker, loaded))
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Reply<T> {
-    /// Each with the number of its request.
-    Value(u64, T),
-    /// The function raised this, and the worker lives on.
-    Error(u64, String),
-    Ended(String),
-}
-
 struct Worker {
-    child: Child,
+    _process: Process,
     socket: BufReader<UnixStream>,
     requests: u64,
 }
@@ -118,17 +100,5 @@ impl Worker {
             Reply::Ended(how) => bail!("its process {how}"),
             _ => bail!("its process answered another request"),
         }
-    }
-}
-
-impl Drop for Worker {
-    /// The worker takes all that it has started down when the socket closes.
-    fn drop(&mut self) {
-        let _ = self.socket.get_ref().shutdown(Shutdown::Both);
-        let deadline = Instant::now() + Duration::from_secs(2);
-        while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }

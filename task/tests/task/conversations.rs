@@ -7,7 +7,7 @@ use stagger_task::{Prompt, Tokenizer};
 
 use crate::{FIXTURES, ROOT, model_files};
 
-fn tokenizer(template: &str) -> Tokenizer {
+pub fn tokenizer(template: &str) -> Tokenizer {
     let mut files = model_files(&format!("{FIXTURES}/qwen2"));
     let source = std::fs::read(format!("{ROOT}/tests/fixtures/templates/{template}.jinja")).unwrap();
     files.insert("chat_template.jinja".into(), source);

@@ -3,6 +3,7 @@
 mod conversations;
 mod data;
 mod files;
+mod turns;
 
 use std::collections::BTreeMap;
 

@@ -1,0 +1,146 @@
+//! An HTTP endpoint that OpenAI's clients can talk to. Agents in training and `launch serve` are its two back ends.
+
+mod refusal;
+mod request;
+mod response;
+
+use std::convert::Infallible;
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub use refusal::Refusal;
+use request::Form;
+pub use request::{Ask, Input};
+use response::Writer;
+use serde_json::{Value, json};
+use stagger_task::Chat;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use crate::turn::Answer;
+
+const MAX_REQUEST_BYTES: usize = 8 << 20;
+
+pub trait Backend: Send + Sync + 'static {
+    type Caller: Send;
+
+    fn chat(&self) -> &Chat;
+
+    fn model(&self) -> &str;
+
+    /// Whose key this is.
+    fn caller(&self, key: &str) -> Option<Self::Caller>;
+
+    /// The ids that the model was given, and its answer. The future is dropped if the client hangs up.
+    fn answer(
+        &self,
+        caller: Self::Caller,
+        ask: Ask,
+    ) -> impl Future<Output = Result<(Vec<u32>, Answer), Refusal>> + Send;
+}
+
+/// Serves on the current runtime, for as long as that lives.
+pub fn spawn<B: Backend>(listener: TcpListener, backend: Arc<B>) -> std::io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));
+    let router = Router::new().fallback(handle::<B>).with_state(backend);
+    tokio::spawn(axum::serve(listener, router).into_future());
+    Ok(())
+}
+
+/// The usual limit of 256 or 1,024 open files is too few for hundreds of episodes. Workers inherit the new one.
+pub fn allow_many_connections() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard);
+    }
+}
+
+async fn handle<B: Backend>(State(backend): State<Arc<B>>, request: Request) -> Result<Response, Refusal> {
+    let (head, body) = request.into_parts();
+    let key = head.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let caller = key.and_then(|key| backend.caller(key.trim()));
+    let caller =
+        caller.ok_or(Refusal::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is not known here"))?;
+    let is_chat = match (head.method, head.uri.path()) {
+        (Method::POST, "/v1/chat/completions") => true,
+        (Method::POST, "/v1/completions") => false,
+        (Method::GET, "/v1/models") => {
+            let model = json!({"id": backend.model(), "object": "model", "created": 0, "owned_by": "stagger"});
+            return Ok(json_response(&json!({"object": "list", "data": [model]})));
+        }
+        _ => {
+            let known = "this serves POST /v1/chat/completions, POST /v1/completions and GET /v1/models";
+            return Err(Refusal::new(StatusCode::NOT_FOUND, "unknown_url", known));
+        }
+    };
+    let (ask, form) = request::read(&read_body(body).await?, is_chat)?;
+    if !form.streams {
+        let (prompt, answer) = backend.answer(caller, ask).await?;
+        return Ok(json_response(
+            &Writer::new(form, &backend.chat().tokenizer, backend.model()).whole(&prompt, &answer),
+        ));
+    }
+    let (sender, mut events) = unbounded_channel();
+    tokio::spawn(stream(backend, caller, ask, form, sender));
+    // A request that is refused before its first token gets the status that says so.
+    let first = events.recv().await.transpose()?;
+    let chunks = tokio_stream::iter(first.map(Ok)).chain(UnboundedReceiverStream::new(events));
+    let lines = chunks.map(|chunk| chunk.unwrap_or_else(|refusal| refusal.body()).to_string());
+    let lines =
+        lines.chain(tokio_stream::once("[DONE]".into())).map(|data| Ok::<_, Infallible>(format!("data: {data}\n\n")));
+    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+    Ok((headers, Body::from_stream(lines)).into_response())
+}
+
+/// Reads on past the limit for a while, since a client that is cut off while it writes never sees the refusal.
+async fn read_body(body: Body) -> Result<Vec<u8>, Refusal> {
+    let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+    while let Some(chunk) = chunks.next().await.filter(|_| length <= 8 * MAX_REQUEST_BYTES) {
+        let chunk = chunk.map_err(Refusal::invalid)?;
+        length += chunk.len();
+        bytes.extend_from_slice(if length <= MAX_REQUEST_BYTES { &chunk } else { &[] });
+    }
+    if length > MAX_REQUEST_BYTES {
+        let message = format!("the request has over {MAX_REQUEST_BYTES} bytes, which is the limit");
+        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    }
+    Ok(bytes)
+}
+
+async fn stream<B: Backend>(
+    backend: Arc<B>,
+    caller: B::Caller,
+    mut ask: Ask,
+    form: Form,
+    events: UnboundedSender<Result<Value, Refusal>>,
+) {
+    let (listener, mut tokens) = unbounded_channel();
+    ask.reading.listener = Some(listener);
+    let mut writer = Writer::new(form, &backend.chat().tokenizer, backend.model());
+    let forward = async {
+        while let Some((token, text)) = tokens.recv().await {
+            let _ = events.send(Ok(writer.chunk(token, &text)));
+        }
+    };
+    let answered = tokio::select! {
+        (answered, ()) = async { tokio::join!(backend.answer(caller, ask), forward) } => answered,
+        () = events.closed() => return,
+    };
+    let last = match answered {
+        Ok((prompt, answer)) => writer.last_chunks(&prompt, &answer).into_iter().map(Ok).collect(),
+        Err(refusal) => vec![Err(refusal)],
+    };
+    let _ = last.into_iter().try_for_each(|event| events.send(event));
+}
+
+fn json_response(body: &Value) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+}

@@ -1,0 +1,188 @@
+//! Reads a request in OpenAI's form. A field that would change the answer is either honoured or refused.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use stagger_task::{Dialogue, Variables};
+
+use super::Refusal;
+use crate::Nucleus;
+use crate::turn::Reading;
+
+const MAX_ALTERNATIVES: usize = 20;
+const MAX_STOPS: usize = 64;
+
+pub enum Input {
+    Chat(Dialogue),
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+/// What the model is asked for.
+pub struct Ask {
+    pub input: Input,
+    pub max_tokens: Option<usize>,
+    pub temperature: Option<f64>,
+    pub nucleus: Option<Nucleus>,
+    pub seed: Option<u64>,
+    pub alternatives: usize,
+    pub reading: Reading,
+}
+
+/// How the answer is to be given.
+#[derive(Clone, Copy)]
+pub struct Form {
+    pub is_chat: bool,
+    pub streams: bool,
+    pub streams_usage: bool,
+    pub has_logprobs: bool,
+    pub has_token_ids: bool,
+}
+
+struct Fields(Map<String, Value>);
+
+impl Fields {
+    /// A field that is null is absent.
+    fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<Option<T>, Refusal> {
+        let given = self.0.get(name).filter(|value| !value.is_null());
+        given
+            .map(T::deserialize)
+            .transpose()
+            .map_err(|error| Refusal::of_field(name, format!("cannot be read: {error}")))
+    }
+
+    fn within(&self, name: &str, low: f64, high: f64) -> Result<Option<f64>, Refusal> {
+        match self.get::<f64>(name)? {
+            Some(value) if !(low..=high).contains(&value) => {
+                Err(Refusal::of_field(name, format!("is {value}, and must be from {low} to {high}")))
+            }
+            value => Ok(value),
+        }
+    }
+
+    fn count(&self, name: &str, low: usize, high: usize) -> Result<Option<usize>, Refusal> {
+        self.within(name, low as f64, high as f64)?;
+        self.get(name)
+    }
+
+    fn refuse_unsupported(&self) -> Result<(), Refusal> {
+        let harmless = json!({
+            "n": [1], "best_of": [1], "presence_penalty": [0], "frequency_penalty": [0], "repetition_penalty": [1],
+            "min_p": [0], "min_tokens": [0], "logit_bias": [{}], "echo": [false], "suffix": [""], "functions": [[]],
+            "ignore_eos": [false], "continue_final_message": [false], "add_generation_prompt": [true],
+            "include_stop_str_in_output": [false], "stop_token_ids": [[]],
+            "response_format": [{"type": "text"}], "tool_choice": ["auto", "none"],
+        });
+        for (name, given) in self.0.iter().filter(|(_, given)| !given.is_null()) {
+            let is_same = |value: &Value| value == given || (value.is_number() && value.as_f64() == given.as_f64());
+            if let Some(values) = harmless[name].as_array().filter(|values| !values.iter().any(is_same)) {
+                return Err(Refusal::of_field(name, format!("is supported only as {}; leave it out", values[0])));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected one text, or a list of texts")]
+enum Stop {
+    One(String),
+    Several(Vec<String>),
+}
+
+pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
+    let fields = serde_json::from_slice(body)
+        .map_err(|error| Refusal::invalid(format!("the body is no JSON object: {error}")))?;
+    let fields = Fields(fields);
+    fields.refuse_unsupported()?;
+    let input = if is_chat { Input::Chat(dialogue(&fields)?) } else { prompt(&fields)? };
+    let mut stop = match fields.get("stop")? {
+        None => Vec::new(),
+        Some(Stop::One(text)) => vec![text],
+        Some(Stop::Several(texts)) => texts,
+    };
+    stop.retain(|text| !text.is_empty());
+    if stop.len() > MAX_STOPS {
+        return Err(Refusal::of_field("stop", format!("has {} texts, and the limit is {MAX_STOPS}", stop.len())));
+    }
+    let tools = match &input {
+        Input::Chat(dialogue) if fields.get("tool_choice")? != Some("none") => dialogue.tools.clone(),
+        _ => Vec::new(),
+    };
+    let top_p = fields.within("top_p", f64::MIN_POSITIVE, 1.0)?.filter(|top_p| *top_p < 1.0);
+    let top_k = fields.get::<i64>("top_k")?.filter(|top_k| *top_k > 0).map(|top_k| top_k as usize);
+    let nucleus = Nucleus { top_k: top_k.unwrap_or(usize::MAX), top_p: top_p.unwrap_or(f64::INFINITY) };
+    let alternatives = fields.count(if is_chat { "top_logprobs" } else { "logprobs" }, 0, MAX_ALTERNATIVES)?;
+    let length = |name| fields.count(name, 1, u32::MAX as usize);
+    let ask = Ask {
+        input,
+        max_tokens: length("max_completion_tokens")?.or(length("max_tokens")?),
+        temperature: fields.within("temperature", 0.0, 100.0)?,
+        nucleus: (top_p.is_some() || top_k.is_some()).then_some(nucleus),
+        seed: fields.get::<i64>("seed")?.map(|seed| seed as u64),
+        alternatives: alternatives.unwrap_or(0),
+        reading: Reading { stop, tools, ..Reading::default() },
+    };
+    let form = Form {
+        is_chat,
+        streams: fields.get("stream")? == Some(true),
+        streams_usage: fields.get::<Value>("stream_options")?.is_some_and(|options| options["include_usage"] == true),
+        has_logprobs: if is_chat { fields.get("logprobs")? == Some(true) } else { alternatives.is_some() },
+        has_token_ids: fields.get("return_token_ids")? == Some(true),
+    };
+    Ok((ask, form))
+}
+
+fn prompt(fields: &Fields) -> Result<Input, Refusal> {
+    let given = fields.get::<Value>("prompt")?.unwrap_or_default();
+    // Some clients wrap a single prompt in a list.
+    let one = match given.as_array().map(Vec::as_slice) {
+        Some([only]) if !only.is_number() => only,
+        _ => &given,
+    };
+    let input =
+        one.as_str().map(|text| Input::Text(text.into())).or_else(|| Vec::deserialize(one).ok().map(Input::Ids));
+    input.ok_or_else(|| Refusal::of_field("prompt", "must be one text, or one list of token ids"))
+}
+
+fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
+    let messages = fields.get::<Vec<Map<String, Value>>>("messages")?.filter(|messages| !messages.is_empty());
+    let messages = messages.ok_or_else(|| Refusal::of_field("messages", "must list at least one message"))?;
+    let checked =
+        |(index, given)| message(given).map_err(|problem| Refusal::of_field(&format!("messages[{index}]"), problem));
+    let tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
+    if tools.iter().any(|tool| !tool["function"]["name"].is_string()) {
+        return Err(Refusal::of_field("tools", "must each have a `function` with a `name`"));
+    }
+    let variables: Variables = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    Ok(Dialogue {
+        messages: messages.into_iter().enumerate().map(checked).collect::<Result<_, _>>()?,
+        tools,
+        variables,
+    })
+}
+
+/// As templates take it: its content is text, and its calls' arguments are objects.
+fn message(given: Map<String, Value>) -> Result<Value, &'static str> {
+    let mut message =
+        Value::Object(given.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([])).collect());
+    match message["role"].as_str() {
+        Some("developer") => message["role"] = "system".into(),
+        Some(_) => {}
+        None => return Err("has no `role`"),
+    }
+    let content = match &message["content"] {
+        Value::Null => Some(String::new()),
+        Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),
+        other => other.as_str().map(str::to_owned),
+    };
+    message["content"] = content.ok_or("has content that is not text")?.into();
+    let Some(calls) = message.get_mut("tool_calls") else { return Ok(message) };
+    for call in calls.as_array_mut().ok_or("has `tool_calls` that are no list")? {
+        let arguments =
+            call.pointer_mut("/function/arguments").ok_or("has a tool call with no `function.arguments`")?;
+        if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+            *arguments = parsed;
+        }
+    }
+    Ok(message)
+}

@@ -1,0 +1,101 @@
+//! Episodes that the user's own program plays, each with its own key to the chat endpoint.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Result, ensure};
+use stagger_task::Chat;
+use stagger_task::programs::Player;
+
+use super::play::Episode;
+use super::record::Limit;
+use crate::endpoint::{self, Ask, Backend, Input, Refusal};
+use crate::turn::Answer;
+
+pub struct Agents {
+    base_url: String,
+    keys: Arc<Keys>,
+}
+
+struct Keys {
+    chat: Arc<Chat>,
+    model: String,
+    episodes: Mutex<HashMap<String, Arc<Episode>>>,
+}
+
+/// Withdraws a key when it is dropped.
+struct Admission<'a>(&'a Keys, String);
+
+impl Agents {
+    /// Serves on the current runtime.
+    pub fn listen(chat: Arc<Chat>, model: String) -> Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let base_url = format!("http://{}/v1", listener.local_addr()?);
+        let keys = Arc::new(Keys { chat, model, episodes: Mutex::default() });
+        endpoint::spawn(listener, keys.clone())?;
+        Ok(Self { base_url, keys })
+    }
+
+    pub async fn play(&self, episode: &Arc<Episode>, player: &Player, row: &str) -> Result<()> {
+        let admission = Admission(&self.keys, format!("sk-{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?));
+        self.keys.episodes().insert(admission.1.clone(), episode.clone());
+        let returned = player.play(row, &self.base_url, &admission.1).await?;
+        drop(admission);
+        let mut record = episode.record.lock().await;
+        record.counts.own_reward = match returned {
+            // It was refused a turn at a limit, and did not catch that. Its last answer is scored.
+            Err(_) if record.was_refused && record.has_turns() => None,
+            returned => returned?,
+        };
+        ensure!(record.has_turns(), "it returned without asking the model anything");
+        ensure!(!record.overlapped, "it made two requests at once, whose order no run could repeat");
+        Ok(())
+    }
+}
+
+impl Keys {
+    fn episodes(&self) -> MutexGuard<'_, HashMap<String, Arc<Episode>>> {
+        self.episodes.lock().expect("nothing panics under this lock")
+    }
+}
+
+impl Drop for Admission<'_> {
+    fn drop(&mut self) {
+        self.0.episodes().remove(&self.1);
+    }
+}
+
+impl Backend for Keys {
+    type Caller = Arc<Episode>;
+
+    fn chat(&self) -> &Chat {
+        &self.chat
+    }
+
+    fn model(&self) -> &str {
+        &self.model
+    }
+
+    fn caller(&self, key: &str) -> Option<Self::Caller> {
+        self.episodes().get(key).cloned()
+    }
+
+    async fn answer(&self, episode: Arc<Episode>, ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
+        let Input::Chat(dialogue) = &ask.input else {
+            return Err(Refusal::invalid("an episode is a conversation; use /v1/chat/completions"));
+        };
+        let overlaps = episode.stage.config.deterministic && episode.record.try_lock().is_err();
+        let wanted = ask.max_tokens.unwrap_or(usize::MAX);
+        let answered = episode.turn(dialogue, ask.reading, wanted, ask.alternatives).await;
+        let mut record = episode.record.lock().await;
+        let is_other = ask.temperature.is_some_and(|asked| asked != episode.temperature);
+        record.counts.overridden_requests += u32::from(is_other || ask.nucleus.is_some() || ask.seed.is_some());
+        record.overlapped |= overlaps;
+        answered.map_err(|error| {
+            let is_limit = error.is::<Limit>();
+            record.was_refused |= is_limit;
+            if is_limit { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
+        })
+    }
+}

@@ -1,0 +1,333 @@
+//! Decides which sequences run, and which cache rows they have. It holds no tensors.
+//!
+//! A group shares its prompt's rows, and a sequence takes one more row with each token. Nothing is set aside for
+//! tokens that may never come. When the rows run out, the youngest sequences are paused: they give their rows up, keep
+//! their tokens, and are computed again when there is room. So the oldest always moves on, and every request ends.
+//!
+//! An episode's turn is a group of one. It leaves its rows behind for the next turn, and those are the first to go.
+
+use std::collections::VecDeque;
+use std::sync::Weak;
+
+use anyhow::{Result, ensure};
+use stagger_common::Trajectory;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::pool::Pool;
+use crate::rows::{Kept, PromptId, Rows};
+use crate::sampler::{Token, Turn};
+use crate::{Limits, Request};
+
+/// No more sequences start in one step once it has this many tokens, which bounds its memory.
+pub const PREFILL_TOKENS: usize = 1024;
+/// A paused sequence goes on only if all can then grow by this many tokens, so that it is not paused again at once.
+const HEADROOM: usize = 16;
+
+/// Who gets a request's tokens.
+pub enum Owner<Id> {
+    /// It gets them all at the end, from [`Scheduler::take_ended`].
+    Caller(Id),
+    Conversation(Turn, UnboundedSender<Token>),
+}
+
+pub struct Group<Id> {
+    pub owner: Owner<Id>,
+    pub request: Request,
+    /// Absent while none of its sequences is running.
+    prompt: Option<PromptId>,
+    pub sequences: Vec<Sequence>,
+}
+
+pub struct Sequence {
+    /// A turn's tokens start with its history.
+    pub sample: Trajectory,
+    /// How many of its rows were still in the cache when it last started.
+    pub reused: usize,
+    state: State,
+}
+
+enum State {
+    /// Its table lists the prompt's rows and then `rows`, which are those of the tokens that were fed.
+    Running {
+        table: u32,
+        rows: Vec<u32>,
+    },
+    Paused,
+    Ended,
+}
+
+/// A sequence, until the next call of [`Scheduler::take_ended`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    pub group: usize,
+    pub index: usize,
+}
+
+/// Sequences that were just given rows, and the groups whose prompts were.
+#[derive(Default)]
+pub struct Starting {
+    pub groups: Vec<usize>,
+    pub sequences: Vec<Place>,
+    pub tokens: usize,
+}
+
+pub struct Scheduler<Id> {
+    lanes: usize,
+    alone: bool,
+    pub rows: Rows,
+    /// Each running sequence has one.
+    tables: Pool,
+    waiting: VecDeque<Group<Id>>,
+    /// From the oldest to the youngest.
+    pub groups: Vec<Group<Id>>,
+    paused: usize,
+    /// How often a sequence has been paused.
+    pub pauses: u64,
+}
+
+impl Sequence {
+    /// Of a running sequence.
+    pub fn table_and_rows(&self) -> (usize, &[u32]) {
+        let State::Running { table, rows } = &self.state else { panic!("the sequence is not running") };
+        (*table as usize, rows)
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+}
+
+impl<Id> Group<Id> {
+    pub fn turn(&self) -> Option<&Turn> {
+        if let Owner::Conversation(turn, _) = &self.owner { Some(turn) } else { None }
+    }
+
+    fn key(&self) -> Weak<()> {
+        self.turn().map(|turn| turn.key.clone()).unwrap_or_default()
+    }
+
+    /// Without a history, its first token needs the logits of its own prefill.
+    fn shares_prompt(&self) -> bool {
+        self.turn().is_some_and(|turn| !turn.history.is_empty())
+    }
+
+    fn is_abandoned(&self) -> bool {
+        matches!(&self.owner, Owner::Conversation(_, tokens) if tokens.is_closed())
+    }
+
+    /// The free rows that it takes to start one of its sequences.
+    fn needs(&self, index: usize, rows: &mut Rows, may_share: bool) -> usize {
+        let (prompt, tokens) = (&self.request.prompt, &self.sequences[index].sample.tokens);
+        if let Some(kept) = rows.trim_kept(&self.key(), prompt, &tokens[..tokens.len().saturating_sub(1)]) {
+            return tokens.len() - kept.rows.len();
+        }
+        let has_prompt =
+            self.prompt.is_some() || (may_share && self.shares_prompt() && rows.open_prompt(prompt).is_some());
+        tokens.len() + if has_prompt { 0 } else { prompt.len() }
+    }
+
+    /// Whether that many are free and `more` besides, once waiting episodes have given theirs up.
+    fn finds_room(&self, index: usize, more: usize, rows: &mut Rows, may_share: bool) -> bool {
+        while self.needs(index, rows, may_share) + more > rows.pool.free() {
+            if !rows.evict(&self.key()) {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl<Id> Scheduler<Id> {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            lanes: limits.lanes,
+            alone: limits.alone,
+            rows: Rows::new(limits.cache_rows),
+            tables: Pool::new(limits.lanes),
+            waiting: VecDeque::new(),
+            groups: Vec::new(),
+            paused: 0,
+            pauses: 0,
+        }
+    }
+
+    pub fn submit(&mut self, owner: Owner<Id>, request: Request) {
+        let mut group = Group { owner, request, prompt: None, sequences: Vec::new() };
+        let sample = Trajectory {
+            tokens: group.turn().map(|turn| turn.history.clone()).unwrap_or_default(),
+            ..Trajectory::default()
+        };
+        group.sequences.resize_with(group.request.samples, || Sequence {
+            sample: sample.clone(),
+            reused: 0,
+            state: State::Paused,
+        });
+        let task = |group: &Group<Id>| group.turn().and_then(|turn| turn.task);
+        self.waiting.insert(self.waiting.partition_point(|other| task(other) <= task(&group)), group);
+    }
+
+    /// Ends the turns that nobody listens to any more, and frees the rows of episodes that are over.
+    pub fn sweep(&mut self) {
+        self.waiting.retain(|group| !group.is_abandoned());
+        for group in 0..self.groups.len() {
+            if self.groups[group].is_abandoned() {
+                self.paused -= usize::from(matches!(self.groups[group].sequences[0].state, State::Paused));
+                self.end(Place { group, index: 0 });
+            }
+        }
+        self.groups.retain(|group| group.turn().is_none() || !matches!(group.sequences[0].state, State::Ended));
+        self.rows.forget_ended_episodes();
+    }
+
+    /// Of a group that is running.
+    pub fn prompt_rows(&self, group: usize) -> &[u32] {
+        self.rows.of_prompt(self.groups[group].prompt.expect("a running group has its prompt"))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.groups.is_empty()
+    }
+
+    /// Lanes that no request has claimed. There are none while the cache is too full for those that have.
+    pub fn free_lanes(&self) -> usize {
+        let waiting: usize = self.waiting.iter().map(|group| group.request.samples).sum();
+        if self.paused > 0 { 0 } else { self.tables.free().saturating_sub(waiting) }
+    }
+
+    pub fn sequence(&mut self, place: Place) -> &mut Sequence {
+        &mut self.groups[place.group].sequences[place.index]
+    }
+
+    /// Gives rows to the paused sequences that fit or, if none is paused, to the waiting requests that do.
+    pub fn start(&mut self) -> Starting {
+        let mut starting = Starting::default();
+        if self.paused > 0 {
+            self.resume(&mut starting);
+        } else {
+            self.admit(&mut starting);
+        }
+        starting
+    }
+
+    fn resume(&mut self, starting: &mut Starting) {
+        for place in self.places(|sequence| matches!(sequence.state, State::Paused)) {
+            let headroom = HEADROOM * self.running();
+            if starting.tokens >= PREFILL_TOKENS
+                || !self.groups[place.group].finds_room(place.index, headroom, &mut self.rows, !self.alone)
+            {
+                return;
+            }
+            self.paused -= 1;
+            self.run(place, starting);
+        }
+    }
+
+    fn admit(&mut self, starting: &mut Starting) {
+        while let Some(next) = self.waiting.front()
+            && let samples = next.request.samples
+            && samples <= self.tables.free()
+            && starting.tokens < PREFILL_TOKENS
+            && !(self.alone && self.running() > 0)
+            && let next_step = if self.running() > 0 { self.running() + samples } else { 0 }
+            && next.finds_room(0, next_step, &mut self.rows, !self.alone)
+        {
+            let group = self.groups.len();
+            self.groups.extend(self.waiting.pop_front());
+            (0..samples).for_each(|index| self.run(Place { group, index }, starting));
+        }
+    }
+
+    /// Gives a sequence a table, and rows for all its tokens but the last, which the next decode step feeds.
+    fn run(&mut self, place: Place, starting: &mut Starting) {
+        let (group, mut rows) = (&mut self.groups[place.group], Vec::new());
+        let shares = group.shares_prompt() && !self.alone;
+        if let Some(kept) = self.rows.take_kept(&group.key()) {
+            group.prompt = Some(kept.prompt);
+            rows = kept.rows;
+        } else if shares && let Some(open) = self.rows.open_prompt(&group.request.prompt) {
+            group.prompt = Some(self.rows.share_prompt(open));
+        } else if group.prompt.is_none() {
+            group.prompt = Some(self.rows.new_prompt(&group.request.prompt, shares));
+            starting.groups.push(place.group);
+            starting.tokens += group.request.prompt.len();
+        }
+        let sequence = &mut group.sequences[place.index];
+        sequence.reused = rows.len();
+        rows.extend(self.rows.pool.take_many(sequence.sample.tokens.len().saturating_sub(1) - rows.len()));
+        starting.tokens += rows.len() - sequence.reused;
+        starting.sequences.push(place);
+        sequence.state = State::Running { table: self.tables.take(), rows };
+    }
+
+    /// Gives each sequence of the next decode step one more row, after pausing as many as it takes.
+    pub fn grow(&mut self) -> Result<Vec<Place>> {
+        let mut places = self.places(Sequence::is_running);
+        while places.len() > self.rows.pool.free() {
+            if self.rows.evict(&Weak::new()) {
+                continue;
+            }
+            self.stop(places.pop().expect("there are more than none"), State::Paused);
+            self.paused += 1;
+            self.pauses += 1;
+        }
+        ensure!(!places.is_empty(), "a request is larger than the whole engine");
+        for place in &places {
+            let row = self.rows.pool.take();
+            if let State::Running { rows, .. } = &mut self.sequence(*place).state {
+                rows.push(row);
+            }
+        }
+        Ok(places)
+    }
+
+    pub fn end(&mut self, place: Place) {
+        self.stop(place, State::Ended);
+    }
+
+    /// The groups whose sequences have all ended.
+    pub fn take_ended(&mut self) -> Vec<(Id, Vec<Trajectory>)> {
+        let has_ended = |sequence: &Sequence| matches!(sequence.state, State::Ended);
+        let ended = self.groups.extract_if(.., |group| group.sequences.iter().all(has_ended));
+        let of_caller = |Group { owner, sequences, .. }| match owner {
+            Owner::Caller(id) => Some((id, sequences.into_iter().map(|sequence| sequence.sample).collect())),
+            Owner::Conversation(..) => None,
+        };
+        ended.filter_map(of_caller).collect()
+    }
+
+    fn stop(&mut self, place: Place, state: State) {
+        let group = &mut self.groups[place.group];
+        // Where bits depend on the batch, rows that were kept would differ from rows that were computed again.
+        let (key, may_keep) = (group.key(), matches!(state, State::Ended) && !self.alone);
+        let sequence = &mut group.sequences[place.index];
+        if let State::Running { table, rows } = std::mem::replace(&mut sequence.state, state) {
+            self.tables.give_back(&[table]);
+            match group.prompt.take_if(|_| may_keep && key.strong_count() > 0) {
+                Some(prompt) => {
+                    self.rows.keep(Kept { key, prompt, tokens: sequence.sample.tokens[..rows.len()].to_vec(), rows })
+                }
+                None => self.rows.pool.give_back(&rows),
+            }
+        }
+        if let Some(prompt) = group.prompt.take_if(|_| !group.sequences.iter().any(Sequence::is_running)) {
+            self.rows.release_prompt(prompt);
+        }
+    }
+
+    fn running(&self) -> usize {
+        self.lanes - self.tables.free()
+    }
+
+    /// From the oldest to the youngest.
+    fn places(&self, wanted: impl Fn(&Sequence) -> bool) -> Vec<Place> {
+        let mut places = Vec::new();
+        for (group, Group { sequences, .. }) in self.groups.iter().enumerate() {
+            let indices = (0..sequences.len()).filter(|index| wanted(&sequences[*index]));
+            places.extend(indices.map(|index| Place { group, index }));
+        }
+        places
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,121 @@
+use std::collections::BTreeSet;
+
+use stagger_common::random::Stream;
+
+use super::*;
+use crate::sampler::CacheKey;
+
+#[test]
+fn no_row_has_two_owners_or_is_lost_and_every_request_ends_in_any_cache_that_holds_one_sequence() {
+    let mut pauses = 0;
+    for stream in (0..300).map(Stream::new) {
+        let below = |index: usize, limit: u64| (stream.bits(index as u64) % limit) as usize;
+        let length = |id: usize, index: usize| 1 + below(1000 + 10 * id + index, 30);
+        let (lanes, cache_rows) = (4 + below(0, 20), 10 + 29 + below(1, 200));
+        let limits = Limits { lanes, cache_rows, max_new_tokens: 30, alone: false, replay: None, nucleus: None };
+        let mut scheduler = Scheduler::new(&limits);
+        for id in 0..8 {
+            let prompt = vec![0; 1 + below(10 + id, 10)];
+            scheduler.submit(
+                Owner::Caller(id),
+                Request { prompt, samples: 1 + below(20 + id, 4), temperature: 1.0, stream },
+            );
+        }
+        let mut ended = 0;
+        for _ in 0..10_000 {
+            let mut places = scheduler.start().sequences;
+            if places.is_empty() {
+                places = scheduler.grow().unwrap();
+            } else {
+                places.retain(|place| scheduler.sequence(*place).sample.tokens.is_empty());
+            }
+            let mut held = scheduler.rows.held();
+            for Group { sequences, .. } in &scheduler.groups {
+                let running = sequences.iter().filter(|sequence| sequence.is_running());
+                held.extend(running.flat_map(|sequence| sequence.table_and_rows().1));
+            }
+            assert_eq!(BTreeSet::from_iter(&held).len(), held.len());
+            assert_eq!(held.len() + scheduler.rows.pool.free(), cache_rows);
+            for place in places {
+                let Owner::Caller(id) = scheduler.groups[place.group].owner else { unreachable!() };
+                let sequence = scheduler.sequence(place);
+                assert_eq!(sequence.table_and_rows().1.len(), sequence.sample.tokens.len());
+                sequence.sample.tokens.push(0);
+                if sequence.sample.tokens.len() == length(id, place.index) {
+                    scheduler.end(place);
+                }
+            }
+            ended += scheduler.take_ended().len();
+            if scheduler.is_idle() {
+                break;
+            }
+        }
+        assert_eq!((ended, scheduler.rows.pool.free(), scheduler.free_lanes()), (8, cache_rows, lanes));
+        pauses += scheduler.pauses;
+    }
+    assert!(pauses > 300);
+}
+
+#[test]
+fn episodes_lose_no_row_and_compute_a_token_twice_only_if_the_cache_is_short() {
+    for (stream, is_roomy) in (0..200).map(|seed| (Stream::new(seed), seed % 2 == 0)) {
+        let below = |index: usize, limit: u64| (stream.bits(index as u64) % limit) as usize;
+        let cache_rows = if is_roomy { 1000 } else { 5 + 4 * 12 + below(1, 60) };
+        let limits =
+            Limits { lanes: 1 + below(0, 4), cache_rows, max_new_tokens: 0, alone: false, replay: None, nucleus: None };
+        let mut scheduler = Scheduler::<()>::new(&limits);
+        // Each episode has its key, its tokens after the prompt, its turns, and the listener of a turn under way.
+        let mut episodes: Vec<_> = (0..8).map(|_| (Some(CacheKey::default()), Vec::new(), 0, None)).collect();
+        let (mut computed, mut observed) = (0, 0);
+        for round in 0..10_000 {
+            for (index, (key, history, turns, listener)) in episodes.iter_mut().enumerate() {
+                key.take_if(|_| *turns == 4 && listener.is_none());
+                let Some(key) = key.as_ref().filter(|_| listener.is_none() && below(round * 8 + index, 5) == 0) else {
+                    continue;
+                };
+                let count = 1 + below(round + index, 6);
+                history.extend(vec![index as u32; count]);
+                // The first turn's last token is left to a decode step. A later turn also computes the stop before it.
+                observed += count - usize::from(*turns == 0);
+                let (tokens, receiver) = tokio::sync::mpsc::unbounded_channel();
+                let turn = Turn { history: history.clone(), key: key.watch(), max_tokens: index, ..Turn::default() };
+                let request = Request { prompt: vec![9; 5], samples: 1, temperature: 1.0, stream };
+                scheduler.submit(Owner::Conversation(turn, tokens), request);
+                (*turns, *listener) = (*turns + 1, Some(receiver));
+            }
+            scheduler.sweep();
+            let starting = scheduler.start();
+            computed += starting.tokens - 5 * starting.groups.len();
+            let places = if starting.sequences.is_empty() && !scheduler.is_idle() {
+                scheduler.grow().unwrap()
+            } else {
+                Vec::new()
+            };
+            let mut held = scheduler.rows.held();
+            let running =
+                scheduler.groups.iter().flat_map(|group| &group.sequences).filter(|sequence| sequence.is_running());
+            held.extend(running.flat_map(|sequence| sequence.table_and_rows().1));
+            assert_eq!(
+                (BTreeSet::from_iter(&held).len(), held.len()),
+                (held.len(), cache_rows - scheduler.rows.pool.free())
+            );
+            for place in places {
+                let Turn { max_tokens: index, history, .. } = scheduler.groups[place.group].turn().unwrap().clone();
+                let sample = &mut scheduler.sequence(place).sample;
+                sample.tokens.push(100);
+                if sample.tokens.len() - history.len() == 1 + index % 6 {
+                    (episodes[index].1, episodes[index].3) = (sample.tokens.clone(), None);
+                    // Half end by themselves, and half when their listener is found gone.
+                    (index % 2 == 0).then(|| scheduler.end(place));
+                }
+            }
+            scheduler.take_ended();
+            if episodes.iter().all(|(key, ..)| key.is_none()) {
+                break;
+            }
+        }
+        scheduler.sweep();
+        assert!(scheduler.is_idle() && scheduler.rows.pool.free() == cache_rows);
+        assert!(if is_roomy { computed == observed } else { computed >= observed }, "{computed} for {observed}");
+    }
+}

@@ -1,0 +1,112 @@
+//! The chat endpoint over a model that is not being trained. Each request stands alone, and is sampled as it asks.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::http::StatusCode;
+use stagger_common::Config;
+use stagger_common::random::Stream;
+use stagger_model::Architecture;
+use stagger_task::{Chat, Prompt, Tokenizer, TooLong};
+use subtle::ConstantTimeEq;
+use tokio::runtime::Runtime;
+
+use crate::endpoint::{self, Ask, Backend, Input, Refusal};
+use crate::sampler::{Sampler, Turn};
+use crate::turn::{Answer, Reading};
+use crate::{Engine, Request};
+
+#[doc(hidden)]
+pub struct Serving {
+    /// Its `temperature` and `max_new_tokens` are for requests that give none.
+    config: Config,
+    chat: Chat,
+    key: String,
+    sampler: Sampler,
+    /// The most tokens in a prompt and its answer.
+    longest: usize,
+    vocabulary: u32,
+}
+
+impl Serving {
+    pub fn new<Id>(
+        config: &Config,
+        tokenizer: Tokenizer,
+        model: &Architecture,
+        engine: &Engine<Id>,
+        key: &str,
+    ) -> Self {
+        Self {
+            config: config.clone(),
+            chat: Chat::new(tokenizer),
+            key: key.to_owned(),
+            sampler: engine.sampler(),
+            longest: model.context.min(engine.cache_rows()),
+            vocabulary: model.vocabulary as u32,
+        }
+    }
+
+    /// Serves until the runtime is dropped. The engine's owner must keep calling `take_turns` and `step`.
+    pub fn start(self, listener: TcpListener) -> Result<Runtime> {
+        endpoint::allow_many_connections();
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        runtime.block_on(async { endpoint::spawn(listener, Arc::new(self)) })?;
+        Ok(runtime)
+    }
+
+    /// The ids, and whether the answer starts inside a block of thinking.
+    fn encode(&self, input: Input) -> Result<(Vec<u32>, bool)> {
+        let tokenizer = &self.chat.tokenizer;
+        let (ids, starts_in_thought) = match input {
+            Input::Ids(ids) => (ids, false),
+            Input::Text(text) => (tokenizer.encode(&Prompt::Text(text))?, false),
+            Input::Chat(dialogue) => {
+                let text = self.chat.render(&dialogue)?;
+                (tokenizer.encode_rendered(&text)?, Chat::starts_in_thought(&text))
+            }
+        };
+        anyhow::ensure!(!ids.is_empty(), "the prompt is empty");
+        anyhow::ensure!(ids.iter().all(|id| *id < self.vocabulary), "the model has only {} token ids", self.vocabulary);
+        Ok((ids, starts_in_thought))
+    }
+}
+
+impl Backend for Serving {
+    type Caller = ();
+
+    fn chat(&self) -> &Chat {
+        &self.chat
+    }
+
+    fn model(&self) -> &str {
+        &self.config.model
+    }
+
+    fn caller(&self, key: &str) -> Option<()> {
+        bool::from(key.as_bytes().ct_eq(self.key.as_bytes())).then_some(())
+    }
+
+    async fn answer(&self, (): (), ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
+        let refuse = |error: anyhow::Error| {
+            if error.is::<TooLong>() { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
+        };
+        let fail = |cause: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause);
+        let (prompt, starts_in_thought) = self.encode(ask.input).map_err(refuse)?;
+        let max_tokens =
+            ask.max_tokens.unwrap_or(self.config.max_new_tokens).min(self.longest.saturating_sub(prompt.len()));
+        if max_tokens == 0 {
+            let (length, longest) = (prompt.len(), self.longest);
+            return Err(Refusal::too_long(format!(
+                "the prompt has {length} tokens, and {longest} fit with the answer"
+            )));
+        }
+        let stream = Stream::new(ask.seed.map_or_else(getrandom::u64, Ok).map_err(|cause| fail(cause.to_string()))?);
+        let temperature = ask.temperature.unwrap_or(self.config.temperature);
+        let request = Request { prompt: prompt.clone(), samples: 1, temperature, stream };
+        let turn = Turn { max_tokens, nucleus: ask.nucleus, alternatives: ask.alternatives, ..Turn::default() };
+        let reading = Reading { starts_in_thought, ..ask.reading };
+        let answer = reading.read(&self.chat, self.sampler.start(request, turn), max_tokens, stream).await;
+        Ok((prompt, answer.map_err(|cause| fail(cause.to_string()))?))
+    }
+}

@@ -1,0 +1,154 @@
+//! Conversations with a model that is being sampled: what it is shown, what it said, and how its ids grow from turn
+//! to turn.
+
+mod calls;
+mod history;
+
+use anyhow::Result;
+pub use calls::{CallFormat, Said, ToolCall, before_possible};
+use calls::{MARKERS, spaced};
+pub use history::Exchange;
+use serde_json::{Value, json};
+
+use crate::data::template_variables;
+use crate::reward::Row;
+use crate::{Prompt, Tokenizer, Variables};
+
+pub(crate) const END_OF_THINKING: &str = "</think>";
+
+/// Messages, as templates take them, with the tools and any other variables for the template.
+#[derive(Clone, Debug, Default)]
+pub struct Dialogue {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub variables: Variables,
+}
+
+impl Dialogue {
+    /// How an episode with tools opens, for a lease's `row`.
+    pub fn of_row(row: &str, tools: &[Value]) -> Result<Self> {
+        let Row { prompt, columns } = Row::parse(row)?;
+        let mut variables = template_variables(&columns)?;
+        variables.remove("tools");
+        let messages = match prompt {
+            Prompt::Chat(messages) => messages,
+            Prompt::Text(text) => vec![json!({"role": "user", "content": text})],
+        };
+        Ok(Self { messages, tools: tools.to_vec(), variables })
+    }
+}
+
+/// A tokenizer, and what its template does with tools. Whatever the template leaves out is written into the messages.
+pub struct Chat {
+    pub tokenizer: Tokenizer,
+    pub format: CallFormat,
+    shows_tools: bool,
+    writes_calls: bool,
+    writes_replies: bool,
+    has_system_role: bool,
+    markers: Vec<u32>,
+}
+
+impl Chat {
+    pub fn new(tokenizer: Tokenizer) -> Self {
+        let parameters = json!({"type": "object", "properties": {"x": {"type": "integer", "description": "."}}});
+        let schema = json!({"name": "shown_tool", "description": ".", "parameters": parameters});
+        let variables = Variables::from_iter([("tools".into(), json!([{"type": "function", "function": schema}]))]);
+        let render = |messages: &[Value]| tokenizer.render(messages, &variables, true).map(|done| done.text).ok();
+        let call = ToolCall { name: "called_tool".into(), arguments: json!({"x": 1}) };
+        let (user, id) = (json!({"role": "user", "content": "?"}), "call00000");
+        let reply = json!({"role": "tool", "name": call.name, "tool_call_id": id, "content": "tool_s_reply"});
+        let called = json!({"role": "assistant", "content": "", "tool_calls": [call.in_message(id)]});
+        let asked = render(std::slice::from_ref(&user)).unwrap_or_default();
+        let whole = render(&[user.clone(), called, reply]).unwrap_or_default();
+        let native = CallFormat::of(&format!("{asked}{whole}"), &call.name).filter(|_| asked.contains("shown_tool"));
+        let system = render(&[json!({"role": "system", "content": "system_s_text"}), user]);
+        Self {
+            format: native.unwrap_or(CallFormat::Tagged),
+            shows_tools: native.is_some(),
+            writes_calls: native.is_some() && whole.contains(&call.name),
+            writes_replies: native.is_some() && whole.contains("tool_s_reply"),
+            has_system_role: system.is_some_and(|text| text.contains("system_s_text")),
+            markers: MARKERS.iter().filter_map(|marker| tokenizer.id_of(marker)).collect(),
+            tokenizer,
+        }
+    }
+
+    /// The text up to the model's next turn.
+    pub fn render(&self, Dialogue { messages, tools, variables }: &Dialogue) -> Result<String> {
+        let (mut messages, mut variables) = (self.writable(messages), variables.clone());
+        if !tools.is_empty() && self.shows_tools {
+            variables.insert("tools".into(), tools.clone().into());
+        } else if !tools.is_empty() {
+            self.describe_tools(tools, &mut messages);
+        }
+        Ok(self.tokenizer.render(&messages, &variables, true)?.text)
+    }
+
+    /// Puts the calls and the replies that the template would drop or refuse into plain messages.
+    fn writable(&self, messages: &[Value]) -> Vec<Value> {
+        let mut written: Vec<Value> = Vec::new();
+        for (index, message) in messages.iter().enumerate() {
+            let calls = ToolCall::all_in(message);
+            if !calls.is_empty() && !self.writes_calls {
+                let content = format!("{}\n{}", content(message), self.format.write(&calls));
+                written.push(json!({"role": "assistant", "content": content.trim_start()}));
+            } else if message["role"] == "tool" && !self.writes_replies {
+                let mut text = format!("<tool_response>\n{}\n</tool_response>", content(message));
+                // Some templates insist that the roles take turns.
+                if let Some(earlier) = written.pop_if(|_| messages[index - 1]["role"] == "tool") {
+                    text = format!("{}\n{text}", content(&earlier));
+                }
+                written.push(json!({"role": "user", "content": text}));
+            } else {
+                written.push(message.clone());
+            }
+        }
+        written
+    }
+
+    fn describe_tools(&self, tools: &[Value], messages: &mut Vec<Value>) {
+        let example = ToolCall { name: "NAME".into(), arguments: json!({"ARGUMENT": "VALUE"}) };
+        let list = tools.iter().map(spaced).collect::<Vec<_>>().join("\n");
+        let text = format!("You have these tools:\n{list}\n\nTo call one, write:\n{}", self.format.write(&[example]));
+        match messages.first_mut() {
+            Some(first) if first["role"] == "system" => {
+                first["content"] = format!("{}\n\n{text}", content(first)).into()
+            }
+            Some(first) if !self.has_system_role => first["content"] = format!("{text}\n\n{}", content(first)).into(),
+            _ => messages.insert(0, json!({"role": "system", "content": text})),
+        }
+    }
+
+    /// Whether a sampled token belongs in a turn's text. Of the special tokens, only a tool call's markers do.
+    pub fn is_text(&self, id: u32, has_tools: bool) -> bool {
+        !self.tokenizer.is_special(id) || (has_tools && self.markers.contains(&id))
+    }
+}
+
+impl ToolCall {
+    /// As an entry of a message's `tool_calls`.
+    pub fn in_message(&self, id: &str) -> Value {
+        json!({"id": id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}})
+    }
+
+    pub fn all_in(message: &Value) -> Vec<Self> {
+        let calls = message["tool_calls"].as_array().into_iter().flatten();
+        let call = |call: &Value| Self {
+            name: call["name"].as_str().unwrap_or_default().to_owned(),
+            arguments: call["arguments"].clone(),
+        };
+        calls.map(|entry| call(entry.get("function").unwrap_or(entry))).collect()
+    }
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+/// The text before any block of thinking that a generation prompt opens, or opens and closes at once.
+fn before_thinking(prompt: &str) -> &str {
+    let open = prompt.trim_end();
+    let open = open.strip_suffix(END_OF_THINKING).map_or(open, str::trim_end);
+    open.strip_suffix("<think>").unwrap_or(prompt)
+}

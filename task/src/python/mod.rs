@@ -1,0 +1,83 @@
+//! The Python processes that run the user's code. Each has a socket as its standard input, with a line of JSON each way.
+
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::json;
+
+/// Imports may take far longer than one call.
+pub const START_UP: Duration = Duration::from_secs(120);
+
+/// The source of a worker, and the modules that it imports.
+pub struct Program {
+    main: &'static str,
+    modules: &'static [(&'static str, &'static str)],
+}
+
+const SHARED: (&str, &str) = ("stagger_worker", include_str!("stagger_worker.py"));
+pub const REWARDS: Program = Program { main: include_str!("rewards.py"), modules: &[SHARED] };
+pub const EPISODES: Program = Program {
+    main: include_str!("episodes.py"),
+    modules: &[SHARED, ("stagger_schema", include_str!("stagger_schema.py"))],
+};
+
+/// Makes modules of the sources in its argument, so that nothing has to be installed, and runs the last.
+const LOADER: &str = "import json, sys, types
+for name, source in json.loads(sys.argv.pop()):
+    exec(compile(source, f'<{name}>', 'exec'), vars(sys.modules.setdefault(name, types.ModuleType(name))))";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reply<T> {
+    /// Each with the number of its request.
+    Value(u64, T),
+    /// The user's code raised this, and the worker lives on.
+    Error(u64, String),
+    Ended(String),
+}
+
+pub struct Process {
+    child: Child,
+    pub socket: UnixStream,
+}
+
+impl Process {
+    pub fn start(python: &str, Program { main, modules }: &Program) -> Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let sources = json!([*modules, &[("__main__", *main)][..]].concat());
+        // What the user's code prints must not mix with a command's results.
+        let child = Command::new(python)
+            .args(["-c", LOADER, &sources.to_string()])
+            .process_group(0)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(std::io::stderr())
+            .spawn();
+        Ok(Self { child: child.with_context(|| format!("cannot start `{python}`; set `rewards.python`"))?, socket })
+    }
+}
+
+impl Drop for Process {
+    /// The worker takes all that it has started down when the socket closes.
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// A file is read once, so that a worker that starts later runs the same code. Python decodes it, so here each byte is
+/// a character.
+pub fn source_of(file: &str) -> Result<String> {
+    ensure!(Path::new(file).is_file(), "there is no file {file}");
+    Ok(std::fs::read(file)?.into_iter().map(char::from).collect())
+}
