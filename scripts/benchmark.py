@@ -1,7 +1,8 @@
 """Times Stagger beside its peers and beside this machine's limits. Prints a line of JSON for each figure.
 
-`train` needs GSM8K's training set, or any JSONL file of `question` and `answer`. `gpu` needs no network, and all
-other parts run on the CPU. STAGGER_MAX_ISA caps the instructions of the peers as well.
+`train` needs GSM8K's training set, or any JSONL file of `question` and `answer`. `experts` needs such a `--model`.
+`gpu` needs no network, and all other parts run on the CPU.
+STAGGER_MAX_ISA caps the instructions of the peers as well.
 """
 
 import argparse
@@ -73,17 +74,32 @@ class Bench:
             most = limit["flop_per_s"] / (self.parameters() * (2 + 6 * computed / sampled))
             show(name, **ours, times_trl=ours["tokens_per_s"] / theirs["tokens_per_s"], limit=most)
 
+    def endless(self, name: str, **changes: object) -> Path:
+        """The model with no stop token, so that every sequence runs to its end, as the peers' do."""
+        folder = self.scratch / name
+        folder.mkdir()
+        for file in ("model.safetensors", "tokenizer.json"):
+            (folder / file).symlink_to(self.model / file)
+        config = json.loads((self.model / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None} | changes))
+        return folder
+
+    def experts(self) -> None:
+        """The same weights with half, as many and twice as many active experts show what the cost follows."""
+        new, config = 32, json.loads((self.model / "config.json").read_text())
+        data = write_prompts(self.scratch / "prompts.jsonl", [f"{row + 100} is a number that" for row in range(32)])
+        for active in (config["num_experts_per_tok"] * halves // 2 for halves in (1, 4, 2)):
+            model = self.endless(f"active-{active}", num_experts_per_tok=active)
+            result = launch("generate --device cpu --json", model=model, data=data, max_new_tokens=new + 1)
+            show(f"decode 32, {active} active experts", tokens_per_s=decode_rate(result))
+        theirs = peers.transformers_decode(self.model, [row["prompt_ids"] for row in result.rows()], new, self.has_bf16)
+        show("transformers", tokens_per_s=theirs, stagger_times_that=decode_rate(result) / theirs)
+
     def decode(self) -> None:
         limit, parameters = peers.limits(self.has_bf16), self.parameters()
         program = peers.build_llama_cpp(self.cap)
         theirs = peers.llama_cpp(program, self.model, [8, 32], PROMPT_TOKENS, NEW_TOKENS, self.scratch)
-        # With no stop token, every sequence runs to its end, as llama.cpp's do.
-        endless = self.scratch / "endless"
-        endless.mkdir()
-        for name in ("model.safetensors", "tokenizer.json"):
-            (endless / name).symlink_to(self.model / name)
-        config = json.loads((self.model / "config.json").read_text())
-        (endless / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
+        endless = self.endless("endless")
         for count, peer in theirs.items():
             data = write_prompts(self.scratch / "prompts.jsonl", [" one" * PROMPT_TOKENS] * count)
             result = launch("generate --device cpu --json", model=endless, data=data, max_new_tokens=NEW_TOKENS + 1)
@@ -158,7 +174,7 @@ def on_cpu(arguments: argparse.Namespace, scratch: Path) -> Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["train", "decode", "sync", "scale", "episodes", "gpu"])
+    parser.add_argument("parts", nargs="+", choices=["train", "decode", "experts", "sync", "scale", "episodes", "gpu"])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")

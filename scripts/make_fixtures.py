@@ -15,6 +15,7 @@ import accelerate
 import pyarrow.parquet
 import reference_chats
 import reference_episodes
+import reference_families
 import reference_files
 import reference_steps
 import torch
@@ -258,6 +259,7 @@ def main() -> None:
     reference_chats.make(FOLDER)
     reference_files.make(FOLDER)
     reference_episodes.make(FOLDER)
+    reference_families.make(FOLDER)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,26 @@ def limits(has_bf16: bool) -> dict[str, float]:
     return {"flop_per_s": 2 * 2048**3 / product_s, "bytes_per_s": 2**30 / fastest(torch.sum, torch.ones(2**28))}
 
 
+def transformers_decode(model: Path, prompts: list[list[int]], new: int, has_bf16: bool) -> float:
+    """Tokens a second after the prefill, at the best of its precisions and its ways to compute experts."""
+    import torch
+    import transformers
+
+    best = 0.0
+    for kind in [torch.float32] + [torch.bfloat16] * has_bf16:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=kind)
+        for way in ("eager", "grouped_mm"):
+            loaded.set_experts_implementation(way)
+            with torch.no_grad():
+                step = loaded(torch.tensor(prompts), logits_to_keep=1)
+                start = time.perf_counter()
+                for _ in range(new):
+                    tokens = torch.multinomial(step.logits[:, -1].float().softmax(-1), 1)
+                    step = loaded(tokens, past_key_values=step.past_key_values)
+            best = max(best, len(prompts) * new / (time.perf_counter() - start))
+    return best
+
+
 def trl(model: Path, data: Path, steps: int, precision: str) -> dict[str, float]:
     result = run([sys.executable, __file__, model, data, steps, precision], TRL_ENVIRONMENT)
     return {"tokens_per_s": float(result.stdout.splitlines()[-1]), "peak_gb": result.peak_gb}

@@ -154,6 +154,8 @@ impl Checker {
                 sample.scores.len() <= terms && !sample.scores.iter().any(|score| score.is_infinite()),
                 "a sample has an infinite score, or more than {terms}"
             );
+            let is_whole = sample.experts.len() == sample.experts_per_token() * sample.tokens.len();
+            require!(is_whole, "a sample lists more experts for some tokens than for others");
             require!(sample.error.len() <= MAX_ERROR_BYTES, "an error is longer than {MAX_ERROR_BYTES} bytes");
         }
         Ok(Group { task, samples: group.samples })

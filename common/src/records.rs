@@ -110,6 +110,9 @@ pub struct StepMetrics {
     pub restarts: u64,
     pub limits_reached: BTreeMap<String, u64>,
     pub overridden_requests: u64,
+    pub expert_flip_share: Option<f64>,
+    pub expert_load_max: Option<f64>,
+    pub idle_expert_share: Option<f64>,
 }
 
 impl Record for StepMetrics {

@@ -30,7 +30,8 @@ pub struct Watch {
 
 impl Watch {
     pub fn observe(&mut self, config: &Config, samples: &[Trajectory]) {
-        for Trajectory { error, unscored, .. } in samples {
+        let before = self.in_a_row;
+        for Trajectory { error, unscored, episode, .. } in samples {
             if !error.is_empty() {
                 (self.incidents.failures, self.incidents.error) = (self.incidents.failures + 1, Some(error.clone()));
             }
@@ -39,7 +40,9 @@ impl Watch {
                 self.in_a_row = 0;
                 continue;
             }
-            (self.in_a_row, self.last_error) = (self.in_a_row + 1, Some(error.clone()));
+            // One worker's death takes hundreds of episodes with it, so of those a whole group counts once.
+            self.in_a_row = (self.in_a_row + 1).min(if episode.is_some() { before + 1 } else { u64::MAX });
+            self.last_error = Some(error.clone());
             if config.deterministic {
                 self.fatal = Some(format!("{error}; going on without that score would change a deterministic run"));
             } else if self.in_a_row >= config.rewards.max_failures {

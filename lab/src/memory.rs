@@ -3,7 +3,7 @@
 use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::config::{Algo, DeviceChoice, Judge, Precision, Staleness};
-use stagger_model::{Architecture, CHUNK_LOGITS, Lora};
+use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Lora};
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
 const TRAINED_BYTES: f64 = 16.0;
@@ -52,9 +52,7 @@ pub(crate) fn value_bytes(config: &Config) -> f64 {
 
 /// What a block keeps for each token: the fp32 residual twice, and the input of each product.
 fn block_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
-    let (queries, keys) = model.attention_widths();
-    let inputs = 2 * model.hidden + 3 * model.intermediate + 2 * (queries + keys);
-    8.0 * model.hidden as f64 + value_bytes(config) * inputs as f64
+    8.0 * model.hidden as f64 + value_bytes(config) * model.activations_per_token()
 }
 
 /// What the blocks keep in a training pass, and one block's gradients.
@@ -68,8 +66,9 @@ pub(crate) fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64
         }
 }
 
-pub(crate) fn cache_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
-    sampler_value_bytes(config) * model.cached_per_token() as f64
+/// For so many rows, which `lanes` sequences share.
+pub(crate) fn cache_bytes(config: &Config, model: &Architecture, rows: usize, lanes: usize) -> f64 {
+    CacheShape::new(model, sampler_value_bytes(config) as usize).bytes(rows, lanes, config.longest_sample()) as f64
 }
 
 fn sampler_value_bytes(config: &Config) -> f64 {
@@ -109,11 +108,11 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
         _ => 2.0,
     };
 
-    let (lanes, token) = (config.lanes(), cache_bytes_per_token(config, model));
+    let lanes = config.lanes();
     // Episodes keep their rows while they wait, and hold no lane then.
     let sequences = if config.has_episodes() { lanes.max(config.episodes_in_flight()) } else { lanes };
-    let cache = token * (sequences.div_ceil(config.group_size) * group(config.group_size)) as f64;
-    let cache = cache.min(config.cache_gb() * 1e9).max(token * group(1) as f64);
+    let cache = cache_bytes(config, model, sequences.div_ceil(config.group_size) * group(config.group_size), lanes);
+    let cache = cache.min(config.cache_gb() * 1e9).max(cache_bytes(config, model, group(1), lanes));
     let sampling =
         2.0 * size * lanes as f64 * vocabulary + block_bytes_per_token(config, model) * longest_prompt as f64;
 

@@ -59,8 +59,7 @@ impl Sizes {
             // With nothing left, the run may still fit: no estimate is exact, and a host can swap.
             sizes.cache_gb = (left / room.servers.max(1) as f64 - server.activations_gb).max(0.25);
             if config.rollout.lanes == 0 {
-                let lane_bytes =
-                    memory::cache_bytes_per_token(config, model) * config.longest_sample().min(ROWS_A_LANE) as f64;
+                let lane_bytes = memory::cache_bytes(config, model, config.longest_sample().min(ROWS_A_LANE), 1);
                 sizes.lanes = sizes.lanes.min((sizes.cache_gb * 1e9 / lane_bytes) as usize).max(config.largest_group());
             }
         }

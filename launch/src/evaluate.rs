@@ -88,8 +88,8 @@ pub fn sample_and_score(
 
 /// At each token of the model's own answers, the exact KL over the vocabulary at temperature 1; summed by answer.
 fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Trajectory>]) -> Result<Option<Estimate>> {
-    let [ours, theirs] = jobs.map(|Job { source, compute, .. }| {
-        Weights::load(source, *compute).map(|weights| Decoder::new(&source.architecture, weights))
+    let [ours, theirs] = jobs.map(|Job { config, source, compute, .. }| {
+        Weights::load(source, *compute).map(|weights| Decoder::new(&source.architecture, weights).for_run(config))
     });
     let (ours, theirs) = (ours?, theirs?);
     let of_row = |(row, group): (&Row, &Vec<Trajectory>)| {

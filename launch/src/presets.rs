@@ -51,7 +51,7 @@ pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
         (built_in && lora, "lr = 1e-4"),
         (tiny, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
         (tiny && plain.has_episodes(), "max_new_tokens = 24"),
-        (tiny && plain.data == CALCULATOR, "max_new_tokens = 24\nmax_turns = 3\nsteps = 100"),
+        (tiny && plain.data == CALCULATOR, "max_new_tokens = 24\nsteps = 100"),
         (tiny && ppo, "critic.lr = 1e-3"),
         (supervised, "lr = 2e-5\nprompts_per_step = 16"),
         (supervised && lora, "lr = 2e-4"),

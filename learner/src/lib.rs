@@ -6,6 +6,7 @@ mod compat;
 mod micro_batch;
 pub mod objective;
 mod optimizer;
+mod routing;
 mod step;
 mod supervised;
 mod tally;

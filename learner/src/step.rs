@@ -88,7 +88,8 @@ impl Trainer {
                 tally.norms.push(if learns { policy.update(collective, lr * scale)? } else { Some(0.0) });
             }
         }
-        Ok(StepMetrics { lr, explained_variance, ..tally.reduce(config, collective)? })
+        let metrics = StepMetrics { lr, explained_variance, ..tally.reduce(config, collective)? };
+        policy.routing.report(collective, metrics)
     }
 
     /// The samples that are not masked, with their advantages. Every rank has them all.

@@ -7,6 +7,7 @@ use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Sourc
 use tch::{Kind, Tensor};
 
 use crate::AdamW;
+use crate::routing::Routing;
 
 /// One micro-batch, and what to compute for it.
 pub type Pass = (Packed, Output);
@@ -14,6 +15,8 @@ pub type Pass = (Packed, Output);
 pub struct Trainable {
     pub decoder: Decoder,
     pub optimizer: AdamW,
+    /// Since it was last read.
+    pub(crate) routing: Routing,
     config: Config,
 }
 
@@ -26,8 +29,15 @@ impl Trainable {
             masters.push(if own_masters { collective.own_slice(exact).copy() } else { collective.own_slice(bucket) });
             let _ = exact.shallow_clone().zero_();
         }
-        let decoder = Decoder::with_kernels(&source.architecture, weights, config.kernels)?;
-        Ok(Self { decoder, optimizer: AdamW::new(masters), config: config.clone() })
+        let decoder = Decoder::with_kernels(&source.architecture, weights, config.kernels)?.for_run(config);
+        // A critic has routers of its own.
+        let decoder = decoder.replaying_experts(config.learner.replay_experts && !source.architecture.scorer);
+        Ok(Self {
+            decoder,
+            routing: Routing::new(&source.architecture, compute.device),
+            optimizer: AdamW::new(masters),
+            config: config.clone(),
+        })
     }
 
     /// Zero between updates.
@@ -46,6 +56,7 @@ impl Trainable {
         for (index, (packed, output)) in passes.iter().enumerate() {
             pulse::beat();
             let (output, tape) = self.decoder.forward(packed, *output, !self.config.learner.activation_checkpointing);
+            self.routing.add(tape.routing.as_ref());
             let output = output.set_requires_grad(true);
             let gradient = Tensor::run_backward(&[loss(index, &output)], &[&output], false, false).remove(0);
             // The last backward pass sends each bucket off while it works on the next.

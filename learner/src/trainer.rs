@@ -48,7 +48,9 @@ impl Trainer {
             };
             Trainable::load(&Config { lora_rank: 0, ..config.clone() }, &start.into_scorer()?, compute, &collective)
         };
-        let decoder = |weights| Decoder::with_kernels(&source.architecture, weights, config.kernels);
+        let decoder = |weights| {
+            Decoder::with_kernels(&source.architecture, weights, config.kernels).map(|decoder| decoder.for_run(config))
+        };
         let sampler_kind = compute.with(config.rollout.precision).kind;
         // Pinning is slow, so it is done now: for the latest version, the one before it, and the next.
         let publishes = collective.rank() == 0 && !config.single_node && !config.algo.is_supervised();

@@ -111,17 +111,22 @@ Error stagger_adamw(const at::Tensor* weights, const at::Tensor* gradient, const
 
 struct FlashSpans {
   const at::Tensor *query_starts, *key_starts, *key_lengths;
-  int64_t longest_query, longest_key;
+  int64_t longest_query, longest_key, window;
+  double scale;
 };
 
 Error stagger_flash(const at::Tensor* q, const at::Tensor* k, const at::Tensor* v, FlashSpans spans, bool causal,
                     at::Tensor** out, at::Tensor** logsumexp) {
   return guarded([&] {
     auto used = spans.key_lengths ? std::optional(*spans.key_lengths) : std::nullopt;
+    std::optional<int64_t> earlier, later;
+    if (spans.window >= 0) {
+      earlier = spans.window;
+      later = 0;
+    }
     auto result = at::_flash_attention_forward(*q, *k, *v, *spans.query_starts, *spans.key_starts, spans.longest_query,
                                                spans.longest_key, /*dropout_p=*/0.0, causal,
-                                               /*return_debug_mask=*/false, /*scale=*/std::optional<double>(),
-                                               std::optional<int64_t>(), std::optional<int64_t>(), used);
+                                               /*return_debug_mask=*/false, spans.scale, earlier, later, used);
     *out = new at::Tensor(std::get<0>(result));
     *logsumexp = new at::Tensor(std::get<1>(result));
   });

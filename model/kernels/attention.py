@@ -1,4 +1,4 @@
-"""Attention of one new token in each lane over the cache rows that its table lists.
+"""Attention of one new token in each lane over the last `window` cache rows that its table lists.
 
 A long sequence is cut into at most SPLITS stretches, which run side by side and are then merged. The cuts follow from
 the sequence's own length, so that its result has the same bits in any batch.
@@ -29,6 +29,7 @@ def attend_stretches(
     PARTS: Floats,
     LOG_MASSES: Floats,
     table_width: int,
+    window: int,
     heads: int,
     kv_heads: int,
     size: Width,
@@ -43,7 +44,8 @@ def attend_stretches(
     # Keys at a time. Those and their values must fit the shared memory of the smallest GPU.
     KEYS: tl.constexpr = 64 if SIZE * CACHE.dtype.element_ty.primitive_bitwidth <= 2048 else 16
     lane = tl.program_id(0).to(tl.int64)
-    length = tl.load(POSITIONS + lane).to(tl.int32) + 1
+    tokens = tl.load(POSITIONS + lane).to(tl.int32) + 1
+    length = tl.minimum(tokens, window)
     stretch = stretch_length(length, SPLITS, SHORTEST)
     start = tl.program_id(2) * stretch
     if start < length:
@@ -56,7 +58,7 @@ def attend_stretches(
         columns = tl.arange(0, SIZE)[None, :]
         wanted = (member < sharing)[:, None] & (columns < size)
         queries = tl.load(QKV + (lane * (heads + 2 * kv_heads) + head[:, None]) * size + columns, wanted, 0.0)
-        table = TABLES + tl.load(LANE_TABLES + lane) * table_width
+        table = TABLES + tl.load(LANE_TABLES + lane) * table_width + (tokens - length)
 
         top = tl.full([HEADS], float("-inf"), tl.float32)
         mass = tl.zeros([HEADS], tl.float32)
@@ -91,6 +93,7 @@ def merge_stretches(
     POSITIONS: Longs,
     OUT: Activations,
     stretches: int,
+    window: int,
     heads: int,
     size: Width,
     HEADS: tl.constexpr,
@@ -100,7 +103,7 @@ def merge_stretches(
 ) -> None:
     """Grid: lanes, tiles of heads."""
     lane = tl.program_id(0).to(tl.int64)
-    length = tl.load(POSITIONS + lane).to(tl.int32) + 1
+    length = tl.minimum(tl.load(POSITIONS + lane).to(tl.int32) + 1, window)
     stretch = stretch_length(length, SPLITS, SHORTEST)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     columns = tl.arange(0, SIZE)[None, :]

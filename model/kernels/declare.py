@@ -20,7 +20,7 @@ Longs: TypeAlias = tl.tensor
 Width: TypeAlias = tl.tensor
 
 # The modules that hold kernels.
-MODULES = ("attention", "gate", "logits", "norm", "rotary", "rows")
+MODULES = ("attention", "delta", "gate", "logits", "norm", "rotary", "rows")
 
 Constants = dict[str, int]
 

@@ -1,4 +1,7 @@
-"""SwiGLU, over rows that hold the gates and then the values that they let through."""
+"""A gated activation, over rows that hold the gates and then the values that they let through.
+
+`x sigmoid(slope x + cubic x^3)` is SiLU or GELU in its tanh form, as the two numbers have it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from declare import Activations, Width, kernel
 
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
-def swiglu(GATE_UP: Activations, OUT: Activations, width: Width, BLOCK: tl.constexpr) -> None:
+def swiglu(GATE_UP: Activations, OUT: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr) -> None:
     """Grid: rows, blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -17,12 +20,12 @@ def swiglu(GATE_UP: Activations, OUT: Activations, width: Width, BLOCK: tl.const
     gates = GATE_UP + row * 2 * width + columns
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside, 0.0).to(tl.float32)
-    tl.store(OUT + row * width + columns, gate / (1.0 + tl.exp(-gate)) * up, inside)
+    tl.store(OUT + row * width + columns, gate / (1.0 + tl.exp(-gate * (slope + cubic * gate * gate))) * up, inside)
 
 
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
-def swiglu_backward(GATE_UP: Activations, DY: Activations, width: Width, BLOCK: tl.constexpr) -> None:
+def swiglu_backward(GATE_UP: Activations, DY: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr) -> None:
     """Grid: rows, blocks of columns. Replaces GATE_UP by its gradient."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -31,6 +34,7 @@ def swiglu_backward(GATE_UP: Activations, DY: Activations, width: Width, BLOCK: 
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside, 0.0).to(tl.float32)
     dy = tl.load(DY + row * width + columns, inside, 0.0).to(tl.float32)
-    sigmoid = 1.0 / (1.0 + tl.exp(-gate))
-    tl.store(gates, dy * up * sigmoid * (1.0 + gate * (1.0 - sigmoid)), inside)
+    curve = cubic * gate * gate
+    sigmoid = 1.0 / (1.0 + tl.exp(-gate * (slope + curve)))
+    tl.store(gates, dy * up * sigmoid * (1.0 + gate * (1.0 - sigmoid) * (slope + 3.0 * curve)), inside)
     tl.store(gates + width, dy * gate * sigmoid, inside)

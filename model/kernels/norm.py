@@ -24,6 +24,7 @@ def add_norm(
     width: Width,
     has_change: int,
     eps: float,
+    offset: float,
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows. Without a change, CHANGE and SUM are not touched."""
@@ -34,7 +35,7 @@ def add_norm(
     if has_change != 0:
         x += tl.load(CHANGE + cells, inside, 0.0).to(tl.float32)
         tl.store(SUM + cells, x, inside)
-    weight = tl.load(WEIGHT + columns, inside, 0.0).to(tl.float32)
+    weight = tl.load(WEIGHT + columns, inside, 0.0).to(tl.float32) + offset
     tl.store(NORMED + cells, x * tl.rsqrt(tl.sum(x * x) / width + eps) * weight, inside)
 
 
@@ -51,6 +52,7 @@ def norm_backward(
     rows_each: int,
     width: Width,
     eps: float,
+    offset: float,
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: runs of `rows_each` rows. Adds to DX, and leaves each run's part of the weight's gradient in a row of
@@ -58,7 +60,7 @@ def norm_backward(
     run = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < width
-    weight = tl.load(WEIGHT + columns, inside, 0.0).to(tl.float32)
+    weight = tl.load(WEIGHT + columns, inside, 0.0).to(tl.float32) + offset
     d_weight = tl.zeros([BLOCK], tl.float32)
     first = run * rows_each
     for index in range(tl.minimum(rows_each, rows - first)):

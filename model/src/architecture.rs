@@ -1,13 +1,23 @@
 //! A decoder's shape, read from `config.json` as transformers 4 or 5 writes it.
 
-use std::f64::consts::TAU;
-
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
 
 use crate::buckets::Layout;
-use crate::family;
+use crate::config_file::Keys;
+use crate::family::spec::{self, KindSpec, LayerSpec};
+use crate::family::{self, Block, Scales};
 use crate::ops::Heads;
+use crate::rope::Rope;
+
+/// Keys that would change the arithmetic, in ways that no layer here has. Each must be absent, null or empty.
+const UNSUPPORTED: [&str; 5] = [
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "clip_qkv",
+    "per_layer_config",
+];
 
 /// How the name of a sequence classifier's class ends in transformers.
 pub(crate) const CLASSIFIER: &str = "ForSequenceClassification";
@@ -35,91 +45,142 @@ pub struct Architecture {
     pub qk_norm: bool,
     /// Radians a position, for each pair of a head's values.
     pub frequencies: Vec<f32>,
+    #[doc(hidden)]
+    pub design: Design,
 }
 
-#[derive(Deserialize)]
-struct Family {
-    model_type: String,
+/// All that the passes go by. The fields beside it only sum it up.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Design {
+    pub(crate) blocks: Vec<Vec<LayerSpec>>,
+    pub(crate) scales: Scales,
+    pub(crate) class: &'static str,
+    /// The checkpoint has other towers too, and its config keeps this model's under `text_config`.
+    pub(crate) is_nested: bool,
 }
 
-#[derive(Deserialize)]
-struct Stored {
-    architectures: Option<Vec<String>>,
-    vocab_size: u32,
-    hidden_size: u32,
-    intermediate_size: u32,
-    num_hidden_layers: u16,
-    num_attention_heads: u16,
-    num_key_value_heads: Option<u16>,
-    head_dim: Option<u16>,
-    max_position_embeddings: Option<usize>,
-    rms_norm_eps: Option<f64>,
-    hidden_act: Option<String>,
-    tie_word_embeddings: Option<bool>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    use_sliding_window: Option<bool>,
-    quantization_config: Option<serde_json::Value>,
-    rope_theta: Option<f64>,
-    rope_scaling: Option<Rope>,
-    /// Transformers 5's home for both of the above.
-    rope_parameters: Option<Rope>,
-}
-
-#[derive(Default, Deserialize)]
-struct Rope {
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    rope_theta: Option<f64>,
-    factor: Option<f64>,
-    low_freq_factor: Option<f64>,
-    high_freq_factor: Option<f64>,
-    original_max_position_embeddings: Option<f64>,
+/// The text model's own keys, with those that hold for the whole checkpoint.
+pub(crate) fn text_config(whole: &Keys) -> Result<Keys> {
+    let mut text = if whole.0.contains_key("text_config") { whole.section("text_config")? } else { whole.clone() };
+    for key in ["architectures", "tie_word_embeddings", "quantization_config", "eos_token_id", "pad_token_id"] {
+        text.0.extend(whole.get::<Value>(key)?.map(|value| (key.to_owned(), value)));
+    }
+    Ok(text)
 }
 
 impl Architecture {
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let family = serde_json::from_slice::<Family>(json)?.model_type;
-        let (qwen2, qwen3) = (family == "qwen2", family == "qwen3");
+        let whole = Keys(serde_json::from_slice(json)?);
+        let family = family::find(&whole.need::<String>("model_type")?)?;
+        let config = text_config(&whole)?.over((family.defaults)());
         ensure!(
-            family == "llama" || qwen2 || qwen3,
-            "the architecture `{family}` is not supported; use a model of type llama, qwen2 or qwen3"
+            config.get::<Value>("quantization_config")?.is_none(),
+            "a quantized model cannot be trained; use its original weights"
         );
-        let stored: Stored = serde_json::from_slice(json)?;
-        let activation = stored.hidden_act.as_deref().unwrap_or("silu");
-        ensure!(activation == "silu", "the activation `{activation}` is not supported; use a model with silu");
-        ensure!(stored.use_sliding_window != Some(true), "sliding-window attention is not supported");
-        ensure!(stored.quantization_config.is_none(), "a quantized model cannot be trained; use its original weights");
+        ensure!(config.get("is_causal")? != Some(false), "`is_causal` is false, and only causal models are supported");
+        for key in UNSUPPORTED {
+            let is_off = config.get::<Value>(key)?.is_none_or(|value| value == false || value == json!({}));
+            ensure!(is_off, "the option `{key}` is not supported");
+        }
 
-        let (hidden, heads) = (i64::from(stored.hidden_size), i64::from(stored.num_attention_heads));
-        let kv_heads = stored.num_key_value_heads.map_or(heads, i64::from);
+        let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let kv_heads = config.get::<u16>("num_key_value_heads")?.map_or(heads, i64::from);
         ensure!(
-            heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
+            kv_heads > 0 && heads % kv_heads == 0,
             "{heads} attention heads cannot share {kv_heads} key-value heads"
         );
-        let head_size = stored.head_dim.map_or(if qwen3 { 128 } else { hidden / heads }, i64::from);
+        let head_size = config.get::<u16>("head_dim")?.map_or(hidden / heads, i64::from);
         ensure!(head_size > 0 && head_size % 2 == 0, "the head size is {head_size}, and must be even");
-        ensure!(hidden > 0 && stored.vocab_size > 0 && stored.intermediate_size > 0, "a layer's size is 0");
-        let rope = stored.rope_scaling.or(stored.rope_parameters).unwrap_or_default();
-        let attention_bias = stored.attention_bias == Some(true);
-        Ok(Self {
-            vocabulary: stored.vocab_size.into(),
+        let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        let is_nested = whole.0.contains_key("text_config");
+        let mut model = Self {
+            vocabulary: config.size("vocab_size")?,
             hidden,
-            intermediate: stored.intermediate_size.into(),
-            layers: stored.num_hidden_layers.into(),
+            intermediate: config.size("intermediate_size")?,
+            layers: config.need::<u16>("num_hidden_layers")?.into(),
             heads,
             kv_heads,
             head_size,
-            context: stored.max_position_embeddings.unwrap_or(if family == "llama" { 2048 } else { 32768 }),
-            norm_eps: stored.rms_norm_eps.unwrap_or(1e-6),
-            tied: stored.tie_word_embeddings == Some(true),
-            scorer: stored.architectures.iter().flatten().any(|class| class.ends_with(CLASSIFIER)),
-            qkv_bias: qwen2 || attention_bias,
-            out_bias: !qwen2 && attention_bias,
-            mlp_bias: family == "llama" && stored.mlp_bias == Some(true),
-            qk_norm: qwen3,
-            frequencies: rope.frequencies(rope.rope_theta.or(stored.rope_theta).unwrap_or(1e4), head_size)?,
-        })
+            context: config.need("max_position_embeddings")?,
+            norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
+            tied: config.is_on("tie_word_embeddings")?,
+            scorer: classes.iter().any(|class| class.ends_with(CLASSIFIER)),
+            qkv_bias: false,
+            out_bias: false,
+            mlp_bias: false,
+            qk_norm: false,
+            frequencies: Vec::new(),
+            design: Design { blocks: Vec::new(), scales: (family.scales)(&config)?, class: family.class, is_nested },
+        };
+        let block = |index| (family.block)(&Block { model: &model, config: &config, index });
+        model.design.blocks = (0..model.layers).map(block).collect::<Result<_>>()?;
+        model.sum_up();
+        Ok(model)
+    }
+
+    fn sum_up(&mut self) {
+        let first = self.specs().find_map(LayerSpec::attention).cloned();
+        if let Some(attention) = first {
+            self.qkv_bias = attention.qkv.bias;
+            self.out_bias = attention.out.bias;
+            self.qk_norm = attention.qk_norms.is_some_and(|norms| norms.by_head);
+            self.frequencies = attention.rope.frequencies;
+        }
+        let mlp_bias = self.specs().any(|layer| matches!(&layer.kind, KindSpec::Mlp(mlp) if mlp.down.bias));
+        self.mlp_bias = mlp_bias;
+        self.context = self.ropes().iter().map(|rope| rope.context).fold(self.context, usize::max);
+    }
+
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = &Vec<LayerSpec>> {
+        self.design.blocks.iter().take(self.layers)
+    }
+
+    /// Every layer of every block.
+    pub(crate) fn specs(&self) -> impl Iterator<Item = &LayerSpec> {
+        self.blocks().flatten()
+    }
+
+    /// Each distinct way in which layers turn their heads.
+    pub(crate) fn ropes(&self) -> Vec<&Rope> {
+        let mut ropes = Vec::new();
+        for attention in self.specs().filter_map(LayerSpec::attention) {
+            if !ropes.contains(&&attention.rope) {
+                ropes.push(&attention.rope);
+            }
+        }
+        ropes
+    }
+
+    /// Under LongRoPE, the longest sequence that takes its short factors.
+    #[doc(hidden)]
+    pub fn short_context(&self) -> Option<usize> {
+        self.ropes().iter().find_map(|rope| Some(rope.long.as_ref()?.0))
+    }
+
+    /// How many experts a token goes through, in all layers together.
+    #[doc(hidden)]
+    pub fn experts_per_token(&self) -> usize {
+        self.specs().filter_map(LayerSpec::experts).map(|experts| experts.active as usize).sum()
+    }
+
+    /// How many layers have experts, if any do, and how many each has.
+    #[doc(hidden)]
+    pub fn expert_counts(&self) -> Option<(i64, i64)> {
+        let layers = || self.specs().filter_map(LayerSpec::experts);
+        layers().next().map(|first| (layers().count() as i64, first.down.shape[0]))
+    }
+
+    /// The numbers that a training pass keeps for one token in a block, on average, besides the residual stream.
+    #[doc(hidden)]
+    pub fn activations_per_token(&self) -> f64 {
+        let own = |layer: &LayerSpec| match &layer.kind {
+            KindSpec::Attention(spec) => spec.qkv.shape()[0] + spec.out.inputs,
+            KindSpec::LinearAttention(spec) => spec.inputs.shape()[0] + spec.out.inputs,
+            KindSpec::Mlp(spec) => 3 * spec.down.inputs,
+            KindSpec::Experts(spec) => spec.active * (3 * spec.down.shape[2] + self.hidden),
+        };
+        let around = |layer: &LayerSpec| self.hidden * (1 + i64::from(layer.result_norm.is_some()));
+        self.specs().map(|layer| own(layer) + around(layer)).sum::<i64>() as f64 / self.layers.max(1) as f64
     }
 
     /// The widths of a token's queries and of its keys, which is also that of its values.
@@ -127,13 +188,15 @@ impl Architecture {
         (self.heads * self.head_size, self.kv_heads * self.head_size)
     }
 
+    /// With the usual scale, and no window.
     pub(crate) fn attention_heads(&self) -> Heads {
-        Heads { queries: self.heads, keys: self.kv_heads, size: self.head_size }
+        let scale = (self.head_size as f64).sqrt().recip();
+        Heads { queries: self.heads, keys: self.kv_heads, size: self.head_size, scale, window: None }
     }
 
-    /// The numbers that the KV cache holds for one token.
+    /// The numbers that the KV cache holds for one token, while it is within every window.
     pub fn cached_per_token(&self) -> usize {
-        2 * self.layers * self.attention_widths().1 as usize
+        2 * self.specs().filter_map(LayerSpec::attention).count() * self.attention_widths().1 as usize
     }
 
     pub fn parameters(&self) -> u64 {
@@ -144,7 +207,7 @@ impl Architecture {
     /// for each block, and one for the output. Parameters that are multiplied as one lie next to each other.
     pub(crate) fn buckets(&self) -> Layout {
         let Self { vocabulary, hidden, .. } = *self;
-        let block = |index: usize| family::tensors(&family::block(self, index), hidden);
+        let blocks = self.blocks().map(|block| spec::tensors(block, hidden));
         let embedding = vec![("model.embed_tokens.weight".into(), vec![vocabulary, hidden])];
         let mut output = vec![("model.norm.weight".into(), vec![hidden])];
         if self.scorer {
@@ -152,28 +215,6 @@ impl Architecture {
         } else if !self.tied {
             output.push(("lm_head.weight".into(), vec![vocabulary, hidden]));
         }
-        [embedding].into_iter().chain((0..self.layers).map(block)).chain([output]).collect()
-    }
-}
-
-impl Rope {
-    fn frequencies(&self, theta: f64, head_size: i64) -> Result<Vec<f32>> {
-        let given = |value: Option<f64>, name: &str| value.with_context(|| format!("the RoPE scaling lacks `{name}`"));
-        let scale = |frequency: f64| -> Result<f64> {
-            Ok(match self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default") {
-                "default" => frequency,
-                "linear" => frequency / given(self.factor, "factor")?,
-                "llama3" => {
-                    // Pairs that turn often within the original context keep their speed; slow ones are slowed.
-                    let context = given(self.original_max_position_embeddings, "original_max_position_embeddings")?;
-                    let low = given(self.low_freq_factor, "low_freq_factor")?;
-                    let high = given(self.high_freq_factor, "high_freq_factor")?;
-                    let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                    frequency * (kept + (1.0 - kept) / given(self.factor, "factor")?)
-                }
-                other => bail!("the RoPE scaling `{other}` is not supported; use none, linear or llama3"),
-            })
-        };
-        (0..head_size / 2).map(|pair| Ok(scale(theta.powf(-2.0 * pair as f64 / head_size as f64))? as f32)).collect()
+        [embedding].into_iter().chain(blocks).chain([output]).collect()
     }
 }

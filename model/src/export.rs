@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use safetensors::tensor::TensorView;
 use safetensors::{Dtype, View};
 use serde_json::json;
 use stagger_common::records::{ADAPTER_FOLDER, MODEL_FOLDER};
@@ -12,31 +13,41 @@ use stagger_task::hub::Repository;
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
-use crate::source::{INDEX_FILE, MERGED, WEIGHTS_FILE};
-use crate::{Buckets, Lora, ModelFiles, Weights, bridge, lora, peft};
+use crate::source::{HEAD, INDEX_FILE, MERGED, WEIGHTS_FILE};
+use crate::stored::text_name;
+use crate::{Buckets, Lora, ModelFiles, Source, Weights, bridge, lora, peft};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";
 
-/// A parameter whose bytes are worked out, and fetched from the device, only as they are written.
 struct Stored<'a> {
-    tensor: &'a Tensor,
     shape: Vec<usize>,
-    kind: Kind,
-    /// The two halves of its adapter, and their scale.
-    adapter: Option<(Tensor, Tensor, f64)>,
+    dtype: Dtype,
+    values: Values<'a>,
+}
+
+enum Values<'a> {
+    /// Worked out, and fetched from the device, only as they are written. An adapter has two halves and a scale.
+    Trained { tensor: &'a Tensor, adapter: Option<(Tensor, Tensor, f64)> },
+    /// Of another tower, as its base has them.
+    Untouched(&'a [u8]),
 }
 
 impl<'a> Stored<'a> {
-    fn new(tensor: &'a Tensor) -> Self {
+    fn new(tensor: &'a Tensor, kind: Kind, adapter: Option<(Tensor, Tensor, f64)>) -> Self {
         let shape = tensor.size().iter().map(|&size| size as usize).collect();
-        Self { tensor, shape, kind: tensor.kind(), adapter: None }
+        let dtype = if kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
+        Self { shape, dtype, values: Values::Trained { tensor, adapter } }
+    }
+
+    fn untouched(view: &TensorView<'a>) -> Self {
+        Self { shape: view.shape().to_vec(), dtype: view.dtype(), values: Values::Untouched(view.data()) }
     }
 }
 
 impl View for Stored<'_> {
     fn dtype(&self) -> Dtype {
-        if self.kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 }
+        self.dtype
     }
 
     fn shape(&self) -> &[usize] {
@@ -44,29 +55,57 @@ impl View for Stored<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
+        let values = match &self.values {
+            Values::Untouched(bytes) => return (*bytes).into(),
+            Values::Trained { tensor, adapter: Some((down, up, scale)) } => lora::merged(tensor, down, up, *scale),
+            Values::Trained { tensor, .. } => {
+                tensor.to_kind(if self.dtype == Dtype::BF16 { Kind::BFloat16 } else { Kind::Float })
+            }
+        };
         let mut bytes = vec![0; self.data_len()];
-        let merged = self.adapter.as_ref().map(|(down, up, scale)| lora::merged(self.tensor, down, up, *scale));
-        bridge::copy_out(&merged.unwrap_or_else(|| self.tensor.to_kind(self.kind)), &mut bytes);
+        bridge::copy_out(&values, &mut bytes);
         bytes.into()
     }
 
     fn data_len(&self) -> usize {
-        self.tensor.numel() * self.kind.elt_size_in_bytes()
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 }
 
 /// Writes the model into `run`. Under LoRA it also writes the adapter, whose base is `origin`. The model is then the sum
 /// of the two in fp32, since bf16 would round most of the adapter away.
 pub fn export(files: &ModelFiles, weights: &Weights, origin: &str, run: &Path) -> Result<()> {
-    let mut files = files.clone();
+    let base = files.architecture()?.design.is_nested.then(|| Source::open(origin)).transpose()?;
+    export_over(base.as_ref(), files, weights, origin, run)
+}
+
+/// As [`export`], with the model that `origin` named, whose other towers go into the export as they are.
+#[doc(hidden)]
+pub fn export_over(
+    base: Option<&Source>,
+    files: &ModelFiles,
+    weights: &Weights,
+    origin: &str,
+    run: &Path,
+) -> Result<()> {
+    let (mut files, base) = (files.clone(), base.filter(|base| base.architecture.design.is_nested));
     if let Some((lora, _)) = &weights.frozen {
-        replace(&run.join(ADAPTER_FOLDER), |folder| write_adapter(&weights.trained, *lora, origin, folder))?;
+        replace(&run.join(ADAPTER_FOLDER), |folder| {
+            write_adapter(&weights.trained, *lora, origin, base.is_some(), folder)
+        })?;
         files.amend(json!({MERGED: true}))?;
     }
-    let parameters = parameters(weights);
-    let dtype = if parameters[0].1.kind == Kind::BFloat16 { "bfloat16" } else { "float32" };
+    let mut parameters = parameters(weights);
+    let dtype = if parameters[0].1.dtype == Dtype::BF16 { "bfloat16" } else { "float32" };
     // Transformers 5 reads the first, and 4 the second.
     files.amend(json!({"dtype": dtype, "torch_dtype": dtype}))?;
+    if let Some(base) = base {
+        let mut text = files.json("config.json")?["text_config"].take();
+        text["dtype"] = dtype.into();
+        text["torch_dtype"] = dtype.into();
+        files.amend(json!({"text_config": text}))?;
+        parameters = among_towers(parameters, base)?;
+    }
     list_stop_tokens(&mut files)?;
     replace(&run.join(MODEL_FOLDER), |folder| {
         write_weights(parameters, folder, SHARD_BYTES)?;
@@ -79,16 +118,37 @@ pub fn export(files: &ModelFiles, weights: &Weights, origin: &str, run: &Path) -
     })
 }
 
+/// Every tensor that `base` has, under its own name, with the trained values wherever there are some.
+fn among_towers<'a>(trained: Vec<(String, Stored<'a>)>, base: &'a Source) -> Result<Vec<(String, Stored<'a>)>> {
+    let (mut trained, mut whole) = (BTreeMap::from_iter(trained), Vec::new());
+    for (name, view) in base.stored()? {
+        match trained.remove(&text_name(&name)) {
+            Some(values) => whole.push((name, values)),
+            // A stored copy of a tied embedding would now be out of date.
+            None if text_name(&name) == HEAD => {}
+            None => whole.push((name, Stored::untouched(&view))),
+        }
+    }
+    let lost = trained.keys().next();
+    lost.map_or(Ok(whole), |name| anyhow::bail!("the base model has no place for {name}"))
+}
+
 fn parameters(weights: &Weights) -> Vec<(String, Stored<'_>)> {
     let Some((lora, base)) = &weights.frozen else {
-        return weights.trained.named().iter().map(|(name, tensor)| (name.clone(), Stored::new(tensor))).collect();
+        return weights
+            .trained
+            .named()
+            .iter()
+            .map(|(name, tensor)| (name.clone(), Stored::new(tensor, tensor.kind(), None)))
+            .collect();
     };
     let adapter = |name: &str| {
-        let halves = ["A", "B"].map(|half| name.replace(".weight", &format!(".lora_{half}.weight")));
+        let module = name.strip_suffix(".weight")?;
+        let halves = ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"));
         let [down, up] = halves.map(|half| weights.trained.stacked(&half, &half));
         Some((down?, up?, lora.scale()))
     };
-    let merged = |name: &str, tensor| Stored { kind: Kind::Float, adapter: adapter(name), ..Stored::new(tensor) };
+    let merged = |name: &str, tensor| Stored::new(tensor, Kind::Float, adapter(name));
     base.named().iter().map(|(name, tensor)| (name.clone(), merged(name, tensor))).collect()
 }
 
@@ -133,10 +193,17 @@ fn write_file<'a>(tensors: impl IntoIterator<Item = (String, Stored<'a>)>, path:
     Ok(safetensors::serialize_to_file(tensors, Some([("format".into(), "pt".into())].into()), path)?)
 }
 
-fn write_adapter(adapters: &Buckets, lora: Lora, origin: &str, folder: &Path) -> Result<()> {
-    let tensors =
-        adapters.named().iter().map(|(name, tensor)| (format!("base_model.model.{name}"), Stored::new(tensor)));
+fn write_adapter(adapters: &Buckets, lora: Lora, origin: &str, is_nested: bool, folder: &Path) -> Result<()> {
+    let (mut tensors, mut modules) = (Vec::new(), Vec::new());
+    for (name, tensor) in adapters.named() {
+        let path = if is_nested { name.replacen("model.", "model.language_model.", 1) } else { name.clone() };
+        tensors.push((format!("base_model.model.{path}"), Stored::new(tensor, tensor.kind(), None)));
+        modules.extend(name.rsplit('.').nth(2).filter(|module| !modules.contains(module)));
+    }
     write_file(tensors, &folder.join(peft::WEIGHTS_FILE))?;
+    // A vision tower has modules of the same names.
+    let targets =
+        if is_nested { json!(format!(r".*language_model\..*\.({})", modules.join("|"))) } else { json!(modules) };
     let repository = Repository::parse(origin).filter(|_| !Path::new(origin).exists());
     let config = json!({
         "peft_type": "LORA",
@@ -145,7 +212,7 @@ fn write_adapter(adapters: &Buckets, lora: Lora, origin: &str, folder: &Path) ->
         "revision": repository.and_then(|repository| repository.revision),
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+        "target_modules": targets,
     });
     Ok(std::fs::write(folder.join(peft::CONFIG_FILE), format!("{config:#}\n"))?)
 }

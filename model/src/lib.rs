@@ -4,6 +4,7 @@ mod architecture;
 mod bridge;
 mod buckets;
 mod compat;
+mod config_file;
 mod decoder;
 mod export;
 mod family;
@@ -16,6 +17,7 @@ mod packing;
 mod peft;
 mod published;
 mod python;
+mod rope;
 pub mod runtime;
 mod scorer;
 mod source;
@@ -30,9 +32,10 @@ pub use bridge::{AdamStep, Collective, HostBuffer, HostBuffers, Meeting, Rendezv
 pub use buckets::Buckets;
 pub use compat::*;
 pub use decoder::{
-    CHUNK_LOGITS, Decoder, Draw, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, KvCache, Output, Prefill, Tape,
+    CHUNK_LOGITS, CacheShape, Decoder, Draw, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, KvCache, Output, Prefill,
+    REFEED_TOKENS, Tape,
 };
-pub use export::export;
+pub use export::{export, export_over};
 pub use lora::Lora;
 pub use ops::check::{KernelCheck, check_kernels};
 pub use packing::{Packed, SharedPrompt};

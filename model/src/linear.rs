@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ops::{Ops, PackedWeight, Products, Purpose};
+use crate::ops::{Ops, PackedWeight, Products, Purpose, each_group};
 
 pub(crate) struct Parameter {
     pub value: Tensor,
@@ -37,6 +37,10 @@ impl Parameter {
 }
 
 impl Linear {
+    pub fn plain(weight: Parameter) -> Self {
+        Self { weight, bias: None, adapters: Vec::new(), packed: None }
+    }
+
     pub fn forward(&self, ops: &dyn Ops, x: &Tensor, purpose: Purpose) -> Tensor {
         let bias = self.bias.as_ref().map(|bias| &bias.value);
         let y = match &self.packed {
@@ -73,5 +77,29 @@ impl Linear {
             *end += width;
             Some((adapter, output.narrow(1, *end - width, width)))
         })
+    }
+}
+
+/// A matrix for each group of rows, as for [`Ops::grouped_linear`].
+pub(crate) struct GroupedLinear {
+    /// `[groups, out, in]`.
+    pub weights: Parameter,
+    /// The same matrices one by one, which a CPU's sampler packs.
+    pub each: Vec<Linear>,
+}
+
+impl GroupedLinear {
+    pub fn forward(&self, ops: &dyn Ops, x: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
+        if self.each[0].packed.is_some() {
+            return each_group(x, ends, |group, x| self.each[group as usize].forward(ops, x, purpose));
+        }
+        ops.grouped_linear(x, &self.weights.value, ends, purpose)
+    }
+
+    pub fn backward(&self, ops: &dyn Ops, x: &Tensor, ends: &Tensor, dy: &Tensor) -> Tensor {
+        if let Some(total) = &self.weights.gradient {
+            ops.add_grouped_weight_gradient(total, dy, x, ends);
+        }
+        ops.grouped_linear_backward(dy, &self.weights.value, ends)
     }
 }

@@ -5,6 +5,7 @@ use stagger_common::random::Stream;
 use tch::{Kind, Tensor};
 
 use crate::buckets::Layout;
+use crate::family::spec::{LayerSpec, Projection};
 use crate::{Architecture, Buckets};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,16 +29,20 @@ impl Lora {
 
     /// As many buckets as the model has, of which the first and the last are empty.
     pub(crate) fn layout(self, architecture: &Architecture) -> Layout {
-        let pair = |(name, shape): (String, Vec<i64>)| {
-            let module = name.strip_suffix(".weight").filter(|module| module.ends_with("_proj"))?;
-            let (down, up) = (vec![self.rank, shape[1]], vec![shape[0], self.rank]);
-            Some([(format!("{module}.lora_A.weight"), down), (format!("{module}.lora_B.weight"), up)])
+        // PEFT has no common form for adapters on experts, so in such a model only attention has them.
+        let is_dense = architecture.experts_per_token() == 0;
+        let of_block = |block: &Vec<LayerSpec>| {
+            let mut tensors = Vec::new();
+            let layers = block.iter().filter(|layer| is_dense || layer.attention().is_some());
+            for Projection { parts, inputs, .. } in layers.flat_map(LayerSpec::projections) {
+                for (module, outputs) in parts {
+                    tensors.push((format!("{module}.lora_A.weight"), vec![self.rank, *inputs]));
+                    tensors.push((format!("{module}.lora_B.weight"), vec![*outputs, self.rank]));
+                }
+            }
+            tensors
         };
-        architecture
-            .buckets()
-            .into_iter()
-            .map(|bucket| bucket.into_iter().filter_map(pair).flatten().collect())
-            .collect()
+        [Vec::new()].into_iter().chain(architecture.blocks().map(of_block)).chain([Vec::new()]).collect()
     }
 
     /// Draws each `A` uniformly within `1 / sqrt(inputs)`. Each `B` stays 0, so training starts from the base.

@@ -98,6 +98,16 @@ pub struct Packed {
     /// `[outputs]`: the row that predicts each token, and the token.
     pub(crate) sources: Gather,
     pub(crate) targets: Tensor,
+    pub(crate) groups: Vec<GroupSize>,
+    /// `[rows, choices]` as bytes: the experts that the sampler took each token through, if all trajectories have them.
+    pub(crate) experts: Option<Tensor>,
+}
+
+/// The tokens of a group's prompt, those of its longest part, and all its rows.
+pub(crate) struct GroupSize {
+    pub prompt: usize,
+    pub longest: usize,
+    pub rows: usize,
 }
 
 impl Packed {
@@ -115,8 +125,15 @@ impl Packed {
             }
             rows
         };
+        let (mut sizes, mut experts) = (Vec::new(), Vec::<u8>::new());
+        let choices =
+            groups.iter().flat_map(|group| &group.trajectories).map(|own| own.experts_per_token()).min().unwrap_or(0);
         for group in groups {
             let prompt = append(group.prompt, 0..0);
+            let mut size = GroupSize { prompt: prompt.len(), longest: 0, rows: prompt.len() };
+            experts.extend(
+                group.trajectories.first().iter().flat_map(|first| &first.prompt_experts[..prompt.len() * choices]),
+            );
             for trajectory in &group.trajectories {
                 let ids = &trajectory.tokens;
                 for part in trajectory.parts() {
@@ -127,13 +144,19 @@ impl Packed {
                     }
                     // The last output's own token predicts nothing, so it has no row.
                     let rows = append(&ids[part.start..outputs[outputs.len() - 1]], prompt.clone());
+                    experts.extend(&trajectory.experts[part.start * choices..][..rows.len() * choices]);
+                    size.longest = size.longest.max(part.len());
+                    size.rows += rows.len();
                     let source = |at: usize| if at == 0 { prompt.end - 1 } else { rows.start + at - 1 };
                     sources.extend(outputs.iter().map(|at| source(at - part.start)));
                     targets.extend(outputs.iter().map(|at| ids.get(*at).map_or(0, |id| *id as usize)));
                 }
             }
+            sizes.push(size);
         }
         Self {
+            groups: sizes,
+            experts: (choices > 0).then(|| upload(&Tensor::from_slice(&experts).view([-1, choices as i64]), device)),
             tokens: Gather::new(tokens, device),
             positions: indices(positions, device),
             queries: Spans::new(queries, device),
@@ -142,6 +165,20 @@ impl Packed {
             sources: Gather::new(sources, device),
             targets: indices(targets, device),
         }
+    }
+
+    /// `[count, rows]`: the rows of each token's last `count` tokens, itself last. Before a sequence's first token stands
+    /// one past the last row.
+    pub(crate) fn earlier_rows(&self, count: usize) -> Tensor {
+        let mut earlier = Vec::new();
+        for back in (0..count).rev() {
+            for (own, keys) in self.queries.ranges.iter().zip(&self.keys.ranges) {
+                let seen = &self.key_rows.on_host[keys.clone()];
+                let row = |at: usize| at.checked_sub(back).map_or(self.rows(), |at| seen[at]);
+                earlier.extend((seen.len() - own.len()..seen.len()).map(row));
+            }
+        }
+        indices(earlier, self.positions.device()).view([count as i64, -1])
     }
 
     /// How many tokens pass through the blocks.

@@ -12,7 +12,7 @@ use stagger_common::files::read_json;
 use tch::{Kind, Tensor};
 
 use crate::bridge;
-use crate::stored::StoredTensor;
+use crate::stored::{StoredTensor, text_name};
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -62,7 +62,7 @@ impl Adapter {
     /// By the name of the parameter. Each of the adapter's tensors must fit one of `parameters`.
     pub fn changes(&self, parameters: &[(String, Vec<i64>)]) -> Result<BTreeMap<String, Change<'_>>> {
         let file = SafeTensors::deserialize(&self.weights).with_context(|| format!("{WEIGHTS_FILE} is damaged"))?;
-        let bare = |name: String| name.trim_start_matches("base_model.model.").replace(".base_layer.", ".");
+        let bare = |name: String| text_name(name.trim_start_matches("base_model.model.")).replace(".base_layer.", ".");
         let mut left: BTreeMap<String, TensorView> = file.tensors().into_iter().map(|(n, t)| (bare(n), t)).collect();
         let mut changes = BTreeMap::new();
         for (name, shape) in parameters {

@@ -14,21 +14,22 @@ use stagger_task::hub::Repository;
 use tch::Tensor;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::architecture::CLASSIFIER;
+use crate::architecture::{CLASSIFIER, text_config};
+use crate::config_file::Keys;
 use crate::peft::{self, Adapter};
-use crate::stored::StoredTensor;
+use crate::stored::{StoredTensor, text_name};
 use crate::{Architecture, bridge};
 
 /// The field of config.json which says that the weights are a base and an adapter, added up in fp32.
 pub(crate) const MERGED: &str = "has_merged_adapter";
-const EMBEDDING: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";
 /// An adapter's base may be an adapter in turn, up to this depth.
 const MAX_ADAPTERS: usize = 8;
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// What a model has besides its weights. All of it goes into an export unchanged.
-const SMALL_FILES: [&str; 12] = [
+const SMALL_FILES: [&str; 15] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -41,6 +42,9 @@ const SMALL_FILES: [&str; 12] = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 ];
 
 /// The files of a built-in model, with its weights last.
@@ -156,7 +160,7 @@ impl Source {
 
     /// As in transformers, an output layer that differs from the embedding wins over a config that ties the two.
     fn untie_a_stored_head(&mut self) -> Result<()> {
-        let stored = self.stored()?;
+        let stored = self.by_text_name()?;
         let differ = stored.get(HEAD).zip(stored.get(EMBEDDING)).is_some_and(|(a, b)| a.data() != b.data());
         if self.architecture.tied && !self.architecture.scorer && differ {
             terminal::warn(format!("config.json has `tie_word_embeddings`, but {HEAD} differs, and is used"));
@@ -173,8 +177,13 @@ impl Source {
     /// The same model as a sequence classifier with one output, if it is not one already.
     pub fn into_scorer(mut self) -> Result<Self> {
         if !self.architecture.scorer {
-            let family = self.files.json("config.json")?["model_type"].as_str().unwrap_or_default().to_owned();
-            let class = format!("{}{}{CLASSIFIER}", family[..1].to_uppercase(), &family[1..]);
+            if self.architecture.design.is_nested {
+                // A scorer is a new model, and leaves the other towers behind.
+                let text = text_config(&Keys(serde_json::from_slice(self.files.required("config.json")?)?))?;
+                self.files.0.insert("config.json".into(), Value::from(text.0).to_string().into());
+                self.architecture.design.is_nested = false;
+            }
+            let class = format!("{}{CLASSIFIER}", self.architecture.design.class);
             self.files
                 .amend(json!({"architectures": [class], "id2label": {"0": "score"}, "label2id": {"score": 0}}))?;
             (self.architecture.scorer, self.lacks_head) = (true, true);
@@ -225,13 +234,17 @@ impl Source {
     }
 
     /// Every tensor of every shard, by name.
-    fn stored(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
+    pub(crate) fn stored(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
         let mut stored = BTreeMap::new();
         for (name, bytes) in &self.shards {
             let shard = SafeTensors::deserialize(bytes);
             stored.extend(shard.with_context(|| format!("{name} is damaged; download or save it again"))?.tensors());
         }
         Ok(stored)
+    }
+
+    fn by_text_name(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
+        Ok(self.stored()?.into_iter().map(|(name, tensor)| (text_name(&name), tensor)).collect())
     }
 
     /// Tells models of one shape apart, from a little of each parameter, whichever way they are sharded.
@@ -266,7 +279,7 @@ impl Source {
 
     /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
     pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
-        let (stored, mut wanted) = (self.stored()?, self.architecture.buckets().concat());
+        let (stored, mut wanted) = (self.by_text_name()?, self.architecture.buckets().concat());
         wanted.pop_if(|_| self.lacks_head);
         let find = |(name, shape): &(String, Vec<i64>)| {
             // A model saved without its output layer has no `model.` prefix, and a tied pair may be stored as either.

@@ -35,6 +35,11 @@ impl<'a> StoredTensor<'a> {
     }
 }
 
+/// The name that a tensor of a checkpoint with several towers would have in its text model alone.
+pub(crate) fn text_name(stored: &str) -> String {
+    stored.replacen("language_model.", "", 1)
+}
+
 /// Rounds each fp32 value up or down to bf16, with the odds that leave its mean as it is, and the same way each time.
 ///
 /// An adapter moves most weights of a bf16 base by less than half the gap between two bf16 numbers. Rounding to the

@@ -2,13 +2,16 @@
 
 use anyhow::Result;
 use stagger_common::Config;
-use tch::{Device, Kind};
+use tch::{Device, Kind, Tensor};
 
-use crate::family::{self, Projection};
+use crate::family::spec::{Projection, Stack};
 use crate::layers::Layer;
-use crate::linear::{Adapter, Linear, Parameter};
+use crate::linear::{Adapter, GroupedLinear, Linear, Parameter};
 use crate::ops::Products;
+use crate::source::EMBEDDING;
 use crate::{Architecture, Buckets, Compute, Lora, Source};
+
+const LISTED: &str = "the architecture lists every parameter";
 
 pub struct Weights {
     /// What training changes and sends: every parameter or, under LoRA, the adapters alone.
@@ -48,7 +51,7 @@ impl Weights {
         if lora.is_some() {
             Lora::initialize(&exact, config.seed);
         } else if config.sft.from_scratch {
-            randomize(&exact, config.seed);
+            randomize(&exact, config.seed, architecture.design.scales.norm_offset);
         }
         let trained = Buckets::zeros(&layout, compute, slices);
         trained.iter().zip(exact.iter()).for_each(|(bucket, exact)| bucket.shallow_clone().copy_(exact));
@@ -66,33 +69,16 @@ impl Weights {
         frozen: Option<(Lora, Buckets)>,
         gradients: Option<Buckets>,
     ) -> Self {
-        // The `part` of each of several modules that lie next to each other, as one.
-        let parameter = |modules: &[String], part: &str| {
-            let [first, last] = [modules.first()?, modules.last()?].map(|module| format!("{module}.{part}"));
-            let value = trained.stacked(&first, &last).or_else(|| frozen.as_ref()?.1.stacked(&first, &last))?;
-            Some(Parameter { value, gradient: gradients.as_ref().and_then(|all| all.stacked(&first, &last)) })
-        };
-        let weight = |module: &str| parameter(&[module.into()], "weight");
-        let plain = |weight| Linear { weight, bias: None, adapters: Vec::new(), packed: None };
-        let adapter = |module: &String| {
-            let [down, up] = ["lora_A", "lora_B"].map(|half| weight(&format!("{module}.{half}")).map(plain));
-            Some(Adapter { down: down?, up: up?, scale: frozen.as_ref()?.0.scale() })
-        };
-        const LISTED: &str = "the architecture lists every parameter";
-        let linear = |projection: &Projection| {
-            let modules: Vec<String> = projection.parts.iter().map(|(module, _)| module.clone()).collect();
-            let (bias, adapters) = (parameter(&modules, "bias"), modules.iter().filter_map(adapter).collect());
-            Linear { bias, adapters, ..plain(parameter(&modules, "weight").expect(LISTED)) }
-        };
-        let block = |index: usize| {
-            let layers = family::block(architecture, index);
-            layers.iter().map(|layer| Layer::new(layer, linear, |module| weight(module).expect(LISTED))).collect()
-        };
+        let find = Finder { architecture, trained: &trained, frozen: frozen.as_ref(), gradients: gradients.as_ref() };
+        let head = ["score.weight", "lm_head.weight", EMBEDDING].into_iter().find_map(|name| find.stacked(name, name));
         Self {
-            embedding: weight("model.embed_tokens").expect(LISTED),
-            blocks: (0..architecture.layers).map(block).collect(),
-            norm: weight("model.norm").expect(LISTED),
-            head: plain(["score", "lm_head", "model.embed_tokens"].into_iter().find_map(weight).expect(LISTED)),
+            embedding: find.parameter(EMBEDDING),
+            blocks: architecture
+                .blocks()
+                .map(|block| block.iter().map(|layer| Layer::new(layer, &find)).collect())
+                .collect(),
+            norm: find.weight("model.norm"),
+            head: Linear::plain(head.expect(LISTED)),
             trained,
             frozen,
             gradients,
@@ -114,12 +100,62 @@ impl Weights {
     }
 }
 
+/// Finds a layer's parameters among the buckets, by their names.
+pub(crate) struct Finder<'a> {
+    pub architecture: &'a Architecture,
+    trained: &'a Buckets,
+    frozen: Option<&'a (Lora, Buckets)>,
+    gradients: Option<&'a Buckets>,
+}
+
+impl Finder<'_> {
+    pub fn precision(&self) -> Kind {
+        self.trained.compute().kind
+    }
+
+    /// The tensors from `first` to `last`, which lie next to each other, as one.
+    fn stacked(&self, first: &str, last: &str) -> Option<Parameter> {
+        let value = self.trained.stacked(first, last).or_else(|| self.frozen?.1.stacked(first, last))?;
+        Some(Parameter { value, gradient: self.gradients.and_then(|all| all.stacked(first, last)) })
+    }
+
+    pub fn parameter(&self, name: &str) -> Parameter {
+        self.stacked(name, name).expect(LISTED)
+    }
+
+    pub fn weight(&self, module: &str) -> Parameter {
+        self.parameter(&format!("{module}.weight"))
+    }
+
+    pub fn linear(&self, Projection { parts, .. }: &Projection) -> Linear {
+        let joined = |part: &str| {
+            self.stacked(&format!("{}.{part}", parts[0].0), &format!("{}.{part}", parts[parts.len() - 1].0))
+        };
+        let adapter = |(module, _): &(String, i64)| {
+            let halves = ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"));
+            let [down, up] = halves.map(|name| self.stacked(&name, &name).map(Linear::plain));
+            Some(Adapter { down: down?, up: up?, scale: self.frozen?.0.scale() })
+        };
+        let adapters = parts.iter().filter_map(adapter).collect();
+        Linear { bias: joined("bias"), adapters, ..Linear::plain(joined("weight").expect(LISTED)) }
+    }
+
+    pub fn grouped(&self, Stack { tensors, shape }: &Stack) -> GroupedLinear {
+        let Parameter { value, gradient } = self.stacked(&tensors[0].0, &tensors[tensors.len() - 1].0).expect(LISTED);
+        let weights = Parameter { value: value.view(*shape), gradient: gradient.map(|all| all.view(*shape)) };
+        let one = |value: Tensor| Linear::plain(Parameter { value, gradient: None });
+        GroupedLinear { each: weights.value.unbind(0).into_iter().map(one).collect(), weights }
+    }
+}
+
 /// The starting point of an untrained model, as transformers draws it.
-fn randomize(buckets: &Buckets, seed: u64) {
+fn randomize(buckets: &Buckets, seed: u64, norm_offset: f64) {
     tch::manual_seed(seed as i64);
     for (name, parameter) in buckets.named() {
         let _ = match name {
-            _ if name.ends_with("norm.weight") => parameter.shallow_clone().fill_(1.0),
+            // The norm within linear attention has no offset.
+            _ if name.ends_with("linear_attn.norm.weight") => parameter.shallow_clone().fill_(1.0),
+            _ if name.ends_with("norm.weight") => parameter.shallow_clone().fill_(1.0 - norm_offset),
             _ if name.ends_with(".bias") => parameter.shallow_clone().zero_(),
             _ => parameter.shallow_clone().normal_(0.0, 0.02),
         };

@@ -178,8 +178,7 @@ fn a_model_that_would_be_computed_wrongly_is_refused() {
         serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/qwen2/config.json")).unwrap()).unwrap();
     for (key, value, expected) in [
         ("model_type", json!("gpt2"), "`gpt2` is not supported"),
-        ("rope_scaling", json!({"type": "yarn", "factor": 4.0}), "`yarn` is not supported"),
-        ("use_sliding_window", json!(true), "sliding-window"),
+        ("rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "`dynamic` is not supported"),
         ("quantization_config", json!({}), "quantized"),
         ("num_key_value_heads", json!(3), "cannot share"),
     ] {

@@ -22,6 +22,11 @@ impl Sample {
         self.trained_spans().map(|span| span.len()).sum()
     }
 
+    /// The bytes that `experts` has for each token, which is 0 where none were recorded.
+    pub fn experts_per_token(&self) -> usize {
+        self.experts.len() / self.tokens.len().max(1)
+    }
+
     /// The ranges of `tokens` that each follow the prompt directly. There is one, unless a history was rewritten.
     pub fn parts(&self) -> impl Iterator<Item = Range<usize>> {
         let restarts = || self.restarts.iter().map(|at| *at as usize);
@@ -55,13 +60,17 @@ impl Sample {
     /// Without the first `count` tokens of each part, all of which must be observed.
     fn without_opening(self, count: usize) -> Self {
         let mut shorter = Self { tokens: Vec::new(), observed: Vec::new(), restarts: Vec::new(), ..self.clone() };
+        let width = self.experts_per_token();
+        shorter.prompt_experts = self.experts.slice(..count * width);
+        let mut experts = Vec::new();
         for part in self.parts().filter(|part| !part.is_empty()) {
             let start = part.start + count;
+            experts.extend(&self.experts[start * width..part.end * width]);
             let own = self.observed.iter().filter(|span| part.contains(&(span.start as usize)));
             let moved = own.map(|span| (span.start as usize).saturating_sub(start)..span.end as usize - start);
             shorter.push_part(&self.tokens[start..part.end], moved);
         }
-        shorter
+        Self { experts: experts.into(), ..shorter }
     }
 }
 

@@ -8,17 +8,16 @@ use anyhow::{Result, ensure};
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::{Snapshot, Trajectory, Version};
-use stagger_model::{Decoder, Draw, Feed, Graphs, KvCache, Prefill, download, upload};
+use stagger_model::{Decoder, Draw, Feed, Graphs, KvCache, Prefill, REFEED_TOKENS, download, upload};
 use tch::{Kind, Tensor};
 
 use crate::Limits;
+use crate::pool::{Room, RowPool};
 use crate::sampler::{Sampler, Token, Turn, TurnRequest};
-use crate::scheduler::{Group, Owner, PREFILL_TOKENS, Place, Scheduler, Starting};
+use crate::scheduler::{Group, Owner, Place, Scheduler, Starting};
 
 /// Tables have room for this many tokens from the start, if a sequence may reach that, since growing them ends graphs.
 const TABLE_LENGTH: usize = 8192;
-/// The tokens of paused sequences that are computed again in one pass. Each is a lane of a decode step.
-const REFEED_TOKENS: usize = PREFILL_TOKENS / 4;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -45,13 +44,17 @@ pub struct Engine<Id> {
 impl<Id> Engine<Id> {
     pub fn new(mut decoder: Decoder, stop_ids: &[u32], limits: Limits) -> Self {
         decoder.prepack();
-        let (sender, turns) = mpsc::channel();
+        let ((sender, turns), shape) = (mpsc::channel(), decoder.cache_shape());
+        let size = Room {
+            rows: limits.cache_rows,
+            recent: shape.recent_rows(limits.cache_rows, limits.lanes, limits.max_new_tokens),
+        };
         Self {
             sampler: Sampler(sender),
             turns,
-            cache: decoder.new_cache(limits.cache_rows),
+            cache: decoder.new_cache_with(size.rows, size.recent),
             graphs: Graphs::new(&decoder).filter(|_| limits.replay.is_some() && limits.nucleus.is_none()),
-            scheduler: Scheduler::new(&limits),
+            scheduler: Scheduler::new(&limits, RowPool::new(size, shape)),
             decoder,
             stop_ids: stop_ids.to_vec(),
             limits,
@@ -133,6 +136,7 @@ impl<Id> Engine<Id> {
 
     /// New sequences get their first token. Those that were paused get their cache rows back.
     fn prefill(&mut self, Starting { groups, sequences, .. }: &Starting) -> Result<()> {
+        self.place_recent_rows();
         let all = &self.scheduler.groups;
         let prompts: Vec<_> = groups
             .iter()
@@ -168,6 +172,7 @@ impl<Id> Engine<Id> {
 
     fn decode(&mut self) -> Result<()> {
         let places = self.scheduler.grow()?;
+        self.place_recent_rows();
         let last_token = |&place: &Place| self.feed(place, self.tokens(place).len() - 1);
         let (feeds, draws) = (places.iter().map(last_token).collect::<Vec<_>>(), self.draws(&places));
         self.cache.reserve_tables(self.limits.lanes, feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(0));
@@ -178,7 +183,7 @@ impl<Id> Engine<Id> {
                 let drawn = graphs.step(&self.decoder, &mut self.cache, &feeds, &draws)?;
                 drawn
                     .into_iter()
-                    .map(|drawn| Token { drawn, version: self.version, alternatives: Vec::new() })
+                    .map(|drawn| Token { drawn, version: self.version, alternatives: Vec::new(), experts: Vec::new() })
                     .collect()
             }
             None => {
@@ -189,6 +194,27 @@ impl<Id> Engine<Id> {
         self.effort.decode_steps += 1;
         self.effort.decode_tokens += places.len() as u64;
         self.extend(&places, tokens)
+    }
+
+    fn place_recent_rows(&mut self) {
+        self.scheduler.rows.pool.news.drain(..).for_each(|(row, recent)| self.cache.set_recent_row(row, recent));
+    }
+
+    /// Gives each token the experts of the tokens that its sequence has computed since the last.
+    fn read_experts(&self, places: &[Place], tokens: &mut [Token]) {
+        let width = self.decoder.architecture.experts_per_token();
+        if width == 0 {
+            return;
+        }
+        let unread = |place: &Place| {
+            let sequence = &self.scheduler.groups[place.group].sequences[place.index];
+            let all = self.scheduler.prompt_rows(place.group).iter().chain(sequence.table_and_rows().1);
+            all.skip(sequence.experts.len() / width).copied()
+        };
+        let mut all = self.cache.experts_of(places.iter().flat_map(unread)).into_iter();
+        for (place, token) in places.iter().zip(tokens) {
+            token.experts = all.by_ref().take(unread(place).count() * width).collect();
+        }
     }
 
     fn turn(&self, place: Place) -> Option<&Turn> {
@@ -222,7 +248,9 @@ impl<Id> Engine<Id> {
             }
         }
         let drawn = self.decoder.sample(&logits, draws).into_iter().zip(alternatives);
-        drawn.map(|(drawn, alternatives)| Token { drawn, version: self.version, alternatives }).collect()
+        drawn
+            .map(|(drawn, alternatives)| Token { drawn, version: self.version, alternatives, experts: Vec::new() })
+            .collect()
     }
 
     fn draws(&self, places: &[Place]) -> Vec<Draw> {
@@ -236,8 +264,10 @@ impl<Id> Engine<Id> {
     }
 
     /// Gives each sequence its next token.
-    fn extend(&mut self, places: &[Place], tokens: Vec<Token>) -> Result<()> {
+    fn extend(&mut self, places: &[Place], mut tokens: Vec<Token>) -> Result<()> {
+        self.read_experts(places, &mut tokens);
         for (&place, token) in places.iter().zip(tokens) {
+            self.scheduler.sequence(place).experts.extend(&token.experts);
             let (drawn, mut limit) = (token.drawn, self.limits.max_new_tokens);
             ensure!(
                 drawn.logprob.is_finite(),

@@ -1,7 +1,7 @@
 //! How much an engine may hold, and how it decodes.
 
 use stagger_common::Config;
-use stagger_model::{Architecture, Compute, runtime};
+use stagger_model::{Architecture, CacheShape, Compute, runtime};
 
 use crate::Nucleus;
 
@@ -24,8 +24,6 @@ impl Limits {
         let lanes = config.lanes();
         let prompt = config.prompts.max_tokens.min(architecture.context);
         let alone = config.deterministic && !runtime::is_batch_invariant(config.kernels, architecture, compute);
-        let row_bytes = architecture.cached_per_token() * compute.kind.elt_size_in_bytes();
-        let affordable = (config.cache_gb() * 1e9 / row_bytes as f64) as usize;
         let usable = if config.has_episodes() {
             config.episodes_in_flight() * (prompt + config.longest_sample())
         } else {
@@ -34,6 +32,10 @@ impl Limits {
         // Pausing a sequence would change the batch of a group that decodes alone.
         let together = if alone && !config.has_episodes() { config.largest_group() } else { 1 };
         let least = prompt + config.longest_sample() * together;
+        let shape = CacheShape::new(architecture, compute.kind.elt_size_in_bytes());
+        let fits = |rows: usize| shape.bytes(rows, lanes, config.longest_sample()) as f64 <= config.cache_gb() * 1e9;
+        // The most rows that fit, found a bit at a time.
+        let affordable = (0..31).rev().fold(0, |rows, bit| if fits(rows | 1 << bit) { rows | 1 << bit } else { rows });
         Self {
             lanes,
             cache_rows: usable.min(affordable).max(least).min(i32::MAX as usize - 1),

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Weak;
 
-use crate::pool::Pool;
+use crate::pool::RowPool;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PromptId(u64);
@@ -26,7 +26,7 @@ pub struct Kept {
 }
 
 pub struct Rows {
-    pub pool: Pool,
+    pub pool: RowPool,
     prompts: HashMap<PromptId, Prompt>,
     prompts_made: u64,
     /// From the longest wait to the shortest.
@@ -34,8 +34,8 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(size: usize) -> Self {
-        Self { pool: Pool::new(size), prompts: HashMap::new(), prompts_made: 0, kept: VecDeque::new() }
+    pub fn new(pool: RowPool) -> Self {
+        Self { pool, prompts: HashMap::new(), prompts_made: 0, kept: VecDeque::new() }
     }
 
     pub fn of_prompt(&self, id: PromptId) -> &[u32] {
@@ -45,7 +45,7 @@ impl Rows {
     /// Its rows have yet to be computed.
     pub fn new_prompt(&mut self, tokens: &[u32], is_open: bool) -> PromptId {
         self.prompts_made += 1;
-        let prompt = Prompt { tokens: tokens.to_vec(), rows: self.pool.take_many(tokens.len()), users: 1, is_open };
+        let prompt = Prompt { tokens: tokens.to_vec(), rows: self.pool.take_prompt(tokens.len()), users: 1, is_open };
         self.prompts.insert(PromptId(self.prompts_made), prompt);
         PromptId(self.prompts_made)
     }
@@ -80,12 +80,13 @@ impl Rows {
     /// Cuts what is kept under `key` down to what still leads `tokens`, which follow `prompt`, and shows the rest.
     pub fn trim_kept(&mut self, key: &Weak<()>, prompt: &[u32], tokens: &[u32]) -> Option<&Kept> {
         let at = self.kept.iter().position(|kept| kept.key.ptr_eq(key))?;
-        if self.prompts[&self.kept[at].prompt].tokens != prompt {
+        let kept = &self.kept[at];
+        let same = kept.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        if self.prompts[&kept.prompt].tokens != prompt || (same < kept.tokens.len() && !self.pool.can_rewind()) {
             self.drop_kept(at);
             return None;
         }
         let kept = &mut self.kept[at];
-        let same = kept.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count();
         kept.tokens.truncate(same);
         self.pool.give_back(&kept.rows.split_off(same));
         Some(kept)

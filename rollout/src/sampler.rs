@@ -41,6 +41,8 @@ pub struct Token {
     pub version: Version,
     /// Each with its log-probability.
     pub alternatives: Vec<(u32, f32)>,
+    /// In a mixture of experts, those of the token before it. A turn's first token has those of all before it.
+    pub experts: Vec<u8>,
 }
 
 pub struct TurnRequest {

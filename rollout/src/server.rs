@@ -60,7 +60,7 @@ impl Server {
         metrics::describe_gauge!("stagger_free_lanes", "Sequences that this server has room for");
         let limits = Limits::new(config, &architecture, compute);
         let weight_bytes = weights.trained.byte_len();
-        let decoder = Decoder::with_kernels(&architecture, weights, config.kernels)?;
+        let decoder = Decoder::with_kernels(&architecture, weights, config.kernels)?.for_run(config);
         let engine = Engine::new(decoder, tokenizer.stop_ids(), limits);
         let episodes = || {
             let tokenizer = Tokenizer::new(files)?.with_variables(&config.prompts.variables)?;

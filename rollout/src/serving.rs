@@ -26,6 +26,7 @@ pub struct Serving {
     sampler: Sampler,
     /// The most tokens in a prompt and its answer.
     longest: usize,
+    short_context: Option<usize>,
     vocabulary: u32,
 }
 
@@ -43,6 +44,7 @@ impl Serving {
             key: key.to_owned(),
             sampler: engine.sampler(),
             longest: model.context.min(engine.cache_rows()),
+            short_context: model.short_context(),
             vocabulary: model.vocabulary as u32,
         }
     }
@@ -75,6 +77,8 @@ impl Serving {
 impl Backend for Serving {
     type Caller = ();
 
+    const FINISHES_STREAMS: bool = false;
+
     fn chat(&self) -> &Chat {
         &self.chat
     }
@@ -93,10 +97,12 @@ impl Backend for Serving {
         };
         let fail = |cause: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause);
         let (prompt, starts_in_thought) = self.encode(ask.input).map_err(refuse)?;
-        let max_tokens =
-            ask.max_tokens.unwrap_or(self.config.max_new_tokens).min(self.longest.saturating_sub(prompt.len()));
+        // A sequence that starts on LongRoPE's short factors must end within their reach.
+        let short = self.short_context.filter(|short| prompt.len() + self.config.max_new_tokens <= *short);
+        let longest = short.unwrap_or(usize::MAX).min(self.longest);
+        let max_tokens = ask.max_tokens.unwrap_or(self.config.max_new_tokens).min(longest.saturating_sub(prompt.len()));
         if max_tokens == 0 {
-            let (length, longest) = (prompt.len(), self.longest);
+            let length = prompt.len();
             return Err(Refusal::too_long(format!(
                 "the prompt has {length} tokens, and {longest} fit with the answer"
             )));

@@ -14,6 +14,8 @@ pub struct Reading {
     pub stop: Vec<String>,
     /// The schemas of those that it may call.
     pub tools: Vec<Value>,
+    /// Only its first call counts.
+    pub calls_once: bool,
     pub starts_in_thought: bool,
     /// Gets each token, with the content that it makes certain.
     pub listener: Option<UnboundedSender<(Token, String)>>,
@@ -58,11 +60,12 @@ impl Reading {
         ensure!(has_stopped || tokens.len() == max_tokens, "the engine has stopped");
         let mut text = chat.tokenizer.show(&shown);
         text.truncate(self.first_stop(&text).unwrap_or(text.len()));
-        let said = if self.tools.is_empty() {
+        let mut said = if self.tools.is_empty() {
             Said { content: text, calls: Vec::new(), malformed: None }
         } else {
             chat.format.parse(&text, &self.tools, self.starts_in_thought)
         };
+        said.calls.truncate(if self.calls_once { 1 } else { usize::MAX });
         Ok(Answer { tokens, said, is_cut: !has_stopped, ids: stream.named("calls") })
     }
 

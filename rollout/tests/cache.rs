@@ -4,7 +4,7 @@ use stagger_common::Trajectory;
 use stagger_common::config::Kernels;
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
-use stagger_model::{Compute, Decoder, Source, Weights};
+use stagger_model::{Compute, Decoder, Output, Packed, SharedPrompt, Source, Weights};
 use stagger_rollout::{Engine, Limits, Request};
 use tch::{Device, Kind};
 
@@ -26,10 +26,25 @@ fn limits(lanes: usize, cache_rows: usize, max_new_tokens: usize) -> Limits {
 
 /// Completions of about 25 tokens, with a long tail.
 fn generate(kernels: Kernels, kind: Kind, groups: usize, limits: Limits) -> anyhow::Result<Outcome> {
-    let source = Source::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/qwen3"))?;
+    generate_with("qwen3", &Vec::from_iter(0..12), kernels, kind, groups, limits)
+}
+
+fn source(model: &str) -> Source {
+    Source::open(&format!("{}/../tests/fixtures/pytorch/{model}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn generate_with(
+    model: &str,
+    stops: &[u32],
+    kernels: Kernels,
+    kind: Kind,
+    groups: usize,
+    limits: Limits,
+) -> anyhow::Result<Outcome> {
+    let source = source(model);
     let weights = Weights::load(&source, Compute { device: Device::Cpu, kind })?;
     let decoder = Decoder::with_kernels(&source.architecture, weights, kernels)?;
-    let mut engine = Engine::new(decoder, &Vec::from_iter(0..12), limits);
+    let mut engine = Engine::new(decoder, stops, limits);
     for id in 0..groups {
         engine.submit(
             id,
@@ -92,4 +107,38 @@ fn the_gpu_s_kernels_draw_the_same_tokens_through_pauses() {
 fn a_sequence_that_outgrows_the_whole_cache_is_an_error_and_no_endless_wait() {
     let error = generate(Kernels::Auto, Kind::Float, 16, limits(64, 30, 60)).err().unwrap();
     assert!(error.to_string().contains("larger than the whole engine"));
+}
+
+/// The sequences are longer than a window and the tokens that are computed again at once.
+#[test]
+fn windows_states_and_experts_survive_pauses_and_agree_with_a_training_pass() {
+    for model in ["gemma3", "mistral", "qwen3.5", "granite-moe"].map(|name| format!("families/{name}")) {
+        let run = |kernels, rows| generate_with(&model, &[], kernels, Kind::Float, 2, limits(6, rows, 330)).unwrap();
+        let (roomy, tight, portable) = (run(Kernels::Auto, 9000), run(Kernels::Auto, 900), run(Kernels::Portable, 900));
+        assert!(roomy.pauses == 0 && tight.pauses > 0, "{model}");
+        let (source, compute) = (source(&model), Compute { device: Device::Cpu, kind: Kind::Float });
+        assert!(
+            !stagger_model::runtime::is_batch_invariant(Kernels::Auto, &source.architecture, compute)
+                || roomy.samples == tight.samples,
+            "{model}"
+        );
+        let decoder =
+            Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap()).replaying_experts(true);
+        for (index, sample) in [tight, portable].iter().flat_map(|outcome| outcome.samples.iter().enumerate()) {
+            assert_eq!(sample.experts_per_token(), source.architecture.experts_per_token());
+            let packed =
+                Packed::of(&[SharedPrompt { prompt: &prompt(index / GROUP), trajectories: vec![sample] }], Device::Cpu);
+            let trained = Vec::<f32>::try_from(decoder.measure(&packed, Output::LogProbs(3.0))).unwrap();
+            assert!(trained.iter().zip(&sample.logprobs).all(|(a, b)| (a - b).abs() < 1e-4), "{model}");
+        }
+    }
+}
+
+#[test]
+fn a_window_holds_no_more_memory_however_long_its_sequence_grows() {
+    let shape = stagger_model::CacheShape::new(&source("families/mistral").architecture, 4);
+    assert_eq!(shape.bytes(2000, 4, 500), shape.bytes(200_000, 4, 50_000));
+    // Four sequences of 500 tokens, with recent rows for 270 of each.
+    let outcome = generate_with("families/mistral", &[], Kernels::Auto, Kind::Float, 1, limits(4, 2010, 500)).unwrap();
+    assert!(shape.recent_rows(2010, 4, 500) == 4 * 270 && outcome.pauses == 0);
 }

@@ -85,13 +85,19 @@ impl Tokenizer {
 
         let eos = special.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?));
         let mut stop_ids: Vec<u32> = eos.into_iter().collect();
-        for name in ["generation_config.json", "config.json"] {
-            let ids = &files.json(name)?["eos_token_id"];
+        let mut model = files.json("config.json")?;
+        // A checkpoint with several towers keeps some keys with its text model.
+        for (key, value) in model["text_config"].clone().as_object().into_iter().flatten() {
+            if model[key].is_null() {
+                model[key] = value.clone();
+            }
+        }
+        for config in [&files.json("generation_config.json")?, &model] {
+            let ids = &config["eos_token_id"];
             let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
 
-        let model = files.json("config.json")?;
         Ok(Self {
             template: if is_first_release { ChatTemplate::with_plain_jinja(files) } else { ChatTemplate::load(files) }?,
             pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),

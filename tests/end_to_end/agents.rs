@@ -81,7 +81,7 @@ fn ten_turns_prefill_each_token_once() {
 }
 
 #[test]
-fn an_agent_that_fails_has_no_reward_and_one_that_runs_out_of_turns_is_scored() {
+fn an_agent_that_fails_has_no_reward_and_is_never_scored_on_another_scale_than_its_group() {
     let place = Place::with_openai();
     let agent = r#"
 import asyncio, openai
@@ -111,9 +111,46 @@ async def play(row, base_url, api_key):
     let small = "--steps 1 --prompts-per-step 1 --set learner.logged_samples=8";
     place.run(&format!("--data calculator --agent python:agent.py:play {flags} {small} --out run")).ok();
     let rewards = counted(place.rows("run/samples.jsonl").iter().map(|sample| sample["reward"].clone()));
-    assert_eq!(rewards, [("null", 4), ("5.0", 2), ("0.0", 2)].map(|(reward, count)| (reward.to_owned(), count)).into());
+    assert_eq!(rewards, [("null", 6), ("5.0", 2)].map(|(reward, count)| (reward.to_owned(), count)).into());
     let limits = &place.metrics("run")[0]["limits_reached"];
     assert!(limits["max_turns"] == 2 && limits["episodes.timeout_s"] == 2, "{limits}");
+
+    // This one gives no rewards of its own, and keeps only the last of its history.
+    let agent = r#"
+import openai
+def play(row, base_url, api_key):
+    client, messages = openai.OpenAI(base_url=base_url, api_key=api_key), [{"role": "user", "content": row["question"]}]
+    for turn in range(99):
+        said = client.chat.completions.create(model="any", messages=messages[-3:]).choices[0].message
+        messages += [said, {"role": "user", "content": str(turn)}]
+"#;
+    place.write("window.py", agent);
+    place.run(&format!("--data calculator --agent python:window.py:play --max-turns 4 {small} --out window")).ok();
+    for sample in place.rows("window/samples.jsonl") {
+        assert!(sample["reward"] == 0.0 && sample["messages"].as_array().unwrap().len() == 7, "{sample}");
+    }
+}
+
+#[test]
+fn a_stream_that_an_agent_leaves_early_is_trained_whole_and_repeats() {
+    let place = Place::with_openai();
+    let agent = r#"
+import openai
+pool = openai.DefaultHttpxClient()
+def play(row, base_url, api_key):
+    client = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=pool)
+    for question in [row["question"], "What is 1?"]:
+        with client.chat.completions.create(model="any", messages=[{"role": "user", "content": question}], stream=True) as stream:
+            first = next(stream).choices[0].delta.content
+    return first == "1"
+"#;
+    place.write("agent.py", agent);
+    let [calm, strict] = ["", "--deterministic"].map(|flag| {
+        let flags = format!("--steps 1 --prompts-per-step 4 {flag} --out run{flag}");
+        place.run(&format!("--data calculator --agent python:agent.py:play {flags}")).ok();
+        place.metrics(&format!("run{flag}")).remove(0)
+    });
+    assert!(strict["turns"] == 2.0 && calm["completion_tokens"] == strict["completion_tokens"], "{calm} {strict}");
 }
 
 const CLIENT: &str = r#"
@@ -176,8 +213,7 @@ fn a_served_model_gives_generate_s_text_streamed_or_not_and_refuses_in_openai_s_
     );
     let generated = place.run("generate --model tiny-calculator --data rows.jsonl --temperature 0 --threads 1 --json");
     place.write("generated.jsonl", generated.ok().stdout);
-    let server = place
-        .start("serve --model tiny-calculator --listen 127.0.0.1:0 --token-file key --threads 1 --max-new-tokens 24");
+    let server = place.start("serve --model tiny-calculator --listen 127.0.0.1:0 --token-file key --threads 1");
     let url = until("its address", || server.stream("stdout").strip_suffix('\n').map(str::to_owned));
     place.python(CLIENT, &[&url]);
     signal(server.pid(), SIGINT);

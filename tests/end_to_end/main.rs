@@ -5,6 +5,7 @@ mod algorithms;
 mod cluster;
 mod commands;
 mod evaluation;
+mod families;
 mod faults;
 mod harness;
 mod hub;

@@ -44,10 +44,9 @@ fn the_built_in_task_is_learned_with_its_tool_and_not_without() {
 
     let eval = "eval --data calculator --model with/model --base tiny-calculator --rows 40 --samples 2 --json";
     let task = &place.run(&format!("{eval} --completions all.jsonl")).json()["tasks"][0];
-    assert!(
-        task["greedy"]["mean"].as_f64().unwrap() > 0.7 && task["kl"]["mean"].as_f64().unwrap() > 0.1,
-        "{task}"
-    );
+    assert!(task["greedy"]["mean"].as_f64().unwrap() > 0.7 && task["kl"]["mean"].as_f64().unwrap() > 0.1, "{task}");
+    let other = place.run("eval --data calculator --off-task addition --rows 20 --temperature 0 --json").json();
+    assert!(other["tasks"][1]["greedy"]["mean"] == 0.0, "the model that can add is another: {other}");
     assert_eq!(place.rows("all.jsonl")[0]["messages"][1]["role"], "tool");
 }
 
@@ -87,6 +86,7 @@ fn what_a_tool_gets_wrong_comes_back_as_text_and_a_dead_worker_gives_no_reward()
     };
     for (name, body, flags, reply) in [
         ("raises", "raise ValueError('no')", "", "{'error': 'no'}"),
+        ("finds_none", "next(iter([]))", "", "{'error': 'StopIteration'}"),
         ("hangs", "time.sleep(999)", "--set episodes.tool_timeout_s=0.2", "{'error': 'no answer within 0.2 s'}"),
     ] {
         let (replies, metrics) = run(name, body, flags);
@@ -95,6 +95,8 @@ fn what_a_tool_gets_wrong_comes_back_as_text_and_a_dead_worker_gives_no_reward()
         assert_eq!(total(&metrics, "unscored_samples"), 0.0);
     }
 
+    let (replies, _) = run("lists", "return [{'url': 'u', 'text': 't'}]", "--max-turns 1");
+    assert!(replies.contains(&"[{'url': 'u', 'text': 't'}]".into()), "{replies:?}");
     let (replies, metrics) = run("talks", "return 'é' * 999", "--max-turns 1 --set episodes.max_tool_chars=3");
     assert!(replies.len() > 5 && replies.iter().any(|text| text == "ééé\n[the rest is cut]"), "{replies:?}");
     let limits = &metrics[0]["limits_reached"];
@@ -141,11 +143,13 @@ class Desk:
         self.uses += 1
         return "123456"
     async def get_reward(self): return 10 * self.uses
+    @property
+    def used(self): return self.uses
     def _hidden(self, untyped): pass
 def heard(prompts, completions, environments, **_):
     for prompt, turns, desk in zip(prompts, completions, environments):
         assert prompt[0]["content"].startswith("What is") and turns[0]["role"] == "assistant"
-        assert desk.uses == sum(turn["content"] == "123456" and turn["role"] == "tool" for turn in turns)
+        assert desk.used == sum(turn["content"] == "123456" and turn["role"] == "tool" for turn in turns)
     return [len(turns) for turns in completions]
 "#,
     );
@@ -163,6 +167,17 @@ def heard(prompts, completions, environments, **_):
         }
         assert!(replies(&place, run).len() > 5);
     }
+}
+
+#[test]
+fn an_environment_whose_method_hangs_still_gives_its_reward() {
+    let place = Place::with_python();
+    let class = "import time\nclass Slow:\n    def reset(self): pass\n    def get_reward(self): return 1\n    \
+                 def calculator(self, expression: str): time.sleep(999)\n";
+    place.write("slow.py", class);
+    place.run(&format!("{SMALL} --env python:slow.py:Slow --steps 1 --set episodes.tool_timeout_s=0.2 --out run")).ok();
+    let step = &place.metrics("run")[0];
+    assert!(step["unscored_samples"] == 0 && step["tool_errors"].as_u64() > Some(3), "{step}");
 }
 
 #[test]

@@ -256,6 +256,8 @@ settings! {
         micro_batch_tokens: usize = 0,
         /// Skip the passes of samples that can give no gradient
         skip_zero_advantage: bool = true,
+        /// In a mixture of experts, train each token through the experts that its sampler chose
+        replay_experts: bool = true,
         /// Recompute each block in the backward pass instead of keeping its activations
         activation_checkpointing: bool = false,
         /// Completions from each step to keep in samples.jsonl

@@ -12,6 +12,7 @@ use stagger_rollout::Nucleus;
 use crate::evaluate::Trial;
 use crate::failure::preflight;
 use crate::output;
+use crate::presets::of_data;
 use crate::sampling::with_messages;
 use crate::settings::Settings;
 
@@ -62,6 +63,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         let mut given = settings.overrides()?;
         samples.iter().try_for_each(|samples| given.insert("group_size", *samples))?;
+        // Each task is put to the same model, though one of them may bring it.
+        given.insert("model", of_data(&given)?.then(&given).resolve()?.model)?;
         let first = (given.contains("data") || on_task.is_empty()).then_some(given.resolve()?.data);
         let tasks =
             first.iter().chain(on_task).map(|task| (task, true)).chain(off_task.iter().map(|task| (task, false)));

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
+use stagger_common::config::Overrides;
 use stagger_rollout::Serving;
 
 use crate::failure::{Failure, preflight};
@@ -33,7 +34,10 @@ pub struct Arguments {
 pub fn run(Arguments { listen, token_file, settings }: &Arguments) -> Result<()> {
     let (job, token_file, key, listener) = preflight(|| {
         let token_file = access::token_file(token_file.as_deref())?;
-        let (key, job) = (access::token(&token_file)?, Job::to_sample(&settings.overrides()?)?);
+        // No data is read here, so the short answers of the built-in task must not set this.
+        let mut usual = Overrides::default();
+        usual.insert("max_new_tokens", Config::default().max_new_tokens as i64)?;
+        let (key, job) = (access::token(&token_file)?, Job::to_sample(&usual.then(&settings.overrides()?))?);
         ensure!(job.config.tls.key.is_empty(), "`launch serve` has no TLS; put a proxy before it");
         ensure!(job.config.python_items()?.is_empty(), "a client brings its own tools; try yours with `launch eval`");
         let listener =

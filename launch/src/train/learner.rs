@@ -13,7 +13,7 @@ use stagger_common::records::Role;
 use stagger_coordinator::{Coordinator, Ending, RlOrchestrator, ServedModel, Service, SupervisedOrchestrator};
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Collective, ModelFiles, Scorer, export, runtime};
+use stagger_model::{Collective, ModelFiles, Scorer, export_over, runtime};
 use stagger_proto::Access;
 use stagger_rollout::Server;
 use stagger_task::Tokenizer;
@@ -78,7 +78,7 @@ impl Learner<'_> {
             Rollouts::Local => self.train_alone(&mut trainer, data, &tuning)?,
         };
         if ending == Ending::Finished {
-            export(&files, &trainer.policy.decoder.weights, &config.model, self.out)?;
+            export_over(Some(&self.job.source), &files, &trainer.policy.decoder.weights, &config.model, self.out)?;
         }
         info!("{ending:?}");
         Ok(ending)

@@ -141,3 +141,8 @@ impl Drop for Graph {
         unsafe { stagger_graph_free(self.0) }
     }
 }
+
+/// Hopper and Blackwell's data-centre chips. On others libtorch loops over the groups, from the host.
+pub fn gpu_has_grouped_product(device: Device) -> bool {
+    matches!(device, Device::Cuda(gpu) if matches!(properties(gpu).1, 9 | 10))
+}

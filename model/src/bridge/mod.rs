@@ -17,11 +17,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, bail};
 pub use collective::{Collective, Meeting, Rendezvous};
 pub use function::GpuFunction;
-pub use gpu::{Event, Graph, gpu_bytes, gpu_free_bytes, gpu_has_bf16, start_copy, upload};
+pub use gpu::{Event, Graph, gpu_bytes, gpu_free_bytes, gpu_has_bf16, gpu_has_grouped_product, start_copy, upload};
 pub use host_buffer::{HostBuffer, HostBuffers};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use crate::ops::Heads;
 use crate::packing::Spans;
 use crate::trace;
 
@@ -48,6 +49,9 @@ struct FlashSpans {
     key_lengths: In,
     longest_query: i64,
     longest_key: i64,
+    /// The earlier keys that a query sees, or -1 for all.
+    window: i64,
+    scale: f64,
 }
 
 unsafe extern "C" {
@@ -177,13 +181,21 @@ pub fn adamw(
 
 /// CUDA's flash attention of `q` `[queries, heads, size]` over `k` and `v` `[keys, kv heads, size]`. Returns the
 /// output and its logsumexp `[heads, queries]`. Causal key spans must tile `k`; others may lie anywhere in it.
-pub fn flash_attention([q, k, v]: [&Tensor; 3], queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+pub fn flash_attention(
+    [q, k, v]: [&Tensor; 3],
+    heads: Heads,
+    queries: &Spans,
+    keys: &Spans,
+    causal: bool,
+) -> [Tensor; 2] {
     let spans = FlashSpans {
         query_starts: queries.starts.as_ptr(),
         key_starts: keys.starts.as_ptr(),
         key_lengths: if causal { null() } else { keys.lengths.as_ptr() },
         longest_query: queries.longest,
         longest_key: keys.longest,
+        window: heads.window.map_or(-1, |window| window - 1),
+        scale: heads.scale,
     };
     // SAFETY: see the module's note; the lengths may be null.
     tensors(|[out, lse]| unsafe { stagger_flash(q.as_ptr(), k.as_ptr(), v.as_ptr(), spans, causal, out, lse) })

@@ -9,7 +9,8 @@ use tch::{Kind, Tensor};
 use super::infer::{Inputs, longest};
 use super::{Decoder, Draw, Drawn, Feed, KvCache};
 use crate::bridge::Graph;
-use crate::ops::Form;
+use crate::family::spec::LayerSpec;
+use crate::ops::{Form, has_grouped_product};
 use crate::runtime;
 
 /// Sequences up to this length share a graph. Beyond it, each doubling has its own.
@@ -46,7 +47,19 @@ impl Graphs {
             }
             Form::Cpu => false,
         };
-        usable.then(Self::default)
+        let is_fused = decoder.form != Form::Portable;
+        let stays_on_device = |layer: &LayerSpec| match layer.experts() {
+            Some(spec) => {
+                let is_grouped =
+                    |[_, outputs, inputs]: [i64; 3]| has_grouped_product(decoder.compute(), [outputs, inputs]);
+                is_fused
+                    && is_grouped(spec.gate_up.shape)
+                    && is_grouped(spec.down.shape)
+                    && !runtime::is_deterministic()
+            }
+            None => layer.linear_attention().is_none() || !runtime::is_deterministic(),
+        };
+        (usable && decoder.architecture.specs().all(stays_on_device)).then(Self::default)
     }
 
     /// The time since the last call that went into making graphs, and not into steps.
@@ -84,7 +97,7 @@ impl Graphs {
         });
         step.inputs.0.copy_(&inputs.0);
         let work = || {
-            let logits = decoder.logits(&decoder.step(cache, &step.inputs, longest), None);
+            let logits = decoder.logits(&decoder.step(cache, &step.inputs, longest, Vec::new()), None);
             step.drawn.shallow_clone().copy_(&decoder.ops.sample(&logits, &step.inputs.draws()));
         };
         match &step.graph {

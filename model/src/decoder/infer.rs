@@ -1,10 +1,12 @@
 //! Sampling's passes: a prefill that fills the KV cache, and a decode step that reads it.
 
+use std::collections::HashMap;
+
 use tch::{Kind, Tensor};
 
 use super::{Decoder, KvCache};
-use crate::layers::{Context, Stream};
-use crate::ops::{CacheWrite, Lanes, Purpose};
+use crate::layers::{Cache, CachedLanes, Context, Pass, Stream};
+use crate::ops::{Lanes, Purpose};
 use crate::packing::indices;
 use crate::transfer::{download, upload};
 use crate::{Packed, SharedPrompt};
@@ -49,7 +51,7 @@ impl Drawn {
     }
 }
 
-/// All that a decode step reads from the host, `[5, lanes]` of int64, so that it goes to the device in one copy.
+/// All that a decode step reads from the host, `[6, lanes]` of int64, so that it goes to the device in one copy.
 pub(super) struct Inputs(pub Tensor);
 
 impl Inputs {
@@ -57,8 +59,9 @@ impl Inputs {
     const POSITIONS: usize = 1;
     const TABLES: usize = 2;
     const ROWS: usize = 3;
+    const RECENT_ROWS: usize = 4;
     /// Two fp32 numbers in each cell.
-    const DRAWS: usize = 4;
+    const DRAWS: usize = 5;
 
     /// Lanes beyond `feeds` are padding, and touch only the cache's spare row and table.
     pub fn new(cache: &KvCache, feeds: &[Feed], draws: &[Draw], lanes: usize) -> Self {
@@ -74,6 +77,11 @@ impl Inputs {
             cells[Self::POSITIONS * lanes + lane] = position;
             cells[Self::TABLES * lanes + lane] = table;
             cells[Self::ROWS * lanes + lane] = row;
+        }
+        if let Some(recent) = &cache.recent {
+            let own =
+                feeds.iter().map(|feed| recent.stand_ins[feed.row as usize]).chain(std::iter::repeat(recent.spare_row));
+            cells[Self::RECENT_ROWS * lanes..][..lanes].iter_mut().zip(own).for_each(|(cell, row)| *cell = row.into());
         }
         for (cell, draw) in cells[Self::DRAWS * lanes..].iter_mut().zip(draws) {
             *cell = i64::from(draw.temperature.to_bits()) | i64::from(draw.uniform.to_bits()) << 32;
@@ -105,9 +113,14 @@ impl Decoder {
         assert!(prompts.iter().all(fits), "each token of a prompt needs a row within the cache");
         let groups = prompts.iter().map(|prompt| SharedPrompt { prompt: prompt.tokens, trajectories: vec![] });
         let packed = Packed::of(&groups.collect::<Vec<_>>(), device);
-        let rows = indices(prompts.iter().flat_map(|prompt| prompt.rows).map(|row| *row as usize), device);
+        let all = || prompts.iter().flat_map(|prompt| prompt.rows).map(|row| *row as usize);
+        let rows = indices(all(), device);
+        let recent_rows =
+            cache.recent.as_ref().map(|recent| indices(all().map(|row| recent.stand_ins[row] as usize), device));
+        let angles = self.rotary.of_packed(&packed);
+        let pass = self.pass(Purpose::Sampling, &angles, Context::Packed(&packed));
         let stream =
-            self.through_blocks(cache, &packed.tokens.rows, &packed.positions, &rows, Context::Packed(&packed));
+            self.through_blocks(pass, cache, &packed.tokens.rows, &rows, recent_rows.as_ref().unwrap_or(&rows));
         let last_rows = indices(packed.queries.ranges.iter().map(|rows| rows.end - 1), device);
         self.logits(&stream, Some(&last_rows))
     }
@@ -115,13 +128,22 @@ impl Decoder {
     /// A decode step. Returns the logits of the token after each one fed.
     pub fn feed(&self, cache: &mut KvCache, feeds: &[Feed]) -> Tensor {
         let inputs = Inputs::new(cache, feeds, &[], feeds.len());
-        self.logits(&self.step(cache, &inputs, longest(feeds)), None)
+        self.logits(&self.step(cache, &inputs, longest(feeds), Vec::new()), None)
     }
 
     /// Computes again the cache rows of tokens that were fed before, many of one sequence at once. They take the path
     /// that they took then, so that they can get the very same bits.
     pub fn refeed(&self, cache: &mut KvCache, feeds: &[Feed]) {
-        self.step(cache, &Inputs::new(cache, feeds, &[], feeds.len()), longest(feeds));
+        // Linear attention must take a sequence's tokens one after another.
+        let (mut rounds, mut fed) = (Vec::<Vec<usize>>::new(), HashMap::<usize, usize>::new());
+        let is_recurrent = self.architecture.specs().any(|layer| layer.linear_attention().is_some());
+        for (lane, feed) in feeds.iter().enumerate().filter(|_| is_recurrent) {
+            let round = *fed.entry(feed.table).and_modify(|count| *count += 1).or_default();
+            rounds.resize_with(rounds.len().max(round + 1), Vec::new);
+            rounds[round].push(lane);
+        }
+        let rounds = rounds.into_iter().map(|lanes| indices(lanes, self.compute().device)).collect();
+        self.step(cache, &Inputs::new(cache, feeds, &[], feeds.len()), longest(feeds), rounds);
     }
 
     /// Draws a token from each row of `logits`, on their device.
@@ -131,38 +153,38 @@ impl Decoder {
     }
 
     /// Takes everything that varies from `inputs`, and reads nothing back, so that a graph can record it.
-    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize) -> Stream {
-        let lanes = Lanes {
-            tables: cache.tables.shallow_clone(),
-            lane_tables: inputs.field(Inputs::TABLES),
-            positions: inputs.field(Inputs::POSITIONS),
-            longest: longest as i64,
+    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize, rounds: Vec<Tensor>) -> Stream {
+        let (rows, recent_rows) = (inputs.field(Inputs::ROWS), inputs.field(Inputs::RECENT_ROWS));
+        let extended = |tables: &Tensor, rows: &Tensor| {
+            let (lane_tables, positions) = (inputs.field(Inputs::TABLES), inputs.field(Inputs::POSITIONS));
+            let lanes = Lanes { tables: tables.shallow_clone(), lane_tables, positions, longest: longest as i64 };
+            self.ops.extend_tables(&lanes, rows);
+            lanes
         };
-        let rows = inputs.field(Inputs::ROWS);
-        self.ops.extend_tables(&lanes, &rows);
-        self.through_blocks(cache, &inputs.field(Inputs::TOKENS), &lanes.positions, &rows, Context::Cached(&lanes))
+        let recent = cache.recent.as_ref().map(|recent| extended(&recent.tables, &recent_rows));
+        let lanes = CachedLanes { all: extended(&cache.tables, &rows), recent, rounds };
+        let is_long = self.rotary.is_long(0, 0).map(|_| cache.is_long.index_select(0, &lanes.all.lane_tables));
+        let angles = self.rotary.angles(&lanes.all.positions, is_long.as_ref());
+        let pass = self.pass(Purpose::Sampling, &angles, Context::Cached(&lanes));
+        self.through_blocks(pass, cache, &inputs.field(Inputs::TOKENS), &rows, &recent_rows)
     }
 
     pub(super) fn logits(&self, stream: &Stream, rows: Option<&Tensor>) -> Tensor {
         self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling)
     }
 
-    /// `rows` are the cache rows that the `tokens` go into.
+    /// `rows` and `recent_rows` are where the `tokens` go in the cache.
     fn through_blocks(
         &self,
+        pass: Pass,
         cache: &KvCache,
         tokens: &Tensor,
-        positions: &Tensor,
         rows: &Tensor,
-        context: Context,
+        recent_rows: &Tensor,
     ) -> Stream {
-        let angles = self.angles(positions);
-        let pass = self.pass(Purpose::Sampling, &angles, context);
         let mut stream = self.embed(tokens);
-        for (block, pool) in self.weights.blocks.iter().zip(&cache.pools) {
-            for layer in block {
-                layer.forward(pass, &mut stream, Some(CacheWrite { pool, rows }));
-            }
+        for (layer, store) in self.weights.blocks.iter().flatten().zip(&cache.stores) {
+            layer.forward(pass, &mut stream, Some(Cache { store, rows, recent_rows }));
         }
         stream
     }

@@ -1,24 +1,27 @@
-//! One decoder for the Llama, Qwen2 and Qwen3 families. Training and sampling walk the same layers.
+//! One decoder for every family. Training and sampling walk the same layers.
 
 mod cache;
 mod graphs;
 mod head;
 mod infer;
+mod positions;
 #[cfg(test)]
 mod tests;
 mod train;
 
 use anyhow::Result;
-pub use cache::KvCache;
+pub use cache::{CacheShape, KvCache, REFEED_TOKENS};
 pub use graphs::Graphs;
 pub(crate) use graphs::padded;
 pub use head::Output;
 pub use infer::{Draw, Drawn, Feed, Prefill};
+use positions::Rotary;
+use stagger_common::Config;
 use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};
 pub use train::Tape;
 
-use crate::layers::{Context, Pass, Stream};
+use crate::layers::{Context, Pass, Stream, scaled};
 use crate::ops::{Angles, Form, Norm, Normed, Ops, Purpose};
 use crate::{Architecture, Compute, Weights};
 
@@ -34,7 +37,8 @@ pub struct Decoder {
     pub chunk_logits: i64,
     form: Form,
     ops: &'static dyn Ops,
-    frequencies: Tensor,
+    rotary: Rotary,
+    replays_experts: bool,
 }
 
 impl Decoder {
@@ -53,8 +57,22 @@ impl Decoder {
             chunk_logits: if form == Form::Cuda { FUSED_CHUNK_LOGITS } else { CHUNK_LOGITS },
             form,
             ops: form.ops(architecture, device)?,
-            frequencies: Tensor::from_slice(&architecture.frequencies).to_device(device),
+            rotary: Rotary::new(architecture, device),
+            replays_experts: false,
         })
+    }
+
+    /// For a model that samples as this run does, or that scores those samples. It tells LongRoPE how long they may grow.
+    #[doc(hidden)]
+    pub fn for_run(mut self, config: &Config) -> Self {
+        self.rotary.expect(config);
+        self
+    }
+
+    /// Training then takes each token through the experts that its sampler chose, where a pass has those.
+    #[doc(hidden)]
+    pub fn replaying_experts(self, replays_experts: bool) -> Self {
+        Self { replays_experts, ..self }
     }
 
     pub fn compute(&self) -> Compute {
@@ -69,25 +87,30 @@ impl Decoder {
     }
 
     fn embed(&self, tokens: &Tensor) -> Stream {
-        Stream { residual: self.weights.embedding.value.index_select(0, tokens).to_kind(Kind::Float), change: None }
+        let embedded = self.weights.embedding.value.index_select(0, tokens).to_kind(Kind::Float);
+        Stream { residual: scaled(embedded, self.architecture.design.scales.embedding), change: None }
     }
 
-    fn angles(&self, positions: &Tensor) -> Angles {
-        let angles = positions.to_kind(Kind::Float).outer(&self.frequencies);
-        Angles { cos: angles.cos(), sin: angles.sin() }
-    }
-
-    fn pass<'a>(&self, purpose: Purpose, angles: &'a Angles, context: Context<'a>) -> Pass<'a> {
-        Pass { ops: self.ops, purpose, norm_eps: self.architecture.norm_eps, angles, context }
+    fn pass<'a>(&self, purpose: Purpose, angles: &'a [Angles], context: Context<'a>) -> Pass<'a> {
+        let (norm_eps, scales) = (self.architecture.norm_eps, self.architecture.design.scales);
+        Pass { ops: self.ops, purpose, norm_eps, scales, angles, context, replays_experts: self.replays_experts }
     }
 
     fn final_norm(&self) -> Norm<'_> {
-        Norm { weight: &self.weights.norm, eps: self.architecture.norm_eps }
+        let offset = self.architecture.design.scales.norm_offset;
+        Norm { weight: &self.weights.norm, eps: self.architecture.norm_eps, offset }
+    }
+
+    /// The output layer is linear, so the logits' factor goes onto its narrow input, or that input's gradient.
+    fn scale_for_logits(&self, rows: Tensor) -> Tensor {
+        scaled(rows, if self.architecture.scorer { 1.0 } else { self.architecture.design.scales.logits })
     }
 
     /// The stream after the final norm: all of it, or only some `rows`.
     fn finish(&self, stream: &Stream, rows: Option<&Tensor>) -> Normed {
         let pick = |all: &Tensor| rows.map_or_else(|| all.shallow_clone(), |rows| all.index_select(0, rows));
-        self.ops.add_norm(&pick(&stream.residual), stream.change.as_ref().map(pick).as_ref(), self.final_norm())
+        let normed =
+            self.ops.add_norm(&pick(&stream.residual), stream.change.as_ref().map(pick).as_ref(), self.final_norm());
+        Normed { output: self.scale_for_logits(normed.output), ..normed }
     }
 }

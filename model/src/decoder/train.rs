@@ -6,18 +6,22 @@ use tch::{Kind, Tensor};
 
 use super::{Decoder, Output};
 use crate::Packed;
-use crate::layers::{Activations, Context, Layer, Pass, Stream, StreamGradient};
+use crate::layers::{Activations, Context, Layer, Pass, Stream, StreamGradient, scaled};
 use crate::ops::{Angles, Normed, Purpose};
 
 /// What a forward pass leaves for its backward pass.
 pub struct Tape<'a> {
     packed: &'a Packed,
     output: Output,
-    angles: Angles,
+    angles: Vec<Angles>,
     blocks: Vec<Kept>,
     /// The rows that predict a token, before the final norm and after it.
     pub(super) predictors: Normed,
     last_logits: Option<Tensor>,
+    /// With experts, `[their layers, experts + 1]`: the rows that each expert took, and then the rows for which the
+    /// model would have chosen other experts than their sampler.
+    #[doc(hidden)]
+    pub routing: Option<Tensor>,
 }
 
 /// Of one block.
@@ -39,31 +43,38 @@ impl Decoder {
 
     /// The `output` for each completion token, and the tape for [`Self::backward`].
     pub fn forward<'a>(&self, packed: &'a Packed, output: Output, keep_activations: bool) -> (Tensor, Tape<'a>) {
-        let angles = self.angles(&packed.positions);
+        let angles = self.rotary.of_packed(packed);
         let pass = self.pass(Purpose::Training, &angles, Context::Packed(packed));
         let mut stream = self.embed(&packed.tokens.rows);
-        let mut blocks = Vec::new();
+        let (mut blocks, mut routing) = (Vec::new(), Vec::new());
         for block in &self.weights.blocks {
             let activations = through_block(block, pass, &mut stream);
+            routing.extend(activations.iter().filter_map(Activations::routing));
             let input = activations[0].normed.input.shallow_clone();
             blocks.push(if keep_activations { Kept::Activations(activations) } else { Kept::Input(input) });
         }
         let predictors = self.finish(&stream, Some(&packed.sources.rows));
         let (result, last_logits) = self.head(&predictors.output, &packed.targets, output);
-        (result, Tape { packed, output, angles, blocks, predictors, last_logits })
+        let routing = (!routing.is_empty()).then(|| Tensor::stack(&routing, 0));
+        (result, Tape { packed, output, angles, blocks, predictors, last_logits, routing })
     }
 
     /// Adds to the weights' gradients, given that of the output. Calls `finished` with each of their buckets once
     /// this pass is done with it, from the last to the first.
     pub fn backward(&self, tape: Tape, dy: &Tensor, mut finished: impl FnMut(&Tensor) -> Result<()>) -> Result<()> {
-        let Tape { packed, output, angles, blocks, predictors, last_logits } = tape;
+        let Tape { packed, output, angles, blocks, predictors, last_logits, .. } = tape;
         let pass = self.pass(Purpose::Training, &angles, Context::Packed(packed));
         let mut buckets = self.weights.gradients.iter().flat_map(|all| all.iter());
         let mut next_finished = || finished(buckets.next_back().expect("the weights were loaded to be trained"));
 
         let d_normed = self.head_backward(&predictors.output, &packed.targets, dy, output, last_logits);
         let d_predictors = predictors.input.zeros_like();
-        let _ = self.ops.norm_backward(&d_normed, &predictors.input, self.final_norm(), &d_predictors);
+        let _ = self.ops.norm_backward(
+            &self.scale_for_logits(d_normed),
+            &predictors.input,
+            self.final_norm(),
+            &d_predictors,
+        );
         let exact = Tensor::zeros([packed.rows() as i64, self.architecture.hidden], (Kind::Float, dy.device()));
         self.ops.add_rows(&exact, &packed.sources, &d_predictors);
         let mut gradient = StreamGradient { rounded: exact.to_kind(self.compute().kind), exact };
@@ -80,7 +91,11 @@ impl Decoder {
             next_finished()?;
         }
         if let Some(total) = &self.weights.embedding.gradient {
-            self.ops.add_rows(total, &packed.tokens, &gradient.exact);
+            self.ops.add_rows(
+                total,
+                &packed.tokens,
+                &scaled(gradient.exact, self.architecture.design.scales.embedding),
+            );
         }
         next_finished()
     }

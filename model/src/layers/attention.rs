@@ -2,70 +2,136 @@
 
 use tch::Tensor;
 
-use super::{Context, Pass};
+use super::{Cache, Context, Pass, Store};
 use crate::Packed;
+use crate::family::spec::AttentionSpec;
 use crate::linear::{Linear, Parameter};
 use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Qkv, Rotation, Saved};
+use crate::weights::Finder;
 
 pub struct Attention {
-    pub heads: Heads,
+    heads: Heads,
+    /// Its place among the architecture's ropes.
+    rope: usize,
     pub qkv: Linear,
     pub out: Linear,
-    pub query_norm: Option<Parameter>,
-    pub key_norm: Option<Parameter>,
+    /// For the queries and for the keys: of each head, or of all of a token's together.
+    head_norms: Option<[Parameter; 2]>,
+    whole_norms: Option<[Parameter; 2]>,
+    is_gated: bool,
 }
 
 pub struct Activations {
-    /// The queries, keys and values as they were projected, where there are head norms to go back through.
+    /// The queries, keys and values as they were projected, where there are norms to go back through.
     unnormed: Option<Tensor>,
     rotated: Tensor,
     attended: Attended,
+    /// From 0 to 1, for each value of the result.
+    gates: Option<Tensor>,
 }
 
 impl Attention {
+    pub fn new(spec: &AttentionSpec, find: &Finder) -> Self {
+        let norms = |by_head: bool| {
+            let names = spec.qk_norms.as_ref().filter(|names| names.by_head == by_head)?;
+            Some([&names.queries, &names.keys].map(|module| find.weight(module)))
+        };
+        Self {
+            heads: spec.heads,
+            rope: find.architecture.ropes().iter().position(|rope| **rope == spec.rope).expect("each rope is listed"),
+            qkv: find.linear(&spec.qkv),
+            out: find.linear(&spec.out),
+            head_norms: norms(true),
+            whole_norms: norms(false),
+            is_gated: spec.is_gated,
+        }
+    }
+
     /// From `x` `[rows, hidden]`.
-    pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<CacheWrite>) -> (Tensor, Activations) {
+    pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, context, .. } = pass;
-        let qkv = self.qkv.forward(ops, x, purpose);
-        let rotated = ops.rotate(&qkv, self.rotation(pass), cache);
+        let (qkv, gates) = self.take_gates(self.qkv.forward(ops, x, purpose));
+        let normed = self.with_whole_norms(&qkv, |columns, _, weight| pass.normalize(columns, weight));
+        let write = cache.map(|Cache { store, rows, recent_rows }| match store {
+            Store::Everything(pool) => CacheWrite { pool, rows },
+            Store::Window(pool) => CacheWrite { pool, rows: recent_rows },
+            _ => unreachable!("attention stores keys and values"),
+        });
+        let rotated = ops.rotate(&normed, self.rotation(pass), write);
         let attended = match context {
             Context::Packed(packed) => ops.attend(&self.by_span(&rotated, packed), &packed.queries, &packed.keys),
             Context::Cached(lanes) => {
-                let pool = cache.expect("a pass that reads the cache writes to it first").pool;
+                let pool = write.expect("a pass that reads the cache writes to it first").pool;
+                let lanes = lanes.recent.as_ref().filter(|_| self.heads.window.is_some()).unwrap_or(&lanes.all);
                 Attended { output: ops.attend_cached(&rotated, self.heads, pool, lanes), saved: Saved::Nothing }
             }
         };
-        let y = self.out.forward(ops, &attended.output, purpose);
-        (y, Activations { unnormed: self.query_norm.is_some().then_some(qkv), rotated, attended })
+        let y = self.out.forward(ops, &gated(&attended.output, gates.as_ref()), purpose);
+        let has_norms = self.head_norms.is_some() || self.whole_norms.is_some();
+        (y, Activations { unnormed: has_norms.then_some(qkv), rotated, attended, gates })
     }
 
     /// Returns the gradient of `x`.
     pub fn backward(&self, pass: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
-        let Pass { ops, context: Context::Packed(packed), .. } = pass else { unreachable!("training has no cache") };
-        let d_attended = self.out.backward(ops, &kept.attended.output, dy);
+        let (ops, packed, gates) = (pass.ops, pass.packed(), kept.gates.as_ref());
+        let d_gated = self.out.backward(ops, &gated(&kept.attended.output, gates), dy);
         let qkv = self.by_span(&kept.rotated, packed);
-        let by_span = ops.attend_backward(&d_attended, &qkv, &packed.queries, &packed.keys, &kept.attended);
+        let by_span = ops.attend_backward(&gated(&d_gated, gates), &qkv, &packed.queries, &packed.keys, &kept.attended);
 
         // A prompt's keys and values collect the gradients from all its completions.
-        let d_qkv = kept.rotated.empty_like();
-        let mut parts = self.heads.split(&d_qkv, &self.heads.keys_and_values(&d_qkv));
+        let d_normed = kept.rotated.empty_like();
+        let mut parts = self.heads.split(&d_normed, &self.heads.keys_and_values(&d_normed));
         parts.q.copy_(&by_span.q);
         ops.sum_rows(&parts.k, &packed.key_rows, &by_span.k);
         ops.sum_rows(&parts.v, &packed.key_rows, &by_span.v);
 
-        ops.rotate_backward(&d_qkv, kept.unnormed.as_ref().unwrap_or(&kept.rotated), self.rotation(pass));
+        let unnormed = kept.unnormed.as_ref().unwrap_or(&kept.rotated);
+        ops.rotate_backward(&d_normed, unnormed, self.rotation(pass));
+        let mut d_qkv = self.with_whole_norms(&d_normed, |dy, start, weight| {
+            pass.normalize_backward(dy, &unnormed.narrow(1, start, dy.size()[1]), weight)
+        });
+        if let Some(gates) = gates {
+            d_qkv = self.put_gates(&d_qkv, &Tensor::sigmoid_backward(&(d_gated * &kept.attended.output), gates));
+        }
         self.qkv.backward(ops, x, &d_qkv)
     }
 
+    /// The queries, keys and values alone, and any gates that were projected between the query heads.
+    fn take_gates(&self, projected: Tensor) -> (Tensor, Option<Tensor>) {
+        if !self.is_gated {
+            return (projected, None);
+        }
+        let parts = projected.split_with_sizes([2 * self.heads.query_width(), 2 * self.heads.key_width()], 1);
+        let [queries, gates] =
+            [0, 1].map(|half| parts[0].unflatten(1, [-1, 2, self.heads.size]).select(2, half).flatten(1, 2));
+        (Tensor::cat(&[&queries, &parts[1]], 1), Some(gates.sigmoid()))
+    }
+
+    fn put_gates(&self, qkv: &Tensor, gates: &Tensor) -> Tensor {
+        let by_head =
+            [&qkv.narrow(1, 0, self.heads.query_width()), gates].map(|x| x.unflatten(1, [-1, self.heads.size]));
+        Tensor::cat(&[Tensor::stack(&by_head, 2).flatten(1, 3), self.heads.keys_and_values(qkv)], 1)
+    }
+
+    /// `qkv` with its queries and its keys each put through `change`, which also gets their first column and their norm.
+    fn with_whole_norms(&self, qkv: &Tensor, change: impl Fn(&Tensor, i64, &Parameter) -> Tensor) -> Tensor {
+        let Some([of_queries, of_keys]) = &self.whole_norms else { return qkv.shallow_clone() };
+        let Qkv { q, k, v, .. } = self.heads.split(qkv, &self.heads.keys_and_values(qkv));
+        Tensor::cat(&[change(&q, 0, of_queries), change(&k, self.heads.query_width(), of_keys), v], 1)
+    }
+
     fn rotation<'a>(&'a self, pass: Pass<'a>) -> Rotation<'a> {
-        let weights = self.query_norm.as_ref().zip(self.key_norm.as_ref());
-        let head_norms =
-            weights.map(|(queries, keys)| HeadNorms { queries: pass.norm(queries), keys: pass.norm(keys) });
-        Rotation { heads: self.heads, angles: pass.angles, head_norms }
+        let norms =
+            |[queries, keys]: &'a [Parameter; 2]| HeadNorms { queries: pass.norm(queries), keys: pass.norm(keys) };
+        Rotation { heads: self.heads, angles: &pass.angles[self.rope], head_norms: self.head_norms.as_ref().map(norms) }
     }
 
     /// With a copy of its prompt's keys and values before each completion's own.
     fn by_span(&self, qkv: &Tensor, packed: &Packed) -> Qkv {
         self.heads.split(qkv, &packed.key_rows.of(&self.heads.keys_and_values(qkv)))
     }
+}
+
+fn gated(x: &Tensor, gates: Option<&Tensor>) -> Tensor {
+    gates.map_or_else(|| x.shallow_clone(), |gates| x * gates)
 }

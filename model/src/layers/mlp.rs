@@ -1,13 +1,17 @@
-//! The gated MLP: `down(silu(gate(x)) * up(x))`.
+//! The gated MLP: `down(activation(gate(x)) * up(x))`.
 
 use tch::Tensor;
 
 use super::Pass;
+use crate::family::spec::MlpSpec;
 use crate::linear::Linear;
+use crate::ops::Activation;
+use crate::weights::Finder;
 
 pub struct Mlp {
     pub gate_up: Linear,
     pub down: Linear,
+    activation: Activation,
 }
 
 pub struct Activations {
@@ -16,17 +20,21 @@ pub struct Activations {
 }
 
 impl Mlp {
+    pub fn new(spec: &MlpSpec, find: &Finder) -> Self {
+        Self { gate_up: find.linear(&spec.gate_up), down: find.linear(&spec.down), activation: spec.activation }
+    }
+
     /// From `x` `[rows, hidden]`.
     pub fn forward(&self, Pass { ops, purpose, .. }: Pass, x: &Tensor) -> (Tensor, Activations) {
         let gate_up = self.gate_up.forward(ops, x, purpose);
-        let gated = ops.swiglu(&gate_up);
+        let gated = ops.swiglu(&gate_up, self.activation);
         (self.down.forward(ops, &gated, purpose), Activations { gate_up, gated })
     }
 
     /// Returns the gradient of `x`.
     pub fn backward(&self, Pass { ops, .. }: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
         let d_gated = self.down.backward(ops, &kept.gated, dy);
-        let d_gate_up = ops.swiglu_backward(&d_gated, kept.gate_up);
+        let d_gate_up = ops.swiglu_backward(&d_gated, kept.gate_up, self.activation);
         self.gate_up.backward(ops, x, &d_gate_up)
     }
 }

@@ -1,16 +1,23 @@
 //! The kinds of layer, each in a file with its forward and backward passes, and the residual stream around them.
 
 mod attention;
+mod delta_chunks;
+mod experts;
+mod linear_attention;
 mod mlp;
 
 use attention::Attention;
+use experts::Experts;
+use linear_attention::LinearAttention;
 use mlp::Mlp;
 use tch::Tensor;
 
 use crate::Packed;
-use crate::family::{KindSpec, LayerSpec, Projection};
+use crate::family::Scales;
+use crate::family::spec::{KindSpec, LayerSpec};
 use crate::linear::{Linear, Parameter};
-use crate::ops::{Angles, CacheWrite, Lanes, Norm, Normed, Ops, Purpose};
+use crate::ops::{Angles, Lanes, Norm, Normed, Ops, Purpose};
+use crate::weights::Finder;
 
 /// What all layers of one pass share.
 #[derive(Clone, Copy)]
@@ -18,8 +25,12 @@ pub(crate) struct Pass<'a> {
     pub ops: &'a dyn Ops,
     pub purpose: Purpose,
     pub norm_eps: f64,
-    pub angles: &'a Angles,
+    pub scales: Scales,
+    /// For each of the architecture's ropes.
+    pub angles: &'a [Angles],
     pub context: Context<'a>,
+    /// Whether rows go through the experts that their sampler chose, where the pass has those.
+    pub replays_experts: bool,
 }
 
 /// What a token attends to.
@@ -28,7 +39,40 @@ pub(crate) enum Context<'a> {
     /// Tokens of this pass.
     Packed(&'a Packed),
     /// Rows of the cache.
-    Cached(&'a Lanes),
+    Cached(&'a CachedLanes),
+}
+
+pub(crate) struct CachedLanes {
+    pub all: Lanes,
+    /// The same lanes over the cache's recent rows, if it has any.
+    pub recent: Option<Lanes>,
+    /// Where a sequence has several lanes: sets of lanes, each to be computed after the one before.
+    pub rounds: Vec<Tensor>,
+}
+
+/// One layer's part of the cache. Each tensor's last row is spare.
+pub(crate) enum Store {
+    Nothing,
+    /// `[rows, keys and values]`.
+    Everything(Tensor),
+    /// `[recent rows, keys and values]`.
+    Window(Tensor),
+    /// In fp32: `[recent rows, taps - 1, width]` for the convolution, and `[recent rows, heads, key size, value size]`.
+    State {
+        inputs: Tensor,
+        matrices: Tensor,
+    },
+    /// `[rows, active experts]`, as bytes.
+    Choices(Tensor),
+}
+
+/// Where a pass's tokens go in a layer's store.
+#[derive(Clone, Copy)]
+pub(crate) struct Cache<'a> {
+    pub store: &'a Store,
+    /// `[tokens]` each.
+    pub rows: &'a Tensor,
+    pub recent_rows: &'a Tensor,
 }
 
 /// The residual stream `[rows, hidden]`. A layer's result is added by the norm that next reads it, in one kernel.
@@ -47,81 +91,139 @@ pub(crate) struct StreamGradient {
 }
 
 pub(crate) struct Layer {
-    norm: Parameter,
+    norm: Option<Parameter>,
+    result_norm: Option<Parameter>,
     kind: Kind,
+    /// The type in which it multiplies.
+    precision: tch::Kind,
 }
 
 #[allow(clippy::large_enum_variant)]
 enum Kind {
     Attention(Attention),
+    LinearAttention(LinearAttention),
     Mlp(Mlp),
+    Experts(Experts),
 }
 
 /// What a layer's forward pass leaves for its backward pass.
 pub(crate) struct Activations {
     pub normed: Normed,
     own: Own,
+    /// Its result before the norm that follows, if one does.
+    result: Option<Tensor>,
 }
 
 enum Own {
     Attention(attention::Activations),
+    LinearAttention(linear_attention::Activations),
     Mlp(mlp::Activations),
+    Experts(experts::Activations),
 }
 
 impl Pass<'_> {
     pub fn norm<'w>(&self, weight: &'w Parameter) -> Norm<'w> {
-        Norm { weight, eps: self.norm_eps }
+        Norm { weight, eps: self.norm_eps, offset: self.scales.norm_offset }
+    }
+
+    /// Normalises rows of the model's type, apart from the stream.
+    pub fn normalize(&self, x: &Tensor, weight: &Parameter) -> Tensor {
+        self.ops.add_norm(&x.to_kind(tch::Kind::Float).contiguous(), None, self.norm(weight)).output
+    }
+
+    pub fn normalize_backward(&self, dy: &Tensor, x: &Tensor, weight: &Parameter) -> Tensor {
+        let x = x.to_kind(tch::Kind::Float).contiguous();
+        self.ops.norm_backward(&dy.contiguous(), &x, self.norm(weight), &x.zeros_like())
+    }
+
+    pub fn packed(&self) -> &Packed {
+        let Context::Packed(packed) = self.context else { unreachable!("training has no cache") };
+        packed
     }
 }
 
+/// Spares a kernel where the factor is 1, as it is in most families.
+pub(crate) fn scaled(x: Tensor, factor: f64) -> Tensor {
+    if factor == 1.0 { x } else { x * factor }
+}
+
 impl Layer {
-    /// `linear` finds a projection's parameters, and `weight` those of a norm, by its name.
-    pub fn new(spec: &LayerSpec, linear: impl Fn(&Projection) -> Linear, weight: impl Fn(&str) -> Parameter) -> Self {
+    pub fn new(spec: &LayerSpec, find: &Finder) -> Self {
         let kind = match &spec.kind {
-            KindSpec::Attention { heads, qkv, out, head_norms } => Kind::Attention(Attention {
-                heads: *heads,
-                qkv: linear(qkv),
-                out: linear(out),
-                query_norm: head_norms.as_ref().map(|names| weight(&names.queries)),
-                key_norm: head_norms.as_ref().map(|names| weight(&names.keys)),
-            }),
-            KindSpec::Mlp { gate_up, down } => Kind::Mlp(Mlp { gate_up: linear(gate_up), down: linear(down) }),
+            KindSpec::Attention(spec) => Kind::Attention(Attention::new(spec, find)),
+            KindSpec::LinearAttention(spec) => Kind::LinearAttention(LinearAttention::new(spec, find)),
+            KindSpec::Mlp(spec) => Kind::Mlp(Mlp::new(spec, find)),
+            KindSpec::Experts(spec) => Kind::Experts(Experts::new(spec, find)),
         };
-        Self { norm: weight(&spec.norm), kind }
+        let [norm, result_norm] = [&spec.norm, &spec.result_norm].map(|name| Some(find.weight(name.as_ref()?)));
+        Self { norm, result_norm, kind, precision: find.precision() }
     }
 
-    pub fn linears(&mut self) -> [&mut Linear; 2] {
+    pub fn linears(&mut self) -> Vec<&mut Linear> {
         match &mut self.kind {
-            Kind::Attention(Attention { qkv, out, .. }) => [qkv, out],
-            Kind::Mlp(Mlp { gate_up, down }) => [gate_up, down],
+            Kind::Attention(Attention { qkv, out, .. }) => vec![qkv, out],
+            Kind::LinearAttention(LinearAttention { inputs, out, .. }) => vec![inputs, out],
+            Kind::Mlp(Mlp { gate_up, down, .. }) => vec![gate_up, down],
+            Kind::Experts(experts) => experts.linears(),
         }
     }
 
     /// Takes the stream through this layer.
-    pub fn forward(&self, pass: Pass, stream: &mut Stream, cache: Option<CacheWrite>) -> Activations {
-        let normed = pass.ops.add_norm(&stream.residual, stream.change.as_ref(), pass.norm(&self.norm));
-        let (change, own) = match &self.kind {
-            Kind::Attention(layer) => {
-                let (change, own) = layer.forward(pass, &normed.output, cache);
-                (change, Own::Attention(own))
-            }
-            Kind::Mlp(layer) => {
-                let (change, own) = layer.forward(pass, &normed.output);
-                (change, Own::Mlp(own))
+    pub fn forward(&self, pass: Pass, stream: &mut Stream, cache: Option<Cache>) -> Activations {
+        let normed = match &self.norm {
+            Some(weight) => pass.ops.add_norm(&stream.residual, stream.change.as_ref(), pass.norm(weight)),
+            None => {
+                let input = stream.change.iter().fold(stream.residual.shallow_clone(), |sum, change| sum + change);
+                Normed { output: input.to_kind(self.precision), input }
             }
         };
-        *stream = Stream { residual: normed.input.shallow_clone(), change: Some(change) };
-        Activations { normed, own }
+        fn kept<T>((result, activations): (Tensor, T), wrap: fn(T) -> Own) -> (Tensor, Own) {
+            (result, wrap(activations))
+        }
+        let x = &normed.output;
+        let (mut change, own) = match &self.kind {
+            Kind::Attention(layer) => kept(layer.forward(pass, x, cache), Own::Attention),
+            Kind::LinearAttention(layer) => kept(layer.forward(pass, x, cache), Own::LinearAttention),
+            Kind::Mlp(layer) => kept(layer.forward(pass, x), Own::Mlp),
+            Kind::Experts(layer) => kept(layer.forward(pass, x, cache), Own::Experts),
+        };
+        let result = self.result_norm.as_ref().map(|weight| {
+            let normalized = pass.normalize(&change, weight);
+            std::mem::replace(&mut change, normalized)
+        });
+        *stream = Stream { residual: normed.input.shallow_clone(), change: Some(scaled(change, pass.scales.residual)) };
+        Activations { normed, own, result }
     }
 
     /// Takes the stream's gradient back through this layer, and adds to the gradients of its parameters.
-    pub fn backward(&self, pass: Pass, Activations { normed, own }: Activations, gradient: &mut StreamGradient) {
-        let (x, dy) = (&normed.output, &gradient.rounded);
+    pub fn backward(
+        &self,
+        pass: Pass,
+        Activations { normed, own, result }: Activations,
+        gradient: &mut StreamGradient,
+    ) {
+        let (x, mut dy) = (&normed.output, scaled(gradient.rounded.shallow_clone(), pass.scales.residual));
+        if let Some((weight, result)) = self.result_norm.as_ref().zip(result) {
+            dy = pass.normalize_backward(&dy, &result, weight);
+        }
         let dx = match (&self.kind, own) {
-            (Kind::Attention(layer), Own::Attention(own)) => layer.backward(pass, x, own, dy),
-            (Kind::Mlp(layer), Own::Mlp(own)) => layer.backward(pass, x, own, dy),
+            (Kind::Attention(layer), Own::Attention(own)) => layer.backward(pass, x, own, &dy),
+            (Kind::LinearAttention(layer), Own::LinearAttention(own)) => layer.backward(pass, x, own, &dy),
+            (Kind::Mlp(layer), Own::Mlp(own)) => layer.backward(pass, x, own, &dy),
+            (Kind::Experts(layer), Own::Experts(own)) => layer.backward(pass, x, own, &dy),
             _ => unreachable!("a layer gets back the activations that it made"),
         };
-        gradient.rounded = pass.ops.norm_backward(&dx, &normed.input, pass.norm(&self.norm), &gradient.exact);
+        gradient.rounded = match &self.norm {
+            Some(weight) => pass.ops.norm_backward(&dx, &normed.input, pass.norm(weight), &gradient.exact),
+            None => gradient.exact.g_add_(&dx).to_kind(self.precision),
+        };
+    }
+}
+
+impl Activations {
+    /// Of a layer of experts, `[experts + 1]`: the rows that each took, and then the rows for which this model would
+    /// have chosen other experts than their sampler.
+    pub fn routing(&self) -> Option<Tensor> {
+        if let Own::Experts(own) = &self.own { Some(own.routing()) } else { None }
     }
 }

@@ -7,11 +7,14 @@ use anyhow::{Result, ensure};
 use stagger_common::config::Kernels;
 use tch::{Device, Kind, Tensor};
 
-use super::{Angles, CacheWrite, Form, HeadNorms, Lanes, Norm, Ops, Portable, Purpose, Rotation};
+use super::{
+    Activation, Angles, CacheWrite, DeltaTokens, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation,
+};
+use crate::family::spec::{KindSpec, LayerSpec};
 use crate::linear::Parameter;
 use crate::packing::{Gather, Spans, indices};
 use crate::runtime::Fallback;
-use crate::{Architecture, Compute, family, runtime};
+use crate::{Architecture, Compute, runtime};
 
 /// One comparison, by the name that a user is told.
 pub struct KernelCheck {
@@ -62,7 +65,7 @@ pub fn check_kernels(
 /// Runs some operations on inputs that are the same each time, and returns all that they wrote.
 pub type Case = fn(&Bench, &dyn Ops) -> Vec<Tensor>;
 
-pub const CASES: [(&str, Case); 9] = [
+pub const CASES: [(&str, Case); 12] = [
     ("norm", Bench::norm),
     ("rotation", Bench::rotation),
     ("SwiGLU", Bench::swiglu),
@@ -72,6 +75,9 @@ pub const CASES: [(&str, Case); 9] = [
     ("sums by row", Bench::row_sums),
     ("products", Bench::products),
     ("attention in training", Bench::attention),
+    ("sliding windows", Bench::windows),
+    ("experts", Bench::experts),
+    ("linear attention", Bench::linear_attention),
 ];
 
 pub struct Bench {
@@ -121,6 +127,16 @@ impl Bench {
         Parameter { value: self.random(seed, &[width]), gradient: Some(self.floats(seed + 1, &[width])) }
     }
 
+    fn norm_with<'a>(&self, weight: &'a Parameter) -> Norm<'a> {
+        Norm { weight, eps: 0.01, offset: self.model.design.scales.norm_offset }
+    }
+
+    /// With the model's own scale, and no window.
+    fn heads(&self) -> Heads {
+        let first = self.model.specs().find_map(LayerSpec::attention);
+        first.map_or(self.model.attention_heads(), |spec| Heads { window: None, ..spec.heads })
+    }
+
     fn qkv(&self, seed: i64, rows: i64) -> Tensor {
         let heads = self.model.attention_heads();
         self.random(seed, &[rows, heads.query_width() + 2 * heads.key_width()])
@@ -133,7 +149,7 @@ impl Bench {
     fn norm(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let shape = [self.rows, self.model.hidden];
         let (weight, x, dx) = (self.parameter(0, shape[1]), self.floats(2, &shape), self.floats(3, &shape));
-        let norm = Norm { weight: &weight, eps: 0.01 };
+        let norm = self.norm_with(&weight);
         let (alone, added) = (ops.add_norm(&x, None, norm), ops.add_norm(&x, Some(&self.random(4, &shape)), norm));
         let rounded = ops.norm_backward(&self.random(5, &shape), &x, norm, &dx);
         [alone.input, alone.output, added.input, added.output, rounded, dx].into_iter().chain(weight.gradient).collect()
@@ -141,10 +157,10 @@ impl Bench {
 
     fn rotation(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let (heads, rows) = (self.model.attention_heads(), self.rows);
-        let angles = self.floats(0, &[rows, heads.size / 2]) * 3.0;
+        let angles = self.floats(0, &[rows, self.model.frequencies.len().max(1) as i64]) * 3.0;
         let angles = Angles { cos: angles.cos(), sin: angles.sin() };
         let (queries, keys) = (self.parameter(1, heads.size), self.parameter(3, heads.size));
-        let [query_norm, key_norm] = [&queries, &keys].map(|weight| Norm { weight, eps: 0.01 });
+        let [query_norm, key_norm] = [&queries, &keys].map(|weight| self.norm_with(weight));
         let head_norms = self.model.qk_norm.then_some(HeadNorms { queries: query_norm, keys: key_norm });
         let rotation = Rotation { heads, angles: &angles, head_norms };
 
@@ -157,16 +173,22 @@ impl Bench {
 
     fn swiglu(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let (rows, width) = (self.rows.min(64), self.model.intermediate);
+        let is_gelu =
+            |layer: &LayerSpec| matches!(&layer.kind, KindSpec::Mlp(mlp) if mlp.activation == Activation::GeluTanh);
+        let activation = if self.model.specs().any(is_gelu) { Activation::GeluTanh } else { Activation::Silu };
         let both = |scale: f64| {
             let gate_up = self.random(0, &[rows, 2 * width]) * scale;
-            [ops.swiglu(&gate_up), ops.swiglu_backward(&self.random(1, &[rows, width]), gate_up)]
+            [
+                ops.swiglu(&gate_up, activation),
+                ops.swiglu_backward(&self.random(1, &[rows, width]), gate_up, activation),
+            ]
         };
         // The second overflows an exponential.
         [both(2.0), both(80.0)].into_iter().flatten().collect()
     }
 
     /// Sequences of these lengths, whose rows lie scattered over a pool.
-    pub fn attend_over(&self, ops: &dyn Ops, lengths: &[i64]) -> Vec<Tensor> {
+    pub fn attend_over(&self, ops: &dyn Ops, heads: Heads, lengths: &[i64]) -> Vec<Tensor> {
         const POOL_ROWS: i64 = 701;
         let (count, longest) = (lengths.len() as i64, lengths.iter().copied().max().unwrap_or(1));
         let tables = self.indices((0..(count + 1) * (longest + 3)).map(|cell| cell * 37 % POOL_ROWS));
@@ -178,13 +200,13 @@ impl Bench {
         };
         ops.extend_tables(&lanes, &self.indices(0..count));
         let qkv = self.qkv(0, count) * 2.0;
-        let output = ops.attend_cached(&qkv, self.model.attention_heads(), &self.kv(1, POOL_ROWS), &lanes);
+        let output = ops.attend_cached(&qkv, heads, &self.kv(1, POOL_ROWS), &lanes);
         output.unbind(0).into_iter().chain([lanes.tables]).collect()
     }
 
     fn decode_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let longest = if self.compute.device.is_cuda() { 8300 } else { 300 };
-        self.attend_over(ops, &[1, 65, longest, 256][..self.rows.min(4) as usize])
+        self.attend_over(ops, self.heads(), &[1, 65, longest, 256][..self.rows.min(4) as usize])
     }
 
     fn sampling(&self, ops: &dyn Ops) -> Vec<Tensor> {
@@ -233,11 +255,11 @@ impl Bench {
     }
 
     /// Spans with so many queries, and so many keys.
-    fn attend_spans(&self, ops: &dyn Ops, lengths: &[(usize, usize)]) -> Vec<Tensor> {
+    fn attend_spans(&self, ops: &dyn Ops, heads: Heads, lengths: &[(usize, usize)]) -> Vec<Tensor> {
         let (queries, keys) = lengths.iter().copied().unzip();
         let [queries, keys] = [queries, keys].map(|lengths: Vec<_>| spans(&lengths, self.compute.device));
         let [query_rows, key_rows] = [&queries, &keys].map(|spans| spans.ranges[lengths.len() - 1].end as i64);
-        let qkv = self.model.attention_heads().split(&self.qkv(0, query_rows), &self.kv(1, key_rows));
+        let qkv = heads.split(&self.qkv(0, query_rows), &self.kv(1, key_rows));
         let attended = ops.attend(&qkv, &queries, &keys);
         let gradients = ops.attend_backward(&self.random(2, &qkv.q.size()), &qkv, &queries, &keys, &attended);
         // A span's later rows are small means of many values, so each span is compared by itself.
@@ -249,11 +271,56 @@ impl Bench {
     }
 
     fn attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        self.attend_spans(ops, &[(70, 70), (1, 71), (33, 103)])
+        self.attend_spans(ops, self.heads(), &[(70, 70), (1, 71), (33, 103)])
+    }
+
+    fn windows(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        if self.model.specs().filter_map(LayerSpec::attention).all(|spec| spec.heads.window.is_none()) {
+            return Vec::new();
+        }
+        let heads = |window| Heads { window: Some(window), ..self.heads() };
+        let mut results = self.attend_over(ops, heads(270), &[5, 270, 400]);
+        results.extend(self.attend_spans(ops, heads(37), &[(70, 70), (33, 103)]));
+        results
+    }
+
+    /// Five of them, one of which has no rows.
+    fn experts(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let Some(spec) = self.model.specs().find_map(LayerSpec::experts) else { return Vec::new() };
+        let (rows, ends) = (66, self.indices([3, 3, 20, 65, 66]).to_kind(Kind::Int));
+        let products = [&spec.gate_up, &spec.down].map(|stack| {
+            let [_, outputs, inputs] = stack.shape;
+            let (x, dy) = (self.random(0, &[rows, inputs]), self.random(1, &[rows, outputs]));
+            let (weights, total) = (self.random(2, &[5, outputs, inputs]), self.floats(3, &[5, outputs, inputs]));
+            ops.add_grouped_weight_gradient(&total, &dy, &x, &ends);
+            [
+                ops.grouped_linear(&x, &weights, &ends, Purpose::Sampling),
+                ops.grouped_linear_backward(&dy, &weights, &ends),
+                total,
+            ]
+        });
+        let places = self.indices((0..rows).map(|row| row * 7 % rows)).view([-1, 3]);
+        let mixed = ops.mix_rows(&self.random(4, &[rows, self.model.hidden]), &places, &self.floats(5, &places.size()));
+        products.into_iter().flatten().chain([mixed]).collect()
+    }
+
+    /// Two lanes fork from one state, and a third goes on in place.
+    fn linear_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let Some(spec) = self.model.specs().find_map(LayerSpec::linear_attention) else { return Vec::new() };
+        let (heads, key_size, value_size) = (spec.shape.value_heads, spec.shape.key_size, spec.shape.value_size);
+        let tokens = DeltaTokens {
+            queries: self.floats(0, &[3, heads, key_size]),
+            keys: self.floats(1, &[3, heads, key_size]) / (key_size as f64).sqrt(),
+            values: self.floats(2, &[3, heads, value_size]),
+            log_decay: -self.floats(3, &[3, heads]).abs(),
+            strength: self.floats(4, &[3, heads]).sigmoid(),
+        };
+        let states = self.floats(5, &[5, heads, key_size, value_size]);
+        vec![ops.delta_step(&tokens, &states, &self.indices([3, 3, 1]), &self.indices([0, 4, 1])), states]
     }
 
     pub fn long_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        self.attend_spans(ops, &[(40, 40), (9, 49), (2400, 2440), (5, 45)])
+        self.attend_spans(ops, self.heads(), &[(40, 40), (9, 49), (2400, 2440), (5, 45)])
     }
 
     /// The sampler's calls into libraries give a row the same bits wherever it stands, in a batch of any size.
@@ -264,9 +331,8 @@ impl Bench {
         let mut counts = BTreeSet::from([1, 7, 16, 25, 70]);
         counts.extend(of_graphs.chain([17, 97, 333, 701, 1500, 2049, 3071, 4096]).filter(|_| on_gpu));
         let most = counts.last().copied().unwrap_or_default();
-        let block = family::block(&self.model, 0);
         let mut products = BTreeSet::from([([self.model.vocabulary, self.model.hidden], false)]);
-        for projection in block.iter().flat_map(family::LayerSpec::projections) {
+        for projection in self.model.specs().flat_map(LayerSpec::projections) {
             products.insert((projection.shape(), projection.bias));
             for (_, outputs) in projection.parts.iter().filter(|_| lora_rank > 0) {
                 products.extend([([lora_rank, projection.shape()[1]], false), ([*outputs, lora_rank], false)]);

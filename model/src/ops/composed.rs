@@ -4,8 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::{CacheWrite, Norm, Ops, Rotation};
 
-/// Turns each head of a matrix in place, by the angles with these cosines and sines.
-type Turn = fn(&Tensor, &Tensor, &Tensor);
+/// Turns each head of a matrix in place, given their size, by the angles with these cosines and sines.
+type Turn = fn(&Tensor, i64, &Tensor, &Tensor);
 
 pub fn rotate(ops: &dyn Ops, turn: Turn, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
     let Rotation { heads, angles, head_norms } = rotation;
@@ -14,7 +14,7 @@ pub fn rotate(ops: &dyn Ops, turn: Turn, qkv: &Tensor, rotation: Rotation, cache
         let normed = ops.add_norm(&by_head(&columns, rotation), None, norm).output;
         columns.copy_(&normed.view_as(&columns));
     }
-    turn(&queries_and_keys(&rotated, rotation), &angles.cos, &angles.sin);
+    turn(&queries_and_keys(&rotated, rotation), heads.size, &angles.cos, &angles.sin);
     if let Some(CacheWrite { pool, rows }) = cache {
         let _ = pool.shallow_clone().index_copy_(0, rows, &heads.keys_and_values(&rotated));
     }
@@ -22,7 +22,7 @@ pub fn rotate(ops: &dyn Ops, turn: Turn, qkv: &Tensor, rotation: Rotation, cache
 }
 
 pub fn rotate_backward(ops: &dyn Ops, turn: Turn, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
-    turn(&queries_and_keys(d_qkv, rotation), &rotation.angles.cos, &-&rotation.angles.sin);
+    turn(&queries_and_keys(d_qkv, rotation), rotation.heads.size, &rotation.angles.cos, &-&rotation.angles.sin);
     for ((mut dy, norm), (x, _)) in normed_columns(d_qkv, rotation).into_iter().zip(normed_columns(qkv, rotation)) {
         let x = by_head(&x, rotation).to_kind(Kind::Float);
         let dx = ops.norm_backward(&by_head(&dy, rotation), &x, norm, &x.zeros_like());

@@ -8,13 +8,15 @@ pub mod check;
 mod composed;
 mod cpu;
 pub mod cuda;
+mod grouped;
 mod portable;
 #[cfg(test)]
 mod tests;
 
 use anyhow::Result;
 pub use cpu::{PackedWeight, Products};
-pub use portable::Portable;
+pub use grouped::{each as each_group, has_grouped_product};
+pub use portable::{Portable, gradients};
 use stagger_common::config::Kernels;
 use tch::{Device, Kind, Tensor};
 
@@ -35,6 +37,23 @@ pub enum Purpose {
 pub struct Norm<'a> {
     pub weight: &'a Parameter,
     pub eps: f64,
+    /// Added to each weight.
+    pub offset: f64,
+}
+
+/// What opens an MLP's gate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+}
+
+impl Activation {
+    /// Each is `x sigmoid(a x + b x^3)`. These are `a` and `b`.
+    pub fn coefficients(self) -> (f64, f64) {
+        let slope = (8.0 / std::f64::consts::PI).sqrt();
+        if self == Self::Silu { (1.0, 0.0) } else { (slope, slope * 0.044_715) }
+    }
 }
 
 pub struct Normed {
@@ -44,16 +63,21 @@ pub struct Normed {
     pub output: Tensor,
 }
 
-/// How a token's row of queries, keys and values divides.
+/// How a token's row of queries, keys and values divides, and how those attend.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     pub queries: i64,
     /// There are as many value heads.
     pub keys: i64,
     pub size: i64,
+    /// Multiplies each score.
+    pub scale: f64,
+    /// How many tokens a token sees, itself included, if not all.
+    pub window: Option<i64>,
 }
 
-/// The angle by which each row's heads turn, `[rows, head size / 2]`.
+/// The angle by which each row's heads turn, `[rows, pairs]`. Value `i` turns with value `i + pairs`, and any after
+/// the last pair stay as they are.
 pub struct Angles {
     pub cos: Tensor,
     pub sin: Tensor,
@@ -98,7 +122,19 @@ pub struct Qkv {
     pub q: Tensor,
     pub k: Tensor,
     pub v: Tensor,
-    pub head_size: i64,
+    pub heads: Heads,
+}
+
+/// One token in each lane, for linear attention. All is fp32, and contiguous.
+pub struct DeltaTokens {
+    /// `[lanes, heads, key size]`.
+    pub queries: Tensor,
+    pub keys: Tensor,
+    /// `[lanes, heads, value size]`.
+    pub values: Tensor,
+    /// `[lanes, heads]`: the logarithm of what the state is multiplied by, and how strongly the token is written.
+    pub log_decay: Tensor,
+    pub strength: Tensor,
 }
 
 pub struct Attended {
@@ -129,6 +165,38 @@ pub trait Ops: Sync {
         portable::add_product(total, dy, x);
     }
 
+    /// As [`Self::linear`], for rows in groups that each have a matrix in `weights` `[groups, out, in]`. `ends`
+    /// `[groups]`, of int32, is where each group's rows end.
+    fn grouped_linear(&self, x: &Tensor, weights: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
+        grouped::each(x, ends, |group, x| self.linear(x, &weights.get(group), None, purpose))
+    }
+
+    fn grouped_linear_backward(&self, dy: &Tensor, weights: &Tensor, ends: &Tensor) -> Tensor {
+        grouped::each(dy, ends, |group, dy| self.linear_backward(dy, &weights.get(group)))
+    }
+
+    fn add_grouped_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor, ends: &Tensor) {
+        grouped::add_each(self, total, dy, x, ends);
+    }
+
+    /// For each row of `places` `[rows, count]`, the sum of those rows of `x`, each times its fp32 `weights`.
+    fn mix_rows(&self, x: &Tensor, places: &Tensor, weights: &Tensor) -> Tensor {
+        let chosen = x.index_select(0, &places.view(-1)).unflatten(0, places.size());
+        (chosen * weights.unsqueeze(2)).sum_dim_intlist(1, false, Kind::Float).to_kind(x.kind())
+    }
+
+    /// The gated delta rule. Each lane reads its row of `states` `[rows, heads, key size, value size]` at `from`, takes in
+    /// its token, and writes the row at `to`, which no other lane reads. Returns `[lanes, heads, value size]`.
+    fn delta_step(&self, tokens: &DeltaTokens, states: &Tensor, from: &Tensor, to: &Tensor) -> Tensor {
+        let DeltaTokens { queries, keys, values, log_decay, strength } = tokens;
+        let recall = |state: &Tensor, cue: &Tensor| cue.unsqueeze(2).matmul(state).squeeze_dim(2);
+        let faded = states.index_select(0, from) * log_decay.exp().unsqueeze(2).unsqueeze(3);
+        let news = (values - recall(&faded, keys)) * strength.unsqueeze(2);
+        let state = faded + keys.unsqueeze(3) * news.unsqueeze(2);
+        let _ = states.shallow_clone().index_copy_(0, to, &state);
+        recall(&state, queries)
+    }
+
     /// Adds each row of `x` to the row of `total` that it was gathered from. Both are fp32.
     fn add_rows(&self, total: &Tensor, gather: &Gather, x: &Tensor) {
         let _ = total.shallow_clone().index_add_(0, &gather.rows, x);
@@ -155,11 +223,11 @@ pub trait Ops: Sync {
     /// if there are norms.
     fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation);
 
-    /// `silu(gate) * up`, from `[rows, gate and up]`.
-    fn swiglu(&self, gate_up: &Tensor) -> Tensor;
+    /// `activation(gate) * up`, from `[rows, gate and up]`.
+    fn swiglu(&self, gate_up: &Tensor, activation: Activation) -> Tensor;
 
     /// The gradient of `gate_up`, which may be overwritten.
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor;
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor;
 
     /// Causal attention of each query span over its key span, which ends with the queries' own tokens.
     fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended;
@@ -208,7 +276,7 @@ impl Heads {
             q: qkv.narrow(1, 0, self.query_width()),
             k: kv.narrow(1, 0, self.key_width()),
             v: kv.narrow(1, self.key_width(), self.key_width()),
-            head_size: self.size,
+            heads: self,
         }
     }
 }
@@ -246,7 +314,15 @@ impl Form {
 /// Whether, in a deterministic process, a sampled token has the same bits whatever else is in its batch.
 pub fn is_batch_invariant(kernels: Kernels, architecture: &Architecture, compute: Compute) -> bool {
     match Form::of(kernels, compute.device) {
+        // Its gates go through libtorch, whose vectors and their ragged ends round differently.
+        _ if architecture
+            .specs()
+            .any(|layer| layer.linear_attention().is_some() || layer.attention().is_some_and(|spec| spec.is_gated)) =>
+        {
+            false
+        }
         Form::Cpu => true,
+        Form::Cuda if architecture.experts_per_token() > 0 => false,
         Form::Cuda => compute.has_flash(architecture.head_size) && !runtime::has_fallen_back(Fallback::GroupsAlone),
         Form::Portable | Form::Interpreted => false,
     }

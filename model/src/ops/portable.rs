@@ -2,7 +2,9 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed};
+use super::{
+    Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed,
+};
 use crate::packing::Spans;
 use crate::{Compute, bridge, runtime};
 
@@ -21,13 +23,14 @@ impl Ops for Portable {
         add_product(total, &for_product(dy), &for_product(x));
     }
 
-    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps, offset }: Norm) -> Normed {
         let input = change.map_or_else(|| float(residual), |change| residual + change);
-        Normed { output: rms_norm(&input, &float(&weight.value), eps).to_kind(weight.value.kind()), input }
+        Normed { output: rms_norm(&input, &(float(&weight.value) + offset), eps).to_kind(weight.value.kind()), input }
     }
 
-    fn norm_backward(&self, dy: &Tensor, x: &Tensor, Norm { weight, eps }: Norm, dx: &Tensor) -> Tensor {
-        let [d_input, d_weight] = gradients(dy, [x, &float(&weight.value)], |[x, weight]| rms_norm(x, weight, eps));
+    fn norm_backward(&self, dy: &Tensor, x: &Tensor, Norm { weight, eps, offset }: Norm, dx: &Tensor) -> Tensor {
+        let [d_input, d_weight] =
+            gradients(dy, [x, &(float(&weight.value) + offset)], |[x, weight]| rms_norm(x, weight, eps));
         weight.add_gradient(|| d_weight);
         dx.shallow_clone().g_add_(&d_input).to_kind(dy.kind())
     }
@@ -40,24 +43,28 @@ impl Ops for Portable {
         composed::rotate_backward(self, turn, d_qkv, qkv, rotation);
     }
 
-    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+    fn swiglu(&self, gate_up: &Tensor, activation: Activation) -> Tensor {
         let halves = gate_up.chunk(2, 1);
-        halves[0].silu() * &halves[1]
+        activate(&halves[0], activation) * &halves[1]
     }
 
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor {
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor {
         let halves = gate_up.chunk(2, 1);
-        Tensor::cat(&[Tensor::silu_backward(&halves[0], &(dy * &halves[1])), dy * halves[0].silu()], 1)
+        let d_gate = match activation {
+            Activation::Silu => halves[0].silu_backward(&(dy * &halves[1])),
+            Activation::GeluTanh => halves[0].gelu_backward(&(dy * &halves[1]), "tanh"),
+        };
+        Tensor::cat(&[d_gate, dy * activate(&halves[0], activation)], 1)
     }
 
     fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
-        let [output, logsumexp] = attention(by_head(qkv).each_ref(), queries, keys, true);
+        let [output, logsumexp] = attention(by_head(qkv).each_ref(), qkv.heads, queries, keys, true);
         Attended { output: output.flatten(1, 2), saved: Saved::LogSumExp(logsumexp) }
     }
 
     fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
         let [q, k, v] = &by_head(qkv);
-        let dy = dy.view_as(q);
+        let (dy, heads) = (dy.view_as(q), qkv.heads);
         let by_head = match &attended.saved {
             Saved::LogSumExp(logsumexp) if has_flash(q) => {
                 // The random state is read only for dropout, but must have the type that the forward pass gives it.
@@ -77,19 +84,19 @@ impl Ops for Portable {
                     true,
                     &state,
                     &state,
-                    None,
-                    None,
-                    None,
+                    heads.scale,
+                    heads.window.map(|window| window - 1),
+                    heads.window.map(|_| 0),
                 )
                 .into()
             }
             _ => gradients(&dy, [q, k, v], |qkv| {
-                let [output, _] = plain_attention(qkv, queries, keys, true);
+                let [output, _] = plain_attention(qkv, heads, queries, keys, true);
                 output
             }),
         };
         let [q, k, v] = by_head.map(|gradient: Tensor| gradient.flatten(1, 2).contiguous());
-        Qkv { q, k, v, head_size: qkv.head_size }
+        Qkv { q, k, v, heads }
     }
 
     fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
@@ -150,14 +157,21 @@ pub(super) fn add_product(total: &Tensor, dy: &Tensor, x: &Tensor) {
 fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
     // Each lane's cache rows are copied out, and padded to one length with rows that are never looked at.
     let count = qkv.size()[0];
-    let rows = lanes.tables.narrow(1, 0, lanes.longest).index_select(0, &lanes.lane_tables);
+    let longest = heads.window.map_or(lanes.longest, |window| window.min(lanes.longest));
+    let mut rows = lanes.tables.narrow(1, 0, lanes.longest).index_select(0, &lanes.lane_tables);
+    let mut lengths = &lanes.positions + 1i64;
+    if longest < lanes.longest {
+        let first = (&lengths - longest).clamp_min(0).unsqueeze(1);
+        rows = rows.gather(1, &(first + Tensor::arange(longest, (Kind::Int64, rows.device()))), false);
+        lengths = lengths.clamp_max(longest);
+    }
     let [q, k, v] = by_head(&heads.split(qkv, &pool.index_select(0, &rows.view(-1))));
     // The heads that share a key become rows of their own, so that each key is read once for all of them.
     let shared = heads.queries / heads.keys;
     let q = q.unflatten(1, [heads.keys, shared]).transpose(1, 2).flatten(0, 1);
-    let lengths = (&lanes.positions + 1i64).to_kind(Kind::Int);
+    let (lengths, heads) = (lengths.to_kind(Kind::Int), Heads { window: None, ..heads });
     let queries = Spans::evenly_spaced(shared, lengths.full_like(shared));
-    let [output, _] = attention([&q, &k, &v], &queries, &Spans::evenly_spaced(lanes.longest, lengths), false);
+    let [output, _] = attention([&q, &k, &v], heads, &queries, &Spans::evenly_spaced(longest, lengths), false);
     output.unflatten(0, [count, shared]).transpose(1, 2).flatten(1, 3)
 }
 
@@ -169,20 +183,24 @@ fn rms_norm(x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
     x.rms_norm(weight.size(), Some(weight), eps)
 }
 
-fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor) {
-    let mut pairs = x.unflatten(1, [-1, 2, cos.size()[1]]);
+fn activate(gate: &Tensor, activation: Activation) -> Tensor {
+    if activation == Activation::Silu { gate.silu() } else { gate.gelu("tanh") }
+}
+
+fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {
+    let mut pairs = x.unflatten(1, [-1, size]).narrow(2, 0, 2 * cos.size()[1]).unflatten(2, [2, -1]);
     let (a, b) = (pairs.select(2, 0), pairs.select(2, 1));
     let (cos, sin) = (cos.unsqueeze(1), sin.unsqueeze(1));
     pairs.copy_(&Tensor::stack(&[&a * &cos - &b * &sin, &b * &cos + &a * &sin], 2));
 }
 
 /// Each as `[rows, heads, size]`.
-pub(super) fn by_head(Qkv { q, k, v, head_size }: &Qkv) -> [Tensor; 3] {
-    [q, k, v].map(|x| x.unflatten(1, [-1, *head_size]))
+pub(super) fn by_head(Qkv { q, k, v, heads }: &Qkv) -> [Tensor; 3] {
+    [q, k, v].map(|x| x.unflatten(1, [-1, heads.size]))
 }
 
 /// The gradient of each input of `forward`, given that of its output.
-fn gradients<const N: usize>(
+pub fn gradients<const N: usize>(
     dy: &Tensor,
     inputs: [&Tensor; N],
     forward: impl Fn([&Tensor; N]) -> Tensor,
@@ -197,13 +215,13 @@ fn has_flash(q: &Tensor) -> bool {
 }
 
 /// The output `[rows, heads, size]` and its logsumexp `[heads, rows]`.
-fn attention(qkv: [&Tensor; 3], queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+fn attention(qkv: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
     let attend = if has_flash(qkv[0]) { bridge::flash_attention } else { plain_attention };
-    attend(qkv, queries, keys, causal)
+    attend(qkv, heads, queries, keys, causal)
 }
 
 /// The reference: pads every span to the longest, and masks.
-fn plain_attention([q, k, v]: [&Tensor; 3], queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+fn plain_attention([q, k, v]: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
     // Each span's rows `[spans, longest]`, repeating its last, and which of them are real.
     let pad = |spans: &Spans| {
         let offsets = Tensor::arange(spans.longest, (Kind::Int64, q.device())).unsqueeze(0);
@@ -218,10 +236,10 @@ fn plain_attention([q, k, v]: [&Tensor; 3], queries: &Spans, keys: &Spans, causa
     let mut visible = real_keys.unsqueeze(1);
     if causal {
         let before_end = |rows: &Tensor| rows.narrow(1, -1, 1) - rows;
-        visible =
-            visible.logical_and(&before_end(&key_rows).unsqueeze(1).ge_tensor(&before_end(&query_rows).unsqueeze(2)));
+        let age = before_end(&key_rows).unsqueeze(1) - before_end(&query_rows).unsqueeze(2);
+        visible = visible.logical_and(&age.ge(0)).logical_and(&age.lt(heads.window.unwrap_or(i64::MAX)));
     }
-    let scores = gather(q, &query_rows).matmul(&gather(k, &key_rows).transpose(2, 3)) / (q.size()[2] as f64).sqrt();
+    let scores = gather(q, &query_rows).matmul(&gather(k, &key_rows).transpose(2, 3)) * heads.scale;
     let scores = scores.masked_fill(&visible.logical_not().unsqueeze(1), f64::NEG_INFINITY);
     let unpad = |x: Tensor| x.transpose(1, 2).index(&[Some(&real_queries)]);
     let out = scores.softmax(3, Kind::Float).matmul(&gather(v, &key_rows));

@@ -78,6 +78,26 @@ fn gpu_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() 
 }
 
 #[test]
+fn both_fused_forms_match_libtorch_on_what_the_later_families_add() {
+    for (family, size, names) in [
+        ("gemma3_text", 20, &["norm", "SwiGLU", "decode attention", "sliding windows"][..]),
+        ("qwen3_5_text", 40, &["rotation", "linear attention"]),
+        ("granitemoe", 8, &["experts", "attention in training"]),
+    ] {
+        for widths in [[72, 40, 8], [70, 37, 8]] {
+            let config = json!({
+                "model_type": family, "hidden_size": widths[0], "intermediate_size": widths[1], "vocab_size": widths[2],
+                "num_hidden_layers": 4, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": size,
+                "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": widths[0],
+                "linear_value_head_dim": widths[1], "attention_multiplier": 0.1,
+            });
+            let model = Architecture::from_json(config.to_string().as_bytes()).unwrap();
+            [&Cpu, interpreted()].into_iter().for_each(|ops| agree(ops, &model, 3, names));
+        }
+    }
+}
+
+#[test]
 fn gpu_norms_match_libtorch_in_every_block_size_and_with_many_rows_to_a_program() {
     for hidden in [3, 256, 896, 1536, 3584, 8192, 16_384] {
         agree(interpreted(), &model("qwen2", [hidden, 8, 8], [1, 1, 2]), 3, &["norm"]);
@@ -88,7 +108,9 @@ fn gpu_norms_match_libtorch_in_every_block_size_and_with_many_rows_to_a_program(
 #[test]
 fn gpu_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_in_any_batch() {
     let [bench, _] = benches(&model("qwen2", [8, 8, 8], [2, 1, 16]), 0);
-    bench.compare(interpreted(), |bench, ops| bench.attend_over(ops, &[8192, 8193, 257])).unwrap();
+    bench
+        .compare(interpreted(), |bench, ops| bench.attend_over(ops, bench.model.attention_heads(), &[8192, 8193, 257]))
+        .unwrap();
 
     let heads = bench.model.attention_heads();
     let (qkv, pool) = (random(0, &[2, 64], Kind::Float), random(1, &[2000, 32], Kind::Float));
@@ -119,7 +141,7 @@ fn a_kernel_that_leaves_its_tensors_or_gets_the_wrong_type_is_an_error() {
     interpreted();
     let swiglu = |gate_up: Tensor, rows: i64| {
         let out = Tensor::empty([2, 8], (Kind::Float, Device::Cpu));
-        let launch = Launch::new("swiglu", &[rows]).tensors([&gate_up, &out]).ints([8]);
+        let launch = Launch::new("swiglu", &[rows]).tensors([&gate_up, &out]).ints([8]).float(1.0).float(0.0);
         crate::runtime::guard(|| {
             launch.run_on(&cuda::Interpreter);
             Ok(())

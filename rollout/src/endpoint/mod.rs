@@ -32,6 +32,9 @@ const MAX_REQUEST_BYTES: usize = 8 << 20;
 pub trait Backend: Send + Sync + 'static {
     type Caller: Send;
 
+    /// Whether a streamed answer is sampled to its end even if its client leaves, having read enough.
+    const FINISHES_STREAMS: bool;
+
     fn chat(&self) -> &Chat;
 
     fn model(&self) -> &str;
@@ -132,7 +135,7 @@ async fn stream<B: Backend>(
     };
     let answered = tokio::select! {
         (answered, ()) = async { tokio::join!(backend.answer(caller, ask), forward) } => answered,
-        () = events.closed() => return,
+        () = events.closed(), if !B::FINISHES_STREAMS => return,
     };
     let last = match answered {
         Ok((prompt, answer)) => writer.last_chunks(&prompt, &answer).into_iter().map(Ok).collect(),

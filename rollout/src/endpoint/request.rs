@@ -120,7 +120,12 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
         nucleus: (top_p.is_some() || top_k.is_some()).then_some(nucleus),
         seed: fields.get::<i64>("seed")?.map(|seed| seed as u64),
         alternatives: alternatives.unwrap_or(0),
-        reading: Reading { stop, tools, ..Reading::default() },
+        reading: Reading {
+            stop,
+            tools,
+            calls_once: fields.get("parallel_tool_calls")? == Some(false),
+            ..Reading::default()
+        },
     };
     let form = Form {
         is_chat,

@@ -44,8 +44,11 @@ impl Agents {
         drop(admission);
         let mut record = episode.record.lock().await;
         record.counts.own_reward = match returned {
-            // It was refused a turn at a limit, and did not catch that. Its last answer is scored.
-            Err(_) if record.was_refused && record.has_turns() => None,
+            // It was refused a turn at a limit, and did not catch that.
+            Err(raised) if record.has_turns() && raised.to_string().contains(Limit::SIGN) => {
+                record.was_refused = true;
+                None
+            }
             returned => returned?,
         };
         ensure!(record.has_turns(), "it returned without asking the model anything");
@@ -69,6 +72,9 @@ impl Drop for Admission<'_> {
 impl Backend for Keys {
     type Caller = Arc<Episode>;
 
+    /// The agent may have acted on what it read, so that must be trained on.
+    const FINISHES_STREAMS: bool = true;
+
     fn chat(&self) -> &Chat {
         &self.chat
     }
@@ -81,21 +87,31 @@ impl Backend for Keys {
         self.episodes().get(key).cloned()
     }
 
-    async fn answer(&self, episode: Arc<Episode>, ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
+    async fn answer(&self, episode: Arc<Episode>, mut ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
         let Input::Chat(dialogue) = &ask.input else {
             return Err(Refusal::invalid("an episode is a conversation; use /v1/chat/completions"));
         };
         let overlaps = episode.stage.config.deterministic && episode.record.try_lock().is_err();
         let wanted = ask.max_tokens.unwrap_or(usize::MAX);
+        // In a deterministic run, the agent sees nothing of a turn that is not yet recorded.
+        let (held, mut chunks) = tokio::sync::mpsc::unbounded_channel();
+        let listener = ask
+            .reading
+            .listener
+            .as_mut()
+            .filter(|_| episode.stage.config.deterministic)
+            .map(|own| std::mem::replace(own, held));
         let answered = episode.turn(dialogue, ask.reading, wanted, ask.alternatives).await;
         let mut record = episode.record.lock().await;
         let is_other = ask.temperature.is_some_and(|asked| asked != episode.temperature);
         record.counts.overridden_requests += u32::from(is_other || ask.nucleus.is_some() || ask.seed.is_some());
         record.overlapped |= overlaps;
+        drop(record);
+        if let Some(listener) = listener {
+            let _ = std::iter::from_fn(|| chunks.try_recv().ok()).try_for_each(|chunk| listener.send(chunk));
+        }
         answered.map_err(|error| {
-            let is_limit = error.is::<Limit>();
-            record.was_refused |= is_limit;
-            if is_limit { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
+            if error.is::<Limit>() { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
         })
     }
 }

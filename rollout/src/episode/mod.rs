@@ -12,6 +12,7 @@ use agents::Agents;
 use anyhow::{Context, Result, anyhow, ensure};
 use clock::Clock;
 use play::Episode;
+use record::Record;
 use stagger_common::{Config, Task, Trajectory};
 use stagger_task::programs::Programs;
 use stagger_task::{Chat, Tokenizer};
@@ -64,12 +65,12 @@ impl<Id: Send + 'static> Episodes<Id> {
         };
         let (playing, ended): (Vec<_>, _) = ((0..samples).map(start).collect(), self.ended.0.clone());
         self.runtime.spawn(async move {
-            let mut group = Vec::new();
+            let mut played = Vec::new();
             for episode in playing {
-                let lost = |cause| record::Record::default().finish(Some(format!("the episode failed: {cause}")));
-                group.push(episode.await.unwrap_or_else(lost));
+                let lost = |cause| (Record::default(), Some(format!("the episode failed: {cause}")));
+                played.push(episode.await.unwrap_or_else(lost));
             }
-            ended.send((id, group)).is_ok()
+            ended.send((id, finish(played))).is_ok()
         });
         self.in_flight += samples;
     }
@@ -86,7 +87,25 @@ impl<Id: Send + 'static> Episodes<Id> {
     }
 }
 
-async fn play(episode: Arc<Episode>, row: Arc<str>) -> Trajectory {
+/// Each record comes with the cause of its failure, if it has one.
+fn finish(group: Vec<(Record, Option<String>)>) -> Vec<Trajectory> {
+    let gives_rewards = group.iter().any(|(record, _)| record.counts.own_reward.is_some());
+    let finish = |(record, failure): (Record, Option<String>)| {
+        let fault = match record.counts.own_reward {
+            Some(reward) if reward.abs() > f64::from(f32::MAX) => Some(format!("a reward of {reward:e} is too large")),
+            // `--reward` would score it on another scale than the rest of its group.
+            None if record.was_refused && gives_rewards => Some(UNCAUGHT.to_owned()),
+            _ => None,
+        };
+        record.finish(failure.or(fault))
+    };
+    group.into_iter().map(finish).collect()
+}
+
+const UNCAUGHT: &str =
+    "the agent was refused a turn at a limit and gave no reward; catch `openai.BadRequestError`, and return one";
+
+async fn play(episode: Arc<Episode>, row: Arc<str>) -> (Record, Option<String>) {
     let Stage { config, programs, agents, .. } = &*episode.stage;
     let limit = Duration::from_secs_f64(config.episodes.timeout_s);
     let mut is_late = false;
@@ -113,5 +132,8 @@ async fn play(episode: Arc<Episode>, row: Arc<str>) -> Trajectory {
     if is_late {
         record.reach("episodes.timeout_s");
     }
-    record.finish(failure.map(|cause| format!("{cause:#}")))
+    let cause = failure.map(|cause| format!("{cause:#}"));
+    // A first prompt that is too long is so in every run, and with no error it does not stop a deterministic one.
+    let repeats = config.deterministic && !record.has_turns() && record.is_cut;
+    (record, if repeats { Some(String::new()) } else { cause })
 }

@@ -15,11 +15,16 @@ use crate::turn::Answer;
 
 /// Why the model gets no further turn.
 #[derive(Debug, thiserror::Error)]
-#[error("the episode has reached its limit of {limit} {unit} (`{setting}`)")]
+#[error("{} of {limit} {unit} (`{setting}`)", Self::SIGN)]
 pub struct Limit {
     pub setting: &'static str,
     limit: usize,
     unit: &'static str,
+}
+
+impl Limit {
+    /// How its text starts, by which it is known again in what an agent raises.
+    pub const SIGN: &str = "the episode has reached its limit";
 }
 
 /// A run of tokens in which each turn saw all those before it.
@@ -27,6 +32,8 @@ struct Part {
     ids: Vec<u32>,
     observed: Vec<Range<usize>>,
     sampled: Vec<Token>,
+    /// In a mixture of experts, those of all but the last of the ids.
+    experts: Vec<u8>,
     last: Exchange,
     cache: CacheKey,
 }
@@ -59,7 +66,7 @@ pub struct Record {
     limits: BTreeSet<&'static str>,
     /// It ended before the model was done.
     pub is_cut: bool,
-    /// An agent asked for a turn beyond a limit.
+    /// An agent asked for a turn beyond a limit, and ended on the refusal.
     pub was_refused: bool,
     /// In a deterministic run, an agent asked for a turn while another was under way.
     pub overlapped: bool,
@@ -113,7 +120,7 @@ impl Record {
             return Err(limit(setting, size, "tokens"));
         }
         let cache = part.map(|part| self.parts[part].cache.clone()).unwrap_or_default();
-        let bound = (room < wanted).then_some(setting);
+        let bound = (room <= wanted).then_some(setting);
         Ok(Next { ids, opening, cache, max_tokens: room.min(wanted), text, part, cost, bound })
     }
 
@@ -132,10 +139,14 @@ impl Record {
         if self.has_turns() {
             let earlier = &self.parts[next.part.unwrap_or(self.parts.len() - 1)].last;
             let is_same = |(a, b): &(&Value, &Value)| a["role"] == b["role"] && a["content"] == b["content"];
-            let mut known = earlier.asked.iter().chain([&earlier.answer]).zip(asked).take_while(is_same).count();
-            if next.part.is_some() {
-                known = (earlier.asked.len() + 1).min(asked.len());
-            }
+            // A history that was trimmed still has the last answer, and all that is new comes after that.
+            let after_answer = asked.iter().rposition(|message| is_same(&(message, &earlier.answer))).map(|at| at + 1);
+            let shared = || earlier.asked.iter().zip(asked).take_while(is_same).count();
+            let known = if next.part.is_some() {
+                (earlier.asked.len() + 1).min(asked.len())
+            } else {
+                after_answer.unwrap_or_else(shared)
+            };
             self.messages.extend_from_slice(&asked[known..]);
         } else {
             self.prompt.clone_from(asked);
@@ -145,15 +156,19 @@ impl Record {
         let last =
             Exchange { asked: asked.clone(), prompt: next.text, sampled: answer.ids(), answer: answer.message() };
         let ids = [&next.ids[..], &last.sampled].concat();
-        let mut part = Part { ids, observed: Vec::new(), sampled: Vec::new(), last, cache: next.cache };
+        let mut part =
+            Part { ids, observed: Vec::new(), sampled: Vec::new(), experts: Vec::new(), last, cache: next.cache };
         let mut start = 0;
         if let Some(earlier) = next.part.map(|index| &mut self.parts[index]) {
             start = earlier.ids.len();
             part.observed = std::mem::take(&mut earlier.observed);
+            part.experts = std::mem::take(&mut earlier.experts);
             part.sampled = std::mem::take(&mut earlier.sampled);
         }
         part.observed.push(start..next.ids.len());
-        part.sampled.extend_from_slice(&answer.tokens);
+        // Earlier turns keep the experts that they were sampled through, even if they have been computed again since.
+        part.experts.extend(answer.tokens.iter().flat_map(|token| &token.experts).skip(part.experts.len()));
+        part.sampled.extend(answer.tokens.iter().map(|token| Token { experts: Vec::new(), ..token.clone() }));
         match next.part {
             Some(index) => self.parts[index] = part,
             None => self.parts.push(part),
@@ -183,7 +198,10 @@ impl Record {
     /// With a `failure`, the episode has no reward.
     pub fn finish(self, failure: Option<String>) -> Trajectory {
         let mut sample = Trajectory { truncated: self.is_cut, unscored: failure.is_some(), ..Trajectory::default() };
-        for part in self.parts {
+        let mut experts = Vec::new();
+        for mut part in self.parts {
+            part.experts.resize(part.experts.len() / (part.ids.len() - 1) * part.ids.len(), 0);
+            experts.append(&mut part.experts);
             sample.push_part(&part.ids, part.observed);
             for Token { drawn, version, .. } in part.sampled {
                 sample.logprobs.push(drawn.logprob);
@@ -191,6 +209,7 @@ impl Record {
                 sample.entropy += drawn.entropy;
             }
         }
+        sample.experts = experts.into();
         sample.error = failure.unwrap_or_default();
         sample.error.truncate(sample.error.floor_char_boundary(MAX_ERROR_BYTES));
         sample.episode = Some(Episode {

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use stagger_common::Trajectory;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::pool::Pool;
+use crate::pool::{Pool, Room, RowPool};
 use crate::rows::{Kept, PromptId, Rows};
 use crate::sampler::{Token, Turn};
 use crate::{Limits, Request};
@@ -43,6 +43,8 @@ pub struct Sequence {
     pub sample: Trajectory,
     /// How many of its rows were still in the cache when it last started.
     pub reused: usize,
+    /// The experts of its prompt's tokens and of its own, as far as they have been read from the cache.
+    pub experts: Vec<u8>,
     state: State,
 }
 
@@ -92,6 +94,14 @@ impl Sequence {
         (*table as usize, rows)
     }
 
+    fn finish(mut self, prompt: usize) -> Trajectory {
+        // The last token was never fed.
+        let width = self.experts.len() / (prompt + self.sample.tokens.len() - 1);
+        self.experts.resize(self.experts.len() + width, 0);
+        let experts = self.experts.split_off(prompt * width).into();
+        Trajectory { experts, prompt_experts: self.experts.into(), ..self.sample }
+    }
+
     fn is_running(&self) -> bool {
         matches!(self.state, State::Running { .. })
     }
@@ -116,33 +126,34 @@ impl<Id> Group<Id> {
     }
 
     /// The free rows that it takes to start one of its sequences.
-    fn needs(&self, index: usize, rows: &mut Rows, may_share: bool) -> usize {
+    fn needs(&self, index: usize, rows: &mut Rows, may_share: bool) -> Room {
         let (prompt, tokens) = (&self.request.prompt, &self.sequences[index].sample.tokens);
         if let Some(kept) = rows.trim_kept(&self.key(), prompt, &tokens[..tokens.len().saturating_sub(1)]) {
-            return tokens.len() - kept.rows.len();
+            let has = kept.rows.len();
+            return rows.pool.for_growth(has, tokens.len() - has);
         }
         let has_prompt =
             self.prompt.is_some() || (may_share && self.shares_prompt() && rows.open_prompt(prompt).is_some());
-        tokens.len() + if has_prompt { 0 } else { prompt.len() }
+        rows.pool.for_growth(0, tokens.len()) + rows.pool.for_prompt(if has_prompt { 0 } else { prompt.len() })
     }
 
     /// Whether that many are free and `more` besides, once waiting episodes have given theirs up.
-    fn finds_room(&self, index: usize, more: usize, rows: &mut Rows, may_share: bool) -> bool {
-        while self.needs(index, rows, may_share) + more > rows.pool.free() {
-            if !rows.evict(&self.key()) {
-                return false;
+    fn finds_room(&self, index: usize, more: Room, rows: &mut Rows, may_share: bool) -> bool {
+        loop {
+            let needed = self.needs(index, rows, may_share) + more;
+            if rows.pool.has(needed) || !rows.evict(&self.key()) {
+                return rows.pool.has(needed);
             }
         }
-        true
     }
 }
 
 impl<Id> Scheduler<Id> {
-    pub fn new(limits: &Limits) -> Self {
+    pub fn new(limits: &Limits, pool: RowPool) -> Self {
         Self {
             lanes: limits.lanes,
             alone: limits.alone,
-            rows: Rows::new(limits.cache_rows),
+            rows: Rows::new(pool),
             tables: Pool::new(limits.lanes),
             waiting: VecDeque::new(),
             groups: Vec::new(),
@@ -160,6 +171,7 @@ impl<Id> Scheduler<Id> {
         group.sequences.resize_with(group.request.samples, || Sequence {
             sample: sample.clone(),
             reused: 0,
+            experts: Vec::new(),
             state: State::Paused,
         });
         let task = |group: &Group<Id>| group.turn().and_then(|turn| turn.task);
@@ -211,7 +223,7 @@ impl<Id> Scheduler<Id> {
 
     fn resume(&mut self, starting: &mut Starting) {
         for place in self.places(|sequence| matches!(sequence.state, State::Paused)) {
-            let headroom = HEADROOM * self.running();
+            let headroom = self.for_running(HEADROOM);
             if starting.tokens >= PREFILL_TOKENS
                 || !self.groups[place.group].finds_room(place.index, headroom, &mut self.rows, !self.alone)
             {
@@ -228,7 +240,13 @@ impl<Id> Scheduler<Id> {
             && samples <= self.tables.free()
             && starting.tokens < PREFILL_TOKENS
             && !(self.alone && self.running() > 0)
-            && let next_step = if self.running() > 0 { self.running() + samples } else { 0 }
+            && let first = self.rows.pool.for_growth(0, 1)
+            && let own = if next.shares_prompt() {
+                Room::default()
+            } else {
+                Room { rows: samples, recent: samples * first.recent }
+            }
+            && let next_step = if self.running() > 0 { self.for_running(1) + own } else { Room::default() }
             && next.finds_room(0, next_step, &mut self.rows, !self.alone)
         {
             let group = self.groups.len();
@@ -253,7 +271,7 @@ impl<Id> Scheduler<Id> {
         }
         let sequence = &mut group.sequences[place.index];
         sequence.reused = rows.len();
-        rows.extend(self.rows.pool.take_many(sequence.sample.tokens.len().saturating_sub(1) - rows.len()));
+        (rows.len()..sequence.sample.tokens.len().saturating_sub(1)).for_each(|_| self.rows.pool.grow(&mut rows));
         starting.tokens += rows.len() - sequence.reused;
         starting.sequences.push(place);
         sequence.state = State::Running { table: self.tables.take(), rows };
@@ -262,7 +280,7 @@ impl<Id> Scheduler<Id> {
     /// Gives each sequence of the next decode step one more row, after pausing as many as it takes.
     pub fn grow(&mut self) -> Result<Vec<Place>> {
         let mut places = self.places(Sequence::is_running);
-        while places.len() > self.rows.pool.free() {
+        while !self.rows.pool.has(self.for_running(1)) {
             if self.rows.evict(&Weak::new()) {
                 continue;
             }
@@ -272,9 +290,8 @@ impl<Id> Scheduler<Id> {
         }
         ensure!(!places.is_empty(), "a request is larger than the whole engine");
         for place in &places {
-            let row = self.rows.pool.take();
-            if let State::Running { rows, .. } = &mut self.sequence(*place).state {
-                rows.push(row);
+            if let State::Running { rows, .. } = &mut self.groups[place.group].sequences[place.index].state {
+                self.rows.pool.grow(rows);
             }
         }
         Ok(places)
@@ -288,8 +305,10 @@ impl<Id> Scheduler<Id> {
     pub fn take_ended(&mut self) -> Vec<(Id, Vec<Trajectory>)> {
         let has_ended = |sequence: &Sequence| matches!(sequence.state, State::Ended);
         let ended = self.groups.extract_if(.., |group| group.sequences.iter().all(has_ended));
-        let of_caller = |Group { owner, sequences, .. }| match owner {
-            Owner::Caller(id) => Some((id, sequences.into_iter().map(|sequence| sequence.sample).collect())),
+        let of_caller = |Group { owner, sequences, request, .. }| match owner {
+            Owner::Caller(id) => {
+                Some((id, sequences.into_iter().map(|own| own.finish(request.prompt.len())).collect()))
+            }
             Owner::Conversation(..) => None,
         };
         ended.filter_map(of_caller).collect()
@@ -312,6 +331,13 @@ impl<Id> Scheduler<Id> {
         if let Some(prompt) = group.prompt.take_if(|_| !group.sequences.iter().any(Sequence::is_running)) {
             self.rows.release_prompt(prompt);
         }
+    }
+
+    /// What the running sequences take if each grows by so many tokens.
+    fn for_running(&self, tokens: usize) -> Room {
+        let running = self.groups.iter().flat_map(|group| &group.sequences).filter(|sequence| sequence.is_running());
+        running
+            .fold(Room::default(), |room, own| room + self.rows.pool.for_growth(own.table_and_rows().1.len(), tokens))
     }
 
     fn running(&self) -> usize {

@@ -5,6 +5,15 @@ use stagger_common::random::Stream;
 use super::*;
 use crate::sampler::CacheKey;
 
+/// For a model with full attention alone, a window, or a recurrent state.
+fn pool(limits: &Limits, stream: Stream) -> (Room, RowPool) {
+    let (of_prompt, of_sequence) = [(0, 0), (3, 7), (1, 1)][stream.named("shape").bits(0) as usize % 3];
+    let shape = stagger_model::CacheShape { of_prompt, of_sequence, ..Default::default() };
+    let recent = shape.recent_rows(limits.cache_rows, limits.lanes, limits.max_new_tokens);
+    let size = Room { rows: limits.cache_rows, recent };
+    (size, RowPool::new(size, shape))
+}
+
 #[test]
 fn no_row_has_two_owners_or_is_lost_and_every_request_ends_in_any_cache_that_holds_one_sequence() {
     let mut pauses = 0;
@@ -13,7 +22,8 @@ fn no_row_has_two_owners_or_is_lost_and_every_request_ends_in_any_cache_that_hol
         let length = |id: usize, index: usize| 1 + below(1000 + 10 * id + index, 30);
         let (lanes, cache_rows) = (4 + below(0, 20), 10 + 29 + below(1, 200));
         let limits = Limits { lanes, cache_rows, max_new_tokens: 30, alone: false, replay: None, nucleus: None };
-        let mut scheduler = Scheduler::new(&limits);
+        let (size, pool) = pool(&limits, stream);
+        let mut scheduler = Scheduler::new(&limits, pool);
         for id in 0..8 {
             let prompt = vec![0; 1 + below(10 + id, 10)];
             scheduler.submit(
@@ -35,7 +45,7 @@ fn no_row_has_two_owners_or_is_lost_and_every_request_ends_in_any_cache_that_hol
                 held.extend(running.flat_map(|sequence| sequence.table_and_rows().1));
             }
             assert_eq!(BTreeSet::from_iter(&held).len(), held.len());
-            assert_eq!(held.len() + scheduler.rows.pool.free(), cache_rows);
+            assert_eq!(held.len() + scheduler.rows.pool.free().rows, cache_rows);
             for place in places {
                 let Owner::Caller(id) = scheduler.groups[place.group].owner else { unreachable!() };
                 let sequence = scheduler.sequence(place);
@@ -50,7 +60,7 @@ fn no_row_has_two_owners_or_is_lost_and_every_request_ends_in_any_cache_that_hol
                 break;
             }
         }
-        assert_eq!((ended, scheduler.rows.pool.free(), scheduler.free_lanes()), (8, cache_rows, lanes));
+        assert_eq!((ended, scheduler.rows.pool.free(), scheduler.free_lanes()), (8, size, lanes));
         pauses += scheduler.pauses;
     }
     assert!(pauses > 300);
@@ -63,7 +73,8 @@ fn episodes_lose_no_row_and_compute_a_token_twice_only_if_the_cache_is_short() {
         let cache_rows = if is_roomy { 1000 } else { 5 + 4 * 12 + below(1, 60) };
         let limits =
             Limits { lanes: 1 + below(0, 4), cache_rows, max_new_tokens: 0, alone: false, replay: None, nucleus: None };
-        let mut scheduler = Scheduler::<()>::new(&limits);
+        let (size, pool) = pool(&Limits { lanes: if is_roomy { 16 } else { limits.lanes }, ..limits.clone() }, stream);
+        let mut scheduler = Scheduler::<()>::new(&limits, pool);
         // Each episode has its key, its tokens after the prompt, its turns, and the listener of a turn under way.
         let mut episodes: Vec<_> = (0..8).map(|_| (Some(CacheKey::default()), Vec::new(), 0, None)).collect();
         let (mut computed, mut observed) = (0, 0);
@@ -97,7 +108,7 @@ fn episodes_lose_no_row_and_compute_a_token_twice_only_if_the_cache_is_short() {
             held.extend(running.flat_map(|sequence| sequence.table_and_rows().1));
             assert_eq!(
                 (BTreeSet::from_iter(&held).len(), held.len()),
-                (held.len(), cache_rows - scheduler.rows.pool.free())
+                (held.len(), cache_rows - scheduler.rows.pool.free().rows)
             );
             for place in places {
                 let Turn { max_tokens: index, history, .. } = scheduler.groups[place.group].turn().unwrap().clone();
@@ -115,7 +126,7 @@ fn episodes_lose_no_row_and_compute_a_token_twice_only_if_the_cache_is_short() {
             }
         }
         scheduler.sweep();
-        assert!(scheduler.is_idle() && scheduler.rows.pool.free() == cache_rows);
+        assert!(scheduler.is_idle() && scheduler.rows.pool.free() == size);
         assert!(if is_roomy { computed == observed } else { computed >= observed }, "{computed} for {observed}");
     }
 }

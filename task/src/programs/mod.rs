@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::Config;
-use stagger_common::config::CALCULATOR;
+use stagger_common::config::{CALCULATOR, Judge};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 use worker::Worker;
@@ -192,7 +192,9 @@ impl Player {
         if !self.has_environment() {
             return Ok(None);
         }
-        self.worker().ask("finish", json!({"episode": self.episode})).await
+        let terms = self.programs.config.reward_terms()?;
+        let with_attributes = terms.iter().any(|term| matches!(term.judge, Judge::Python { .. }));
+        self.worker().ask("finish", json!({"episode": self.episode, "with_attributes": with_attributes})).await
     }
 
     /// Runs the agent, and gives what it returns. The outer error is its worker's, and the inner one what it raised.

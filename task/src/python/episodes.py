@@ -24,13 +24,25 @@ async def call(thread: ThreadPoolExecutor, function: Function, /, *values: Any, 
     """A plain function runs on `thread`, so that other episodes go on while it waits."""
     if inspect.iscoroutinefunction(function):
         return await function(*values, **named)
-    result = await asyncio.wrap_future(thread.submit(function, *values, **named))
+
+    def on_thread() -> Any:
+        try:
+            return function(*values, **named)
+        except StopIteration as stop:
+            # A future cannot carry this one, and would never end.
+            raise RuntimeError("StopIteration") from stop
+
+    result = await asyncio.wrap_future(thread.submit(on_thread))
     return await result if inspect.isawaitable(result) else result
 
 
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.keys() == {"type", "text"} and part["type"] == "text"
+
+
 def as_text(result: Any) -> str:
-    """TRL takes a list for the parts of a message."""
-    is_parts = isinstance(result, list) and all(isinstance(part, dict) and "text" in part for part in result)
+    """As in TRL, a result may be the parts of a message."""
+    is_parts = isinstance(result, list) and all(is_text_part(part) for part in result)
     text = "".join(part["text"] for part in result) if is_parts and result else str(result)
     return text.encode(errors="replace").decode()
 
@@ -42,6 +54,17 @@ class Environment:
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1)
         self.instance: Any = None
+        self.is_busy = False
+
+    async def call(self, method: Function, /, **arguments: Any) -> Any:
+        # An episode makes one call at a time. So one that is still running has timed out, and holds its thread.
+        if self.is_busy:
+            self.thread = ThreadPoolExecutor(1)
+        thread, self.is_busy = self.thread, True
+        try:
+            return await call(thread, method, **arguments)
+        finally:
+            self.is_busy &= thread is not self.thread
 
     def tools(self) -> dict[str, Function]:
         methods = inspect.getmembers(type(self.instance), inspect.isfunction)
@@ -50,9 +73,10 @@ class Environment:
     def attributes(self) -> str:
         """Those that JSON can hold, for rewards that take `environments`."""
         found = {}
-        for name, value in getattr(self.instance, "__dict__", {}).items():
-            with contextlib.suppress(TypeError, ValueError, RecursionError):
-                found[name] = json.loads(json.dumps(value))
+        for name in dir(self.instance):
+            with contextlib.suppress(Exception):
+                if not name.startswith("__"):
+                    found[name] = json.loads(json.dumps(getattr(self.instance, name)))
         return json.dumps(found)
 
 
@@ -76,7 +100,7 @@ class Host:
         if self.idle:
             return self.idle.pop()
         made = Environment()
-        made.instance = await call(made.thread, self.items["env"][0])
+        made.instance = await made.call(self.items["env"][0])
         return made
 
     async def inspect(self) -> dict[str, Any]:
@@ -100,25 +124,26 @@ class Host:
         columns, parameters = json.loads(row)["columns"], inspect.signature(environment.instance.reset).parameters
         if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
             columns = {name: value for name, value in columns.items() if name in parameters}
-        observation = await call(environment.thread, environment.instance.reset, **columns)
+        observation = await environment.call(environment.instance.reset, **columns)
         return None if observation is None else as_text(observation)
 
     async def call(self, episode: int, name: str, arguments: dict[str, Any], most_chars: int) -> dict[str, Any]:
-        environment, thread = self.in_use.get(episode), self.threads
         tools = {tool.__name__: tool for tool in self.items["tools"]}
-        if environment is not None and name not in tools:
-            tools, thread = environment.tools(), environment.thread
         try:
-            text, failed = as_text(await call(thread, tools[name], **arguments)), False
+            if name in tools:
+                result = await call(self.threads, tools[name], **arguments)
+            else:
+                result = await self.in_use[episode].call(self.in_use[episode].tools()[name], **arguments)
+            text, failed = as_text(result), False
         except Exception as error:
             text, failed = str({"error": str(error) or type(error).__name__}), True
         return {"text": text[:most_chars], "failed": failed}
 
-    async def finish(self, episode: int) -> dict[str, Any]:
+    async def finish(self, episode: int, with_attributes: bool) -> dict[str, Any]:
         environment, reward = self.in_use.pop(episode), None
         if hasattr(environment.instance, "get_reward"):
-            reward = number(await call(environment.thread, environment.instance.get_reward))
-        attributes = environment.attributes()
+            reward = number(await environment.call(environment.instance.get_reward))
+        attributes = await environment.call(environment.attributes) if with_attributes else ""
         self.idle.append(environment)
         return {"reward": reward, "attributes": attributes}
 

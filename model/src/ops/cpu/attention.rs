@@ -26,6 +26,7 @@ pub struct Heads<'a> {
     /// Query heads for each key head.
     pub shared: usize,
     pub scale: f32,
+    pub window: usize,
     kernel: Kernel,
 }
 
@@ -75,10 +76,11 @@ struct Lengths {
 }
 
 impl<'a> Heads<'a> {
-    pub fn new(Qkv { q, k, v, head_size }: &'a Qkv) -> Self {
-        let (q, k, v, size) = (Rows::new(q), Rows::new(k), Rows::new(v), *head_size as usize);
-        let (scale, kernel) = ((size as f32).sqrt().recip(), Kernel::new(Isa::current().within(size), Format::Floats));
-        Self { q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale, kernel }
+    pub fn new(Qkv { q, k, v, heads }: &'a Qkv) -> Self {
+        let (q, k, v, size) = (Rows::new(q), Rows::new(k), Rows::new(v), heads.size as usize);
+        let (scale, kernel) = (heads.scale as f32, Kernel::new(Isa::current().within(size), Format::Floats));
+        let window = heads.window.map_or(usize::MAX, |window| window as usize);
+        Self { window, q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale, kernel }
     }
 
     #[inline(always)]
@@ -156,6 +158,7 @@ impl<'a> Heads<'a> {
             // Whole vectors are quicker than a ragged end, and the masked scores come out as 0.
             let whole = seen.next_multiple_of(16).min(scores.len());
             scores[seen..whole].fill(f32::NEG_INFINITY);
+            scores[..seen.saturating_sub(self.window)].fill(f32::NEG_INFINITY);
             softmax(&mut scores[..whole], self.scale);
             scores[whole..].fill(0.0);
         }

@@ -41,6 +41,7 @@ pub fn attend(qkv: &Qkv, lanes: &Lanes) -> Tensor {
         #[inline(always)]
         |row, [values, scores]| {
             let table = &tables[lane_tables[row] as usize * width..][..=positions[row] as usize];
+            let table = &table[table.len().saturating_sub(heads.window)..];
             assert!(table.iter().all(|row| (*row as usize) < heads.k.count), "a table points outside the cache");
             // SAFETY: `choose` checked the processor and the size of a head, and the assertions the rest.
             unsafe { attend(Lane { heads, row, table, values, scores }) };

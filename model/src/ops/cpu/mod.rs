@@ -4,6 +4,7 @@
 
 mod attention;
 mod cached;
+mod delta;
 mod logits;
 mod panels;
 mod product;
@@ -19,7 +20,10 @@ use rows::{Rows, parallel};
 use tch::{Device, Kind, Tensor};
 use vector::{dot, exp, zip};
 
-use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation, Saved, composed};
+use super::{
+    Activation, Attended, CacheWrite, DeltaTokens, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation,
+    Saved, composed,
+};
 use crate::packing::Spans;
 
 pub struct Cpu;
@@ -32,6 +36,15 @@ fn floats(vector: &Tensor) -> Vec<f32> {
     let mut values = vec![0.0; vector.numel()];
     Rows::new(&vector.contiguous().view([1, -1])).read(0, 0, &mut values);
     values
+}
+
+fn offset_floats(vector: &Tensor, offset: f64) -> Vec<f32> {
+    floats(vector).into_iter().map(|value| value + offset as f32).collect()
+}
+
+fn coefficients(activation: Activation) -> (f32, f32) {
+    let (slope, cubic) = activation.coefficients();
+    (slope as f32, cubic as f32)
 }
 
 fn integers(vector: &Tensor) -> Vec<i64> {
@@ -48,7 +61,7 @@ fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor) {
+fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {
     let (x, cosines, sines) = (Rows::new(x), Rows::new(cos), Rows::new(sin));
     let half = cosines.width;
     parallel(
@@ -59,7 +72,7 @@ fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor) {
             x.read(row, 0, values);
             cosines.read(row, 0, cos);
             sines.read(row, 0, sin);
-            for head in values.chunks_exact_mut(2 * half) {
+            for head in values.chunks_exact_mut(size as usize) {
                 let (first, second) = head.split_at_mut(half);
                 for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(&*cos).zip(&*sin) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
@@ -83,12 +96,36 @@ impl Ops for Cpu {
         Products::best().accumulate(total, dy, x);
     }
 
-    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
+    fn mix_rows(&self, x: &Tensor, places: &Tensor, weights: &Tensor) -> Tensor {
+        let (kind, x, weights, places) = (x.kind(), Rows::new(x), Rows::new(weights), integers(&places.view(-1)));
+        let result = empty(weights.count, x.width, kind);
+        let y = Rows::new(&result);
+        parallel(
+            y.count,
+            [x.width; 2],
+            #[inline(always)]
+            |row, [sum, term]| {
+                sum.fill(0.0);
+                for (place, weight) in places[row * weights.width..].iter().zip(weights.floats(row)) {
+                    x.read(*place as usize, 0, term);
+                    zip(sum, term, |sum, term| sum + term * weight);
+                }
+                y.write(row, 0, sum);
+            },
+        );
+        result
+    }
+
+    fn delta_step(&self, tokens: &DeltaTokens, states: &Tensor, from: &Tensor, to: &Tensor) -> Tensor {
+        delta::step(tokens, states, &integers(from), &integers(to))
+    }
+
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps, offset }: Norm) -> Normed {
         let x = Rows::new(residual);
         let input = change.map_or_else(|| residual.shallow_clone(), |_| empty(x.count, x.width, Kind::Float));
         let output = empty(x.count, x.width, weight.value.kind());
         let (change, sum, y) = (change.map(Rows::new), Rows::new(&input), Rows::new(&output));
-        let weight = floats(&weight.value);
+        let weight = offset_floats(&weight.value, offset);
         parallel(
             x.count,
             [x.width; 2],
@@ -111,7 +148,7 @@ impl Ops for Cpu {
     fn norm_backward(&self, dy: &Tensor, x: &Tensor, norm: Norm, d_total: &Tensor) -> Tensor {
         // The weight's gradient is summed in fixed blocks of rows, so that threads cannot change its rounding.
         const BLOCK: usize = 32;
-        let (kind, weight) = (dy.kind(), floats(&norm.weight.value));
+        let (kind, weight) = (dy.kind(), offset_floats(&norm.weight.value, norm.offset));
         let (dy, x, dx) = (Rows::new(dy), Rows::new(x), Rows::new(d_total));
         let block_sums = empty(x.count.div_ceil(BLOCK), x.width, Kind::Float);
         let sums = Rows::new(&block_sums);
@@ -166,10 +203,10 @@ impl Ops for Cpu {
         composed::rotate_backward(self, turn, d_qkv, qkv, rotation);
     }
 
-    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+    fn swiglu(&self, gate_up: &Tensor, activation: Activation) -> Tensor {
         let x = Rows::new(gate_up);
         let result = empty(x.count, x.width / 2, gate_up.kind());
-        let y = Rows::new(&result);
+        let (y, (slope, cubic)) = (Rows::new(&result), coefficients(activation));
         parallel(
             x.count,
             [y.width; 2],
@@ -181,7 +218,7 @@ impl Ops for Cpu {
                     gate,
                     up,
                     #[inline(always)]
-                    |gate, up| gate * sigmoid(gate) * up,
+                    |gate, up| gate * sigmoid(gate * (slope + cubic * gate * gate)) * up,
                 );
                 y.write(row, 0, gate);
             },
@@ -189,8 +226,8 @@ impl Ops for Cpu {
         result
     }
 
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor {
-        let (dy, x) = (Rows::new(dy), Rows::new(&gate_up));
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor {
+        let (dy, x, (slope, cubic)) = (Rows::new(dy), Rows::new(&gate_up), coefficients(activation));
         parallel(
             x.count,
             [dy.width; 3],
@@ -200,8 +237,10 @@ impl Ops for Cpu {
                 x.read(row, dy.width, up);
                 dy.read(row, 0, gradient);
                 for ((gate, up), gradient) in gate.iter_mut().zip(&mut *up).zip(&*gradient) {
-                    let open = sigmoid(*gate);
-                    (*gate, *up) = (gradient * *up * open * (1.0 + *gate * (1.0 - open)), gradient * *gate * open);
+                    let curve = cubic * *gate * *gate;
+                    let open = sigmoid(*gate * (slope + curve));
+                    let rise = 1.0 + *gate * (1.0 - open) * (slope + 3.0 * curve);
+                    (*gate, *up) = (gradient * *up * open * rise, gradient * *gate * open);
                 }
                 x.write(row, 0, gate);
                 x.write(row, dy.width, up);
@@ -217,7 +256,7 @@ impl Ops for Cpu {
 
     fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, _: &Attended) -> Qkv {
         let [q, k, v] = attention::backward(dy, qkv, queries, keys);
-        Qkv { q, k, v, head_size: qkv.head_size }
+        Qkv { q, k, v, heads: qkv.heads }
     }
 
     fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {

@@ -22,8 +22,8 @@ use crate::{bridge, python};
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../kernels/", $name, ".py")))),*] };
 }
-const SOURCES: [(&str, &str); 8] =
-    sources!("interpret", "declare", "attention", "gate", "logits", "norm", "rotary", "rows");
+const SOURCES: [(&str, &str); 9] =
+    sources!("interpret", "declare", "attention", "delta", "gate", "logits", "norm", "rotary", "rows");
 
 /// Tensors lie at least this far apart in the file, so that an access past the end of one hits no other.
 const GAP: usize = 1 << 16;

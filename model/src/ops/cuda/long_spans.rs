@@ -54,7 +54,7 @@ fn is_long(queries: usize, keys: usize) -> bool {
 fn has_cudnn(qkv: &Qkv) -> bool {
     bridge::prepare_cudnn();
     let [q, k, v] = by_head(qkv).map(|x| {
-        let shape = [1, FEWEST_KEYS as i64, x.size()[1], qkv.head_size];
+        let shape = [1, FEWEST_KEYS as i64, x.size()[1], qkv.heads.size];
         Tensor::empty(shape, (x.kind(), x.device())).transpose(1, 2).set_requires_grad(true)
     });
     !q.device().is_cuda()
@@ -66,7 +66,7 @@ fn rows(x: &Tensor, rows: &Range<usize>) -> Tensor {
 }
 
 fn part(qkv: &Qkv, query_rows: &Range<usize>, key_rows: &Range<usize>) -> Qkv {
-    Qkv { q: rows(&qkv.q, query_rows), k: rows(&qkv.k, key_rows), v: rows(&qkv.v, key_rows), head_size: qkv.head_size }
+    Qkv { q: rows(&qkv.q, query_rows), k: rows(&qkv.k, key_rows), v: rows(&qkv.v, key_rows), heads: qkv.heads }
 }
 
 /// From `[rows, heads, size]`, whose last row is at position `keys - 1`.
@@ -81,7 +81,9 @@ fn unpad(x: &Tensor, count: usize, keys: usize) -> Tensor {
 }
 
 pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
-    let long: Vec<bool> = queries.ranges.iter().zip(&keys.ranges).map(|(q, k)| is_long(q.len(), k.len())).collect();
+    let sees_all = |keys: usize| qkv.heads.window.is_none_or(|window| keys <= window as usize);
+    let long: Vec<bool> =
+        queries.ranges.iter().zip(&keys.ranges).map(|(q, k)| is_long(q.len(), k.len()) && sees_all(k.len())).collect();
     if !long.contains(&true) || runtime::has_fallen_back(Fallback::FlashAttention) || !has_cudnn(qkv) {
         return Portable.attend(qkv, queries, keys);
     }
@@ -94,7 +96,8 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
         let call = if long[first] {
             let inputs = by_head(&own).map(|x| pad(&x, key_rows.len()).set_requires_grad(true));
             let [q, k, v] = &inputs;
-            let output = Tensor::scaled_dot_product_attention(q, k, v, None::<Tensor>, 0.0, true, None, true);
+            let output =
+                Tensor::scaled_dot_product_attention(q, k, v, None::<Tensor>, 0.0, true, qkv.heads.scale, true);
             outputs.push(unpad(&output, query_rows.len(), key_rows.len()));
             Call::Long { inputs, output }
         } else {
@@ -114,22 +117,22 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
 
 pub fn attend_backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
     let Saved::Runs(runs) = &attended.saved else { return Portable.attend_backward(dy, qkv, queries, keys, attended) };
-    let head_size = qkv.head_size;
+    let heads = qkv.heads;
     let backward = |Run { query_rows, key_rows, call }: &Run| match call {
         Call::Short { queries, keys, attended } => {
             Portable.attend_backward(&rows(dy, query_rows), &part(qkv, query_rows, key_rows), queries, keys, attended)
         }
         Call::Long { inputs, output } => {
             let (count, keys) = (query_rows.len(), key_rows.len());
-            let dy = pad(&rows(dy, query_rows).unflatten(1, [-1, head_size]), keys);
+            let dy = pad(&rows(dy, query_rows).unflatten(1, [-1, heads.size]), keys);
             let gradients = Tensor::run_backward(&[(output * dy).sum(Kind::Float)], inputs, false, false);
             let [k, v] = [1, 2].map(|input| unpad(&gradients[input], keys, keys));
-            Qkv { q: unpad(&gradients[0], count, keys), k, v, head_size }
+            Qkv { q: unpad(&gradients[0], count, keys), k, v, heads }
         }
     };
     let parts: Vec<Qkv> = runs.iter().map(backward).collect();
     let join = |field: fn(&Qkv) -> &Tensor| Tensor::cat(&parts.iter().map(field).collect::<Vec<_>>(), 0);
-    Qkv { q: join(|part| &part.q), k: join(|part| &part.k), v: join(|part| &part.v), head_size }
+    Qkv { q: join(|part| &part.q), k: join(|part| &part.k), v: join(|part| &part.v), heads }
 }
 
 #[cfg(test)]

@@ -19,9 +19,12 @@ use tch::{Device, Kind, Tensor};
 pub use variants::Variant;
 pub use variants::is_built;
 
-use super::{Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation};
+use super::grouped::{self, has_grouped_product};
+use super::{
+    Activation, Attended, CacheWrite, DeltaTokens, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation,
+};
 use crate::packing::{Gather, Spans};
-use crate::{Architecture, runtime, trace};
+use crate::{Architecture, Compute, runtime, trace};
 
 /// The largest shapes that have a variant.
 const MAX_HIDDEN: i64 = 16_384;
@@ -52,7 +55,9 @@ pub fn interpreted(architecture: &Architecture, device: Device) -> Result<&'stat
 
 fn check_shape(architecture: &Architecture) -> Result<()> {
     ensure!(is_built(), "this build has no fused GPU kernels, since the PyTorch that it was built with had no Triton");
+    let key_sizes = architecture.specs().filter_map(|layer| Some(layer.linear_attention()?.shape.key_size));
     for (name, size, most) in [
+        ("key size in linear attention", key_sizes.max().unwrap_or(0), MAX_HEAD_SIZE),
         ("hidden size", architecture.hidden, MAX_HIDDEN),
         ("head size", architecture.head_size, MAX_HEAD_SIZE),
         ("vocabulary", architecture.vocabulary, MAX_VOCABULARY),
@@ -79,11 +84,30 @@ fn floats(shape: &[i64], beside: &Tensor) -> Tensor {
     Tensor::empty(shape, (Kind::Float, beside.device()))
 }
 
-/// The two weights, and epsilon. Without norms the kernel is given `unused`, and does not read it.
-fn head_norms<'a>(rotation: Rotation<'a>, unused: &'a Tensor) -> (&'a Tensor, &'a Tensor, f64) {
-    let found =
-        rotation.head_norms.map(|norms| (&norms.queries.weight.value, &norms.keys.weight.value, norms.keys.eps));
-    found.unwrap_or((unused, unused, 0.0))
+/// Of the queries and of the keys. Without norms a kernel is given `unused`, and does not read it.
+fn head_norms<'a>(rotation: Rotation<'a>, unused: &'a Tensor) -> [&'a Tensor; 2] {
+    rotation.head_norms.map_or([unused; 2], |norms| [&norms.queries.weight.value, &norms.keys.weight.value])
+}
+
+/// Ends the arguments of either rotation kernel.
+fn with_rotation<'a>(launch: Launch<'a>, Rotation { heads, angles, head_norms }: Rotation) -> Launch<'a> {
+    let (pairs, norm) = (shape(&angles.cos).1, head_norms.map(|norms| norms.keys));
+    launch
+        .ints([heads.queries, heads.keys, heads.size / 2, pairs, norm.is_some().into()])
+        .float(norm.map_or(0.0, |norm| norm.eps))
+        .float(norm.map_or(0.0, |norm| norm.offset))
+        .constant("HEADS", HEAD_TILE)
+        .at_least("HALF", heads.size / 2)
+        .constant("PARTIAL", (2 * pairs < heads.size).into())
+}
+
+fn is_grouped(weights: &Tensor, kind: Kind) -> bool {
+    let (_, outputs, inputs) = weights.size3().expect("a matrix for each group");
+    has_grouped_product(Compute { device: weights.device(), kind }, [outputs, inputs])
+}
+
+fn grouped_product(left: &Tensor, right: &Tensor, ends: &Tensor) -> Tensor {
+    trace::as_one("grouped product", || left.internal_grouped_mm(right, Some(ends), None, None))
 }
 
 impl<B: Backend> Fused<B> {
@@ -128,6 +152,39 @@ impl<B: Backend> Ops for Fused<B> {
         }
     }
 
+    fn grouped_linear(&self, x: &Tensor, weights: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
+        if !is_grouped(weights, x.kind()) {
+            return grouped::each(x, ends, |group, x| self.linear(x, &weights.get(group), None, purpose));
+        }
+        grouped_product(x, &weights.transpose(1, 2), ends)
+    }
+
+    fn grouped_linear_backward(&self, dy: &Tensor, weights: &Tensor, ends: &Tensor) -> Tensor {
+        if !is_grouped(weights, dy.kind()) {
+            return Portable.grouped_linear_backward(dy, weights, ends);
+        }
+        grouped_product(dy, weights, ends)
+    }
+
+    fn add_grouped_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor, ends: &Tensor) {
+        if !is_grouped(total, x.kind()) {
+            return grouped::add_each(self, total, dy, x, ends);
+        }
+        let _ = total.shallow_clone().g_add_(&grouped_product(&dy.tr(), x, ends));
+    }
+
+    fn delta_step(&self, tokens: &DeltaTokens, states: &Tensor, from: &Tensor, to: &Tensor) -> Tensor {
+        const VALUES: i64 = 32;
+        let DeltaTokens { queries, keys, values, log_decay, strength } = tokens;
+        let ((_, heads, key_size, value_size), output) =
+            (states.size4().expect("a matrix for each head"), values.empty_like());
+        let launch = Launch::new("delta_step", &[shape(strength).0, heads, blocks(value_size, VALUES)])
+            .tensors([queries, keys, values, log_decay, strength, states, from, to, &output])
+            .ints([heads, key_size, value_size]);
+        self.run(launch.at_least("KEYS", key_size).constant("VALUES", VALUES));
+        output
+    }
+
     fn add_rows(&self, total: &Tensor, gather: &Gather, x: &Tensor) {
         self.gather_sums(total, gather, x, true);
     }
@@ -136,19 +193,20 @@ impl<B: Backend> Ops for Fused<B> {
         self.gather_sums(out, gather, x, false);
     }
 
-    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps }: Norm) -> Normed {
+    fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps, offset }: Norm) -> Normed {
         let (rows, width) = shape(residual);
         let input = change.map_or_else(|| residual.shallow_clone(), |_| residual.empty_like());
         let output = Tensor::empty([rows, width], (weight.value.kind(), residual.device()));
         let launch = Launch::new("add_norm", &[rows])
             .tensors([residual, change.unwrap_or(&output), &weight.value, &input, &output])
             .ints([width, change.is_some().into()])
-            .float(eps);
+            .float(eps)
+            .float(offset);
         self.run(launch.at_least("BLOCK", width));
         Normed { input, output }
     }
 
-    fn norm_backward(&self, dy: &Tensor, x: &Tensor, Norm { weight, eps }: Norm, dx: &Tensor) -> Tensor {
+    fn norm_backward(&self, dy: &Tensor, x: &Tensor, Norm { weight, eps, offset }: Norm, dx: &Tensor) -> Tensor {
         // Enough programs to fill a GPU, each with a row of the weight's gradient to itself.
         const PROGRAMS: i64 = 1024;
         let (rows, width) = shape(x);
@@ -157,7 +215,8 @@ impl<B: Backend> Ops for Fused<B> {
         let launch = Launch::new("norm_backward", &[shape(&parts).0])
             .tensors([dy, x, &weight.value, dx, &rounded, &parts])
             .ints([rows, rows_each, width])
-            .float(eps);
+            .float(eps)
+            .float(offset);
         self.run(launch.at_least("BLOCK", width));
         if let Some(total) = &weight.gradient {
             self.add_column_sums(total, &parts);
@@ -167,28 +226,31 @@ impl<B: Backend> Ops for Fused<B> {
 
     fn rotate(&self, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
         let Rotation { heads, angles, .. } = rotation;
-        let (query_weight, key_weight, eps) = head_norms(rotation, qkv);
+        let [query_weight, key_weight] = head_norms(rotation, qkv);
         let (rotated, no_rows) = (qkv.empty_like(), Tensor::empty([1], (Kind::Int64, qkv.device())));
         let CacheWrite { pool, rows } = cache.unwrap_or(CacheWrite { pool: qkv, rows: &no_rows });
         let launch = Launch::new("rotate", &[shape(qkv).0, blocks(heads.queries + 2 * heads.keys, HEAD_TILE)])
             .tensors([qkv, &rotated, &angles.cos, &angles.sin, query_weight, key_weight, pool, rows])
-            .ints([heads.queries, heads.keys, heads.size / 2])
-            .ints([rotation.head_norms.is_some().into(), cache.is_some().into()])
-            .float(eps);
-        self.run(launch.constant("HEADS", HEAD_TILE).at_least("HALF", heads.size / 2));
+            .ints([cache.is_some().into()]);
+        self.run(with_rotation(launch, rotation));
         rotated
     }
 
     fn rotate_backward(&self, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
         let Rotation { heads, angles, .. } = rotation;
-        let (query_weight, key_weight, eps) = head_norms(rotation, qkv);
+        let [query_weight, key_weight] = head_norms(rotation, qkv);
         let (rows, tiles) = (shape(qkv).0, blocks(heads.queries + heads.keys, HEAD_TILE));
         let parts = floats(&[if rotation.head_norms.is_some() { rows * tiles } else { 1 }, 2, heads.size], qkv);
-        let launch = Launch::new("rotate_backward", &[rows, tiles])
-            .tensors([d_qkv, qkv, &angles.cos, &angles.sin, query_weight, key_weight, &parts])
-            .ints([heads.queries, heads.keys, heads.size / 2, rotation.head_norms.is_some().into()])
-            .float(eps);
-        self.run(launch.constant("HEADS", HEAD_TILE).at_least("HALF", heads.size / 2));
+        let launch = Launch::new("rotate_backward", &[rows, tiles]).tensors([
+            d_qkv,
+            qkv,
+            &angles.cos,
+            &angles.sin,
+            query_weight,
+            key_weight,
+            &parts,
+        ]);
+        self.run(with_rotation(launch, rotation));
         if let Some(norms) = rotation.head_norms {
             let sums = parts.sum_dim_intlist(0, false, Kind::Float);
             norms.queries.weight.add_gradient(|| sums.get(0));
@@ -196,18 +258,20 @@ impl<B: Backend> Ops for Fused<B> {
         }
     }
 
-    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+    fn swiglu(&self, gate_up: &Tensor, activation: Activation) -> Tensor {
         let (rows, width) = (shape(gate_up).0, shape(gate_up).1 / 2);
         let gated = Tensor::empty([rows, width], (gate_up.kind(), gate_up.device()));
         let launch = Launch::new("swiglu", &[rows, blocks(width, GATE_BLOCK)]).tensors([gate_up, &gated]).ints([width]);
-        self.run(launch.constant("BLOCK", GATE_BLOCK));
+        let (slope, cubic) = activation.coefficients();
+        self.run(launch.float(slope).float(cubic).constant("BLOCK", GATE_BLOCK));
         gated
     }
 
-    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor) -> Tensor {
+    fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor {
         let (rows, width) = shape(dy);
         let launch = Launch::new("swiglu_backward", &[rows, blocks(width, GATE_BLOCK)]).tensors([&gate_up, dy]);
-        self.run(launch.ints([width]).constant("BLOCK", GATE_BLOCK));
+        let (slope, cubic) = activation.coefficients();
+        self.run(launch.ints([width]).float(slope).float(cubic).constant("BLOCK", GATE_BLOCK));
         gate_up
     }
 
@@ -230,7 +294,8 @@ impl<B: Backend> Ops for Fused<B> {
 
     fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
         const MERGED_HEADS: i64 = 4;
-        let (count, stretches) = (shape(qkv).0, blocks(lanes.longest, SHORTEST_STRETCH).min(SPLITS));
+        let window = heads.window.unwrap_or(lanes.longest).min(lanes.longest);
+        let (count, stretches) = (shape(qkv).0, blocks(window, SHORTEST_STRETCH).min(SPLITS));
         let parts = floats(&[count, heads.queries, stretches, heads.size], qkv);
         let log_masses = floats(&[count, heads.queries, stretches], qkv);
         let output = Tensor::empty([count, heads.query_width()], (qkv.kind(), qkv.device()));
@@ -242,12 +307,12 @@ impl<B: Backend> Ops for Fused<B> {
         let tiles = heads.keys * blocks(heads.queries / heads.keys, HEAD_TILE);
         run(Launch::new("attend_stretches", &[count, tiles, stretches])
             .tensors([qkv, pool, &lanes.tables, &lanes.lane_tables, &lanes.positions, &parts, &log_masses])
-            .ints([shape(&lanes.tables).1, heads.queries, heads.keys, heads.size])
-            .float((heads.size as f64).sqrt().recip())
+            .ints([shape(&lanes.tables).1, window, heads.queries, heads.keys, heads.size])
+            .float(heads.scale)
             .constant("HEADS", HEAD_TILE));
         run(Launch::new("merge_stretches", &[count, blocks(heads.queries, MERGED_HEADS)])
             .tensors([&parts, &log_masses, &lanes.positions, &output])
-            .ints([stretches, heads.queries, heads.size])
+            .ints([stretches, window, heads.queries, heads.size])
             .constant("HEADS", MERGED_HEADS));
         output
     }

@@ -1,0 +1,126 @@
+//! The parts from which a family's file puts a block together. They have Llama's names, as most families do.
+
+use anyhow::{Result, bail, ensure};
+
+use super::spec::{AttentionSpec, ExpertsSpec, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms, Stack};
+use crate::Architecture;
+use crate::config_file::Keys;
+use crate::ops::Activation;
+use crate::rope::Rope;
+
+/// A sampler records each expert in a byte.
+const MOST_EXPERTS: i64 = 256;
+
+pub struct Block<'a> {
+    /// Its widths are known by now.
+    pub model: &'a Architecture,
+    pub config: &'a Keys,
+    pub index: usize,
+}
+
+impl Block<'_> {
+    pub fn name(&self, module: &str) -> String {
+        format!("model.layers.{}.{module}", self.index)
+    }
+
+    pub fn projection(&self, parts: &[(&str, i64)], inputs: i64, bias: bool) -> Projection {
+        Projection {
+            parts: parts.iter().map(|(module, outputs)| (self.name(module), *outputs)).collect(),
+            inputs,
+            bias,
+        }
+    }
+
+    /// Two layers, each with a norm before it.
+    pub fn usual(&self, first: KindSpec, second: KindSpec) -> Vec<LayerSpec> {
+        let layer = |norm, kind| LayerSpec { norm: Some(self.name(norm)), result_norm: None, kind };
+        vec![layer("input_layernorm", first), layer("post_attention_layernorm", second)]
+    }
+
+    /// Full attention, in which all of each head turns. `bias` is for all four projections.
+    pub fn attention(&self, bias: bool) -> Result<AttentionSpec> {
+        let settings = Rope::settings(self.config)?;
+        // Without a scaling, transformers turns the whole head in these families too.
+        let is_whole = settings.get::<f64>("partial_rotary_factor")?.is_none_or(|share| share == 1.0);
+        ensure!(
+            is_whole || Rope::kind(&settings)? == "default",
+            "`partial_rotary_factor` is not supported in this family"
+        );
+        Ok(self.attention_with(bias, Rope::new(&settings, self.model.head_size, self.model.context)?))
+    }
+
+    pub fn attention_with(&self, bias: bool, rope: Rope) -> AttentionSpec {
+        let (hidden, (queries, keys)) = (self.model.hidden, self.model.attention_widths());
+        let qkv = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        AttentionSpec {
+            heads: self.model.attention_heads(),
+            rope,
+            qkv: self.projection(&qkv, hidden, bias),
+            out: self.projection(&[("self_attn.o_proj", hidden)], queries, bias),
+            qk_norms: None,
+            is_gated: false,
+        }
+    }
+
+    /// Turns only the share of each head that `partial_rotary_factor` gives.
+    pub fn partial_rope(&self, settings: &Keys, usual_share: f64) -> Result<Rope> {
+        let share: f64 = settings.get("partial_rotary_factor")?.unwrap_or(usual_share);
+        ensure!(share <= 1.0, "`partial_rotary_factor` is {share}, and must be at most 1");
+        Rope::new(settings, (self.model.head_size as f64 * share) as i64, self.model.context)
+    }
+
+    pub fn qk_norms(&self, by_head: bool) -> Option<QkNorms> {
+        Some(QkNorms { queries: self.name("self_attn.q_norm"), keys: self.name("self_attn.k_norm"), by_head })
+    }
+
+    /// Whether `layer_types` gives this layer the type `other`, and not full attention. Without that list it is `usually` so.
+    pub fn is_of_type(&self, other: &str, usually: bool) -> Result<bool> {
+        let Some(types) = self.config.get::<Vec<String>>("layer_types")? else { return Ok(usually) };
+        match types.get(self.index).map(String::as_str) {
+            Some("full_attention") => Ok(false),
+            Some(given) if given == other => Ok(true),
+            Some(given) => bail!("the layer type `{given}` is not supported in this family"),
+            None => bail!("`layer_types` lists {} of the {} layers", types.len(), self.model.layers),
+        }
+    }
+
+    /// The tokens that this layer sees, if it slides.
+    pub fn window(&self, usually_slides: bool) -> Result<Option<i64>> {
+        let slides = self
+            .is_of_type("sliding_attention", usually_slides && self.config.get::<i64>("sliding_window")?.is_some())?;
+        let window = slides.then(|| self.config.size("sliding_window")).transpose()?;
+        // Some configs turn it off by making it longer than any sequence.
+        Ok(window.filter(|window| (*window as usize) < self.model.context))
+    }
+
+    pub fn activation(&self, key: &str) -> Result<Activation> {
+        match self.config.get::<String>(key)?.as_deref().unwrap_or("silu") {
+            "silu" | "swish" => Ok(Activation::Silu),
+            "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+            other => bail!("the activation `{other}` is not supported; use a model with silu or gelu_pytorch_tanh"),
+        }
+    }
+
+    pub fn mlp(&self, bias: bool) -> Result<MlpSpec> {
+        let Architecture { hidden, intermediate, .. } = *self.model;
+        Ok(MlpSpec {
+            gate_up: self.projection(&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], hidden, bias),
+            down: self.projection(&[("mlp.down_proj", hidden)], intermediate, bias),
+            activation: self.activation("hidden_act")?,
+        })
+    }
+
+    pub fn expert_count(&self, key: &str) -> Result<i64> {
+        let count = self.config.size(key)?;
+        ensure!(count <= MOST_EXPERTS, "`{key}` is {count}, and at most {MOST_EXPERTS} are supported");
+        Ok(count)
+    }
+
+    pub fn experts(&self, router: &str, gate_up: Stack, down: Stack, is_normalized: bool) -> Result<KindSpec> {
+        let (count, active) = (gate_up.shape[0], self.config.size("num_experts_per_tok")?);
+        ensure!(active <= count, "`num_experts_per_tok` is {active}, and there are {count} experts");
+        let (router, activation) =
+            (self.projection(&[(router, count)], self.model.hidden, false), self.activation("hidden_act")?);
+        Ok(KindSpec::Experts(ExpertsSpec { router, gate_up, down, activation, active, is_normalized }))
+    }
+}

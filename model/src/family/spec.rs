@@ -1,0 +1,170 @@
+//! A block as data: its layers in order, their options, and their tensors' names in transformers. The buckets, the
+//! weights, the cache and every pass are made from this.
+
+use crate::ops::{Activation, Heads};
+use crate::rope::Rope;
+
+/// A tensor's name and its shape.
+pub type Named = (String, Vec<i64>);
+
+/// A layer reads the residual stream, and adds its result to the stream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LayerSpec {
+    /// The modules that normalise its input and its result, where it has them.
+    pub norm: Option<String>,
+    pub result_norm: Option<String>,
+    pub kind: KindSpec,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum KindSpec {
+    Attention(AttentionSpec),
+    LinearAttention(LinearAttentionSpec),
+    Mlp(MlpSpec),
+    Experts(ExpertsSpec),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttentionSpec {
+    pub heads: Heads,
+    pub rope: Rope,
+    pub qkv: Projection,
+    pub out: Projection,
+    pub qk_norms: Option<QkNorms>,
+    /// Beside each query head, `qkv` gives as many gates for that head's result.
+    pub is_gated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct QkNorms {
+    pub queries: String,
+    pub keys: String,
+    /// Each head is normalised by itself, and not all of a token's together.
+    pub by_head: bool,
+}
+
+/// Attention by the gated delta rule, which keeps a matrix for each head in place of keys and values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LinearAttentionSpec {
+    pub shape: DeltaShape,
+    /// To queries, keys and values, gates for the result, and each head's strength of writing and of decay.
+    pub inputs: Projection,
+    pub out: Projection,
+    /// The convolution, the logarithm of each head's rate of decay, that decay's bias, and the result's norm.
+    pub vectors: [Named; 4],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeltaShape {
+    pub key_heads: i64,
+    pub value_heads: i64,
+    pub key_size: i64,
+    pub value_size: i64,
+    /// How many tokens the convolution spans.
+    pub taps: i64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MlpSpec {
+    pub gate_up: Projection,
+    pub down: Projection,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExpertsSpec {
+    pub router: Projection,
+    pub gate_up: Stack,
+    pub down: Stack,
+    pub activation: Activation,
+    /// How many experts each token goes through.
+    pub active: i64,
+    /// Their weights add up to 1, and not to their share of the softmax over all experts.
+    pub is_normalized: bool,
+}
+
+/// Modules that have one input, and are multiplied as one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Projection {
+    /// Each one's name, and the width of its output.
+    pub parts: Vec<(String, i64)>,
+    pub inputs: i64,
+    pub bias: bool,
+}
+
+/// Tensors that lie end to end, and so make a matrix for each expert.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stack {
+    pub tensors: Vec<Named>,
+    /// `[experts, out, in]`.
+    pub shape: [i64; 3],
+}
+
+/// Each of a block's tensors. Checkpoints depend on this order: the matrices, the layers' norms, and then the vectors
+/// within layers.
+pub fn tensors(block: &[LayerSpec], hidden: i64) -> Vec<Named> {
+    let weight = |module: &String, size: i64| (format!("{module}.weight"), vec![size]);
+    let (mut matrices, mut norms, mut vectors) = (Vec::new(), Vec::new(), Vec::new());
+    for layer in block {
+        for Projection { parts, inputs, bias } in layer.projections() {
+            matrices
+                .extend(parts.iter().map(|(module, outputs)| (format!("{module}.weight"), vec![*outputs, *inputs])));
+            let biases = parts.iter().map(|(module, outputs)| (format!("{module}.bias"), vec![*outputs]));
+            matrices.extend(biases.filter(|_| *bias));
+        }
+        norms.extend(layer.norm.iter().chain(&layer.result_norm).map(|module| weight(module, hidden)));
+        match &layer.kind {
+            KindSpec::Attention(AttentionSpec {
+                heads, qk_norms: Some(QkNorms { queries, keys, by_head }), ..
+            }) => {
+                vectors.push(weight(queries, if *by_head { heads.size } else { heads.query_width() }));
+                vectors.push(weight(keys, if *by_head { heads.size } else { heads.key_width() }));
+            }
+            KindSpec::LinearAttention(spec) => vectors.extend(spec.vectors.clone()),
+            KindSpec::Experts(spec) => matrices.extend(spec.gate_up.tensors.iter().chain(&spec.down.tensors).cloned()),
+            KindSpec::Attention(_) | KindSpec::Mlp(_) => {}
+        }
+    }
+    [matrices, norms, vectors].concat()
+}
+
+impl LayerSpec {
+    pub fn projections(&self) -> Vec<&Projection> {
+        match &self.kind {
+            KindSpec::Attention(spec) => vec![&spec.qkv, &spec.out],
+            KindSpec::LinearAttention(spec) => vec![&spec.inputs, &spec.out],
+            KindSpec::Mlp(spec) => vec![&spec.gate_up, &spec.down],
+            KindSpec::Experts(spec) => vec![&spec.router],
+        }
+    }
+
+    pub fn attention(&self) -> Option<&AttentionSpec> {
+        if let KindSpec::Attention(spec) = &self.kind { Some(spec) } else { None }
+    }
+
+    pub fn linear_attention(&self) -> Option<&LinearAttentionSpec> {
+        if let KindSpec::LinearAttention(spec) = &self.kind { Some(spec) } else { None }
+    }
+
+    pub fn experts(&self) -> Option<&ExpertsSpec> {
+        if let KindSpec::Experts(spec) = &self.kind { Some(spec) } else { None }
+    }
+}
+
+impl Projection {
+    /// `[out, in]`.
+    pub fn shape(&self) -> [i64; 2] {
+        [self.parts.iter().map(|(_, outputs)| outputs).sum(), self.inputs]
+    }
+}
+
+impl DeltaShape {
+    /// Of a token's queries, keys and values, which go through the convolution.
+    pub fn convolved_width(self) -> i64 {
+        2 * self.key_heads * self.key_size + self.value_width()
+    }
+
+    pub fn value_width(self) -> i64 {
+        self.value_heads * self.value_size
+    }
+}

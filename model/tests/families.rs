@@ -1,0 +1,170 @@
+//! Each model in tests/fixtures/pytorch/families against what transformers computes for it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use stagger_common::Config;
+use stagger_common::config::Kernels;
+use stagger_model::{
+    Architecture, Compute, Continuations, Decoder, Feed, Output, Packed, Prefill, Source, Weights, download,
+};
+use tch::{Device, Kind, Tensor};
+
+const FAMILIES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/families");
+/// The interpreter is slow, so it takes only the models that differ most in their kernels.
+const INTERPRETED: [&str; 4] = ["gemma3", "phi3", "granite-moe", "qwen3.5"];
+
+#[derive(Deserialize)]
+struct Expected {
+    groups: Vec<(Vec<u32>, Vec<Vec<u32>>)>,
+    greedy: Vec<Vec<u32>>,
+    log_probs: Vec<f32>,
+    gradients: BTreeMap<String, [f64; 2]>,
+}
+
+fn folders() -> Vec<PathBuf> {
+    std::fs::read_dir(FAMILIES).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// Every model with every form of the kernels, in fp32, on every device at hand.
+fn each_case(check: impl Fn(&str, &Source, &Expected, Kernels, Compute)) {
+    for folder in folders() {
+        let source = Source::open(folder.to_str().unwrap()).unwrap();
+        let expected = serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        let mut forms = vec![(Kernels::Fused, Device::Cpu), (Kernels::Portable, Device::cuda_if_available())];
+        forms.extend(tch::Cuda::is_available().then_some((Kernels::Fused, Device::Cuda(0))));
+        forms.extend(
+            INTERPRETED.iter().any(|name| folder.ends_with(name)).then_some((Kernels::Interpreted, Device::Cpu)),
+        );
+        for (kernels, device) in forms {
+            let name = format!("{} with {kernels} kernels", folder.display());
+            check(&name, &source, &expected, kernels, Compute { device, kind: Kind::Float });
+        }
+    }
+}
+
+#[test]
+fn greedy_tokens_are_those_of_transformers() {
+    each_case(|name, source, Expected { groups, greedy, .. }, kernels, compute| {
+        let decoder =
+            Decoder::with_kernels(&source.architecture, Weights::load(source, compute).unwrap(), kernels).unwrap();
+        let rows: Vec<Vec<u32>> =
+            (0..).zip(groups).map(|(at, (prompt, _))| (100 * at..).take(prompt.len()).collect()).collect();
+        let prompts: Vec<_> = groups.iter().zip(&rows).map(|((tokens, _), rows)| Prefill { tokens, rows }).collect();
+        let mut cache = decoder.new_cache(200);
+        let mut logits = decoder.prefill_rows(&mut cache, &prompts);
+        cache.reserve_tables(2, 100);
+        decoder.set_tables(&mut cache, &[(0, &rows[0]), (1, &rows[1])]);
+        let steps = if kernels == Kernels::Interpreted { 3 } else { usize::MAX };
+        for (step, (first, second)) in greedy[0].iter().zip(&greedy[1]).enumerate().take(steps) {
+            let tokens = download::<i64>(&logits.argmax(1, false));
+            assert_eq!(tokens, [*first, *second].map(i64::from), "token {step} of {name}");
+            let feed = |table: usize| {
+                let position = rows[table].len() + step;
+                Feed { token: tokens[table] as u32, position, table, row: (100 * table + position) as u32 }
+            };
+            logits = decoder.feed(&mut cache, &[feed(0), feed(1)]);
+        }
+    });
+}
+
+#[test]
+fn log_probabilities_and_gradients_are_those_of_pytorch() {
+    each_case(|name, source, expected, kernels, compute| {
+        let weights = Weights::to_train(source, &Config::default(), compute, 1).unwrap();
+        weights.gradients.iter().flat_map(|all| all.iter()).for_each(|bucket| drop(bucket.shallow_clone().zero_()));
+        let decoder = Decoder::with_kernels(&source.architecture, weights, kernels).unwrap();
+        // The interpreter takes the short group alone.
+        let is_short = kernels == Kernels::Interpreted;
+        let groups = expected.groups.iter().skip(usize::from(is_short));
+        let groups =
+            groups.map(|(prompt, all)| Continuations { prompt, completions: all.iter().map(|c| &c[..]).collect() });
+        let packed = Packed::new(&groups.collect::<Vec<_>>(), compute.device);
+        let (log_probs, tape) = decoder.forward(&packed, Output::LogProbs(1.0), kernels != Kernels::Portable);
+        for (ours, theirs) in download::<f32>(&log_probs).iter().rev().zip(expected.log_probs.iter().rev()) {
+            assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}");
+        }
+        let wave = |length: usize| Tensor::arange(length as i64, (Kind::Double, compute.device)).cos();
+        let upstream = wave(log_probs.numel()).to_kind(Kind::Float);
+        decoder.backward(tape, &upstream, |_| Ok(())).unwrap();
+        let ours = decoder.weights.gradients.as_ref().unwrap().named();
+        if is_short {
+            // So its gradients are compared with those of the CPU's kernels, which are compared with PyTorch's.
+            let other =
+                Decoder::new(&source.architecture, Weights::to_train(source, &Config::default(), compute, 1).unwrap());
+            let theirs = other.weights.gradients.as_ref().unwrap();
+            theirs.iter().for_each(|bucket| drop(bucket.shallow_clone().zero_()));
+            other.backward(other.forward(&packed, Output::LogProbs(1.0), true).1, &upstream, |_| Ok(())).unwrap();
+            for ((tensor, ours), (_, theirs)) in ours.iter().zip(theirs.named()) {
+                assert!(ours.allclose(theirs, 1e-3, 1e-3, false), "{tensor} of {name}");
+            }
+            return;
+        }
+        let stored = BTreeMap::from_iter(
+            expected.gradients.iter().map(|(name, own)| (name.replace("language_model.", ""), own)),
+        );
+        for (tensor, gradient) in ours {
+            let (ours, [norm, product]) = (gradient.to_kind(Kind::Double).view(-1), *stored[tensor]);
+            let errors =
+                [ours.norm() - norm, ours.dot(&wave(ours.numel())) - product].map(|error| error.double_value(&[]));
+            assert!(
+                errors.iter().all(|error| error.abs() < 5e-4 * (0.1 + norm)),
+                "{tensor} of {name}: {errors:?} in {norm}"
+            );
+        }
+    });
+}
+
+#[test]
+fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its_base() {
+    let compute = Compute { device: Device::Cpu, kind: Kind::BFloat16 };
+    for folder in folders() {
+        let (origin, run) = (folder.to_str().unwrap(), tempfile::tempdir().unwrap());
+        let source = Source::open(origin).unwrap();
+        let read =
+            |folder: PathBuf| BTreeMap::from_iter(Tensor::read_safetensors(folder.join("model.safetensors")).unwrap());
+        stagger_model::export(&source.files, &Weights::load(&source, compute).unwrap(), origin, run.path()).unwrap();
+        assert!(read(run.path().join("model")) == read(folder.clone()), "{origin}");
+
+        let adapted = Weights::to_train(&source, &Config { lora_rank: 2, ..Config::default() }, compute, 1).unwrap();
+        adapted.trained.iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(0.125)));
+        stagger_model::export(&source.files, &adapted, origin, run.path()).unwrap();
+        let [merged, over_base, base] =
+            [run.path().join("model"), run.path().join("adapter"), folder.clone()].map(|folder| {
+                let source = Source::open(folder.to_str().unwrap()).unwrap();
+                Weights::load(&source, Compute { kind: Kind::Float, ..compute }).unwrap().trained.to_bytes(Kind::Float)
+            });
+        assert!(merged == over_base && merged != base, "{origin}");
+    }
+}
+
+#[test]
+fn an_option_that_changes_the_arithmetic_and_is_not_implemented_is_refused_by_name() {
+    for (family, key, value, expected) in [
+        ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
+        ("gemma3", "attn_logit_softcapping", json!(50.0), "attn_logit_softcapping"),
+        ("gemma3", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
+        ("gemma3", "hidden_activation", json!("relu"), "`relu`"),
+        ("gemma3", "layer_types", json!(["chunked_attention", "full_attention"]), "`chunked_attention`"),
+        ("olmo2", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "`dynamic`"),
+        (
+            "olmo2",
+            "rope_scaling",
+            json!({"type": "yarn", "factor": 2, "llama_4_scaling_beta": 1}),
+            "llama_4_scaling_beta",
+        ),
+        ("phi3", "rope_scaling", json!({"type": "su", "short_factor": [1], "long_factor": [1]}), "has 1 numbers for 6"),
+        ("qwen3.5", "model_type", json!("qwen3_5_moe_text"), "`qwen3_5_moe_text`"),
+        ("qwen3-moe", "num_experts_per_tok", json!(9), "there are 5 experts"),
+        ("granite-moe", "model_type", json!("granitemoehybrid"), "`granitemoehybrid`"),
+    ] {
+        let mut config: Value =
+            serde_json::from_slice(&std::fs::read(format!("{FAMILIES}/{family}/config.json")).unwrap()).unwrap();
+        config[key] = value;
+        config.as_object_mut().unwrap().remove("partial_rotary_factor");
+        let error = format!("{:#}", Architecture::from_json(config.to_string().as_bytes()).unwrap_err());
+        assert!(error.contains(expected), "{error}");
+    }
+}
