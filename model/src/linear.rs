@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ops::{Ops, PackedWeight, Products, Purpose, each_group};
+use crate::ops::{Ops, PackedWeight, Products, Purpose, groups};
 
 pub(crate) struct Parameter {
     pub value: Tensor,
@@ -90,8 +90,8 @@ pub(crate) struct GroupedLinear {
 
 impl GroupedLinear {
     pub fn forward(&self, ops: &dyn Ops, x: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
-        if self.each[0].packed.is_some() {
-            return each_group(x, ends, |group, x| self.each[group as usize].forward(ops, x, purpose));
+        if let Some(packed) = self.each.iter().map(|one| one.packed.as_ref()).collect::<Option<Vec<_>>>() {
+            return Products::best().packed_groups(x, &packed, &groups(ends));
         }
         ops.grouped_linear(x, &self.weights.value, ends, purpose)
     }

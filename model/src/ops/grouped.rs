@@ -6,7 +6,7 @@ use super::Ops;
 use crate::{Compute, bridge, download};
 
 /// The index, first row and number of rows of each group that has some. This waits for the device.
-fn groups(ends: &Tensor) -> Vec<(i64, i64, i64)> {
+pub fn groups(ends: &Tensor) -> Vec<(i64, i64, i64)> {
     let ends = download::<i64>(&ends.to_kind(Kind::Int64));
     let starts = [0].into_iter().chain(ends.iter().copied());
     let all = (0..).zip(starts).zip(&ends).map(|((group, start), end)| (group, start, end - start));

@@ -15,7 +15,7 @@ mod tests;
 
 use anyhow::Result;
 pub use cpu::{PackedWeight, Products};
-pub use grouped::{each as each_group, has_grouped_product};
+pub use grouped::{groups, has_grouped_product};
 pub use portable::{Portable, gradients};
 use stagger_common::config::Kernels;
 use tch::{Device, Kind, Tensor};

@@ -80,6 +80,31 @@ impl Products {
         self.apply(x, Right::Packed(Rows::new(&weight.panels)), weight.outputs, bias)
     }
 
+    /// As [`Self::packed`], for `groups` of rows that each have one of the `weights`: its index, its first row, and its
+    /// number of rows. Where there are enough, a thread takes whole groups, and so never waits in the middle of one.
+    pub fn packed_groups(&self, x: &Tensor, weights: &[&PackedWeight], groups: &[(i64, i64, i64)]) -> Tensor {
+        let fits = |weight: &&PackedWeight| {
+            (x.size()[1] as usize, x.kind(), weights[0].outputs) == (weight.inputs, weight.kind, weight.outputs)
+        };
+        assert!(weights.iter().all(fits), "the operands do not match");
+        let (left, result) = (Rows::new(x), empty(x.size()[0] as usize, weights[0].outputs, x.kind()));
+        let (out, panels) =
+            (Rows::new(&result), Vec::from_iter(weights.iter().map(|weight| Rows::new(&weight.panels))));
+        let one = |index: usize| {
+            let (group, start, count) = groups[index];
+            let (rows, right) = (start as usize..(start + count) as usize, Right::Packed(panels[group as usize]));
+            let left = left.rows(rows.clone());
+            multiply(self.kernel(left, right), Operand::ByOutput(left), right, None, out.rows(rows), false);
+        };
+        if groups.len() >= 4 * tch::get_num_threads() as usize {
+            // libtorch gives work that starts within its threads no further ones.
+            in_turns(groups.len(), 1, [], |index, []| one(index));
+        } else {
+            (0..groups.len()).for_each(one);
+        }
+        result
+    }
+
     /// `dy weight`.
     pub fn backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
         self.apply(dy, Right::Plain(Operand::ByInput(Rows::new(weight))), weight.size()[1] as usize, None)
@@ -90,7 +115,7 @@ impl Products {
         let in_pairs = x.kind() != Kind::Float && self.pairs.format == Format::Pairs;
         let kernel = if in_pairs { self.pairs } else { self.floats };
         let (left, right) = (Operand::ByInput(Rows::new(dy)), Operand::ByInput(Rows::new(x)));
-        multiply(kernel, left, Right::Plain(right), None, total, true);
+        multiply(kernel, left, Right::Plain(right), None, Rows::new(total), true);
     }
 
     /// Lays `weight` `[out, in]` out for [`Self::packed`]. Unless it must be kept, that may be in its own memory.
@@ -119,16 +144,19 @@ impl Products {
         PackedWeight { panels, outputs, inputs, kind: weight.kind() }
     }
 
-    fn apply(&self, x: &Tensor, right: Right, outputs: usize, bias: Option<&Tensor>) -> Tensor {
-        let left = Rows::new(x);
-        let kernel = match right {
+    fn kernel(&self, left: Rows, right: Right) -> Kernel {
+        match right {
             _ if left.has_whole_pairs() && self.pairs.format == Format::Pairs => self.pairs,
-            Right::Packed(_) if x.kind() != Kind::Float => self.widened,
+            Right::Packed(_) if left.is_bf16() => self.widened,
             // A weight that must be copied anyway is widened then, and not once for each tile.
             _ => self.floats,
-        };
+        }
+    }
+
+    fn apply(&self, x: &Tensor, right: Right, outputs: usize, bias: Option<&Tensor>) -> Tensor {
+        let (left, bias) = (Rows::new(x), bias.map(floats));
         let result = empty(left.count, outputs, x.kind());
-        multiply(kernel, Operand::ByOutput(left), right, bias.map(floats).as_deref(), &result, false);
+        multiply(self.kernel(left, right), Operand::ByOutput(left), right, bias.as_deref(), Rows::new(&result), false);
         result
     }
 }
@@ -145,9 +173,9 @@ fn even_size(len: usize, most: usize, unit: usize) -> usize {
 }
 
 /// Sets `out` to the product or, with `add`, adds that to it. It goes a slab at a time.
-fn multiply(kernel: Kernel, left: Operand, right: Right, bias: Option<&[f32]>, out: &Tensor, add: bool) {
+fn multiply(kernel: Kernel, left: Operand, right: Right, bias: Option<&[f32]>, out: Rows, add: bool) {
     let layout = Layout { width: kernel.width, pairs: kernel.format != Format::Floats };
-    let (is_narrow, out, inputs) = (out.kind() != Kind::Float, Rows::new(out), left.inputs());
+    let (is_narrow, inputs) = (out.is_bf16(), left.inputs());
     assert!(left.outputs() == out.count && (add || inputs > 0), "the operands do not match");
     if let Right::Plain(right) = right {
         assert_eq!((right.inputs(), right.outputs()), (inputs, out.width), "the operands do not match");
