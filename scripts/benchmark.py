@@ -20,12 +20,14 @@ from typing import Any
 
 import episode_workloads
 import peers
+import shard_workloads
 from gpu_workloads import SHAPES, Workloads
 from runner import decode_rate, launch, records, write_prompts
 
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
 NO_SKIPPING = "--set learner.skip_zero_advantage=false"
 PROMPT_TOKENS, NEW_TOKENS = 90, 128
+PARTS = ["train", "decode", "experts", "sync", "scale", "episodes", "shards", "servers", "gpu"]
 
 
 def show(name: str, **figures: float) -> None:
@@ -116,6 +118,15 @@ class Bench:
         swaps = sum(span.get("swap_s", 0.0) for span in records(out / "timeline.jsonl"))
         show("sync", first=shares[0], mean=sum(shares) / len(shares), paused=swaps / steps[-1]["time_s"], **figures)
 
+    def shards(self) -> None:
+        for measure in (shard_workloads.memory, shard_workloads.speed):
+            for name, figures in measure(self.model, self.scratch):
+                show(name, **figures)
+
+    def servers(self) -> None:
+        for name, figures in shard_workloads.many_servers(self.scratch):
+            show(name, **figures)
+
     def scale(self) -> None:
         """With the built-in model, whose own memory hides nothing."""
         tiny = f"--single-node --device cpu --checkpoint-every 0 --json {NO_SKIPPING}"
@@ -174,7 +185,7 @@ def on_cpu(arguments: argparse.Namespace, scratch: Path) -> Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["train", "decode", "experts", "sync", "scale", "episodes", "gpu"])
+    parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")

@@ -18,8 +18,12 @@ import transformers
 from runner import ROOT, launch, records, write_prompts
 
 FIXTURES = ROOT / "tests/fixtures/pytorch"
-QUESTIONS = ["What is the capital of Australia, and why was it chosen?", "Write a Python function that reverses a list."]
-REWARD = "def odd(completion_ids, **_):\n    return [sum(ids) % 2 for ids in completion_ids]\n"
+QUESTIONS = [
+    "What is the capital of Australia, and why was it chosen?",
+    "Write a Python function that reverses a list.",
+]
+# Any reward will do that seldom ties within a group, since a tie has no gradient.
+REWARD = "def score(completion_ids, **_):\n    return [sum(ids) % 97 for ids in completion_ids]\n"
 RL = "--single-node --staleness 0 --steps 2 --group-size 4 --checkpoint-every 0 --set learner.skip_zero_advantage=false"
 
 
@@ -32,7 +36,9 @@ def load(model: Path | str, base: Path | None = None) -> Any:
 
 
 def generate(model: Path | str, data: Path, tokens: int) -> list[Any]:
-    return launch("generate --temperature 0 --precision fp32 --json", model=model, data=data, max_new_tokens=tokens).rows()
+    return launch(
+        "generate --temperature 0 --precision fp32 --json", model=model, data=data, max_new_tokens=tokens
+    ).rows()
 
 
 def largest_gap(theirs: Any, rows: list[Any]) -> float:
@@ -50,10 +56,11 @@ def largest_gap(theirs: Any, rows: list[Any]) -> float:
 
 
 def train(model: Path | str, data: Path, flags: str, scratch: Path) -> Path:
-    (scratch / "odd.py").write_text(REWARD)
+    (scratch / "reward.py").write_text(REWARD)
     out = Path(tempfile.mkdtemp(dir=scratch))
-    launch(f"{RL} {flags}", model=model, data=data, reward=f"python:{scratch}/odd.py:odd", out=out)
-    assert all(step["grad_norm"] > 0 for step in records(out / "metrics.jsonl"))
+    launch(f"{RL} {flags}", model=model, data=data, reward=f"python:{scratch}/reward.py:score", out=out)
+    steps = records(out / "metrics.jsonl")
+    assert all(step["grad_norm"] > 0 for step in steps), steps
     return out
 
 
@@ -77,7 +84,9 @@ def check_real(model: str, scratch: Path) -> dict[str, Any]:
     data.write_text("".join(json.dumps({"question": question}) + "\n" for question in QUESTIONS))
     rows = generate(model, data, 32)
     gap = largest_gap(load(model), rows)
-    steps = records(train(model, data, "--lora-rank 8 --prompts-per-step 1 --max-new-tokens 16", scratch) / "metrics.jsonl")
+    steps = records(
+        train(model, data, "--lora-rank 8 --prompts-per-step 1 --max-new-tokens 16", scratch) / "metrics.jsonl"
+    )
     assert all(step["logprob_gap_mean"] < 0.05 for step in steps), steps
     figures = {name: [step[name] for step in steps] for name in ("logprob_gap_mean", "expert_flip_share")}
     return {"text": rows[0]["text"], "gap": gap, **figures}

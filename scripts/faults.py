@@ -211,13 +211,13 @@ FAULTS = {
 WITH_PYTHON = ["move the folders", "kill a server whose reward forks"]
 
 
-def schedule(launch: Path, project: Path, seed: int, fault: str, calm_weights: bytes) -> None:
+def schedule(launch: Path, flags: str, project: Path, seed: int, fault: str, calm_weights: bytes) -> None:
     rng = random.Random(seed)
     mode, step = rng.choice(MODES), rng.randrange(22, 60)
     project.mkdir()
     (project / "reward.py").write_text(FORKING_REWARD)
     reward = f"python:{project}/reward.py:score" if fault in WITH_PYTHON else "exact"
-    run = Run(launch, project / "run", f"{mode} --rollouts {rng.choice([1, 2, 3])} --reward {reward}")
+    run = Run(launch, project / "run", f"{flags} {mode} --rollouts {rng.choice([1, 2, 3])} --reward {reward}")
     try:
         until("the fault's step", lambda: len(run.lines("metrics.jsonl")) >= step, pause_s=0.001)
         # A step is committed once a whole checkpoint holds it.
@@ -251,6 +251,7 @@ def main() -> None:
     parser.add_argument("--launch", type=Path, default=Path(__file__).parent.parent / "target/release/launch")
     parser.add_argument("--schedules", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--shard", choices=["optimizer", "parameters"], default="optimizer")
     parser.add_argument("--disk", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     # Under nohup the runs would ignore their hang-ups.
@@ -261,12 +262,13 @@ def main() -> None:
             sys.exit(subprocess.run(inside).returncode)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", arguments.disk], check=True)
 
-    calm = Run(arguments.launch, arguments.disk / "calm", "--deterministic")
+    flags = f"--set learner.shard={arguments.shard}"
+    calm = Run(arguments.launch, arguments.disk / "calm", f"{flags} --deterministic")
     assert calm.wait() == 0, calm.output()
     calm_weights, passed = (calm.out / "model/model.safetensors").read_bytes(), Counter[str]()
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.schedules):
         fault, start = list(FAULTS)[seed % len(FAULTS)], time.monotonic()
-        schedule(arguments.launch, arguments.disk / "project", seed, fault, calm_weights)
+        schedule(arguments.launch, flags, arguments.disk / "project", seed, fault, calm_weights)
         passed[fault] += 1
         print(f"seed {seed}: {fault}: passed in {time.monotonic() - start:.1f} s", file=sys.stderr)
     print(json.dumps(passed))

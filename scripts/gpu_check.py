@@ -1,5 +1,7 @@
 """Checks the GPU path against the CPU, and times a random-weight 1.5B model, within eight minutes.
 
+`offload` trains a 7B model and needs 128 GB of host memory. It comes last, and `--only offload` gives it all the time.
+
 The most telling checks come first. Each runs even if another fails, and prints a line of JSON. `--device cpu` rehearses
 this script without a GPU.
 """
@@ -33,9 +35,11 @@ NAMES = [
     "long_tail_decodes_at_once",
     "collective",
     "two_ranks",
+    "two_sharded_ranks",
     "learning",
     "deterministic_speed",
     "out_of_memory",
+    "offload",
 ]
 
 
@@ -167,14 +171,24 @@ class Checks:
         assert (report["collective"], report["ranks"]) == ("nccl" if self.device == "cuda" else "gloo", 2), report
         return {key: report[key] for key in ("collective", "ranks", "collective_gb_per_s")}
 
-    def two_ranks(self) -> Figures:
-        flags, out = "--steps 5 --precision fp32 --kernels fused", self.scratch / "two"
-        self.as_two_ranks("learner", "--algo", "sft", *flags.split(), "--out", out)
+    def two_ranks(self, shard: str = "optimizer") -> Figures:
+        flags, out = "--steps 5 --precision fp32 --kernels fused", self.scratch / shard
+        self.as_two_ranks("learner", "--algo", "sft", *flags.split(), "--set", f"learner.shard={shard}", "--out", out)
         one = self.train(f"sft --single-node {flags}", device=self.device)
         pairs = zip(records(out / "metrics.jsonl"), records(one / "metrics.jsonl"), strict=True)
         gap = max(abs(ours["loss"] - expected["loss"]) for ours, expected in pairs)
         assert gap < 1e-3, gap
         return {"loss_gap": gap}
+
+    def two_sharded_ranks(self) -> Figures:
+        return self.two_ranks("parameters")
+
+    def offload(self) -> Figures:
+        work = Workloads("7b" if self.device == "cuda" else "sliver", self.device, self.scratch)
+        flags = "--single-node --staleness 0 --set learner.offload_optimizer=true"
+        step = work.step(self.sized(8, 2), self.sized(128, 8), flags, steps=2)
+        assert step["logprob_gap_mean"] < 0.05, step
+        return step
 
     def learning(self) -> Figures:
         out = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
@@ -211,7 +225,7 @@ def main() -> None:
         large = Workloads("1.5b" if arguments.device == "cuda" else "sliver", arguments.device, Path(folder))
         for name in arguments.only:
             start = time.monotonic()
-            runner.give_up_at(min(start + CHECK_S, end))
+            runner.give_up_at(end if name == "offload" else min(start + CHECK_S, end))
             try:
                 outcome = {"passed": True, **getattr(Checks(arguments.device, Path(folder), large), name)()}
             except Exception as error:

@@ -24,7 +24,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 # More cores than the machine may have, so that every task gets one.
 SlurmdParameters=config_overrides
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=30
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """

@@ -31,7 +31,12 @@ SHAPE = {
     "eos_token_id": 1,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 300.0}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0], "rope_theta": 90.0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.2, 1.5],
+    "long_factor": [1.1, 3.0, 9.0],
+    "rope_theta": 90.0,
+}
 SLIDING = ["sliding_attention", "full_attention"]
 GEMMA = {
     "head_dim": 10,

@@ -2,8 +2,9 @@
 //! lossless delta wherever that is smaller.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
@@ -33,7 +34,12 @@ pub struct Snapshot {
     source: Option<Box<dyn Deferred>>,
     bytes: OnceLock<Bytes>,
     checksum: OnceLock<u64>,
+    /// By the checksum of their base.
+    deltas: Mutex<HashMap<u64, Deltas>>,
 }
+
+/// For each chunk that a server has asked for, its delta, if that is the smaller.
+type Deltas = Arc<[OnceLock<Option<Bytes>>]>;
 
 impl std::fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -43,11 +49,23 @@ impl std::fmt::Debug for Snapshot {
 
 impl Snapshot {
     pub fn new(version: Version, bytes: impl Into<Bytes>) -> Self {
-        Self { version, source: None, bytes: OnceLock::from(bytes.into()), checksum: OnceLock::new() }
+        Self {
+            version,
+            source: None,
+            bytes: OnceLock::from(bytes.into()),
+            checksum: OnceLock::new(),
+            deltas: Mutex::default(),
+        }
     }
 
     pub fn deferred(version: Version, source: impl Deferred) -> Self {
-        Self { version, source: Some(Box::new(source)), bytes: OnceLock::new(), checksum: OnceLock::new() }
+        Self {
+            version,
+            source: Some(Box::new(source)),
+            bytes: OnceLock::new(),
+            checksum: OnceLock::new(),
+            deltas: Mutex::default(),
+        }
     }
 
     /// What it was deferred to, if that has this type.
@@ -81,12 +99,30 @@ impl Snapshot {
         *self.checksum.get_or_init(|| xxh3_64(self.bytes()))
     }
 
-    /// The chunks that give these weights to a server that holds `base`. Each is encoded as it is taken.
+    /// The chunks that give these weights to a server that holds `base`. Each is encoded as it is first taken, and
+    /// serves all the servers that hold the same.
     pub fn chunks(self: Arc<Self>, epoch: u64, base: Option<Arc<Self>>) -> impl Iterator<Item = WeightChunk> {
+        let base = base.map(|base| {
+            let blank = || (0..self.bytes().len().div_ceil(CHUNK_BYTES)).map(|_| OnceLock::new()).collect();
+            let checksum = base.checksum();
+            (
+                self.deltas
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .entry(checksum)
+                    .or_insert_with(blank)
+                    .clone(),
+                base,
+            )
+        });
         (0..self.bytes().len()).step_by(CHUNK_BYTES).map(move |offset| {
             let range = offset..self.bytes().len().min(offset + CHUNK_BYTES);
             let plain = self.shared_bytes().slice(range.clone());
-            let delta = base.as_ref().and_then(|base| encode_delta(base.bytes().get(range)?, &plain));
+            let delta = base.as_ref().and_then(|(deltas, base)| {
+                deltas[offset / CHUNK_BYTES]
+                    .get_or_init(|| encode_delta(base.bytes().get(range)?, &plain).map(Bytes::from))
+                    .clone()
+            });
             WeightChunk {
                 epoch,
                 version: self.version.0,
@@ -95,7 +131,7 @@ impl Snapshot {
                 offset: offset as u64,
                 length: plain.len() as u64,
                 delta: delta.is_some(),
-                data: delta.map_or(plain, Bytes::from),
+                data: delta.unwrap_or(plain),
             }
         })
     }

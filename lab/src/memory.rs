@@ -86,16 +86,30 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let [hidden, vocabulary] = [model.hidden, model.vocabulary].map(|width| width as f64);
     let group = |samples: usize| longest_prompt + samples * config.longest_sample();
 
-    let optimizer = match config.precision {
-        Precision::Bf16 => 12.0,
-        Precision::Bf16Pure => 4.0,
-        _ => 8.0,
-    };
-    let (lora, to_train) = (Lora::of(config), size + 4.0 + optimizer / config.learners as f64);
+    let (lora, learners) = (Lora::of(config), config.learners as f64);
     let trained = lora.map_or(parameters, |lora| lora.parameters(model) as f64);
     // A critic and any reward model are taken to be as large as the policy.
-    let critic = if config.algo == Algo::Ppo { parameters } else { 0.0 };
-    let learner = to_train * (trained + critic) + if lora.is_some() || config.has_reference() { weights } else { 0.0 };
+    let critics = f64::from(config.algo == Algo::Ppo);
+    let (whole_models, adapters) = if lora.is_some() { (critics, trained) } else { (critics + 1.0, 0.0) };
+    let frozen_models = f64::from(lora.is_some() || config.has_reference());
+    // For each trained parameter: the master weight and two moments, of which the first may be the working weight itself.
+    let optimizer = if config.precision == Precision::Bf16Pure { 6.0 } else { 12.0 };
+    let offloaded =
+        f64::from(config.learner.offload_optimizer) * optimizer * (whole_models * parameters + adapters) / learners;
+    let own_optimizer = match config.precision {
+        _ if config.learner.offload_optimizer => 0.0,
+        Precision::Bf16 => optimizer,
+        _ => optimizer - size,
+    };
+    let unsharded = size + 4.0 + own_optimizer / learners;
+    let (to_train, frozen) = if config.shards_parameters() {
+        let (gathered, own) =
+            (model.gathered_parameters() as f64, if config.learner.offload_optimizer { size } else { optimizer });
+        ((own + 4.0) * parameters / learners + (size + 4.0) * gathered, size * (parameters / learners + gathered))
+    } else {
+        (unsharded * parameters, weights)
+    };
+    let learner = whole_models * to_train + frozen_models * frozen + adapters * unsharded;
     let scorers =
         config.reward_terms().iter().flatten().filter(|term| matches!(term.judge, Judge::Model(_))).count() as f64;
     let (samples, sent) = (!config.algo.is_supervised(), sampler_value_bytes(config) * trained);
@@ -135,11 +149,13 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
                 learner,
                 passes,
                 0.0,
-                f64::from(samples) * ((served + apart) * sent + if lora.is_some() { apart * weights } else { 0.0 }),
+                offloaded
+                    + f64::from(samples)
+                        * ((served + apart) * sent + if lora.is_some() { apart * weights } else { 0.0 }),
             ],
             1.0,
         ),
-        need("other learners", config.learners - 1, [learner, passes, 0.0, 0.0], 1.0),
+        need("other learners", config.learners - 1, [learner, passes, 0.0, offloaded], 1.0),
         need(
             "rollout servers",
             config.rollouts * usize::from(samples),

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
-use stagger_common::config::Precision;
+use stagger_common::config::{Precision, Shard};
 use stagger_model::Architecture;
 
 use crate::memory::{self, Need};
@@ -16,6 +16,8 @@ const USABLE: f64 = 0.9;
 const GPU_PROCESS_GB: f64 = 1.5;
 /// The most that learners take of what the state leaves, on a device that has servers too.
 const LEARNERS_SHARE: f64 = 2.0 / 3.0;
+/// A GPU is far from its speed with fewer tokens in a pass.
+const USEFUL_TOKENS: usize = 4096;
 /// A lane is worth having if the cache can give it this many rows.
 const ROWS_A_LANE: usize = 256;
 
@@ -35,10 +37,13 @@ pub struct Sizes {
     pub micro_batch_tokens: usize,
     pub cache_gb: f64,
     pub lanes: usize,
+    pub shards_parameters: bool,
+    pub activation_checkpointing: bool,
 }
 
 impl Sizes {
     pub fn fit(config: &Config, model: &Architecture, room: Room) -> Self {
+        let config = &arranged(config, model, room);
         let micro_batch_tokens = match config.learner.micro_batch_tokens {
             // Its size changes rounding, so it must follow neither from other programs nor from the number of servers.
             0 if config.deterministic => {
@@ -49,7 +54,13 @@ impl Sizes {
         };
         // JSON has no infinity.
         let cache_gb = config.rollout.cache_gb.min(1e9);
-        let mut sizes = Self { micro_batch_tokens, cache_gb, lanes: config.lanes() };
+        let mut sizes = Self {
+            micro_batch_tokens,
+            cache_gb,
+            lanes: config.lanes(),
+            shards_parameters: config.shards_parameters(),
+            activation_checkpointing: config.learner.activation_checkpointing,
+        };
         if config.rollout.lanes == 0 && room.is_gpu {
             sizes.lanes = config.useful_lanes().min(1024).max(config.largest_group());
         }
@@ -71,12 +82,77 @@ impl Sizes {
         config.learner.micro_batch_tokens = self.micro_batch_tokens;
         config.rollout.cache_gb = self.cache_gb;
         config.rollout.lanes = self.lanes;
+        config.learner.shard = if self.shards_parameters { Shard::Parameters } else { Shard::Optimizer };
+        config.learner.activation_checkpointing = self.activation_checkpointing;
         config
     }
 
     /// What a learner's largest pass takes. One sequence is never cut, however long it is.
     pub fn pass_gb(self, config: &Config, model: &Architecture, is_gpu: bool) -> f64 {
         self.micro_batch_tokens.max(config.longest_sample()) as f64 * token_gb(config, model, is_gpu)
+    }
+}
+
+/// Settles `learner.shard = auto` as the fastest way that leaves room for a useful pass or, if none does, the most frugal. It
+/// goes by the device's whole memory, so that other programs do not change it.
+pub fn arranged(config: &Config, model: &Architecture, room: Room) -> Config {
+    if config.learner.shard != Shard::Auto || room.learners == 0 {
+        return config.clone();
+    }
+    // Gathering goes on beside the arithmetic, and computing each block again adds a third to it.
+    let ways =
+        [(Shard::Optimizer, false), (Shard::Parameters, false), (Shard::Optimizer, true), (Shard::Parameters, true)];
+    let [ways @ .., frugal] = ways.map(|(shard, recomputes)| {
+        let mut config = config.clone();
+        config.learner.shard = shard;
+        config.learner.activation_checkpointing |= recomputes;
+        config
+    });
+    let useful =
+        if room.is_gpu && config.learner.micro_batch_tokens == 0 { USEFUL_TOKENS } else { config.micro_batch_tokens() };
+    let fits = |config: &Config| {
+        let passes =
+            (room.learners * useful.max(config.longest_sample())) as f64 * token_gb(config, model, room.is_gpu);
+        passes <= spare_gb(config, model, Room { free_gb: room.total_gb, ..room })
+    };
+    ways.into_iter().find(fits).unwrap_or(frugal)
+}
+
+/// A run on GPUs of one size, each process on its own.
+pub struct OnGpus {
+    /// With `learner.shard` settled.
+    pub config: Config,
+    /// The least that a learner takes of its GPU, and a server of its: enough for one sequence of the greatest length.
+    pub learner_gb: f64,
+    pub server_gb: f64,
+    pub fits: bool,
+}
+
+impl OnGpus {
+    pub fn new(config: &Config, model: &Architecture, gpu_gb: f64) -> Self {
+        let servers = usize::from(config.single_node && !config.algo.is_supervised());
+        let config =
+            arranged(config, model, Room { is_gpu: true, free_gb: gpu_gb, total_gb: gpu_gb, learners: 1, servers });
+        let longest = config.prompts.max_tokens.min(model.context) + config.longest_sample();
+        let [learner, _, server] = needs(&config, model);
+        let tokens = longest.max(config.learner.micro_batch_tokens) as f64;
+        let learner_gb = GPU_PROCESS_GB + learner.state_gb + tokens * token_gb(&config, model, true);
+        let cache_gb = memory::cache_bytes(&config, model, longest, config.largest_group()) / 1e9;
+        let server_gb =
+            f64::from(server.processes > 0) * (GPU_PROCESS_GB + server.state_gb + server.activations_gb + cache_gb);
+        let most = if servers > 0 { learner_gb + server_gb - GPU_PROCESS_GB } else { learner_gb.max(server_gb) };
+        Self { config, learner_gb, server_gb, fits: most <= gpu_gb }
+    }
+
+    /// With the fewest learners that fit, if any number does.
+    pub fn smallest(config: &Config, model: &Architecture, gpu_gb: f64) -> Option<Self> {
+        let with = |learners: usize| {
+            let mut config = Config { learners, single_node: false, ..config.clone() };
+            config.learner.shard = Shard::Auto;
+            Self::new(&config, model, gpu_gb)
+        };
+        let counts = Vec::from_iter(1..=4096);
+        counts.get(counts.partition_point(|count| !with(*count).fits)).map(|count| with(*count))
     }
 }
 
@@ -154,7 +230,7 @@ mod tests {
     fn what_is_set_stays_and_a_deterministic_micro_batch_ignores_the_servers_and_other_programs() {
         let model = qwen(1536, 8960, 12, 2);
         let given = fit("learner.micro_batch_tokens = 7\nrollout = {cache_gb = 0.001, lanes = 9}", &model, H100);
-        assert_eq!(given, Sizes { micro_batch_tokens: 7, cache_gb: 0.001, lanes: 9 });
+        assert_eq!(given, Sizes { micro_batch_tokens: 7, cache_gb: 0.001, lanes: 9, ..given });
         let tokens = |settings, room| fit(settings, &model, room).micro_batch_tokens;
         let crowded = Room { free_gb: 60.0, servers: 3, ..H100 };
         assert!(tokens("", crowded) < tokens("", H100));

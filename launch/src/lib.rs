@@ -17,6 +17,7 @@ mod failure;
 mod help;
 mod job;
 mod judging;
+mod on_gpus;
 mod output;
 mod paths;
 mod presets;

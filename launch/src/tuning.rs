@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
-use stagger_common::config::{Judge, Kernels};
+use stagger_common::config::{Judge, Kernels, Shard};
 use stagger_common::records::Role;
 use stagger_lab::sizes::{Room, Sizes};
 use stagger_model::runtime::Fallback;
@@ -65,8 +65,13 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
         (role, device, Tuning { kernels, fallback, sizes: Sizes::fit(config, &architecture, room) })
     };
     let tunings: Vec<_> = roles.iter().map(tuning).collect();
-    let on_gpus = tunings.iter().filter(|(_, device, _)| device.is_cuda());
-    for line in BTreeSet::from_iter(on_gpus.map(|(role, _, tuning)| describe(*role, tuning))) {
+    let is_frugal = |sizes: &Sizes| {
+        sizes.shards_parameters || sizes.activation_checkpointing != config.learner.activation_checkpointing
+    };
+    let notable = tunings
+        .iter()
+        .filter(|(role, device, tuning)| device.is_cuda() || (*role == Role::Learner && is_frugal(&tuning.sizes)));
+    for line in BTreeSet::from_iter(notable.map(|(role, _, tuning)| describe(*role, tuning))) {
         say!("{line}");
     }
     Ok(tunings.into_iter().map(|(.., tuning)| tuning).collect())
@@ -88,9 +93,12 @@ pub fn tune_own(config: &Config, files: &ModelFiles, compute: Compute, role: Rol
 }
 
 pub fn describe(role: Role, Tuning { kernels, sizes, .. }: &Tuning) -> String {
-    let Sizes { micro_batch_tokens, cache_gb, lanes } = sizes;
+    let Sizes { micro_batch_tokens, cache_gb, lanes, shards_parameters, activation_checkpointing } = sizes;
+    let shard = if *shards_parameters { Shard::Parameters } else { Shard::Optimizer };
     match role {
-        Role::Learner => format!("learning with kernels={kernels} learner.micro_batch_tokens={micro_batch_tokens}"),
+        Role::Learner => format!(
+            "learning with kernels={kernels} learner.micro_batch_tokens={micro_batch_tokens} learner.shard={shard} learner.activation_checkpointing={activation_checkpointing}"
+        ),
         Role::Rollout => {
             format!("sampling with kernels={kernels} rollout.lanes={lanes} rollout.cache_gb={cache_gb:.1}")
         }

@@ -23,12 +23,13 @@ impl AdamW {
     pub fn update(&mut self, settings: &Optimizer, lr: f64, gradients: &[Tensor], norm: f64) {
         self.updates += 1;
         let &Optimizer { beta1, beta2, eps, weight_decay, max_grad_norm, .. } = settings;
-        let scalar = |value: f64| Tensor::scalar_tensor(value, (Kind::Float, gradients[0].device()));
+        let scalar = |value: f64| Tensor::scalar_tensor(value, (Kind::Float, self.weights[0].device()));
         let (count, divisor) = (scalar(self.updates as f64), scalar(((norm + 1e-6) / max_grad_norm).max(1.0)));
         for ((weights, moments), gradient) in self.weights.iter().zip(&self.moments).zip(gradients) {
+            stagger_common::pulse::beat();
             adamw(
                 weights,
-                &gradient.to_kind(weights.kind()),
+                &gradient.to_kind(weights.kind()).to_device(weights.device()),
                 moments,
                 [&count, &divisor],
                 AdamStep { lr, beta1, beta2, weight_decay, eps },

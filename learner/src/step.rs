@@ -4,7 +4,7 @@
 use anyhow::Result;
 use stagger_common::config::{Aggregation, Place};
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, TrajectoryGroup, pulse};
+use stagger_common::{Config, TrajectoryGroup};
 use stagger_coordinator::is_masked;
 use stagger_model::{Collective, Decoder, Output, download, upload};
 use stagger_proto::wire::Batch;
@@ -201,11 +201,11 @@ pub(crate) fn forward_all<'a>(
         all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.trajectory.trained_len()))).collect();
     let total = all.iter().map(|example| example.trajectory.trained_len()).sum::<usize>().max(1);
     let whole = Tensor::zeros([total as i64], (Kind::Float, decoder.compute().device));
-    for examples in divide(&all, collective, config.micro_batch_tokens()) {
-        pulse::beat();
-        let own = decoder.measure(&pack(examples, decoder.compute().device), output);
-        whole.narrow(0, starts[examples[0].index] as i64, own.numel() as i64).copy_(&own);
-    }
+    let own = divide(&all, collective, config.micro_batch_tokens());
+    let make = |index: usize| (pack(own[index], decoder.compute().device), output);
+    decoder.measure_each(collective, own.len(), make, |index, values| {
+        whole.narrow(0, starts[own[index][0].index] as i64, values.numel() as i64).copy_(&values);
+    })?;
     collective.sum_tensor(&whole)?;
     let whole = download::<f32>(&whole);
     for (episode, start) in episodes.iter_mut().zip(starts) {

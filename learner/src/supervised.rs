@@ -1,11 +1,13 @@
 //! One step on rows from a file: imitating their trained spans, or ranking their texts as a reward model.
 
 use anyhow::Result;
+use prost::Message;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, TrajectoryGroup, pulse};
+use stagger_common::{Config, TrajectoryGroup};
 use stagger_coordinator::HeldOut;
-use stagger_model::{Collective, Output};
+use stagger_model::{Collective, Output, download};
+use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
 use crate::Trainer;
@@ -77,12 +79,27 @@ impl Trainer {
         })
     }
 
+    /// On the host, in fp64.
+    fn outputs(&mut self, passes: &[Pass]) -> Result<Vec<Tensor>> {
+        let (mut outputs, make) = (Vec::new(), |index: usize| (&passes[index].0, passes[index].1));
+        let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
+        self.policy.decoder.measure_each(&mut self.collective, passes.len(), make, take).map(|()| outputs)
+    }
+
+    /// A reward model's mean score for the texts that rank 0 brings. Every rank must call this.
+    #[doc(hidden)]
+    pub fn mean_score(&mut self, supervised: Vec<TrajectoryGroup>) -> Result<f64> {
+        let bytes = self.collective.broadcast(Batch { supervised, ..Batch::default() }.encode_to_vec())?;
+        let passes = self.supervised_passes(&Batch::decode(&bytes[..])?.supervised).passes;
+        let scores: Vec<f64> = self.outputs(&passes)?.iter().flat_map(download::<f64>).collect();
+        let [sum, count] = self.collective.sum([scores.iter().sum(), scores.len() as f64])?;
+        Ok(sum / count)
+    }
+
     pub(crate) fn evaluate(&mut self, groups: &[TrajectoryGroup]) -> Result<HeldOut> {
         let SupervisedPasses { passes, sizes, count } = self.supervised_passes(groups);
         let (mut loss, mut right, mut tried) = (0.0, 0.0, 0.0);
-        for ((packed, output), sizes) in passes.iter().zip(sizes) {
-            pulse::beat();
-            let output = self.policy.decoder.measure(packed, *output).to_device(Device::Cpu).to_kind(Kind::Double);
+        for (output, sizes) in self.outputs(&passes)?.into_iter().zip(sizes) {
             loss += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
             for part in output.split_with_sizes(&sizes, 0) {
                 let chances = match self.config.algo {

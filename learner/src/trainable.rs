@@ -1,10 +1,13 @@
 //! A model in training on one rank: its weights, its gradients, and this rank's slice of the optimizer.
 
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
 use anyhow::Result;
-use stagger_common::config::Precision;
+use stagger_common::config::{Precision, Shard};
 use stagger_common::{Config, pulse};
 use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download};
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::AdamW;
 use crate::routing::Routing;
@@ -17,18 +20,36 @@ pub struct Trainable {
     pub optimizer: AdamW,
     /// Since it was last read.
     pub(crate) routing: Routing,
+    /// Closes once a checkpoint has read the optimizer's state, which must not change before.
+    pub(crate) being_saved: Option<Receiver<()>>,
     config: Config,
 }
 
 impl Trainable {
     pub fn load(config: &Config, source: &Source, compute: Compute, collective: &Collective) -> Result<Self> {
-        let weights = Weights::to_train(source, config, compute, collective.size())?;
-        let own_masters = compute.kind != Kind::Float && config.precision != Precision::Bf16Pure;
-        let mut masters = Vec::new();
-        for (bucket, exact) in weights.trained.iter().zip(weights.gradients.iter().flat_map(Buckets::iter)) {
-            masters.push(if own_masters { collective.own_slice(exact).copy() } else { collective.own_slice(bucket) });
-            let _ = exact.shallow_clone().zero_();
-        }
+        let kind = if config.precision == Precision::Bf16Pure { compute.kind } else { Kind::Float };
+        let offloads = config.learner.offload_optimizer;
+        let weights = if is_sharded(config, collective) {
+            // Beside the masters, a slice in the working type would only be a copy.
+            Weights::to_train_sharded(source, config, compute, collective, if offloads { compute.kind } else { kind })?
+        } else {
+            Weights::to_train(source, config, compute, collective.size())?
+        };
+        let gradients = weights.gradients.as_ref().expect("the weights were loaded to be trained");
+        let master = |(own, exact): (Tensor, Tensor)| {
+            if own.kind() == kind && !offloads {
+                return own;
+            }
+            exact.to_device_(if offloads { Device::Cpu } else { compute.device }, kind, false, true)
+        };
+        let masters = weights
+            .trained
+            .own_slices(collective)
+            .into_iter()
+            .zip(gradients.own_slices(collective))
+            .map(master)
+            .collect();
+        clear(gradients, collective);
         let decoder = Decoder::with_kernels(&source.architecture, weights, config.kernels)?.for_run(config);
         // A critic has routers of its own.
         let decoder = decoder.replaying_experts(config.learner.replay_experts && !source.architecture.scorer);
@@ -36,6 +57,7 @@ impl Trainable {
             decoder,
             routing: Routing::new(&source.architecture, compute.device),
             optimizer: AdamW::new(masters),
+            being_saved: None,
             config: config.clone(),
         })
     }
@@ -53,31 +75,21 @@ impl Trainable {
         passes: &[Pass],
         mut loss: impl FnMut(usize, &Tensor) -> Tensor,
     ) -> Result<()> {
-        for (index, (packed, output)) in passes.iter().enumerate() {
-            pulse::beat();
-            let (output, tape) = self.decoder.forward(packed, *output, !self.config.learner.activation_checkpointing);
-            self.routing.add(tape.routing.as_ref());
-            let output = output.set_requires_grad(true);
-            let gradient = Tensor::run_backward(&[loss(index, &output)], &[&output], false, false).remove(0);
-            // The last backward pass sends each bucket off while it works on the next.
-            let last = index + 1 == passes.len();
-            self.decoder.backward(
-                tape,
-                &gradient,
-                |bucket| {
-                    if last { collective.start_sum_slices(bucket) } else { Ok(()) }
-                },
-            )?;
-        }
-        if passes.is_empty() {
-            self.gradients().iter().rev().try_for_each(|bucket| collective.start_sum_slices(bucket))?;
-        }
-        collective.wait()
+        self.decoder.accumulate_each(
+            collective,
+            passes,
+            !self.config.learner.activation_checkpointing,
+            |index, output, routing| {
+                self.routing.add(routing);
+                let output = output.set_requires_grad(true);
+                Tensor::run_backward(&[loss(index, &output)], &[&output], false, false).remove(0)
+            },
+        )
     }
 
     /// Applies the accumulated gradient, and returns its norm. If that is not finite, every rank skips the update.
     pub fn update(&mut self, collective: &mut Collective, lr: f64) -> Result<Option<f64>> {
-        let slices: Vec<_> = self.gradients().iter().map(|bucket| collective.own_slice(bucket)).collect();
+        let slices = self.gradients().own_slices(collective);
         // On a CPU, one fp32 sum over a whole bucket would lose digits. A GPU sums in a tree.
         let piece = if self.decoder.compute().device.is_cuda() { 1 << 30 } else { 1 << 20 };
         let norms: Vec<_> = slices.iter().flat_map(|slice| slice.split(piece, 0)).map(|part| part.norm()).collect();
@@ -85,22 +97,43 @@ impl Trainable {
         let [squares] = collective.sum([own.powi(2)])?;
         let norm = Some(squares.sqrt()).filter(|norm| norm.is_finite());
         if let Some(norm) = norm {
+            let saving = self.being_saved.take();
+            while saving
+                .as_ref()
+                .is_some_and(|saving| saving.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout))
+            {
+                pulse::beat();
+            }
             self.optimizer.update(&self.config.optimizer, lr, &slices, norm);
             self.spread_masters(collective)?;
         }
-        self.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().zero_()));
+        clear(self.gradients(), collective);
         Ok(norm)
     }
 
     /// Brings every rank's working weights up to date with all ranks' master weights.
     pub(crate) fn spread_masters(&self, collective: &mut Collective) -> Result<()> {
-        for (bucket, master) in self.decoder.weights.trained.iter().zip(&self.optimizer.weights) {
-            // In one precision the two are one tensor.
-            if bucket.kind() != master.kind() {
-                collective.own_slice(bucket).copy_(master);
+        let weights = &self.decoder.weights.trained;
+        for (mut own, master) in weights.own_slices(collective).into_iter().zip(&self.optimizer.weights) {
+            // The two may be one tensor.
+            if own.data_ptr() != master.data_ptr() {
+                own.copy_(master);
             }
-            collective.start_gather_slices(bucket)?;
         }
-        collective.wait()
+        weights.spread(collective)
     }
+}
+
+pub(crate) fn is_sharded(config: &Config, collective: &Collective) -> bool {
+    config.learner.shard == Shard::Parameters && collective.size() > 1
+}
+
+/// Sharded gradients leave their slots clear after each pass.
+fn clear(gradients: &Buckets, collective: &Collective) {
+    let all = if gradients.is_sharded() {
+        gradients.own_slices(collective)
+    } else {
+        gradients.iter().map(Tensor::shallow_clone).collect()
+    };
+    all.into_iter().for_each(|mut tensor| drop(tensor.zero_()));
 }

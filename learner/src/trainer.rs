@@ -13,8 +13,9 @@ use stagger_proto::wire::Batch;
 use tch::Kind;
 
 use crate::Trainable;
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{Checkpoint, Saving};
 use crate::compat::with_lessons;
+use crate::trainable::is_sharded;
 
 /// This many steps in a row without an update stop the run.
 const MAX_SKIPPED: u32 = 3;
@@ -37,8 +38,11 @@ impl Trainer {
         metrics::describe_counter!("stagger_steps_total", "Training steps that this learner has finished");
         metrics::counter!("stagger_steps_total").absolute(0);
         let policy = Trainable::load(config, source, compute, &collective)?;
-        let reference =
-            || policy.decoder.weights.base(&source.architecture).map_or_else(|| Weights::load(source, compute), Ok);
+        let reference = || match policy.decoder.weights.base(&source.architecture) {
+            Some(base) => Ok(base),
+            None if is_sharded(config, &collective) => Weights::load_sharded(source, compute, &collective),
+            None => Weights::load(source, compute),
+        };
         let reference = config.has_reference().then(reference).transpose()?;
         let critic = || {
             let start = if config.critic.model.is_empty() {
@@ -65,6 +69,39 @@ impl Trainer {
             version: Version(0),
             token_details: Vec::new(),
         })
+    }
+
+    /// What servers start from: the weights as they are now and, under LoRA, the base. Every rank must call this, and only
+    /// rank 0 gets them.
+    #[doc(hidden)]
+    pub fn for_servers(&mut self) -> Result<Option<(Snapshot, Option<Snapshot>)>> {
+        let (latest, kind) = (self.published()?.inspect(Snapshot::keep), self.sampler_kind());
+        let Some((_, base)) = &self.policy.decoder.weights.frozen else {
+            return Ok(latest.map(|latest| (latest, None)));
+        };
+        let buffers = HostBuffers::new(base.byte_len_as(kind), tch::Device::Cpu, 0);
+        let frozen = Published::gathered(self.version, base, kind, &buffers, &mut self.collective)?;
+        Ok(latest.map(|latest| (latest, frozen)))
+    }
+
+    /// This version, on rank 0. Every rank must call this. Whole weights are left in place.
+    fn published(&mut self) -> Result<Option<Snapshot>> {
+        let (weights, kind) = (&self.policy.decoder.weights.trained, self.sampler_kind());
+        if weights.is_sharded() && !self.config.algo.is_supervised() {
+            return Published::gathered(self.version, weights, kind, &self.buffers, &mut self.collective);
+        }
+        Ok((self.collective.rank() == 0).then(|| self.snapshot_in_place()))
+    }
+
+    /// The policy's weights in the host's memory, on rank 0, if they are sharded. Every rank must call this.
+    #[doc(hidden)]
+    pub fn gathered_weights(&mut self) -> Result<Option<Weights>> {
+        let Decoder { weights, architecture, .. } = &self.policy.decoder;
+        if is_sharded(&self.config, &self.collective) {
+            weights.gathered(architecture, &mut self.collective)
+        } else {
+            Ok(None)
+        }
     }
 
     /// What training changes, in the sampler's precision.
@@ -122,8 +159,10 @@ impl Trainer {
         let every = self.config.checkpoint_every;
         let mut saved = self.version;
         let mut skipped = 0;
+        let mut saving: Option<Saving> = None;
         loop {
             pulse::beat();
+            saving.take_if(|saving| saving.is_done()).map(Saving::wait).transpose()?;
             let command = orchestrator.as_mut().map_or(Ok(Command::Wait), |own| own.next_command(self.version))?;
             let (ending, save) = match self.broadcast(command)? {
                 Command::Wait => continue,
@@ -132,9 +171,8 @@ impl Trainer {
                     let rows = with_lessons(&batch.evaluation, &batch.held_out);
                     let held_out = (!rows.is_empty()).then(|| self.evaluate(&rows)).transpose()?;
                     skipped = if metrics.grad_norm.is_none() && metrics.skipped_updates > 0 { skipped + 1 } else { 0 };
-                    if let Some(orchestrator) = &mut orchestrator {
-                        let (weights, token_details) =
-                            (self.snapshot_in_place(), std::mem::take(&mut self.token_details));
+                    if let Some((weights, orchestrator)) = self.published()?.zip(orchestrator.as_mut()) {
+                        let token_details = std::mem::take(&mut self.token_details);
                         orchestrator.finish_step(&batch, StepResult { metrics, weights, held_out, token_details })?;
                     }
                     ensure!(
@@ -147,11 +185,13 @@ impl Trainer {
                 Command::End(ending) => (Some(ending), every > 0 || ending == Ending::Interrupted),
             };
             if save && saved != self.version {
+                saving.take().map(Saving::wait).transpose()?;
                 let state = orchestrator.as_mut().map(|own| anyhow::Ok((own.resume_state()?, own.data_fingerprint())));
-                checkpoint::save(folder, self, state.transpose()?)?;
+                saving = Some(Saving::start(folder, self, state.transpose()?)?);
                 saved = self.version;
             }
             if let Some(ending) = ending {
+                saving.map(Saving::wait).transpose()?;
                 self.collective.part();
                 return Ok(ending);
             }

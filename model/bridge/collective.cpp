@@ -10,6 +10,8 @@
 #endif
 
 #include <mutex>
+#include <random>
+#include <thread>
 
 #include "bridge.h"
 
@@ -59,16 +61,57 @@ static c10::intrusive_ptr<c10d::Store> open_store(const Meeting& meeting, int si
   return c10::make_intrusive<c10d::PrefixStore>(meeting.prefix, c10::make_intrusive<c10d::TCPStore>(meeting.place, options));
 }
 
+// torchrun keeps its store from one start of the workers to the next, and each host counts those starts for itself. So the
+// ranks agree on fresh keys: each leaves a new word, and rank 0 answers that very word with the name of this start.
+static c10::intrusive_ptr<c10d::Store> fresh_keys(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                                  std::chrono::milliseconds timeout) {
+  std::random_device random;
+  const auto word = std::to_string(random()) + "-" + std::to_string(random());
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  auto pause = [&] {
+    TORCH_CHECK(std::chrono::steady_clock::now() < deadline, "not all ranks came within `learner.timeout_s`");
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  };
+  if (rank > 0) {
+    store->set("word/" + std::to_string(rank), word);
+    while (!store->check({"answer/" + word})) pause();
+    const auto name = store->get_to_str("answer/" + word);
+    store->set(name + "/heard/" + std::to_string(rank), word);
+    return c10::make_intrusive<c10d::PrefixStore>(name, store);
+  }
+  for (int other = 1; other < size; ++other) {
+    const auto key = "word/" + std::to_string(other);
+    while (!store->check({word + "/heard/" + std::to_string(other)})) {
+      if (store->check({key})) store->set("answer/" + store->get_to_str(key), word);
+      pause();
+    }
+  }
+  return c10::make_intrusive<c10d::PrefixStore>(word, store);
+}
+
+// Whether any rank says so.
+static bool any_rank(c10d::Store& store, const std::string& question, bool answer, int rank, int size) {
+  store.set(question + "/" + std::to_string(rank), std::string(answer ? "yes" : "no"));
+  for (int other = 0; other < size; ++other) answer |= store.get_to_str(question + "/" + std::to_string(other)) == "yes";
+  return answer;
+}
+
 extern "C" {
 
-// A negative `gpu` selects Gloo.
-Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int32_t gpu, int64_t timeout_ms, Group** out) {
+// A negative `gpu` on any rank selects Gloo, and makes it negative on all.
+Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int32_t* gpu, int64_t timeout_ms, Group** out) {
   return guarded([&] {
     std::chrono::milliseconds timeout(timeout_ms);
     auto store = open_store(*meeting, size, timeout);
     store->setTimeout(timeout);
+    if (meeting->port != 0) store = fresh_keys(store, rank, size, timeout);
+    if (any_rank(*store, "gloo", *gpu < 0, rank, size)) *gpu = -1;
+    // NCCL's group reads this as it is made, and only then rules out the algorithms whose sums vary.
+    if (any_rank(*store, "deterministic", at::globalContext().deterministicAlgorithms(), rank, size)) {
+      at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    }
     auto group = std::make_unique<Group>();
-    if (gpu < 0) {
+    if (*gpu < 0) {
       auto options = c10d::ProcessGroupGloo::Options::create(timeout);
       const char* interface = meeting->port == 0 ? nullptr : getenv("GLOO_SOCKET_IFNAME");
       options->devices.push_back(interface ? c10d::ProcessGroupGloo::createDeviceForInterface(interface)
@@ -76,7 +119,7 @@ Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int
       group->backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
     } else {
 #ifdef USE_C10D_NCCL
-      c10::cuda::set_device(static_cast<c10::DeviceIndex>(gpu));
+      c10::cuda::set_device(static_cast<c10::DeviceIndex>(*gpu));
       auto options = c10d::ProcessGroupNCCL::Options::create();
       options->timeout = timeout;
       group->backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);

@@ -12,7 +12,9 @@ from declare import Activations, Width, kernel
 
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
-def swiglu(GATE_UP: Activations, OUT: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr) -> None:
+def swiglu(
+    GATE_UP: Activations, OUT: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr
+) -> None:
     """Grid: rows, blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -25,7 +27,9 @@ def swiglu(GATE_UP: Activations, OUT: Activations, width: Width, slope: float, c
 
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
-def swiglu_backward(GATE_UP: Activations, DY: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr) -> None:
+def swiglu_backward(
+    GATE_UP: Activations, DY: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr
+) -> None:
     """Grid: rows, blocks of columns. Replaces GATE_UP by its gradient."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -203,6 +203,14 @@ impl Architecture {
         self.buckets().iter().flatten().map(|(_, shape)| shape.iter().product::<i64>() as u64).sum()
     }
 
+    /// The parameters that a learner with sharded weights has room for at once, besides its own slices.
+    #[doc(hidden)]
+    pub fn gathered_parameters(&self) -> u64 {
+        let layout = self.buckets();
+        let lengths = crate::buckets::lengths(&layout, 1).map(|(len, _)| len);
+        crate::shards::slot_lengths(&crate::shards::slots(self), lengths).iter().sum::<i64>() as u64
+    }
+
     /// Each parameter's name in transformers and its shape, in the order stored: a bucket for the embedding, one
     /// for each block, and one for the output. Parameters that are multiplied as one lie next to each other.
     pub(crate) fn buckets(&self) -> Layout {

@@ -20,6 +20,7 @@ mod python;
 mod rope;
 pub mod runtime;
 mod scorer;
+mod shards;
 mod source;
 mod stored;
 #[doc(hidden)]

@@ -6,13 +6,14 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use anyhow::Result;
 use bytes::Bytes;
 use stagger_common::weights::Deferred;
 use stagger_common::{Snapshot, Version};
 use tch::Kind;
 
-use crate::Buckets;
-use crate::bridge::{Event, HostBuffer, HostBuffers};
+use crate::bridge::{self, Event, HostBuffer, HostBuffers};
+use crate::{Buckets, Collective};
 
 pub struct Published {
     /// The type of its bytes, which is the sampler's.
@@ -33,6 +34,28 @@ impl Published {
     pub fn snapshot(version: Version, weights: &Buckets, kind: Kind, buffers: &HostBuffers) -> Snapshot {
         let place = Mutex::new(Place::Learner(weights.share()));
         Snapshot::deferred(version, Self { kind, buffers: buffers.clone(), place })
+    }
+
+    /// Of sharded weights, which go to rank 0's host a bucket at a time. Every rank must call this, and only that one
+    /// gets the snapshot.
+    #[doc(hidden)]
+    pub fn gathered(
+        version: Version,
+        weights: &Buckets,
+        kind: Kind,
+        buffers: &HostBuffers,
+        collective: &mut Collective,
+    ) -> Result<Option<Snapshot>> {
+        let (mut buffer, mut start) = ((collective.rank() == 0).then(|| buffers.take()), 0);
+        weights.gather_each(collective, |_, bucket| {
+            let Some(buffer) = &mut buffer else { return };
+            let len = (bucket.numel() * kind.elt_size_in_bytes()) as i64;
+            bridge::start_copy(&buffer.tensor().narrow(0, start, len).view_dtype(kind), &bucket.to_kind(kind));
+            start += len;
+        })?;
+        let copying = |buffer| Mutex::new(Place::Copying(buffer, Event::after_queued_work(weights.compute().device)));
+        Ok(buffer
+            .map(|buffer| Snapshot::deferred(version, Self { kind, buffers: buffers.clone(), place: copying(buffer) })))
     }
 
     /// Nothing for a snapshot that came as bytes.

@@ -64,6 +64,18 @@ impl ModelFolder for ModelFiles {
 }
 
 impl ModelFiles {
+    /// Those of a folder or a Hub id, which needs no more than a config.json. No weights are fetched. Nothing, for a model that
+    /// is built in or an adapter.
+    #[doc(hidden)]
+    pub fn without_weights(model: &str) -> Result<Option<Self>> {
+        let folder = match Repository::parse(model) {
+            _ if model != Source::TINY && Path::new(model).is_dir() => model.into(),
+            Some(repository) => repository.model(&["config.json", peft::CONFIG_FILE])?,
+            None => return Ok(None),
+        };
+        (!folder.join(peft::CONFIG_FILE).exists()).then(|| small_files(&folder)).transpose()
+    }
+
     /// Sets the fields of `changes` in config.json.
     pub fn amend(&mut self, changes: Value) -> Result<()> {
         self.amend_file("config.json", changes)

@@ -9,7 +9,7 @@ use crate::layers::Layer;
 use crate::linear::{Adapter, GroupedLinear, Linear, Parameter};
 use crate::ops::Products;
 use crate::source::EMBEDDING;
-use crate::{Architecture, Buckets, Compute, Lora, Source};
+use crate::{Architecture, Buckets, Collective, Compute, Lora, Source};
 
 const LISTED: &str = "the architecture lists every parameter";
 
@@ -41,21 +41,76 @@ impl Weights {
     /// The gradients' buckets first hold the starting values, with all their stored digits, for an optimizer's
     /// master copy. Each bucket divides into `slices` equal parts.
     pub fn to_train(source: &Source, config: &Config, compute: Compute, slices: usize) -> Result<Self> {
-        let (architecture, exactly) = (&source.architecture, Compute { kind: Kind::Float, ..compute });
-        let lora = Lora::of(config);
+        Self::to_train_over(source, config, compute, slices, None)
+    }
+
+    /// As [`Self::load`], keeping only this rank's slice of each bucket.
+    #[doc(hidden)]
+    pub fn load_sharded(source: &Source, compute: Compute, ranks: &Collective) -> Result<Self> {
+        Ok(Self::new(&source.architecture, load_base(source, compute, Some(ranks))?, None, None))
+    }
+
+    /// As [`Self::to_train`], keeping only this rank's slices of the model and of its gradients. Adapters are small, and
+    /// stay whole. The slices of the weights have the type `own`.
+    #[doc(hidden)]
+    pub fn to_train_sharded(
+        source: &Source,
+        config: &Config,
+        compute: Compute,
+        ranks: &Collective,
+        own: Kind,
+    ) -> Result<Self> {
+        Self::to_train_over(source, config, compute, ranks.size(), Some((ranks, own)))
+    }
+
+    fn to_train_over(
+        source: &Source,
+        config: &Config,
+        compute: Compute,
+        slices: usize,
+        sharding: Option<(&Collective, Kind)>,
+    ) -> Result<Self> {
+        let (architecture, lora, ranks) = (&source.architecture, Lora::of(config), sharding.map(|(ranks, _)| ranks));
         let layout = lora.map_or_else(|| architecture.buckets(), |lora| lora.layout(architecture));
-        let (exact, frozen) = match lora {
-            Some(lora) => (Buckets::zeros(&layout, exactly, slices), Some((lora, Buckets::load(source, compute, 1)?))),
-            None => (Buckets::load_for(compute.kind, source, exactly, slices)?, None),
+        let exactly = Compute { kind: Kind::Float, ..compute };
+        let [exact, trained] = match sharding.filter(|_| lora.is_none()) {
+            Some((_, own)) => [(exactly, Kind::Float), (compute, own)]
+                .map(|(compute, own)| Buckets::sharded(architecture, compute, slices, own)),
+            None => [exactly, compute].map(|compute| Buckets::zeros(&layout, compute, slices)),
         };
         if lora.is_some() {
             Lora::initialize(&exact, config.seed);
         } else if config.sft.from_scratch {
-            randomize(&exact, config.seed, architecture.design.scales.norm_offset);
+            exact.fill(ranks, random(config.seed, architecture.design.scales.norm_offset));
+        } else {
+            exact.fill(ranks, Buckets::stored(source, compute.kind)?);
         }
-        let trained = Buckets::zeros(&layout, compute, slices);
-        trained.iter().zip(exact.iter()).for_each(|(bucket, exact)| bucket.shallow_clone().copy_(exact));
+        let kept = |buckets: &Buckets| match ranks.filter(|_| buckets.is_sharded()) {
+            Some(ranks) => buckets.own_slices(ranks),
+            None => buckets.iter().map(Tensor::shallow_clone).collect(),
+        };
+        kept(&trained).iter_mut().zip(kept(&exact)).for_each(|(bucket, exact)| bucket.copy_(&exact));
+        let frozen = lora.map(|lora| anyhow::Ok((lora, load_base(source, compute, ranks)?))).transpose()?;
         Ok(Self::new(architecture, trained, frozen, Some(exact)))
+    }
+
+    /// The buckets of the model itself, without any adapters.
+    pub(crate) fn of_model(&self) -> &Buckets {
+        self.frozen.as_ref().map_or(&self.trained, |(_, base)| base)
+    }
+
+    /// For an export of sharded weights: all of them in rank 0's host memory. Every rank must call this.
+    #[doc(hidden)]
+    pub fn gathered(&self, architecture: &Architecture, collective: &mut Collective) -> Result<Option<Self>> {
+        let on_host = Compute { device: Device::Cpu, ..self.trained.compute() };
+        let whole = (collective.rank() == 0)
+            .then(|| Self::zeros(architecture, self.frozen.as_ref().map(|(lora, _)| *lora), on_host));
+        let places = Vec::from_iter(whole.iter().flat_map(|whole| whole.of_model().iter()));
+        self.of_model().gather_each(collective, |index, bucket| {
+            places.get(index).inspect(|place| place.narrow(0, 0, bucket.numel() as i64).copy_(bucket));
+        })?;
+        whole.iter().filter(|_| self.frozen.is_some()).for_each(|whole| whole.trained.copy_from(&self.trained));
+        Ok(whole)
     }
 
     /// Under LoRA, the model without its adapters, in the same memory.
@@ -148,16 +203,23 @@ impl Finder<'_> {
     }
 }
 
-/// The starting point of an untrained model, as transformers draws it.
-fn randomize(buckets: &Buckets, seed: u64, norm_offset: f64) {
+fn load_base(source: &Source, compute: Compute, ranks: Option<&Collective>) -> Result<Buckets> {
+    let Some(ranks) = ranks else { return Buckets::load(source, compute, 1) };
+    let buckets = Buckets::sharded(&source.architecture, compute, ranks.size(), compute.kind);
+    buckets.fill(Some(ranks), Buckets::stored(source, compute.kind)?);
+    Ok(buckets)
+}
+
+/// Sets each tensor in turn to the starting point of an untrained model, as transformers draws it.
+fn random(seed: u64, norm_offset: f64) -> impl FnMut(&str, &mut Tensor) {
     tch::manual_seed(seed as i64);
-    for (name, parameter) in buckets.named() {
+    move |name, parameter| {
         let _ = match name {
             // The norm within linear attention has no offset.
-            _ if name.ends_with("linear_attn.norm.weight") => parameter.shallow_clone().fill_(1.0),
-            _ if name.ends_with("norm.weight") => parameter.shallow_clone().fill_(1.0 - norm_offset),
-            _ if name.ends_with(".bias") => parameter.shallow_clone().zero_(),
-            _ => parameter.shallow_clone().normal_(0.0, 0.02),
+            _ if name.ends_with("linear_attn.norm.weight") => parameter.fill_(1.0),
+            _ if name.ends_with("norm.weight") => parameter.fill_(1.0 - norm_offset),
+            _ if name.ends_with(".bias") => parameter.zero_(),
+            _ => parameter.normal_(0.0, 0.02),
         };
     }
 }

@@ -15,6 +15,7 @@ mod resume;
 mod reward_files;
 mod reward_services;
 mod rewards;
+mod shards;
 mod studies;
 mod sweeps;
 mod tools;

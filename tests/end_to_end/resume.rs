@@ -82,6 +82,15 @@ fn a_run_that_is_still_going_cannot_be_resumed() {
 /// tests/fixtures/format-1 was written by the first release, and must never be made again.
 #[test]
 fn a_run_folder_of_format_1_resumes() {
+    resume_format_1("");
+}
+
+#[test]
+fn a_run_folder_of_format_1_resumes_sharded() {
+    resume_format_1("--learners 3 --set learner.shard=parameters");
+}
+
+fn resume_format_1(flags: &str) {
     let place = Place::new();
     let checkpoint = ["state.json", "optimizer-0.bin", "optimizer-1.bin", "served-1.bin"]
         .map(|name| format!("checkpoints/step-00000002/{name}"));
@@ -97,7 +106,7 @@ fn a_run_folder_of_format_1_resumes() {
     }
     let config = place.text("run/config.toml").replace("FIXTURES", FIXTURES);
     place.write("run/config.toml", config.replace("RUN", place.path("run").to_str().unwrap()));
-    place.run("--resume --steps 3 --out run").ok();
+    place.run(&format!("--resume --steps 3 {flags} --out run")).ok();
     // What the run that wrote the fixture went on to.
     let expected: serde_json::Value =
         serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/format-1/step-3.json")).unwrap()).unwrap();

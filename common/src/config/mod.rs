@@ -258,6 +258,10 @@ settings! {
         skip_zero_advantage: bool = true,
         /// In a mixture of experts, train each token through the experts that its sampler chose
         replay_experts: bool = true,
+        /// What learners divide: the `optimizer` state, or all `parameters` too. `auto` takes the fastest that fits, and may recompute blocks
+        shard: Shard = Shard::Auto,
+        /// Keep master weights and moments in the host's memory, and update them there
+        offload_optimizer: bool = false,
         /// Recompute each block in the backward pass instead of keeping its activations
         activation_checkpointing: bool = false,
         /// Completions from each step to keep in samples.jsonl
@@ -337,6 +341,7 @@ choices! {
     DeviceChoice { Auto, Cpu, Cuda }
     Precision { Auto, Fp32, Bf16, Bf16Pure }
     Kernels { Auto, Fused, Portable, Interpreted }
+    Shard { Auto, Optimizer, Parameters }
     Late { Wait, Drop }
     Tis { None, Token, TokenTis, Seq, SeqTis, Trust }
     Algo { Grpo, Ppo, Sft, RewardModel }
@@ -361,6 +366,12 @@ impl Algo {
 impl Config {
     pub fn has_reference(&self) -> bool {
         self.kl_beta > 0.0 || self.kl.watch
+    }
+
+    /// Whether each learner holds only its slice of the weights. `auto` is settled before a model is loaded.
+    #[doc(hidden)]
+    pub fn shards_parameters(&self) -> bool {
+        self.learner.shard == Shard::Parameters && self.learners > 1
     }
 
     /// The weight of the KL in this place.

@@ -30,8 +30,13 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
 else
     export NCCL_SOCKET_IFNAME=lo
 fi
-# Only a cancellation, or a pre-emption that Slurm itself queues again, signals this shell.
-trap 'cancelled=1' TERM
+# This shell is signalled by a cancellation, by a pre-emption that Slurm itself queues again, and at the time limit, if the
+# notice was too short for the checkpoint. Slurm may kill it soon after, so that last case is queued again at once.
+on_term() {
+    ((cancelled++)) || ! scontrol show job "$SLURM_JOB_ID" | grep -q 'JobState=TIMEOUT\|Reason=TimeLimit' ||
+        scontrol requeue "$SLURM_JOB_ID"
+}
+trap on_term TERM
 rm -f "$out/slurm/status"
 srun --kill-on-bad-exit --label --cpus-per-task="$SLURM_CPUS_PER_TASK" bash "$out/slurm/job.sh" task &
 step=$!

@@ -48,6 +48,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
         Ok((world, plain, compute))
     })?;
     crate::output::log_to(std::io::stderr);
+    runtime::start(world.threads(&plain), plain.deterministic);
     // Joined first, the others learn at once if rank 0 refuses the run.
     let mut collective = world.join(compute.device, Duration::from_secs_f64(plain.learner.timeout_s))?;
     if world.rank > 0 {

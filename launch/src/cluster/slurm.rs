@@ -4,18 +4,21 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use stagger_common::Config;
 use stagger_common::config::DeviceChoice;
 use stagger_common::records::CONFIG_FILE;
+use stagger_lab::memory::{self, Need};
 
 use crate::failure::preflight;
 use crate::settings::Settings;
 use crate::train::{Plan, resume};
-use crate::{access, output, run_folder};
+use crate::{access, on_gpus, output, run_folder};
 
 /// Holds the id of the last job submitted.
 const JOB_FILE: &str = "job";
+const USUAL_GPU_GB: f64 = 80.0;
+const CUDA_HOST_GB: f64 = 3.0;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -34,7 +37,10 @@ pub struct Arguments {
     /// GPUs to use on each node, one for each process; 0 trains on CPUs [default: 1, or 0 with --device cpu]
     #[arg(long, value_name = "N")]
     gpus_per_node: Option<usize>,
-    /// Cores for each process [default: --threads, or 1]
+    /// Each GPU's memory; a run that cannot fit it is refused
+    #[arg(long, value_name = "GB")]
+    gpu_gb: Option<f64>,
+    /// Cores for each process [default: --threads; or 4 beside a GPU, and 1 without]
     #[arg(long, value_name = "N")]
     cpus_per_task: Option<std::num::NonZero<usize>>,
     /// Seconds before the time limit at which the run saves a checkpoint and is queued again
@@ -77,7 +83,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let has_begun = out.join(CONFIG_FILE).exists();
         let config = if has_begun { resume::plan(&out, &given)?.0 } else { Plan::new(&given)? }.job.config;
         given.insert("device", if gpus > 0 { "cuda" } else { "cpu" })?;
-        Ok((given, script(arguments, &config, gpus, &out)?))
+        let (on_gpus, model) = on_gpus::settle(&given)?;
+        if gpus > 0 {
+            check_fit(&on_gpus::verdict(&on_gpus, &model, arguments.gpu_gb.unwrap_or(USUAL_GPU_GB)), arguments.gpu_gb)?;
+        }
+        let needs = memory::needs(
+            if gpus > 0 { &on_gpus } else { &config },
+            &model,
+            config.prompts.max_tokens.min(model.context),
+        );
+        Ok((given, script(arguments, &config, gpus, &needs, &out)?))
     })?;
     if arguments.dry_run {
         return output::line(script);
@@ -102,9 +117,49 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     )
 }
 
-fn script(arguments: &Arguments, config: &Config, gpus: usize, out: &Path) -> Result<String> {
+/// Without the GPUs' size, it can only warn.
+fn check_fit(verdict: &Value, gpu_gb: Option<f64>) -> Result<()> {
+    if verdict["fits"] == true {
+        return Ok(());
+    }
+    let remedy = match &verdict["smallest_layout"]["learners"] {
+        Value::Null => "no number of learners would; see `launch plan`".into(),
+        count => format!("`--learners {count}` would"),
+    };
+    let problem = format!("this run does not fit GPUs of {} GB, and {remedy}", gpu_gb.unwrap_or(USUAL_GPU_GB));
+    ensure!(gpu_gb.is_none(), problem);
+    say!("warning: {problem}; give `--gpu-gb` if yours are larger");
+    Ok(())
+}
+
+/// Without it, a job gets the cluster's default, which is often a few GB. Learner 0 has the most, and is on the first node.
+fn memory_option(needs: &[Need; 3], gpus: usize, tasks: usize, cpus: usize) -> String {
+    let megabytes = |gb: f64| (1250.0 * gb).ceil() as u64;
+    let present = || needs.iter().filter(|need| need.processes > 0);
+    if gpus == 0 {
+        return format!(
+            "--mem-per-cpu={}M",
+            megabytes(present().map(|need| need.total_gb).fold(0.0, f64::max) / cpus as f64)
+        );
+    }
+    // The export passes through learner 0's memory, and CUDA's libraries take some of each process's.
+    let first = needs[0].host_gb + needs[2].state_gb;
+    let other = present().skip(1).map(|need| need.host_gb).fold(0.0, f64::max);
+    let on_a_node = gpus.min(tasks) as f64;
+    format!("--mem={}M", megabytes(first.max(other) + other * (on_a_node - 1.0) + CUDA_HOST_GB * on_a_node))
+}
+
+fn script(arguments: &Arguments, config: &Config, gpus: usize, needs: &[Need; 3], out: &Path) -> Result<String> {
     let tasks = config.learners + if config.algo.is_supervised() { 0 } else { config.rollouts };
-    let cpus = arguments.cpus_per_task.map_or(config.threads.max(1), usize::from);
+    // Beside a GPU, other threads move weights, tokenize and run rewards.
+    let usual = if config.threads > 0 {
+        config.threads
+    } else if gpus > 0 {
+        4
+    } else {
+        1
+    };
+    let cpus = arguments.cpus_per_task.map_or(usual, usize::from);
     let mut options = vec![
         format!("--ntasks={tasks}"),
         format!("--cpus-per-task={cpus}"),
@@ -117,6 +172,10 @@ fn script(arguments: &Arguments, config: &Config, gpus: usize, out: &Path) -> Re
             format!("--ntasks-per-node={each}"),
             format!("--gpus-per-node={each}"),
         ]);
+    }
+    // Slurm refuses two ways of asking for memory.
+    if !arguments.sbatch.iter().any(|option| option.starts_with("--mem")) {
+        options.push(memory_option(needs, gpus, tasks, cpus));
     }
     for option in &arguments.sbatch {
         ensure!(

@@ -19,7 +19,7 @@ pub struct World {
     pub local_size: usize,
     master: Option<(String, u16)>,
     /// torchrun serves the store itself, and keeps it from one start of the workers to the next.
-    agent_attempt: Option<String>,
+    uses_agent: bool,
     /// Slurm has already given this process its own cores, and its own GPU.
     own_cores: bool,
     own_gpu: bool,
@@ -63,7 +63,7 @@ impl World {
             local_rank: number(&["LOCAL_RANK", "SLURM_LOCALID"], 0)?,
             local_size: number(&["LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE"], 1)?.max(1),
             master: variable("MASTER_ADDR").or(nodes.as_deref().map(first_node)).map(|host| (host, port)),
-            agent_attempt: uses_agent.then(|| variable("TORCHELASTIC_RESTART_COUNT").unwrap_or_default()),
+            uses_agent,
             own_cores: by_slurm && variable("SLURM_CPUS_PER_TASK").is_some(),
             own_gpu: by_slurm && variable("SLURM_GPUS_PER_TASK").is_some(),
         })
@@ -96,7 +96,7 @@ impl World {
         }
     }
 
-    /// NCCL needs a GPU for each process.
+    /// NCCL needs a GPU for each process. If any rank lacks that, all take Gloo as they join.
     pub fn collective_device(&self, device: Device) -> Device {
         if device.is_cuda() && (self.own_gpu || Cuda::device_count() as usize >= self.local_size) {
             device
@@ -120,7 +120,7 @@ impl World {
         let route = UdpSocket::bind((anywhere, 0))?;
         route.connect(master).with_context(|| format!("there is no route to `{host}`"))?;
         let serve = || TcpListener::bind((if self.is_spread() { anywhere } else { master.ip() }, port));
-        let listener = (self.rank == 0 && self.agent_attempt.is_none()).then(serve).transpose();
+        let listener = (self.rank == 0 && !self.uses_agent).then(serve).transpose();
         let listener = listener.with_context(|| format!("cannot listen on port {port}; set another MASTER_PORT"))?;
         // c10d would wait too, but with a backtrace for each try.
         let deadline = Instant::now() + timeout;
@@ -128,8 +128,7 @@ impl World {
             ensure!(Instant::now() < deadline, "rank 0 did not appear at {master} within `learner.timeout_s`");
             std::thread::sleep(Duration::from_millis(200));
         }
-        let (prefix, own_address) =
-            (format!("stagger{}", self.agent_attempt.as_deref().unwrap_or_default()), route.local_addr()?.ip());
+        let (prefix, own_address) = ("stagger".to_owned(), route.local_addr()?.ip());
         let meeting = Meeting::Network { host: master.ip().to_string(), port, prefix, own_address, listener };
         Collective::join(Rendezvous {
             meeting,

@@ -2,13 +2,15 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use stagger_common::config::Overrides;
+use stagger_common::config::{Overrides, Precision};
 use stagger_lab::memory;
+use stagger_lab::sizes::OnGpus;
+use stagger_model::Source;
 
 use crate::failure::preflight;
-use crate::output;
 use crate::settings::Settings;
 use crate::train::{Plan, fit};
+use crate::{on_gpus, output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,9 +20,9 @@ pub struct Arguments {
     /// The parameters in a LoRA adapter
     #[arg(long, value_name = "N", default_value = "4e7")]
     lora_parameters: f64,
-    /// One GPU's memory, in GB of 1e9 bytes
-    #[arg(long, value_name = "GB", default_value_t = 80.0)]
-    gpu_gb: f64,
+    /// One GPU's memory, in GB of 1e9 bytes. If it is given, the plan is for such GPUs and not for this machine [default: 80]
+    #[arg(long, value_name = "GB")]
+    gpu_gb: Option<f64>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -29,27 +31,44 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let &Arguments { parameters, lora_parameters, gpu_gb, .. } = arguments;
-    let plan = preflight(|| {
+    let &Arguments { parameters, lora_parameters, .. } = arguments;
+    let gpu_gb = arguments.gpu_gb.unwrap_or(80.0);
+    let planned = preflight(|| {
         for (flag, value) in
             [("parameters", parameters.unwrap_or(1.0)), ("lora-parameters", lora_parameters), ("gpu-gb", gpu_gb)]
         {
             ensure!(value > 0.0 && value.is_finite(), "`--{flag}` is {value}, and must be above 0");
         }
         let given = arguments.settings.overrides()?;
-        (given != Overrides::default()).then(|| Plan::without_rewards(&given)).transpose()
+        if given == Overrides::default() {
+            return Ok(None);
+        }
+        let (config, model) = on_gpus::settle(&given)?;
+        let is_elsewhere = arguments.gpu_gb.is_some() && config.model != Source::TINY;
+        let plan =
+            (!is_elsewhere && !lacks_weights(&config.model)).then(|| Plan::without_rewards(&given)).transpose()?;
+        Ok(Some((config, model, plan)))
     })?;
-    let model = plan.as_ref().map(|plan| &plan.job.source.architecture);
+    let model = planned.as_ref().map(|(_, model, _)| model);
     let parameters = parameters.or(model.map(|model| model.parameters() as f64)).unwrap_or(7e9);
     let set_ups = memory::set_ups(parameters, lora_parameters, gpu_gb).map(|row| json!(row));
     let mut result = json!({"parameters": parameters, "set_ups": set_ups});
-    let roles = plan.as_ref().map(|plan| {
-        let needs = fit::needs(plan).into_iter().filter(|need| need.processes > 0).collect::<Vec<_>>();
-        let totals = json!({
+    let roles = planned.as_ref().map(|(on_gpus, model, plan)| {
+        let arranged = OnGpus::new(on_gpus, model, gpu_gb).config;
+        let elsewhere = || memory::needs(&arranged, model, arranged.prompts.max_tokens.min(model.context));
+        let needs: Vec<_> =
+            plan.as_ref().map_or_else(elsewhere, fit::needs).into_iter().filter(|need| need.processes > 0).collect();
+        let precision = plan.as_ref().map_or(on_gpus.precision, |plan| plan.job.config.precision);
+        let mut totals = json!({
             "total_gb": needs.iter().map(|need| need.processes as f64 * need.total_gb).sum::<f64>(),
-            "kv_bytes_per_token": plan.job.source.architecture.cached_per_token() * plan.job.compute.kind.elt_size_in_bytes(),
-            "problem": fit::check(plan).err().map(|problem| problem.to_string()),
+            "kv_bytes_per_token": model.cached_per_token() * if precision == Precision::Fp32 { 4 } else { 2 },
+            "problem": plan.as_ref().and_then(|plan| fit::check(plan).err()).map(|problem| problem.to_string()),
         });
+        on_gpus::verdict(on_gpus, model, gpu_gb)
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, value)| totals[name] = value.clone());
         (needs.iter().map(|need| json!(need)).collect::<Vec<_>>(), totals)
     });
     if arguments.json {
@@ -68,4 +87,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     output::table(&roles)?;
     output::line("")?;
     output::fields(false, &totals)
+}
+
+fn lacks_weights(model: &str) -> bool {
+    let is_weights = |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|kind| kind == "safetensors");
+    std::fs::read_dir(model).is_ok_and(|entries| !entries.flatten().any(is_weights))
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use stagger_common::Config;
+use stagger_common::config::Shard;
 use stagger_common::records::Role;
 use stagger_lab::memory::{self, Need};
 use stagger_model::runtime;
@@ -17,17 +19,37 @@ use crate::tuning::HostMemory;
 const PROCESS_GB: f64 = 0.15;
 
 /// For learner 0, each other learner, and each rollout server.
-pub fn needs(Plan { job, data, .. }: &Plan) -> [Need; 3] {
+pub fn needs(plan: &Plan) -> [Need; 3] {
+    needs_with(plan, &plan.job.config)
+}
+
+fn needs_with(Plan { job, data, .. }: &Plan, config: &Config) -> [Need; 3] {
     // An episode's prompt is known only once it is played.
     let of_episodes =
         job.config.has_episodes().then(|| job.config.prompts.max_tokens.min(job.source.architecture.context));
     let longest_prompt = of_episodes.or_else(|| data.train.iter().map(Row::longest).max()).unwrap_or(0);
-    memory::needs(&job.config, &job.source.architecture, longest_prompt)
+    memory::needs(config, &job.source.architecture, longest_prompt)
 }
 
 /// Counts only what no batch size changes, so that a run which might fit is never refused.
 pub fn check(plan: &Plan) -> Result<()> {
-    let ([first, other, server], mut loads) = (needs(plan), BTreeMap::<Option<usize>, f64>::new());
+    either_way(plan, |needs| check_all(plan, needs))
+}
+
+/// Under `learner.shard = auto`, a run passes if it would with sharded parameters.
+fn either_way(plan: &Plan, check: impl Fn([Need; 3]) -> Result<()>) -> Result<()> {
+    let mut sharded = plan.job.config.clone();
+    let may_shard =
+        std::mem::replace(&mut sharded.learner.shard, Shard::Parameters) == Shard::Auto && sharded.learners > 1;
+    match check(needs(plan)) {
+        Err(problem) if may_shard => check(needs_with(plan, &sharded))
+            .map_err(|_| anyhow!("{problem}; sharded parameters are not enough either")),
+        checked => checked,
+    }
+}
+
+fn check_all(plan: &Plan, needs: [Need; 3]) -> Result<()> {
+    let ([first, other, server], mut loads) = (needs, BTreeMap::<Option<usize>, f64>::new());
     for seat in &plan.placement.seats {
         let need = if seat.role == Role::Rollout {
             &server
@@ -51,11 +73,10 @@ pub fn check(plan: &Plan) -> Result<()> {
 
 /// For learner 0 on `device`, among `neighbours` learners on its host. Where the servers are is not known.
 pub fn check_learner(plan: &Plan, device: Device, neighbours: usize) -> Result<()> {
-    let [Need { state_gb, .. }, ..] = needs(plan);
-    match device {
+    either_way(plan, |[Need { state_gb, .. }, ..]| match device {
         Device::Cuda(gpu) => check_load(Some(gpu), state_gb),
         _ => check_load(None, neighbours as f64 * state_gb),
-    }
+    })
 }
 
 fn check_load(gpu: Option<usize>, needed: f64) -> Result<()> {

@@ -10,10 +10,11 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use stagger_common::config::Algo;
 use stagger_common::records::Role;
+use stagger_common::{Snapshot, TrajectoryGroup};
 use stagger_coordinator::{Coordinator, Ending, RlOrchestrator, ServedModel, Service, SupervisedOrchestrator};
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Collective, ModelFiles, Scorer, export_over, runtime};
+use stagger_model::{Collective, Scorer, export_over, runtime};
 use stagger_proto::Access;
 use stagger_rollout::Server;
 use stagger_task::Tokenizer;
@@ -69,31 +70,60 @@ impl Learner<'_> {
         runtime::start(self.threads, config.deterministic);
         let tuning = self.tune(&mut collective)?;
         let mut trainer = self.load(&tuning, collective)?;
-        let Some(Head { data, rollouts }) = head else { return trainer.train(self.out, None) };
-        resume::check_data(self.job, &data, self.checkpoint)?;
-        let mut files = self.job.source.files.clone();
-        let ending = match rollouts {
-            _ if config.algo.is_supervised() => self.train_supervised(&mut trainer, data, &mut files)?,
-            Rollouts::Remote(listen) => self.train_with_servers(&mut trainer, data, listen()?)?,
-            Rollouts::Local => self.train_alone(&mut trainer, data, &tuning)?,
+        let is_served = !config.algo.is_supervised() && !config.single_node;
+        let for_servers = is_served.then(|| trainer.for_servers()).transpose()?.flatten();
+        let mut centring = Vec::new();
+        let ending = match head {
+            None => trainer.train(self.out, None)?,
+            Some(Head { data, rollouts }) => {
+                resume::check_data(self.job, &data, self.checkpoint)?;
+                let rows = data.train.iter().step_by(data.train.len().div_ceil(CENTRING_ROWS));
+                centring.extend(rows.flat_map(|row| &row.groups).cloned());
+                match (rollouts, for_servers) {
+                    (Rollouts::Remote(listen), Some(weights)) => {
+                        self.train_with_servers(&mut trainer, data, weights, listen()?)?
+                    }
+                    _ if config.algo.is_supervised() => self.train_supervised(&mut trainer, data)?,
+                    _ => self.train_alone(&mut trainer, data, &tuning)?,
+                }
+            }
         };
         if ending == Ending::Finished {
-            export_over(Some(&self.job.source), &files, &trainer.policy.decoder.weights, &config.model, self.out)?;
+            self.export(&mut trainer, centring)?;
         }
         info!("{ending:?}");
         Ok(ending)
     }
 
+    /// Every rank takes part, and rank 0 writes. A reward model gets the offset that centres its scores on `centring`.
+    fn export(&self, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>) -> Result<()> {
+        let Job { config, source, .. } = self.job;
+        let mut files = source.files.clone();
+        if config.algo == Algo::RewardModel {
+            files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
+        }
+        let gathered = trainer.gathered_weights()?;
+        if trainer.collective.rank() > 0 {
+            return Ok(());
+        }
+        export_over(
+            Some(source),
+            &files,
+            gathered.as_ref().unwrap_or(&trainer.policy.decoder.weights),
+            &config.model,
+            self.out,
+        )
+    }
+
     fn tune(&self, collective: &mut Collective) -> Result<Tuning> {
         let Job { config, source, compute, .. } = self.job;
-        match self.sizes {
-            Sizes::Given(tuning) => Ok(tuning),
-            Sizes::Measured { sharing } => {
-                let tuning = tuning::tune_own(config, &source.files, *compute, Role::Learner, sharing)?;
-                // No rank loads its model until all have measured the free memory.
-                collective.sum([0.0]).map(|_| tuning)
-            }
-        }
+        let mut tuning = match self.sizes {
+            Sizes::Given(tuning) => tuning,
+            Sizes::Measured { sharing } => tuning::tune_own(config, &source.files, *compute, Role::Learner, sharing)?,
+        };
+        // If one rank must shard, all do. This also keeps any from loading its model until all have measured the free memory.
+        tuning.sizes.shards_parameters = collective.max([tuning.sizes.shards_parameters.into()])? == [1.0];
+        Ok(tuning)
     }
 
     fn load(&self, tuning: &Tuning, collective: Collective) -> Result<Trainer> {
@@ -105,27 +135,32 @@ impl Learner<'_> {
         }
         if compute.device.is_cuda() && matches!(self.sizes, Sizes::Measured { .. }) {
             // libtorch keeps what it once had. So a server that joins on this GPU does not count a pass's memory as free.
-            let bytes = tuning.sizes.pass_gb(config, &source.architecture, true) * 1e9;
+            let bytes = tuning.sizes.pass_gb(&tuning.adopt(config), &source.architecture, true) * 1e9;
             drop(Tensor::f_empty([bytes as i64], (Kind::Uint8, compute.device)));
         }
         info!("loaded {} in {} on {:?}", config.model, config.precision, compute.device);
         Ok(trainer)
     }
 
-    fn coordinator(&self, trainer: &Trainer, data: Data) -> Result<Arc<Coordinator>> {
+    fn coordinator(&self, data: Data, latest: Snapshot) -> Result<Arc<Coordinator>> {
         let resumed = self.checkpoint.map(Checkpoint::resume_state).transpose()?;
-        let latest = if self.job.config.single_node { trainer.snapshot_in_place() } else { trainer.start_snapshot() };
         Ok(Arc::new(Coordinator::new(&self.job.config, data, latest, resumed)))
     }
 
-    fn train_with_servers(&self, trainer: &mut Trainer, data: Data, door: (TcpListener, Access)) -> Result<Ending> {
+    fn train_with_servers(
+        &self,
+        trainer: &mut Trainer,
+        data: Data,
+        (latest, frozen): (Snapshot, Option<Snapshot>),
+        door: (TcpListener, Access),
+    ) -> Result<Ending> {
         let (listener, access) = door;
-        let (source, coordinator) = (&self.job.source, self.coordinator(trainer, data)?);
+        let (source, coordinator) = (&self.job.source, self.coordinator(data, latest)?);
         let model = ServedModel {
             files: source.files.0.clone(),
             vocabulary: source.architecture.vocabulary as u32,
             fingerprint: source.fingerprint()?,
-            frozen: trainer.frozen(),
+            frozen,
         };
         let _service = Service::start(coordinator.clone(), model, listener, access)?;
         let tokenizer = Tokenizer::new(&source.files)?;
@@ -135,7 +170,7 @@ impl Learner<'_> {
 
     fn train_alone(&self, trainer: &mut Trainer, data: Data, tuning: &Tuning) -> Result<Ending> {
         let Job { config, source, compute, .. } = self.job;
-        let coordinator = self.coordinator(trainer, data)?;
+        let coordinator = self.coordinator(data, trainer.snapshot_in_place())?;
         let base = |_| trainer.frozen_in_place().context("the learner has no frozen weights");
         info!("{}", tuning::describe(Role::Rollout, tuning));
         let mut server = Server::new(&tuning.adopt(config), &source.files, *compute, 0, base)?;
@@ -152,17 +187,8 @@ impl Learner<'_> {
         trainer.train(self.out, Some(&mut orchestrator))
     }
 
-    /// A reward model's `files` get the offset that centres its scores.
-    fn train_supervised(&self, trainer: &mut Trainer, data: Data, files: &mut ModelFiles) -> Result<Ending> {
-        let config = &self.job.config;
-        let rows = data.train.iter().step_by(data.train.len().div_ceil(CENTRING_ROWS));
-        let texts: Vec<Vec<u32>> = rows.flat_map(|row| &row.groups).flat_map(|group| group.whole_texts()).collect();
-        let mut orchestrator = SupervisedOrchestrator::new(config, data, self.out, self.interrupted)?;
-        let ending = trainer.train(self.out, Some(&mut orchestrator))?;
-        if ending == Ending::Finished && config.algo == Algo::RewardModel {
-            let scores = trainer.policy.decoder.scores(texts.iter().map(Vec::as_slice));
-            files.amend(json!({Scorer::OFFSET: scores.iter().sum::<f64>() / scores.len() as f64}))?;
-        }
-        Ok(ending)
+    fn train_supervised(&self, trainer: &mut Trainer, data: Data) -> Result<Ending> {
+        let mut orchestrator = SupervisedOrchestrator::new(&self.job.config, data, self.out, self.interrupted)?;
+        trainer.train(self.out, Some(&mut orchestrator))
     }
 }

@@ -17,7 +17,7 @@ use crate::job::Job;
 use crate::paths;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: [&str; 23] = [
+const FREE: [&str; 25] = [
     "rollouts",
     "learners",
     "single_node",
@@ -27,6 +27,8 @@ const FREE: [&str; 23] = [
     "checkpoint_every",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
+    "learner.shard",
+    "learner.offload_optimizer",
     "learner.logged_samples",
     "learner.log_tokens",
     "learner.keep_checkpoints",

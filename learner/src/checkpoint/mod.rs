@@ -1,24 +1,25 @@
 //! Checkpoints: a folder for each, which gets its name only once all of it is on disk. `docs/run-folder.md` gives
 //! the format.
 
+mod saving;
 mod shard;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use stagger_common::files::{read_text, write_atomically};
+use stagger_common::files::read_text;
 use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
 use stagger_common::{Snapshot, Version, pulse};
 use stagger_coordinator::ResumeState;
 use stagger_coordinator::ledger::Position;
-use stagger_model::Collective;
 use xxhash_rust::xxh3::Xxh3;
 
+pub(crate) use self::saving::Saving;
 use crate::Trainer;
 
 const FORMAT: u32 = 1;
@@ -141,60 +142,6 @@ pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
     TokenRecord::retain(run, |row| done(row.sample.step))?;
     Evaluation::retain(run, |row| done(row.step) && evaluating != Some(Version(row.step)))?;
     Span::retain(run, |row| state.is_some_and(|state| row.end_s <= state.time_s))
-}
-
-/// Every rank calls this. Rank 0 brings the orchestrator's state and its data's fingerprint.
-pub(crate) fn save(run: &Path, trainer: &mut Trainer, head: Option<(ResumeState, u64)>) -> Result<()> {
-    let (all, keep) = (run.join(CHECKPOINTS_FOLDER), trainer.config.learner.keep_checkpoints);
-    let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", trainer.version.0)));
-    let learners = trainer.collective.size();
-    let mut write = || -> Result<()> {
-        if head.is_some() {
-            remove(&partial)?;
-            std::fs::create_dir_all(&partial)?;
-        }
-        barrier(&mut trainer.collective)?;
-        shard::write(&partial, trainer)?;
-        barrier(&mut trainer.collective)?;
-        let Some((ResumeState { position, time_s, served }, data_fingerprint)) = &head else { return Ok(()) };
-
-        for (version, (snapshot, _)) in served {
-            let mut file = File::create(partial.join(served_file(version.0)))?;
-            file.write_all(snapshot.bytes())?;
-            file.sync_all()?;
-        }
-        let names = (0..learners).map(shard::file).chain(served.keys().map(|version| served_file(version.0)));
-        let state = State {
-            format: FORMAT,
-            ledger: position.clone(),
-            time_s: *time_s,
-            updates: trainer.policy.optimizer.updates,
-            critic_updates: trainer.critic.as_ref().map_or(0, |critic| critic.optimizer.updates),
-            learners,
-            slices: trainer.models().flat_map(|model| &model.optimizer.weights).map(|slice| slice.numel()).collect(),
-            data_fingerprint: *data_fingerprint,
-            served: served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
-            checksums: names.map(|name| Ok((name.clone(), checksum(&partial.join(name))?))).collect::<Result<_>>()?,
-        };
-        write_atomically(&partial.join(STATE_FILE), serde_json::to_vec(&state)?)?;
-        // The records of the steps that the checkpoint stands for must be as durable as it is.
-        let records = [StepMetrics::FILE, SampleRecord::FILE, TokenRecord::FILE, Evaluation::FILE, Span::FILE]
-            .map(|name| run.join(name));
-        records
-            .iter()
-            .filter(|path| path.exists())
-            .chain([&partial])
-            .try_for_each(|path| File::open(path)?.sync_all())?;
-
-        std::fs::rename(&partial, &whole)?;
-        [&all, run].into_iter().try_for_each(|folder: &Path| File::open(folder)?.sync_all())?;
-        Ok(list(run)?.values().rev().skip(keep).try_for_each(|folder| remove(folder))?)
-    };
-    write().with_context(|| format!("cannot write the checkpoint {}", whole.display()))
-}
-
-fn barrier(collective: &mut Collective) -> Result<()> {
-    collective.sum([0.0]).map(drop)
 }
 
 /// A run's checkpoint folders, by step.

@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use stagger_common::pulse;
 use stagger_model::{copy_in, copy_out};
 use tch::{Device, Kind, Tensor};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::{AdamW, Trainer};
 
@@ -18,22 +19,30 @@ pub fn file(rank: usize) -> String {
     format!("optimizer-{rank}.bin")
 }
 
-fn tensors(trainer: &Trainer) -> impl Iterator<Item = &Tensor> {
+pub fn tensors(trainer: &Trainer) -> impl Iterator<Item = &Tensor> {
     let optimizers = trainer.models().map(|model| &model.optimizer);
     optimizers
         .flat_map(|AdamW { weights, moments, .. }| weights.iter().zip(moments))
         .flat_map(|(weights, [first, second])| [weights, first, second])
 }
 
-pub fn write(folder: &Path, trainer: &Trainer) -> Result<()> {
-    let (mut out, mut bytes) = (File::create(folder.join(file(trainer.collective.rank())))?, Vec::new());
-    for part in tensors(trainer).flat_map(|tensor| tensor.split(1 << 22, 0)) {
+/// libtorch copies so few numbers on the calling thread alone. A second team of threads would spin against training's.
+fn piece(tensor: &Tensor) -> i64 {
+    if tensor.device() == Device::Cpu { 1 << 14 } else { 1 << 22 }
+}
+
+/// Returns the file's checksum.
+pub fn write(path: &Path, tensors: Vec<Tensor>) -> Result<u64> {
+    let (mut out, mut bytes, mut hash) = (File::create(path)?, Vec::new(), Xxh3::new());
+    for part in tensors.iter().flat_map(|tensor| tensor.split(piece(tensor), 0)) {
         bytes.resize(4 * part.numel(), 0);
         copy_out(&part.to_kind(Kind::Float), &mut bytes);
         out.write_all(&bytes)?;
+        hash.update(&bytes);
         pulse::beat();
     }
-    Ok(out.sync_all()?)
+    out.sync_all()?;
+    Ok(hash.digest())
 }
 
 /// Fills this rank's slices from the files of `savers` ranks, whose own slices had the lengths `saved`.

@@ -49,7 +49,8 @@ fn on_ranks<T: Send>(
             })
         };
         let collective = if size == 1 { Collective::alone() } else { join().unwrap() };
-        let source = Source::open(&format!("{FIXTURES}/qwen2")).unwrap();
+        let model = if config.model == Source::TINY { "qwen2" } else { &config.model };
+        let source = Source::open(&format!("{FIXTURES}/{model}")).unwrap();
         let source = if config.algo == Algo::RewardModel { source.into_scorer().unwrap() } else { source };
         let mut trainer = Trainer::new(&config, &source, Compute { device, kind }, collective).unwrap();
         let result = work(&mut trainer, &config);
@@ -152,6 +153,45 @@ fn match_pytorch(cases: &serde_json::Value, batch: &Batch) {
                 }
             }
         });
+    }
+}
+
+#[test]
+fn every_sharding_gives_the_whole_weights_even_where_a_rank_has_no_samples_or_fewer_passes() {
+    let mut lopsided = batch();
+    lopsided.groups.truncate(1);
+    lopsided.groups[0].samples.drain(..2);
+    let ppo = "algo = 'ppo'\nkl_beta = 0.2";
+    let algorithms =
+        ["kl_beta = 0.2", "lora_rank = 3\nkl_beta = 0.2", ppo, &format!("{ppo}\nlora_rank = 3"), "algo = 'sft'"];
+    // The first has a tied embedding, and the second an output layer of its own.
+    for (model, algorithm) in ["qwen2", "qwen3"].into_iter().flat_map(|model| algorithms.map(|own| (model, own))) {
+        let after = |ranks: usize, layout: &str| {
+            let settings = format!("model = '{model}'\n{algorithm}\nlearner = {{micro_batch_tokens = 40, {layout}}}");
+            let mut results = on_ranks(ranks, &settings, Kind::Float, |trainer, config| {
+                for batch in [batch(), lopsided.clone(), batch()] {
+                    let supervised = if config.algo.is_supervised() { batch.groups.clone() } else { Vec::new() };
+                    trainer.step(&Batch { supervised, ..batch }).unwrap();
+                }
+                let gathered = trainer.gathered_weights().unwrap();
+                let whole = gathered.as_ref().unwrap_or(&trainer.policy.decoder.weights);
+                (trainer.collective.rank() == 0)
+                    .then(|| Tensor::cat(&Vec::from_iter(whole.trained.named().iter().map(|(_, own)| own.view(-1))), 0))
+            });
+            results.remove(0).unwrap()
+        };
+        let expected = after(1, "shard = 'optimizer'");
+        for (ranks, layout) in [
+            (2, "shard = 'parameters'"),
+            (3, "shard = 'parameters', activation_checkpointing = true"),
+            (4, "shard = 'parameters', offload_optimizer = true"),
+            (2, "offload_optimizer = true"),
+        ] {
+            assert!(
+                after(ranks, layout).allclose(&expected, 0.0, 1e-5, false),
+                "{model}, {algorithm}, {ranks} ranks, {layout}"
+            );
+        }
     }
 }
 

@@ -36,7 +36,7 @@ unsafe extern "C" {
         meeting: &RawMeeting,
         rank: i32,
         size: i32,
-        gpu: i32,
+        gpu: &mut i32,
         ms: i64,
         out: *mut *mut c_void,
     ) -> Error;
@@ -97,11 +97,12 @@ impl Collective {
         let ([place, prefix, own_address], listener) =
             (texts.each_ref().map(|text| text.as_ptr()), listener.map_or(-1, IntoRawFd::into_raw_fd));
         let meeting = RawMeeting { place, prefix, own_address, port: port.into(), listener };
-        let gpu = if let Device::Cuda(index) = device { index as i32 } else { -1 };
+        let mut gpu = if let Device::Cuda(index) = device { index as i32 } else { -1 };
         let (mut group, ms) = (null_mut(), timeout.as_millis() as i64);
         // SAFETY: the C strings outlive the call, the store takes the socket over, and `group` is written only on success.
-        check(unsafe { stagger_group_join(&meeting, rank as i32, size as i32, gpu, ms, &mut group) })
+        check(unsafe { stagger_group_join(&meeting, rank as i32, size as i32, &mut gpu, ms, &mut group) })
             .context("cannot join the other learners")?;
+        let device = if gpu < 0 { Device::Cpu } else { device };
         Ok(Self { group, rank, size, device, staged: Vec::new(), parted: false })
     }
 

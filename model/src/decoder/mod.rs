@@ -1,5 +1,6 @@
 //! One decoder for every family. Training and sampling walk the same layers.
 
+mod among_ranks;
 mod cache;
 mod graphs;
 mod head;

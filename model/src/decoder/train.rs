@@ -43,29 +43,55 @@ impl Decoder {
 
     /// The `output` for each completion token, and the tape for [`Self::backward`].
     pub fn forward<'a>(&self, packed: &'a Packed, output: Output, keep_activations: bool) -> (Tensor, Tape<'a>) {
+        assert!(!self.weights.of_model().is_sharded(), "a pass over sharded weights needs the other ranks");
+        self.forward_by_bucket(packed, output, keep_activations, &mut |_| Ok(())).expect("nothing here fails")
+    }
+
+    /// Calls `enter` with the index of each bucket before it reads that one's weights.
+    pub(super) fn forward_by_bucket<'a>(
+        &self,
+        packed: &'a Packed,
+        output: Output,
+        keep_activations: bool,
+        enter: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<(Tensor, Tape<'a>)> {
+        enter(0)?;
         let angles = self.rotary.of_packed(packed);
         let pass = self.pass(Purpose::Training, &angles, Context::Packed(packed));
         let mut stream = self.embed(&packed.tokens.rows);
         let (mut blocks, mut routing) = (Vec::new(), Vec::new());
-        for block in &self.weights.blocks {
+        for (index, block) in self.weights.blocks.iter().enumerate() {
+            enter(index + 1)?;
             let activations = through_block(block, pass, &mut stream);
             routing.extend(activations.iter().filter_map(Activations::routing));
             let input = activations[0].normed.input.shallow_clone();
             blocks.push(if keep_activations { Kept::Activations(activations) } else { Kept::Input(input) });
         }
+        enter(self.weights.blocks.len() + 1)?;
         let predictors = self.finish(&stream, Some(&packed.sources.rows));
         let (result, last_logits) = self.head(&predictors.output, &packed.targets, output);
         let routing = (!routing.is_empty()).then(|| Tensor::stack(&routing, 0));
-        (result, Tape { packed, output, angles, blocks, predictors, last_logits, routing })
+        Ok((result, Tape { packed, output, angles, blocks, predictors, last_logits, routing }))
     }
 
     /// Adds to the weights' gradients, given that of the output. Calls `finished` with each of their buckets once
     /// this pass is done with it, from the last to the first.
     pub fn backward(&self, tape: Tape, dy: &Tensor, mut finished: impl FnMut(&Tensor) -> Result<()>) -> Result<()> {
+        let mut buckets = self.weights.gradients.iter().flat_map(|all| all.iter());
+        self.backward_by_bucket(tape, dy, &mut |_| {
+            finished(buckets.next_back().expect("the weights were loaded to be trained"))
+        })
+    }
+
+    /// Calls `leave` with the index of each bucket once it is done with that one, before it reads the one below.
+    pub(super) fn backward_by_bucket(
+        &self,
+        tape: Tape,
+        dy: &Tensor,
+        leave: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
         let Tape { packed, output, angles, blocks, predictors, last_logits, .. } = tape;
         let pass = self.pass(Purpose::Training, &angles, Context::Packed(packed));
-        let mut buckets = self.weights.gradients.iter().flat_map(|all| all.iter());
-        let mut next_finished = || finished(buckets.next_back().expect("the weights were loaded to be trained"));
 
         let d_normed = self.head_backward(&predictors.output, &packed.targets, dy, output, last_logits);
         let d_predictors = predictors.input.zeros_like();
@@ -78,9 +104,9 @@ impl Decoder {
         let exact = Tensor::zeros([packed.rows() as i64, self.architecture.hidden], (Kind::Float, dy.device()));
         self.ops.add_rows(&exact, &packed.sources, &d_predictors);
         let mut gradient = StreamGradient { rounded: exact.to_kind(self.compute().kind), exact };
-        next_finished()?;
+        leave(blocks.len() + 1)?;
 
-        for (block, kept) in self.weights.blocks.iter().zip(blocks).rev() {
+        for (index, (block, kept)) in self.weights.blocks.iter().zip(blocks).enumerate().rev() {
             let activations = match kept {
                 Kept::Activations(activations) => activations,
                 Kept::Input(residual) => through_block(block, pass, &mut Stream { residual, change: None }),
@@ -88,7 +114,7 @@ impl Decoder {
             for (layer, activations) in block.iter().zip(activations).rev() {
                 layer.backward(pass, activations, &mut gradient);
             }
-            next_finished()?;
+            leave(index + 1)?;
         }
         if let Some(total) = &self.weights.embedding.gradient {
             self.ops.add_rows(
@@ -97,6 +123,6 @@ impl Decoder {
                 &scaled(gradient.exact, self.architecture.design.scales.embedding),
             );
         }
-        next_finished()
+        leave(0)
     }
 }

@@ -1,0 +1,150 @@
+//! Writes a checkpoint on a thread of its own, while the next step is sampled and its gradient computed.
+//!
+//! The optimizer's state is not copied. Its next update waits instead, if the writing has not ended by then. Each rank
+//! leaves its file's checksum beside it, and rank 0 gives the folder its name once it has found them all.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use stagger_common::files::{read_text, write_atomically};
+use stagger_common::pulse;
+use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
+use stagger_coordinator::ResumeState;
+use stagger_model::runtime;
+
+use super::{FORMAT, STATE_FILE, State, list, remove, served_file, shard};
+use crate::Trainer;
+
+const POLL: Duration = Duration::from_millis(5);
+/// How long rank 0 still waits for the others' files once its own training has failed. They may be why.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Saving {
+    thread: Option<JoinHandle<Result<()>>>,
+    /// Closed when nobody waits for the result any more.
+    wanted: Option<Sender<()>>,
+}
+
+/// What rank 0 adds to the ranks' files.
+struct Head {
+    run: PathBuf,
+    state: State,
+    resumed: ResumeState,
+    keep: usize,
+    timeout: Duration,
+}
+
+impl Saving {
+    /// Every rank calls this, once its last checkpoint is done. Rank 0 brings the orchestrator's state and its data's
+    /// fingerprint.
+    pub fn start(run: &Path, trainer: &mut Trainer, head: Option<(ResumeState, u64)>) -> Result<Self> {
+        let all = run.join(CHECKPOINTS_FOLDER);
+        let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", trainer.version.0)));
+        let failure = format!("cannot write the checkpoint {}", whole.display());
+        if head.is_some() {
+            remove(&partial).and_then(|()| std::fs::create_dir_all(&partial)).context(failure.clone())?;
+        }
+        // No rank writes before the folder is there.
+        trainer.collective.sum([0.0])?;
+        let head = head.map(|(resumed, fingerprint)| Head::new(run, trainer, resumed, fingerprint));
+        let (tensors, own) =
+            (shard::tensors(trainer).map(tch::Tensor::shallow_clone).collect(), shard::file(trainer.collective.rank()));
+        let mut readers = Vec::new();
+        for model in [&mut trainer.policy].into_iter().chain(&mut trainer.critic) {
+            let (reader, being_saved) = mpsc::channel();
+            model.being_saved = Some(being_saved);
+            readers.push(reader);
+        }
+        let (wanted, abandoned) = mpsc::channel();
+        let write = move || {
+            let checksum = shard::write(&partial.join(&own), tensors)?;
+            drop(readers);
+            write_atomically(&partial.join(own).with_extension("sum"), checksum.to_string())?;
+            head.map_or(Ok(()), |head| head.complete(&partial, &whole, &abandoned))
+        };
+        Ok(Self { thread: Some(std::thread::spawn(|| runtime::guard(write).context(failure))), wanted: Some(wanted) })
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    pub fn wait(mut self) -> Result<()> {
+        self.thread.take().map_or(Ok(()), |thread| thread.join().map_err(|_| anyhow!("writing a checkpoint failed"))?)
+    }
+}
+
+impl Drop for Saving {
+    /// A run that fails in the next step should still have this checkpoint.
+    fn drop(&mut self) {
+        self.wanted = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Head {
+    fn new(run: &Path, trainer: &Trainer, resumed: ResumeState, data_fingerprint: u64) -> Self {
+        let state = State {
+            format: FORMAT,
+            ledger: resumed.position.clone(),
+            time_s: resumed.time_s,
+            updates: trainer.policy.optimizer.updates,
+            critic_updates: trainer.critic.as_ref().map_or(0, |critic| critic.optimizer.updates),
+            learners: trainer.collective.size(),
+            slices: trainer.models().flat_map(|model| &model.optimizer.weights).map(|slice| slice.numel()).collect(),
+            data_fingerprint,
+            served: resumed.served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
+            checksums: BTreeMap::new(),
+        };
+        let settings = &trainer.config.learner;
+        Self {
+            run: run.into(),
+            state,
+            resumed,
+            keep: settings.keep_checkpoints,
+            timeout: Duration::from_secs_f64(settings.timeout_s),
+        }
+    }
+
+    fn complete(mut self, partial: &Path, whole: &Path, abandoned: &Receiver<()>) -> Result<()> {
+        for (version, (snapshot, _)) in &self.resumed.served {
+            let mut file = File::create(partial.join(served_file(version.0)))?;
+            file.write_all(snapshot.bytes())?;
+            file.sync_all()?;
+            self.state.checksums.insert(served_file(version.0), snapshot.checksum());
+        }
+        let mut deadline = Instant::now() + self.timeout;
+        for rank in 0..self.state.learners {
+            let sum = partial.join(shard::file(rank)).with_extension("sum");
+            // Listing the folder makes a network file system look again.
+            while !partial.read_dir()?.flatten().any(|entry| entry.path() == sum) {
+                ensure!(Instant::now() < deadline, "learner {rank} did not write its part within `learner.timeout_s`");
+                if abandoned.recv_timeout(POLL) == Err(RecvTimeoutError::Disconnected) {
+                    deadline = deadline.min(Instant::now() + GRACE);
+                    std::thread::sleep(POLL);
+                }
+                pulse::beat();
+            }
+            self.state.checksums.insert(shard::file(rank), read_text(&sum)?.parse()?);
+            std::fs::remove_file(sum)?;
+        }
+        write_atomically(&partial.join(STATE_FILE), serde_json::to_vec(&self.state)?)?;
+        // The records of the steps that the checkpoint stands for must be as durable as it is.
+        let records = [StepMetrics::FILE, SampleRecord::FILE, TokenRecord::FILE, Evaluation::FILE, Span::FILE]
+            .map(|name| self.run.join(name));
+        let sync = |path: &Path| File::open(path)?.sync_all();
+        records.iter().filter(|path| path.exists()).try_for_each(|path| sync(path))?;
+        sync(partial)?;
+
+        std::fs::rename(partial, whole)?;
+        sync(&self.run.join(CHECKPOINTS_FOLDER))?;
+        sync(&self.run)?;
+        Ok(list(&self.run)?.values().rev().skip(self.keep).try_for_each(|folder| remove(folder))?)
+    }
+}

@@ -1,0 +1,97 @@
+//! Buckets of which each learner keeps only its slice.
+//!
+//! A whole bucket exists only while a pass is at it, in one of a few *slots* that all buckets take in turn. Layers keep
+//! their views into those slots, and so know nothing of this. While a block computes, the next one's weights are
+//! gathered into the other slot, and the last one's gradient is reduced from it. Every rank must make the same calls in
+//! the same order, even one that has nothing to compute.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use tch::Tensor;
+
+use crate::{Architecture, Collective};
+
+pub(crate) struct Shards(Mutex<State>);
+
+pub(crate) struct State {
+    /// For each bucket: its slot, its place there, and this rank's slice of it.
+    slot_of: Vec<usize>,
+    whole: Vec<Tensor>,
+    pub own: Vec<Tensor>,
+    /// Of weights: the bucket that each slot has, or is being filled with.
+    holds: [Option<usize>; SLOTS],
+    /// Of gradients: the bucket that is being reduced.
+    reducing: Option<usize>,
+}
+
+const SLOTS: usize = 3;
+
+/// Blocks take two slots in turn. The embedding and the output are needed at the two ends of a pass, and share one of
+/// those. But a tied embedding is needed at both ends, and so has the third.
+pub(crate) fn slots(model: &Architecture) -> Vec<usize> {
+    let is_tied = model.tied && !model.scorer;
+    let [embedding, output] = if is_tied { [2, (model.layers + 1) % 2] } else { [0, 0] };
+    [embedding].into_iter().chain((1..=model.layers).map(|block| block % 2)).chain([output]).collect()
+}
+
+/// The length of each slot, for buckets of these lengths.
+pub(crate) fn slot_lengths(slot_of: &[usize], lengths: impl IntoIterator<Item = i64>) -> [i64; SLOTS] {
+    let mut longest = [0; SLOTS];
+    slot_of.iter().zip(lengths).for_each(|(slot, length)| longest[*slot] = length.max(longest[*slot]));
+    longest
+}
+
+impl Shards {
+    pub fn new(slot_of: Vec<usize>, whole: Vec<Tensor>, own: Vec<Tensor>) -> Self {
+        Self(Mutex::new(State { slot_of, whole, own, holds: [None; SLOTS], reducing: None }))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    /// The slices have changed, so no slot is up to date.
+    pub fn forget(&mut self) {
+        self.holds = [None; SLOTS];
+    }
+
+    /// The bucket is whole after the collective's next wait.
+    fn start_gather(&mut self, collective: &mut Collective, bucket: usize) -> Result<()> {
+        if self.holds[self.slot_of[bucket]].replace(bucket) == Some(bucket) {
+            return Ok(());
+        }
+        collective.own_slice(&self.whole[bucket]).copy_(&self.own[bucket]);
+        collective.start_gather_slices(&self.whole[bucket])
+    }
+
+    /// Makes `bucket` whole, and starts on the `next` unless that needs the same slot.
+    pub fn enter(&mut self, collective: &mut Collective, bucket: usize, next: Option<usize>) -> Result<()> {
+        self.start_gather(collective, bucket)?;
+        collective.wait()?;
+        let next = next.filter(|next| self.slot_of[*next] != self.slot_of[bucket]);
+        next.map_or(Ok(()), |next| self.start_gather(collective, next))
+    }
+
+    /// After a wait of the collective's: takes in the gradient that was being reduced, and starts on that of `bucket`. That is
+    /// waited for too, if the bucket below needs its slot or the pass is over.
+    pub fn reduce(&mut self, collective: &mut Collective, bucket: usize) -> Result<()> {
+        self.take_in(collective);
+        collective.start_sum_slices(&self.whole[bucket])?;
+        self.reducing = Some(bucket);
+        if bucket.checked_sub(1).is_none_or(|below| self.slot_of[below] == self.slot_of[bucket]) {
+            collective.wait()?;
+            self.take_in(collective);
+        }
+        Ok(())
+    }
+
+    fn take_in(&mut self, collective: &Collective) {
+        if let Some(bucket) = self.reducing.take() {
+            let _ = self.own[bucket].g_add_(&collective.own_slice(&self.whole[bucket]));
+            let _ = self.whole[bucket].zero_();
+        }
+    }
+}
