@@ -3,8 +3,9 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
@@ -105,24 +106,35 @@ impl Snapshot {
         let base = base.map(|base| {
             let blank = || (0..self.bytes().len().div_ceil(CHUNK_BYTES)).map(|_| OnceLock::new()).collect();
             let checksum = base.checksum();
-            (
-                self.deltas
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .entry(checksum)
-                    .or_insert_with(blank)
-                    .clone(),
-                base,
-            )
+            (self.deltas().entry(checksum).or_insert_with(blank).clone(), base)
         });
+        self.chunks_with(epoch, move |range, plain| {
+            let (deltas, base) = base.as_ref()?;
+            let known = &deltas[range.start / CHUNK_BYTES];
+            known.get_or_init(|| encode_delta(base.bytes().get(range)?, plain).map(Bytes::from)).clone()
+        })
+    }
+
+    /// As [`Self::chunks`], on a server that passes on what it has received: the same deltas, if they have this base.
+    #[doc(hidden)]
+    pub fn relayed_chunks(self: Arc<Self>, epoch: u64, base: Option<u64>) -> impl Iterator<Item = WeightChunk> {
+        let deltas = base.and_then(|checksum| self.deltas().get(&checksum).cloned());
+        self.chunks_with(epoch, move |range, _| deltas.as_ref()?.get(range.start / CHUNK_BYTES)?.get()?.clone())
+    }
+
+    fn deltas(&self) -> MutexGuard<'_, HashMap<u64, Deltas>> {
+        self.deltas.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn chunks_with(
+        self: Arc<Self>,
+        epoch: u64,
+        delta_of: impl Fn(Range<usize>, &[u8]) -> Option<Bytes>,
+    ) -> impl Iterator<Item = WeightChunk> {
         (0..self.bytes().len()).step_by(CHUNK_BYTES).map(move |offset| {
             let range = offset..self.bytes().len().min(offset + CHUNK_BYTES);
             let plain = self.shared_bytes().slice(range.clone());
-            let delta = base.as_ref().and_then(|(deltas, base)| {
-                deltas[offset / CHUNK_BYTES]
-                    .get_or_init(|| encode_delta(base.bytes().get(range)?, &plain).map(Bytes::from))
-                    .clone()
-            });
+            let delta = delta_of(range, &plain);
             WeightChunk {
                 epoch,
                 version: self.version.0,
@@ -152,6 +164,8 @@ pub struct Download<B = Vec<u8>> {
     received: usize,
     /// Takes each chunk while that is in the cache, and while the next is on its way.
     hasher: Xxh3Default,
+    /// Those that came, if they are to be passed on.
+    deltas: Option<Vec<OnceLock<Option<Bytes>>>>,
 }
 
 impl Download {
@@ -163,7 +177,13 @@ impl Download {
 impl<B: Buffer> Download<B> {
     /// `buffer` has the length of the weights. The snapshot will own it.
     pub fn into_buffer(epoch: u64, buffer: B, base: Option<Arc<Snapshot>>) -> Self {
-        Self { epoch, base, label: None, buffer, received: 0, hasher: Xxh3Default::new() }
+        Self { epoch, base, label: None, buffer, received: 0, hasher: Xxh3Default::new(), deltas: None }
+    }
+
+    /// The snapshot will keep the deltas that made it, for [`Snapshot::relayed_chunks`].
+    #[doc(hidden)]
+    pub fn keep_deltas(&mut self) {
+        self.deltas = Some(Vec::new());
     }
 
     pub fn add(&mut self, chunk: WeightChunk) -> Result<(), Invalid> {
@@ -190,6 +210,9 @@ impl<B: Buffer> Download<B> {
         }
         self.hasher.update(bytes);
         self.received = end;
+        if let Some(deltas) = &mut self.deltas {
+            deltas.push(chunk.delta.then(|| Bytes::copy_from_slice(&chunk.data)).into());
+        }
         Ok(())
     }
 
@@ -198,7 +221,12 @@ impl<B: Buffer> Download<B> {
         require!(received == total, "the weights stopped after {received} of {total} bytes");
         let (version, checksum) = self.label.unwrap_or_default();
         require!(self.hasher.digest() == checksum, "the checksum of version {version} does not match");
-        Ok(Snapshot { checksum: checksum.into(), ..Snapshot::new(Version(version), Bytes::from_owner(self.buffer)) })
+        let deltas = self.base.zip(self.deltas).map(|(base, deltas)| (base.checksum(), deltas.into()));
+        Ok(Snapshot {
+            checksum: checksum.into(),
+            deltas: Mutex::new(deltas.into_iter().collect()),
+            ..Snapshot::new(Version(version), Bytes::from_owner(self.buffer))
+        })
     }
 }
 
@@ -266,6 +294,20 @@ mod tests {
             assert!(chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>() <= most, "share {share}");
             let received = receive(chunks, Some(base.clone())).unwrap();
             assert!(received.version() == Version(1) && received.bytes() == new.bytes());
+        }
+    }
+
+    #[test]
+    fn a_relay_passes_deltas_on_only_to_those_who_hold_their_base() {
+        let (base, new) = (snapshot(0, 0.0), snapshot(1, 0.01));
+        let mut download = Download::new(7, LEN, Some(base.clone()));
+        download.keep_deltas();
+        new.clone().chunks(7, Some(base.clone())).for_each(|chunk| download.add(chunk).unwrap());
+        let relayed = Arc::new(download.finish().unwrap());
+        for (held, as_deltas) in [(base, true), (snapshot(2, 0.01), false)] {
+            let chunks: Vec<_> = relayed.clone().relayed_chunks(7, Some(held.checksum())).collect();
+            assert!(chunks.iter().all(|chunk| chunk.delta == as_deltas));
+            assert!(receive(chunks, Some(held)).unwrap().bytes() == new.bytes());
         }
     }
 

@@ -8,6 +8,7 @@ mod dashboard;
 pub mod ledger;
 mod orchestrator;
 mod reinforcement;
+mod relays;
 mod scoring;
 mod service;
 mod supervised;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -13,7 +13,7 @@ use stagger_common::files::read_text;
 use stagger_common::messages::{Checker, Invalid};
 use stagger_common::{Order, Report, Snapshot, Version};
 use stagger_proto::wire::{self, learner_server::Learner, order, report};
-use stagger_proto::{Access, PROTOCOL};
+use stagger_proto::{Access, PROTOCOL, RELAY_HEADERS};
 use tokio::runtime::Runtime;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_stream::{Stream, StreamExt};
@@ -21,6 +21,7 @@ use tonic::{Request, Response, Status, Streaming};
 use tracing::{error, warn};
 
 use crate::Coordinator;
+use crate::relays::Relays;
 
 type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
@@ -43,6 +44,7 @@ pub struct Service {
     /// Under LoRA, the base.
     frozen: Option<Arc<Snapshot>>,
     epoch: u64,
+    relays: Arc<Mutex<Relays>>,
 }
 
 impl Service {
@@ -74,7 +76,8 @@ impl Service {
         for (_, item) in checker.config.python_items()? {
             run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
         }
-        let service = Self { coordinator, checker, run: Arc::new(run), frozen: frozen.map(Arc::new), epoch };
+        let frozen = frozen.map(Arc::new);
+        let service = Self { coordinator, checker, run: Arc::new(run), frozen, epoch, relays: Arc::default() };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         runtime.spawn(async move {
             if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
@@ -100,12 +103,21 @@ impl Learner for Service {
     type WeightsStream = Replies<wire::WeightChunk>;
 
     async fn describe(&self, request: Request<wire::DescribeRequest>) -> Result<Response<wire::Run>, Status> {
-        let theirs = request.into_inner().protocol;
+        let theirs = request.get_ref().protocol;
         if theirs != PROTOCOL {
             let message = format!("it speaks protocol {PROTOCOL}, not {theirs}; use one release for both roles");
             return Err(Status::failed_precondition(message));
         }
-        Ok(Response::new((*self.run).clone()))
+        let [offer, answer] = RELAY_HEADERS;
+        let Some(address) = request.metadata().get(offer).and_then(|text| text.to_str().ok()?.parse().ok()) else {
+            return Ok(Response::new((*self.run).clone()));
+        };
+        let mut response = Response::new(wire::Run { epoch: self.epoch, ..wire::Run::default() });
+        let fanout = self.checker.config.rollout.relay_fanout;
+        if let Some(upstream) = self.relays.lock().unwrap_or_else(PoisonError::into_inner).add(address, fanout) {
+            response.metadata_mut().insert(answer, upstream.to_string().parse().expect("an address is plain text"));
+        }
+        Ok(response)
     }
 
     async fn get_status(&self, _: Request<wire::StatusRequest>) -> Result<Response<wire::RunStatus>, Status> {

@@ -12,3 +12,8 @@ pub mod wire {
 
 /// Raised whenever an older server could misread a message.
 pub const PROTOCOL: u32 = 1;
+
+/// Headers of `Describe`. With the first, a server offers to relay weights at an address. With the second, the learner
+/// names the server that it should get its own from.
+#[doc(hidden)]
+pub const RELAY_HEADERS: [&str; 2] = ["stagger-relay", "stagger-upstream"];

@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use stagger_common::config::{Judge, Term};
 use stagger_common::files::read_text;
 use stagger_common::messages::Checker;
-use stagger_common::weights::{Buffer, Download};
-use stagger_common::{Config, Order, Report, Snapshot, Version, pulse};
+use stagger_common::weights::Download;
+use stagger_common::{Config, Order, Report, Version};
 use stagger_model::{Compute, HostBuffers, ModelFiles, Source};
 use stagger_proto::wire::{self, order, report};
 use stagger_proto::{Access, Client, PROTOCOL};
@@ -22,6 +21,8 @@ use tonic::{Code, Streaming};
 use tracing::{info, warn};
 
 use crate::Server;
+use crate::fetcher::{Fetcher, receive};
+use crate::relay::Relay;
 
 const RETRY: Duration = Duration::from_millis(200);
 /// A link that stays silent for this long is given up, and dialled again.
@@ -52,7 +53,7 @@ pub fn serve_tuned(address: &str, access: &Access, host: &Host, patience: Durati
         // Dropping the runtime ends whatever the last connection left running.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let (client, run) = runtime.block_on(join(address, access, patience))?;
-        match work(&runtime, client, run, host, tune)? {
+        match work(&runtime, Link { address, access, client }, run, host, tune)? {
             None => return Ok(()),
             Some(cause) => warn!("lost the learner, and will join again: {cause:#}"),
         }
@@ -92,8 +93,16 @@ async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Cli
     }
 }
 
+/// A connection to the learner.
+struct Link<'a> {
+    address: &'a str,
+    access: &'a Access,
+    client: Client,
+}
+
 /// Returns why the connection was lost, or nothing when the run is over. An error is this server's own.
-fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tune) -> Result<Option<anyhow::Error>> {
+fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) -> Result<Option<anyhow::Error>> {
+    let Link { address, access, client } = link;
     let (mut config, epoch, &Host { rank, device, .. }) = (Config::from_toml(&run.config)?, run.epoch, host);
     let files = ModelFiles(run.model_files.into_iter().collect());
     if let Some(own) = &host.model {
@@ -112,10 +121,20 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tu
     let config = tune(&config, &files, compute)?;
     let base = |total_bytes| {
         let request = wire::WeightsRequest { epoch, frozen: true, ..Default::default() };
-        let base = runtime.block_on(download(client.clone(), request, vec![0; total_bytes], None));
-        base.and_then(|base| base.context("the learner has none")).context("cannot fetch the base model")
+        let base = runtime.block_on(receive(client.clone(), request, Download::new(epoch, total_bytes, None)));
+        base.and_then(|base| Ok(base.context("the learner has none")?.0)).context("cannot fetch the base model")
     };
     let mut server = Server::new(&config, &files, compute, rank, base)?;
+    // One holds the version in use, as the base of the next one's deltas, while the other fills.
+    let buffers = HostBuffers::new(server.weight_bytes(), device, 2);
+    let relays = config.rollout.relay_fanout > 0;
+    let mut fetcher =
+        Fetcher { learner: client.clone(), upstream: None, relays, epoch, buffers, holding: Default::default() };
+    if relays {
+        let relay = Relay { epoch, holding: fetcher.holding.subscribe() };
+        let upstream = runtime.block_on(relay.start(address, client.clone(), access, SILENCE));
+        fetcher.upstream = upstream.inspect_err(|cause| warn!("cannot relay weights: {cause:#}")).ok().flatten();
+    }
     let checker = Checker { config, vocabulary: files.architecture()?.vocabulary as u32 };
     info!("joined epoch {epoch} on {device:?}");
 
@@ -130,9 +149,6 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tu
         };
         listener.send(ended.await)
     });
-    // One holds the version in use, as the base of the next one's deltas, while the other fills.
-    let buffers = HostBuffers::new(server.weight_bytes(), device, 2);
-    let fetcher = Fetcher { client, epoch, buffers, base: Arc::default() };
 
     loop {
         for report in server.turn()? {
@@ -140,8 +156,8 @@ fn work(runtime: &Runtime, client: Client, run: wire::Run, host: &Host, tune: Tu
                 Report::Status(status) => report::Kind::Status(status.into()),
                 Report::Group(group) => report::Kind::Group(group.into()),
                 Report::Fetch(version) => {
-                    let (fetcher, inbox) = (fetcher.clone(), inbox.clone());
-                    runtime.spawn(async move { inbox.send(fetcher.fetch(version).await.map(Order::Weights)) });
+                    let (fetching, inbox) = (fetcher.clone().fetch(version, server.latest()), inbox.clone());
+                    runtime.spawn(async move { inbox.send(fetching.await.map(Order::Weights)) });
                     continue;
                 }
             };
@@ -204,58 +220,4 @@ async fn listen(
         };
         inbox.send(Ok(order)).map_err(|_| anyhow!("the server has stopped"))?;
     }
-}
-
-#[derive(Clone)]
-struct Fetcher {
-    client: Client,
-    epoch: u64,
-    buffers: HostBuffers,
-    /// The weights fetched last, against which the next may be a delta.
-    base: Arc<Mutex<Option<Arc<Snapshot>>>>,
-}
-
-impl Fetcher {
-    /// Nothing, if the learner no longer keeps that version.
-    async fn fetch(self, version: Option<Version>) -> Result<Option<Arc<Snapshot>>> {
-        let base = self.base.lock().expect("nothing panics under this lock").take();
-        let snapshot = match self.download(version, base).await {
-            Err(cause) => {
-                warn!("a weight transfer failed, and will be repeated in full: {cause:#}");
-                self.download(version, None).await?
-            }
-            Ok(snapshot) => snapshot,
-        };
-        self.base.lock().expect("nothing panics under this lock").clone_from(&snapshot);
-        Ok(snapshot)
-    }
-
-    async fn download(&self, version: Option<Version>, base: Option<Arc<Snapshot>>) -> Result<Option<Arc<Snapshot>>> {
-        let base_checksum = base.as_ref().map(|base| base.checksum());
-        let request = wire::WeightsRequest {
-            epoch: self.epoch,
-            version: version.map(|version| version.0),
-            base_checksum,
-            frozen: false,
-        };
-        Ok(download(self.client.clone(), request, self.buffers.take(), base).await?.map(Arc::new))
-    }
-}
-
-async fn download(
-    mut client: Client,
-    request: wire::WeightsRequest,
-    buffer: impl Buffer,
-    base: Option<Arc<Snapshot>>,
-) -> Result<Option<Snapshot>> {
-    let mut download = Download::into_buffer(request.epoch, buffer, base);
-    let mut chunks = match client.weights(request).await {
-        Err(status) if status.code() == Code::NotFound => return Ok(None),
-        response => response?.into_inner(),
-    };
-    while let Some(chunk) = chunks.message().await? {
-        pulse::beat();
-        download.add(chunk)?;
-    }
-    Ok(Some(download.finish()?))
 }

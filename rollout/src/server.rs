@@ -90,6 +90,11 @@ impl Server {
         self.weight_bytes
     }
 
+    /// The newest version that it has heard of.
+    pub(crate) fn latest(&self) -> Version {
+        self.latest.unwrap_or_default()
+    }
+
     /// The longest time that may pass between turns.
     pub fn heartbeat(&self) -> Duration {
         Duration::from_secs_f64((self.config.rollout.lease_timeout_s / 4.0).min(0.5))

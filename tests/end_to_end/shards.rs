@@ -1,8 +1,9 @@
-//! Sharded parameters and an offloaded optimizer through whole runs, and the plan for GPUs that are not here.
+//! Sharded parameters and an offloaded optimizer through whole runs, servers that relay weights, and the plan for GPUs that are not here.
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::harness::{Place, column};
+use crate::harness::{Place, column, mean, signal};
 
 const SHARDED: &str = "--set learner.shard=parameters";
 
@@ -78,4 +79,21 @@ fn a_plan_needs_only_a_config_and_finds_the_smallest_layout() {
     assert_eq!(plan("7b --learners 8")["layout"]["activation_checkpointing"], false);
     let offloaded = plan("7b --single-node --set learner.offload_optimizer=true");
     assert!(offloaded["fits"] == true && offloaded["roles"][0]["host_gb"].as_f64().unwrap() < 128.0, "{offloaded}");
+}
+
+#[test]
+fn servers_that_relay_spare_learner_0_and_survive_the_loss_of_their_upstream() {
+    let place = Place::new();
+    let common = "--deterministic --rollouts 4 --staleness 0 --steps 30 --prompts-per-step 8";
+    place.run(&format!("{common} --out direct")).ok();
+    let mut run = place.start(&format!("{common} --set rollout.relay_fanout=1 --out relayed"));
+    run.reach("relayed", 20);
+    let log = |rank: &usize| place.text(&format!("relayed/logs/rollout-{rank}.log"));
+    let first = (0..4).find(|rank| log(rank).contains("from the learner")).unwrap();
+    signal(place.workers("relayed", "rollout")[first], Signal::SIGKILL);
+    run.wait().ok();
+    assert!(place.read("direct/model/model.safetensors") == place.read("relayed/model/model.safetensors"));
+    // Each step changes every fp32 weight, so a transfer is the whole model: 84,288 weights.
+    let copies = mean(&column(&place.metrics("relayed"), "sync_bytes")[10..20]) / (4.0 * 84_288.0);
+    assert!((0.9..2.0).contains(&copies), "{copies}");
 }

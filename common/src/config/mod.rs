@@ -287,6 +287,8 @@ settings! {
         cuda_graphs: bool = true,
         /// With `staleness = inf`, how many steps generation may run ahead
         run_ahead: u64 = 16,
+        /// How many servers learner 0, and each server, passes large transfers of weights on to; 0 leaves all to learner 0
+        relay_fanout: usize = 0,
         /// How often each server is started again after it dies or hangs
         max_restarts: usize = 5,
         /// Seconds of silence after which a server's leases are issued again, and any worker counts as hung

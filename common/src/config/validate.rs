@@ -120,6 +120,10 @@ impl Config {
                 "TLS needs both `tls.certificate` and `tls.key`",
             ),
             (
+                self.rollout.relay_fanout > 0 && !self.tls.key.is_empty(),
+                "servers have no certificates, so they cannot relay under TLS; leave out `rollout.relay_fanout`",
+            ),
+            (
                 self.single_node && (self.rollouts, self.learners) != (1, 1),
                 "`--single-node` is one process; leave out `--rollouts` and `--learners`",
             ),

@@ -17,7 +17,7 @@ use crate::job::Job;
 use crate::paths;
 
 /// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: [&str; 25] = [
+const FREE: &[&str] = &[
     "rollouts",
     "learners",
     "single_node",
@@ -41,6 +41,7 @@ const FREE: [&str; 25] = [
     "rollout.lanes",
     "rollout.cache_gb",
     "rollout.cuda_graphs",
+    "rollout.relay_fanout",
     "rollout.max_restarts",
     "rollout.lease_timeout_s",
 ];
