@@ -134,6 +134,10 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let tied_copy = if config.device == DeviceChoice::Cpu && model.tied { vocabulary * hidden } else { 0.0 };
     let tied_copy = sampler_value_bytes(config) * tied_copy;
 
+    // libtorch rounds each piece of pinned memory up to a power of two.
+    let is_pinned = config.device == DeviceChoice::Cuda && !config.single_node;
+    let sent = if is_pinned { (sent as u64).next_power_of_two() as f64 } else { sent };
+
     let apart = f64::from(!config.single_node);
     let need = |role, processes, bytes: [f64; 4], own_process: f64| {
         let [state_gb, activations_gb, kv_cache_gb, copies_gb] = bytes.map(|bytes| bytes / 1e9);

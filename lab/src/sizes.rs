@@ -43,7 +43,9 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn fit(config: &Config, model: &Architecture, room: Room) -> Self {
-        let config = &arranged(config, model, room);
+        // The layout changes rounding too.
+        let servers = if config.deterministic { room.servers.min(1) } else { room.servers };
+        let config = &arranged(config, model, Room { servers, ..room });
         let micro_batch_tokens = match config.learner.micro_batch_tokens {
             // Its size changes rounding, so it must follow neither from other programs nor from the number of servers.
             0 if config.deterministic => {
@@ -69,10 +71,12 @@ impl Sizes {
             let [.., server] = needs(&sizes.applied_to(config), model);
             // With nothing left, the run may still fit: no estimate is exact, and a host can swap.
             sizes.cache_gb = (left / room.servers.max(1) as f64 - server.activations_gb).max(0.25);
-            if config.rollout.lanes == 0 {
-                let lane_bytes = memory::cache_bytes(config, model, config.longest_sample().min(ROWS_A_LANE), 1);
-                sizes.lanes = sizes.lanes.min((sizes.cache_gb * 1e9 / lane_bytes) as usize).max(config.largest_group());
-            }
+        }
+        if config.rollout.lanes == 0 {
+            // A given cache is shared out by pausing sequences, but a recurrent state is a lane's for good.
+            let rows = if config.rollout.cache_gb == 0.0 { config.longest_sample().min(ROWS_A_LANE) } else { 1 };
+            let lane_bytes = memory::cache_bytes(config, model, rows, 1);
+            sizes.lanes = sizes.lanes.min((sizes.cache_gb * 1e9 / lane_bytes) as usize).max(config.largest_group());
         }
         sizes
     }
@@ -111,8 +115,9 @@ pub fn arranged(config: &Config, model: &Architecture, room: Room) -> Config {
     let useful =
         if room.is_gpu && config.learner.micro_batch_tokens == 0 { USEFUL_TOKENS } else { config.micro_batch_tokens() };
     let fits = |config: &Config| {
-        let passes =
-            (room.learners * useful.max(config.longest_sample())) as f64 * token_gb(config, model, room.is_gpu);
+        let prompt = if room.is_gpu { config.prompts.max_tokens.min(model.context) } else { 0 };
+        let tokens = useful.max(prompt + config.longest_sample());
+        let passes = (room.learners * tokens) as f64 * token_gb(config, model, room.is_gpu);
         passes <= spare_gb(config, model, Room { free_gb: room.total_gb, ..room })
     };
     ways.into_iter().find(fits).unwrap_or(frugal)

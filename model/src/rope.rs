@@ -8,9 +8,10 @@ use serde_json::json;
 use crate::config_file::Keys;
 
 /// Any other key in a config's RoPE settings might change the arithmetic. Text has one position on all of mRoPE's axes.
+/// transformers ignores `attn_factor`, and an export must compute there what it computed here.
 const KNOWN: &str = "rope_type type rope_theta factor low_freq_factor high_freq_factor original_max_position_embeddings \
     partial_rotary_factor attention_factor mscale mscale_all_dim beta_fast beta_slow truncate short_factor long_factor \
-    mrope_section mrope_interleaved finetuned";
+    mrope_section mrope_interleaved finetuned attn_factor";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {

@@ -15,6 +15,8 @@ use crate::wire::learner_server::{Learner, LearnerServer};
 
 /// Holds a group of 256 completions of 64,000 tokens. Weights travel in far smaller chunks.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
+/// Holds 64 such completions, where each token comes with the 384 experts of a large mixture.
+const MAX_MESSAGE_BYTES_WITH_EXPERTS: usize = 2000 << 20;
 /// Keeps 10 Gb/s flowing at a 20 ms round trip.
 const STREAM_WINDOW: u32 = 32 << 20;
 /// Larger than a stream's, so that weights never hold up leases on the same connection.
@@ -32,13 +34,20 @@ pub struct Access {
     token: AsciiMetadataValue,
     server_tls: Option<ServerTlsConfig>,
     client_tls: Option<ClientTlsConfig>,
+    largest_report: usize,
 }
 
 impl Access {
     pub fn new(secret: &str) -> Result<Self, InvalidMetadataValue> {
         let mut token: AsciiMetadataValue = format!("Bearer {secret}").parse()?;
         token.set_sensitive(true);
-        Ok(Self { token, server_tls: None, client_tls: None })
+        Ok(Self { token, server_tls: None, client_tls: None, largest_report: MAX_MESSAGE_BYTES })
+    }
+
+    /// For a learner whose samples may bring each token's experts.
+    #[doc(hidden)]
+    pub fn with_experts(self, has_experts: bool) -> Self {
+        Self { largest_report: if has_experts { MAX_MESSAGE_BYTES_WITH_EXPERTS } else { MAX_MESSAGE_BYTES }, ..self }
     }
 
     /// Adds TLS, from PEM: the learner's certificate and key, and the authority that servers trust to vouch for `name`.
@@ -100,7 +109,7 @@ pub async fn serve(
     // Probes carry no token, and learn only that the learner is up.
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status(crate::wire::learner_server::SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
-    let service = LearnerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let service = LearnerServer::new(service).max_decoding_message_size(access.largest_report);
     (access.server_tls.clone().into_iter().try_fold(Server::builder(), Server::tls_config)?)
         .http2_keepalive_interval(Some(patience / 4))
         .http2_keepalive_timeout(Some(patience * 3 / 4))

@@ -53,6 +53,12 @@ pub struct Tokenizer {
     pub(crate) is_first_release: bool,
 }
 
+/// No less than the model holds. A family's default and a RoPE scaling are worked out only with its architecture.
+fn most_context(model: &Value) -> usize {
+    let stretch = ["rope_scaling", "rope_parameters"].iter().find_map(|key| model[key]["factor"].as_f64());
+    (model["max_position_embeddings"].as_f64().unwrap_or(262_144.0) * stretch.unwrap_or(1.0).max(1.0)) as usize
+}
+
 impl Tokenizer {
     pub fn new(files: &impl ModelFolder) -> Result<Self> {
         Self::load(files, false)
@@ -101,7 +107,7 @@ impl Tokenizer {
         Ok(Self {
             template: if is_first_release { ChatTemplate::with_plain_jinja(files) } else { ChatTemplate::load(files) }?,
             pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),
-            context: model["max_position_embeddings"].as_u64().unwrap_or(1 << 15) as usize,
+            context: most_context(&model),
             inner,
             special,
             stop_ids,

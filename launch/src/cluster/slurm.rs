@@ -124,7 +124,7 @@ fn check_fit(verdict: &Value, gpu_gb: Option<f64>) -> Result<()> {
     }
     let remedy = match &verdict["smallest_layout"]["learners"] {
         Value::Null => "no number of learners would; see `launch plan`".into(),
-        count => format!("`--learners {count}` would"),
+        count => format!("`--learners {count}` with `learner.shard=auto` would"),
     };
     let problem = format!("this run does not fit GPUs of {} GB, and {remedy}", gpu_gb.unwrap_or(USUAL_GPU_GB));
     ensure!(gpu_gb.is_none(), problem);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use stagger_common::config::{Overrides, Precision};
+use stagger_common::config::{DeviceChoice, Overrides, Precision};
 use stagger_lab::memory;
 use stagger_lab::sizes::OnGpus;
 use stagger_model::Source;
@@ -20,7 +20,7 @@ pub struct Arguments {
     /// The parameters in a LoRA adapter
     #[arg(long, value_name = "N", default_value = "4e7")]
     lora_parameters: f64,
-    /// One GPU's memory, in GB of 1e9 bytes. If it is given, the plan is for such GPUs and not for this machine [default: 80]
+    /// One GPU's memory, in GB of 1e9 bytes. `fits` is for such GPUs, whatever this machine has [default: 80]
     #[arg(long, value_name = "GB")]
     gpu_gb: Option<f64>,
     /// Print the result as JSON
@@ -44,7 +44,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             return Ok(None);
         }
         let (config, model) = on_gpus::settle(&given)?;
-        let is_elsewhere = arguments.gpu_gb.is_some() && config.model != Source::TINY;
+        // Nothing is downloaded for GPUs that are elsewhere, unless data is named whose prompts must be measured.
+        let is_here = config.model == Source::TINY || given.contains("data") || given.resolve()?.device == DeviceChoice::Cpu;
+        let is_elsewhere = arguments.gpu_gb.is_some() && !is_here;
         let plan =
             (!is_elsewhere && !lacks_weights(&config.model)).then(|| Plan::without_rewards(&given)).transpose()?;
         Ok(Some((config, model, plan)))

@@ -8,6 +8,7 @@ use stagger_common::Config;
 use stagger_common::config::Shard;
 use stagger_common::records::Role;
 use stagger_lab::memory::{self, Need};
+use stagger_lab::sizes::{Room, arranged};
 use stagger_model::runtime;
 use stagger_task::data::Row;
 use tch::Device;
@@ -18,9 +19,15 @@ use crate::tuning::HostMemory;
 /// What a process takes of the host's memory for itself, before it has a model. It shares libtorch's code with the others.
 const PROCESS_GB: f64 = 0.15;
 
-/// For learner 0, each other learner, and each rollout server.
+/// For learner 0, each other learner, and each rollout server, with `learner.shard` settled for this machine.
 pub fn needs(plan: &Plan) -> [Need; 3] {
-    needs_with(plan, &plan.job.config)
+    let seats = &plan.placement.seats;
+    let gpu = seats.iter().find(|seat| seat.role == Role::Learner).and_then(|seat| seat.gpu);
+    let count = |role: Role| seats.iter().filter(|seat| seat.role == role && seat.gpu == gpu).count();
+    let total_gb = gpu.map_or_else(|| HostMemory::measure().total, runtime::gpu_bytes) as f64 / 1e9;
+    let (learners, servers) = (count(Role::Learner), count(Role::Rollout));
+    let room = Room { is_gpu: gpu.is_some(), free_gb: total_gb, total_gb, learners, servers };
+    needs_with(plan, &arranged(&plan.job.config, &plan.job.source.architecture, room))
 }
 
 fn needs_with(Plan { job, data, .. }: &Plan, config: &Config) -> [Need; 3] {
@@ -41,7 +48,7 @@ fn either_way(plan: &Plan, check: impl Fn([Need; 3]) -> Result<()>) -> Result<()
     let mut sharded = plan.job.config.clone();
     let may_shard =
         std::mem::replace(&mut sharded.learner.shard, Shard::Parameters) == Shard::Auto && sharded.learners > 1;
-    match check(needs(plan)) {
+    match check(needs_with(plan, &plan.job.config)) {
         Err(problem) if may_shard => check(needs_with(plan, &sharded))
             .map_err(|_| anyhow!("{problem}; sharded parameters are not enough either")),
         checked => checked,

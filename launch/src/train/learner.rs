@@ -99,10 +99,12 @@ impl Learner<'_> {
     fn export(&self, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>) -> Result<()> {
         let Job { config, source, .. } = self.job;
         let mut files = source.files.clone();
+        trainer.collective.stay();
         if config.algo == Algo::RewardModel {
             files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
         }
         let gathered = trainer.gathered_weights()?;
+        trainer.collective.part();
         if trainer.collective.rank() > 0 {
             return Ok(());
         }
@@ -162,6 +164,7 @@ impl Learner<'_> {
             fingerprint: source.fingerprint()?,
             frozen,
         };
+        let access = access.with_experts(source.architecture.experts_per_token() > 0);
         let _service = Service::start(coordinator.clone(), model, listener, access)?;
         let tokenizer = Tokenizer::new(&source.files)?;
         let mut orchestrator = RlOrchestrator::new(coordinator.clone(), tokenizer, self.out, self.interrupted, None)?;

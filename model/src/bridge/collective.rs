@@ -111,6 +111,12 @@ impl Collective {
         self.parted = true;
     }
 
+    /// Takes [`Self::part`] back, since there are more calls to make.
+    #[doc(hidden)]
+    pub fn stay(&mut self) {
+        self.parted = false;
+    }
+
     pub fn rank(&self) -> usize {
         self.rank
     }

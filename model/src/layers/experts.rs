@@ -20,6 +20,7 @@ pub struct Experts {
     is_normalized: bool,
     /// Where its choices stand among those of all layers.
     first_choice: i64,
+    all_choices: i64,
 }
 
 pub struct Activations {
@@ -72,6 +73,7 @@ impl Experts {
             active: spec.active,
             is_normalized: spec.is_normalized,
             first_choice: earlier.map(|other| other.active).sum(),
+            all_choices: find.architecture.experts_per_token() as i64,
         }
     }
 
@@ -84,6 +86,8 @@ impl Experts {
         let Pass { ops, purpose, .. } = pass;
         let logits = self.router.forward(ops, x, purpose).to_kind(Kind::Float);
         let all_sampled = if let Context::Packed(packed) = pass.context { packed.experts.as_ref() } else { None };
+        // A teacher, a critic or a base may have other layers than the model that sampled.
+        let all_sampled = all_sampled.filter(|all| all.size()[1] == self.all_choices);
         let sampled = all_sampled.map(|all| all.narrow(1, self.first_choice, self.active).to_kind(Kind::Int64));
         let chosen = match &sampled {
             Some(sampled) if pass.replays_experts => sampled.shallow_clone(),
