@@ -171,17 +171,17 @@ class Checks:
         assert (report["collective"], report["ranks"]) == ("nccl" if self.device == "cuda" else "gloo", 2), report
         return {key: report[key] for key in ("collective", "ranks", "collective_gb_per_s")}
 
-    def two_ranks(self, shard: str = "optimizer") -> Figures:
-        flags, out = "--steps 5 --precision fp32 --kernels fused", self.scratch / shard
+    def two_ranks(self, shard: str = "optimizer", precision: str = "fp32") -> Figures:
+        flags, out = f"--steps 5 --precision {precision} --kernels fused", self.scratch / f"{shard}-{precision}"
         self.as_two_ranks("learner", "--algo", "sft", *flags.split(), "--set", f"learner.shard={shard}", "--out", out)
         one = self.train(f"sft --single-node {flags}", device=self.device)
         pairs = zip(records(out / "metrics.jsonl"), records(one / "metrics.jsonl"), strict=True)
         gap = max(abs(ours["loss"] - expected["loss"]) for ours, expected in pairs)
-        assert gap < 1e-3, gap
+        assert gap < (1e-3 if precision == "fp32" else 0.05), gap
         return {"loss_gap": gap}
 
     def two_sharded_ranks(self) -> Figures:
-        return self.two_ranks("parameters")
+        return {precision: self.two_ranks("parameters", precision) for precision in ("fp32", "bf16")}
 
     def offload(self) -> Figures:
         work = Workloads("7b" if self.device == "cuda" else "sliver", self.device, self.scratch)

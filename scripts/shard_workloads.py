@@ -43,8 +43,7 @@ def speed(model: Path, scratch: Path) -> Named:
     values, out, seconds = {"model": model, "data": write_rows(scratch / "rows.jsonl", 512)}, scratch / "run", {}
     for shard in ("optimizer", "parameters"):
         launch(f"{flags_for(2, shard, 8192)} --set learner.activation_checkpointing=true", steps=1, out=out, **values)
-        (span,) = (span for span in records(out / "timeline.jsonl") if span["role"] == "learner" and span["rank"] == 0)
-        seconds[shard] = span["end_s"] - span["start_s"]
+        seconds[shard] = records(out / "metrics.jsonl")[0]["time_s"]
         shutil.rmtree(out)
         yield (
             f"two learners, shard = {shard}",
@@ -53,14 +52,14 @@ def speed(model: Path, scratch: Path) -> Named:
 
 
 def many_servers(scratch: Path) -> Named:
-    for servers in (2, 32):
-        out = scratch / f"servers-{servers}"
-        launch(
-            "--device cpu --threads 1 --steps 30 --prompts-per-step 128 --checkpoint-every 0", rollouts=servers, out=out
-        )
+    """In fp32 every weight of the built-in model changes in each step, so every transfer is whole."""
+    flags = "--device cpu --threads 1 --steps 40 --prompts-per-step 128 --checkpoint-every 0"
+    for servers, fanout in ((2, 0), (32, 0), (32, 8), (32, 2)):
+        out = scratch / f"servers-{servers}-{fanout}"
+        launch(f"{flags} --set rollout.relay_fanout={fanout}", rollouts=servers, out=out)
         steps = records(out / "metrics.jsonl")[10:]
         sent = sum(step["sync_bytes"] for step in steps) / len(steps)
         yield (
-            f"{servers} servers",
+            f"{servers} servers, fanout {fanout}",
             {"step_s": (steps[-1]["time_s"] - steps[0]["time_s"]) / (len(steps) - 1), "sync_bytes": sent},
         )
