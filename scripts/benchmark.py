@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import episode_workloads
@@ -27,7 +28,7 @@ from runner import decode_rate, launch, records, write_prompts
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
 NO_SKIPPING = "--set learner.skip_zero_advantage=false"
 PROMPT_TOKENS, NEW_TOKENS = 90, 128
-PARTS = ["train", "decode", "experts", "sync", "scale", "episodes", "shards", "servers", "gpu"]
+PARTS = ["train", "decode", "experts", "sync", "loss", "scale", "episodes", "shards", "servers", "gpu"]
 
 
 def show(name: str, **figures: float) -> None:
@@ -117,6 +118,18 @@ class Bench:
         shares = [step["sync_bytes"] / (2 * self.parameters()) for step in steps[2:] if step["sync_bytes"]]
         swaps = sum(span.get("swap_s", 0.0) for span in records(out / "timeline.jsonl"))
         show("sync", first=shares[0], mean=sum(shares) / len(shares), paused=swaps / steps[-1]["time_s"], **figures)
+
+    def loss(self) -> None:
+        """The same steps with GRPO built in and in Python, in turn, since the machine's speed drifts."""
+        own = f"--loss python:{Path(__file__).parent.parent / 'examples/losses.py'}:grpo"
+        flags = f"{WORKLOAD} --single-node --deterministic --staleness 0 --max-new-tokens 16 --steps 6"
+        seconds: dict[str, list[float]] = {"": [], own: []}
+        for loss in ["", own, own, ""] * 2:
+            _, out = self.run(f"{flags} {loss}", model=self.model)
+            steps = records(out / "metrics.jsonl")
+            seconds[loss].append((steps[-1]["time_s"] - steps[0]["time_s"]) / (len(steps) - 1))
+        built_in, in_python = (median(each) for each in seconds.values())
+        show("a step", built_in_s=built_in, python_s=in_python, cost=in_python / built_in - 1)
 
     def shards(self) -> None:
         for measure in (shard_workloads.memory, shard_workloads.speed):

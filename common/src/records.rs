@@ -113,6 +113,9 @@ pub struct StepMetrics {
     pub expert_flip_share: Option<f64>,
     pub expert_load_max: Option<f64>,
     pub idle_expert_share: Option<f64>,
+    pub rewards_by_source: BTreeMap<String, f64>,
+    pub resting_prompts: Option<u64>,
+    pub teacher_kl: Option<f64>,
 }
 
 impl Record for StepMetrics {
@@ -167,7 +170,7 @@ impl Record for TokenRecord {
 }
 
 /// The held-out reward of the weights after `step` steps.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evaluation {
     pub step: u64,
     /// When those weights were published.
@@ -177,6 +180,8 @@ pub struct Evaluation {
     pub prompts: usize,
     #[serde(default)]
     pub scores: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub rewards_by_source: BTreeMap<String, f64>,
 }
 
 impl Record for Evaluation {

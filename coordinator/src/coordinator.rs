@@ -13,8 +13,10 @@ use stagger_task::data::Data;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
 
+use crate::Standings;
+use crate::curriculum::Curriculum;
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
-use crate::scoring::{Incidents, Refusal, Watch, flat_reward, mean_scores};
+use crate::scoring::{Incidents, Refusal, Watch, flat_reward, mean_by_source, mean_scores, rewards_of};
 use crate::timeline::Timeline;
 
 pub struct Coordinator {
@@ -27,6 +29,8 @@ pub struct Coordinator {
 
 struct State {
     ledger: Ledger<Vec<Trajectory>>,
+    curriculum: Curriculum,
+    standings: Standings,
     /// Each version that may still be fetched, and when it was published.
     snapshots: BTreeMap<Version, (Arc<Snapshot>, f64)>,
     /// Short queues: the ledger grants no more than a server has room for.
@@ -53,6 +57,17 @@ pub struct ResumeState {
     pub time_s: f64,
     /// The versions before the latest that leases may still name, and when each was published.
     pub served: BTreeMap<Version, (Arc<Snapshot>, f64)>,
+}
+
+/// What stood in the slots of one step.
+#[derive(Default)]
+pub(crate) struct Slots {
+    pub tasks: Vec<Task>,
+    /// The index of each one's row.
+    pub rows: Vec<usize>,
+    /// The groups that were there before.
+    pub refusals: Vec<Refusal>,
+    pub resting_prompts: Option<u64>,
 }
 
 /// What happened on the servers' side since it was last asked for.
@@ -89,6 +104,8 @@ impl Coordinator {
             // The one server pauses whenever the learner works, and cannot be lost without it.
             rules.lease_timeout_s = f64::INFINITY;
         }
+        let rests = resumed.as_ref().map(|resumed| resumed.position.rests.clone()).unwrap_or_default();
+        let curriculum = Curriculum::new(config, &rules, data.train.len(), rests);
         let (ledger, earlier_s, mut snapshots) = match resumed {
             // Refused groups are sampled and refused once more, so that they are counted as in an unbroken run.
             Some(ResumeState { position, time_s, served }) if config.deterministic => {
@@ -100,6 +117,8 @@ impl Coordinator {
         snapshots.insert(latest.version(), (Arc::new(latest), earlier_s));
         let state = State {
             ledger,
+            curriculum,
+            standings: Standings::default(),
             snapshots,
             earlier_s,
             outboxes: BTreeMap::new(),
@@ -166,12 +185,13 @@ impl Coordinator {
         let useless = flat.is_some() || samples.iter().all(|sample| sample.unscored);
         if state.rewards.fatal.is_some() {
             return Ok(());
-        } else if let Task::Train { slot, .. } = task
+        } else if let Task::Train { slot, attempt } = task
             && useless
             && state.ledger.refuse(task)
         {
             let unscored = samples.iter().filter(|sample| sample.unscored).count();
-            state.refusals.entry(slot).or_default().push(Refusal { flat, unscored });
+            let row = state.curriculum.row(&self.data, slot, attempt);
+            state.refusals.entry(slot).or_default().push(Refusal { row, flat, unscored });
             return Ok(());
         }
         match state.ledger.finish(task, oldest..=newest, samples) {
@@ -181,11 +201,44 @@ impl Coordinator {
                 return Err(Invalid(format!("no lease allowed versions {oldest} to {newest} for {task:?}")));
             }
             Outcome::Evaluated(version, groups) => {
-                let evaluation = summarize(&self.config, version, state.snapshots[&version].1, &groups);
+                let evaluation = self.summarize(version, state.snapshots[&version].1, &groups);
+                state.standings.0.extend(evaluation.as_ref().map(|evaluation| (version.0, evaluation.reward)));
                 state.evaluations.extend(evaluation);
             }
         }
         Ok(())
+    }
+
+    /// Nothing, if no sample was scored.
+    fn summarize(&self, Version(step): Version, time_s: f64, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
+        let samples = || groups.iter().flatten().filter(|sample| !sample.unscored);
+        let mean = |value: fn(&Trajectory) -> f64| samples().map(value).sum::<f64>() / samples().count() as f64;
+        let by_row = self.data.held_out.iter().zip(groups);
+        samples().next().map(|_| Evaluation {
+            step,
+            time_s,
+            reward: mean(|sample| sample.reward),
+            length: mean(|sample| sample.trained_len() as f64),
+            prompts: groups.len(),
+            scores: mean_scores(&self.config, samples()),
+            rewards_by_source: mean_by_source(by_row.flat_map(|(row, samples)| rewards_of(row, samples))),
+        })
+    }
+
+    /// Takes in the evaluations from before a resume.
+    pub(crate) fn recall(&self, earlier: Standings) {
+        self.lock().standings.0.extend(earlier.0);
+    }
+
+    /// Whether the held-out reward has stopped rising, or the evaluation under way may show that. Training waits for such a
+    /// one, so that the step at which a run stops does not depend on timing.
+    fn may_stop_early(&self, State { standings, ledger, .. }: &State) -> bool {
+        let under_way = usize::from(ledger.is_evaluating() && !standings.0.is_empty());
+        self.config.eval.patience > 0 && standings.since_best() + under_way >= self.config.eval.patience
+    }
+
+    fn has_ended(&self, state: &State) -> bool {
+        state.ledger.is_over() || state.standings.has_stalled(&self.config)
     }
 
     /// This version, or the newest.
@@ -219,8 +272,8 @@ impl Coordinator {
     pub fn take(&self, patience: Duration) -> Option<Vec<Entry<Vec<Trajectory>>>> {
         let mut taken = None;
         let waiting = |state: &mut State| {
-            taken = state.ledger.take();
-            taken.is_none() && !state.ledger.is_over()
+            taken = if self.may_stop_early(state) { None } else { state.ledger.take() };
+            taken.is_none() && !self.has_ended(state)
         };
         let mut state = self.arrived.wait_timeout_while(self.lock(), patience, waiting).expect(UNPOISONED).0;
         let now = state.now();
@@ -247,7 +300,8 @@ impl Coordinator {
     /// With the evaluations that are done but not yet recorded, which the state no longer covers.
     pub(crate) fn resume_state(&self) -> (ResumeState, Vec<Evaluation>) {
         let mut state = self.lock();
-        let (position, mut served) = (state.ledger.position(), state.snapshots.clone());
+        let (mut position, mut served) = (state.ledger.position(), state.snapshots.clone());
+        position.rests.clone_from(&state.curriculum.rests);
         served.retain(|version, _| *version < position.version && state.ledger.needs(*version));
         (ResumeState { position, time_s: state.now(), served }, std::mem::take(&mut state.evaluations))
     }
@@ -289,7 +343,7 @@ impl Coordinator {
     }
 
     pub(crate) fn is_over(&self) -> bool {
-        self.lock().ledger.is_over()
+        self.has_ended(&self.lock())
     }
 
     /// Seconds since training began.
@@ -303,9 +357,17 @@ impl Coordinator {
         (state.last_progress.elapsed(), state.outboxes.len())
     }
 
-    pub(crate) fn take_refusals(&self, slots: impl Iterator<Item = Slot>) -> Vec<Refusal> {
-        let mut state = self.lock();
-        slots.filter_map(|slot| state.refusals.remove(&slot)).flatten().collect()
+    /// Closes the slots of the groups that `step` trains.
+    pub(crate) fn close_slots(&self, step: u64, entries: &[Entry<Vec<Trajectory>>]) -> Slots {
+        let State { curriculum, refusals, .. } = &mut *self.lock();
+        let rows = Vec::from_iter(entries.iter().map(|entry| curriculum.row(&self.data, entry.slot, entry.attempt)));
+        let tasks =
+            Vec::from_iter(entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }));
+        let refusals = Vec::from_iter(entries.iter().filter_map(|entry| refusals.remove(&entry.slot)).flatten());
+        let flat = entries.iter().zip(&rows).filter(|(entry, _)| flat_reward(&entry.group).is_some());
+        let refused = refusals.iter().filter(|refusal| refusal.flat.is_some()).map(|refusal| refusal.row);
+        curriculum.observe(step, &tasks, flat.map(|(_, row)| *row).chain(refused));
+        Slots { tasks, rows, refusals, resting_prompts: curriculum.resting(step) }
     }
 
     pub(crate) fn take_activity(&self) -> Activity {
@@ -324,7 +386,10 @@ impl Coordinator {
     fn deal(&self, state: &mut State) {
         for Grant { server, task, version, pinned } in state.ledger.grant(state.now()) {
             state.began.get_or_insert_with(Instant::now);
-            let row = self.data.row(task, self.config.seed);
+            let row = match task {
+                Task::Train { slot, attempt } => &self.data.train[state.curriculum.row(&self.data, slot, attempt)],
+                Task::Eval { index, .. } => &self.data.held_out[index as usize],
+            };
             let lease = Lease {
                 task,
                 prompt: row.prompt.clone(),
@@ -346,13 +411,4 @@ const UNPOISONED: &str = "the coordinator has not panicked";
 
 fn find(state: &State, version: Option<Version>) -> Option<Arc<Snapshot>> {
     version.map_or(Some(state.latest()), |version| Some(&state.snapshots.get(&version)?.0)).cloned()
-}
-
-/// Nothing, if no sample was scored.
-fn summarize(config: &Config, version: Version, time_s: f64, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
-    let samples = || groups.iter().flatten().filter(|sample| !sample.unscored);
-    let mean = |value: fn(&Trajectory) -> f64| samples().map(value).sum::<f64>() / samples().count() as f64;
-    let (reward, length) = (mean(|sample| sample.reward), mean(|sample| sample.trained_len() as f64));
-    let scores = mean_scores(config, samples());
-    samples().next().map(|_| Evaluation { step: version.0, time_s, reward, length, prompts: groups.len(), scores })
 }

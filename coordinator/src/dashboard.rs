@@ -39,20 +39,27 @@ struct Scalar {
     value: Option<f32>,
 }
 
+/// With more, a `data_source` is probably a row's own name.
+const MOST_SOURCES: usize = 32;
+
 pub struct Dashboard {
     events: File,
     /// When the run would have begun, had it never paused.
     origin: f64,
 }
 
-/// A record's numbers by name, with each named score as `scores/NAME`.
+/// A record's numbers by name, with each named score as `scores/NAME`, and each of several sources' reward likewise.
 pub fn numbers(record: &impl Serialize) -> BTreeMap<String, f64> {
     let record = serde_json::to_value(record).unwrap_or_default();
     let fields = |object: &Value, prefix: &str| {
         let all = object.as_object().into_iter().flatten();
         all.filter_map(|(name, value)| Some((format!("{prefix}{name}"), value.as_f64()?))).collect::<Vec<_>>()
     };
-    [fields(&record, ""), fields(&record["scores"], "scores/")].concat().into_iter().collect()
+    let mut sources = fields(&record["rewards_by_source"], "rewards_by_source/");
+    if !(2..=MOST_SOURCES).contains(&sources.len()) {
+        sources.clear();
+    }
+    [fields(&record, ""), fields(&record["scores"], "scores/"), sources].concat().into_iter().collect()
 }
 
 impl Dashboard {
@@ -79,8 +86,11 @@ impl Dashboard {
         let mut numbers = numbers(record);
         let [step, time_s] = ["step", "time_s"].map(|name| numbers.remove(name).unwrap_or_default());
         for (name, value) in &numbers {
-            let (name, reward) = name.split_once('/').map_or((&**name, None), |(_, reward)| ("score", Some(reward)));
-            let labels = Vec::from_iter(reward.map(|reward| metrics::Label::new("reward", reward.to_owned())));
+            let (name, labels) = match name.split_once('/') {
+                Some(("scores", reward)) => ("score", vec![metrics::Label::new("reward", reward.to_owned())]),
+                Some((_, source)) => ("source_reward", vec![metrics::Label::new("source", source.to_owned())]),
+                None => (&**name, Vec::new()),
+            };
             metrics::describe_gauge!(
                 format!("stagger_{section}_{name}"),
                 format!("The latest `{name}` in the run's records")

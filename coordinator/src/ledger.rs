@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use stagger_common::config::{Late, Staleness};
 use stagger_common::{Config, Slot, Status, Task, Version};
 
+use crate::curriculum::Rest;
+
 /// A slot's last attempt is accepted however stale, and masked, so that nothing spins.
-const LAST_ATTEMPT: u32 = 3;
+pub(crate) const LAST_ATTEMPT: u32 = 3;
 
 #[derive(Clone, Debug)]
 pub struct Rules {
@@ -47,6 +49,11 @@ impl Rules {
             Staleness::Bounded(k) => Version(step.saturating_sub(k)),
             Staleness::Unbounded => Version(0),
         }
+    }
+
+    /// How many steps before its own a slot opens.
+    pub(crate) fn ahead(&self) -> u64 {
+        if let Staleness::Bounded(k) = self.staleness { k } else { self.run_ahead }
     }
 
     fn evaluates(&self, version: Version) -> bool {
@@ -101,12 +108,31 @@ pub struct Position {
     untrained: Vec<(Slot, u32)>,
     /// The version whose evaluation is under way.
     pub evaluating: Option<Version>,
+    /// No lease names an older version. A branch lacks those that its parent had let go.
+    #[serde(default)]
+    earliest: Version,
+    /// The curriculum's.
+    #[serde(default)]
+    pub(crate) rests: BTreeSet<Rest>,
 }
 
 impl Position {
     /// For a run that samples nothing.
     pub fn after(version: Version) -> Self {
         Self { version, ..Self::default() }
+    }
+
+    /// Where a run with other settings begins. It has the versions from `earliest` on, and evaluates the one that it starts from.
+    #[doc(hidden)]
+    pub fn branch(self, config: &Config, earliest: Version, has_same_rows: bool) -> Self {
+        Self {
+            version: self.version,
+            opened: self.version.0 * config.prompts_per_step as u64,
+            untrained: Vec::new(),
+            evaluating: (config.eval.every > 0 && !config.algo.is_supervised()).then_some(self.version),
+            earliest,
+            rests: if has_same_rows { self.rests } else { BTreeSet::new() },
+        }
     }
 
     pub(crate) fn with_first_attempts(self) -> Self {
@@ -130,6 +156,7 @@ pub struct Ledger<G> {
     /// The next step to be taken, and the newest published version.
     step: u64,
     latest: Version,
+    earliest: Version,
     /// Slots from this one on are untouched.
     opened: u64,
     /// Tasks that lack a result: those that nobody holds, and the holder of each other.
@@ -155,6 +182,7 @@ impl<G> Ledger<G> {
             rules,
             step: position.version.0,
             latest: position.version,
+            earliest: position.earliest,
             opened: position.opened,
             unleased: position.untrained.iter().map(|&(slot, attempt)| Task::Train { slot, attempt }).collect(),
             leased: BTreeMap::new(),
@@ -175,8 +203,18 @@ impl<G> Ledger<G> {
             Task::Eval { .. } => None,
         });
         let untrained: BTreeSet<_> = open.chain(self.ready.iter().map(|entry| (entry.slot, entry.attempt))).collect();
-        let evaluating = self.evaluation.as_ref().map(|(version, _)| *version);
-        Position { version: self.latest, opened: self.opened, untrained: untrained.into_iter().collect(), evaluating }
+        Position {
+            version: self.latest,
+            opened: self.opened,
+            untrained: untrained.into_iter().collect(),
+            evaluating: self.evaluation.as_ref().map(|(version, _)| *version),
+            earliest: self.earliest,
+            rests: BTreeSet::new(),
+        }
+    }
+
+    pub(crate) fn is_evaluating(&self) -> bool {
+        self.evaluation.is_some()
     }
 
     pub fn join(&mut self) -> ServerId {
@@ -318,8 +356,7 @@ impl<G> Ledger<G> {
             self.evaluation = Some((version, BTreeMap::new()));
             self.unleased.extend((0..self.rules.eval_prompts).map(|index| Task::Eval { version, index }));
         }
-        let ahead = if let Staleness::Bounded(k) = self.rules.staleness { k } else { self.rules.run_ahead };
-        let end = (self.latest.0 + ahead + 1).min(self.rules.steps) * self.rules.batch;
+        let end = (self.latest.0 + self.rules.ahead() + 1).min(self.rules.steps) * self.rules.batch;
         self.unleased.extend((self.opened..end).map(|slot| Task::Train { slot: Slot(slot), attempt: 0 }));
         self.opened = self.opened.max(end);
     }
@@ -350,7 +387,8 @@ impl<G> Ledger<G> {
         match task {
             Task::Eval { version, .. } => (version, true),
             Task::Train { slot, .. } => {
-                (self.rules.oldest_for((slot.0 / self.rules.batch).max(self.step)), self.rules.deterministic)
+                let oldest = self.rules.oldest_for((slot.0 / self.rules.batch).max(self.step));
+                (oldest.max(self.earliest), self.rules.deterministic)
             }
         }
     }

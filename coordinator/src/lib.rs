@@ -4,6 +4,7 @@
 //! **This crate is internal to Stagger.** Its items may change in any release.
 
 mod coordinator;
+mod curriculum;
 mod dashboard;
 pub mod ledger;
 mod orchestrator;
@@ -11,6 +12,7 @@ mod reinforcement;
 mod relays;
 mod scoring;
 mod service;
+mod standings;
 mod supervised;
 mod timeline;
 
@@ -18,4 +20,5 @@ pub use coordinator::{Coordinator, ResumeState};
 pub use orchestrator::{Command, Ending, HeldOut, Orchestrator, StepResult, TokenDetails};
 pub use reinforcement::{RlOrchestrator, is_masked};
 pub use service::{ServedModel, Service};
+pub use standings::Standings;
 pub use supervised::{SupervisedMetrics, SupervisedOrchestrator};

@@ -1,5 +1,6 @@
 //! Orchestrates an RL run: waits for each batch, publishes each version, and keeps the run's records.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,14 +8,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
-use stagger_common::{Config, Task, Trajectory, TrajectoryGroup, Version};
+use stagger_common::{Config, Trajectory, TrajectoryGroup, Version};
 use stagger_proto::wire::{Batch, Episode};
 use stagger_task::Tokenizer;
-use stagger_task::data::supervised_batch;
 
+use crate::coordinator::Slots;
 use crate::dashboard::{Dashboard, numbers};
-use crate::scoring::{Incidents, Refusal, flat_reward, mean_scores};
-use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, StepResult, TokenDetails};
+use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_scores, rewards_of};
+use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
 type Turn<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
@@ -27,10 +28,8 @@ pub struct RlOrchestrator<'a> {
     fingerprint: u64,
     interrupted: &'a AtomicBool,
     local_server: Option<Turn<'a>>,
-    /// The tasks of the batch in training.
-    tasks: Vec<Task>,
-    /// The groups that stood in its slots before.
-    refusals: Vec<Refusal>,
+    /// Of the batch in training.
+    slots: Slots,
     replaced_groups: u64,
     /// When that batch was taken, and when the step before it ended.
     taken_s: f64,
@@ -46,6 +45,7 @@ impl<'a> RlOrchestrator<'a> {
         local_server: Option<Turn<'a>>,
     ) -> Result<Self> {
         let now = coordinator.now();
+        coordinator.recall(Standings::read(folder, &coordinator.config)?);
         let (folder, fingerprint) = (folder.to_owned(), coordinator.data.fingerprint());
         Ok(Self {
             dashboard: Dashboard::new::<StepMetrics>(&folder, now)?,
@@ -55,8 +55,7 @@ impl<'a> RlOrchestrator<'a> {
             fingerprint,
             interrupted,
             local_server,
-            tasks: Vec::new(),
-            refusals: Vec::new(),
+            slots: Slots::default(),
             replaced_groups: 0,
             taken_s: now,
             published_s: now,
@@ -88,14 +87,13 @@ impl Orchestrator for RlOrchestrator<'_> {
             }
             self.taken_s = self.coordinator.now();
             self.coordinator.settle_latest();
-            self.refusals = self.coordinator.take_refusals(entries.iter().map(|entry| entry.slot));
+            self.slots = self.coordinator.close_slots(version.0 + 1, &entries);
             self.replaced_groups = entries.iter().map(|entry| u64::from(entry.attempt)).sum();
-            self.tasks = entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }).collect();
-            let groups = entries.into_iter().zip(&self.tasks).map(|(entry, task)| TrajectoryGroup {
+            let groups = entries.into_iter().zip(&self.slots.rows).map(|(entry, row)| TrajectoryGroup {
                 masked: entry.masked,
-                ..TrajectoryGroup::of_samples(&data.row(*task, config.seed).prompt, entry.group)
+                ..TrajectoryGroup::of_samples(&data.train[*row].prompt, entry.group)
             });
-            let supervised = supervised_batch(&data.pretraining, version, config.pretrain.rows, config.seed);
+            let supervised = data.pretraining_batch(version, config.pretrain.rows, config.seed);
             return Ok(Command::Train(Batch { groups: groups.collect(), supervised, ..Batch::default() }));
         }
         if let Some(turn) = &mut self.local_server {
@@ -126,7 +124,9 @@ impl Orchestrator for RlOrchestrator<'_> {
             rollout_idle: (capacity > 0.0).then(|| (1.0 - activity.busy_s / capacity).max(0.0)),
             sync_bytes: Some(activity.sync_bytes),
             replaced_groups: self.replaced_groups,
-            ..describe(&self.coordinator.config, batch, &self.refusals, activity.rewards, learned)
+            rewards_by_source: self.rewards_by_source(batch),
+            resting_prompts: self.slots.resting_prompts,
+            ..describe(&self.coordinator.config, batch, &self.slots.refusals, activity.rewards, learned)
         };
         let work =
             Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
@@ -159,26 +159,32 @@ impl RlOrchestrator<'_> {
         if evaluations.is_empty() { Ok(()) } else { Evaluation::append(&self.folder, evaluations) }
     }
 
+    /// As in the step's mean reward, filtered groups count too.
+    fn rewards_by_source(&self, batch: &Batch) -> BTreeMap<String, f64> {
+        let Coordinator { config, data, .. } = &*self.coordinator;
+        let trained = self.slots.rows.iter().zip(&batch.groups);
+        let filtered = self.slots.refusals.iter().filter_map(|own| Some((&*data.train[own.row].source, own.flat?)));
+        let filtered = filtered.flat_map(|reward| std::iter::repeat_n(reward, config.group_size));
+        mean_by_source(trained.flat_map(|(row, group)| rewards_of(&data.train[*row], &group.samples)).chain(filtered))
+    }
+
     /// The first completion of each group, then the second of each, as far as `learner.logged_samples` goes.
     fn samples(&self, step: u64, batch: &Batch) -> Vec<SampleRecord> {
         let config = &self.coordinator.config;
-        let order = (0..config.group_size)
-            .flat_map(|index| batch.groups.iter().zip(&self.tasks).map(move |pair| (index, pair)));
-        let record =
-            |(index, (group, task)): (usize, (&TrajectoryGroup, &Task))| self.sample(step, *task, group, index);
-        order.take(config.learner.logged_samples).map(record).collect()
+        let order = (0..config.group_size).flat_map(|index| (0..batch.groups.len()).map(move |place| (place, index)));
+        order.take(config.learner.logged_samples).map(|(place, index)| self.sample(step, batch, place, index)).collect()
     }
 
     fn tokens(&self, step: u64, batch: &Batch, details: &[TokenDetails]) -> Vec<TokenRecord> {
-        let groups = batch.groups.iter().zip(&self.tasks);
-        let all = groups.flat_map(|(group, task)| (0..group.samples.len()).map(move |index| (*task, group, index)));
-        let record = |((task, group, index), TokenDetails { logprobs, advantages }): (
-            (Task, &TrajectoryGroup, usize),
+        let groups = batch.groups.iter().enumerate();
+        let all = groups.flat_map(|(place, group)| (0..group.samples.len()).map(move |index| (place, group, index)));
+        let record = |((place, group, index), TokenDetails { logprobs, advantages }): (
+            (usize, &TrajectoryGroup, usize),
             &TokenDetails,
         )| {
             let sample = &group.samples[index];
             TokenRecord {
-                sample: self.sample(step, task, group, index),
+                sample: self.sample(step, batch, place, index),
                 advantage: advantages.as_ref().map(|all| all.iter().sum::<f64>() / all.len() as f64),
                 advantages: advantages.clone(),
                 tokens: sample.trained_spans().flat_map(|span| &sample.tokens[span]).copied().collect(),
@@ -190,18 +196,19 @@ impl RlOrchestrator<'_> {
         all.filter(|(_, group, index)| !group.samples[*index].tokens.is_empty()).zip(details).map(record).collect()
     }
 
-    fn sample(&self, step: u64, task: Task, group: &TrajectoryGroup, index: usize) -> SampleRecord {
-        let Coordinator { config, data, .. } = &*self.coordinator;
+    /// Sample `index` of the group at this `place` in the batch.
+    fn sample(&self, step: u64, batch: &Batch, place: usize, index: usize) -> SampleRecord {
+        let group = &batch.groups[place];
         let sample = &group.samples[index];
         // The group's prompt is only what all its episodes start with.
         let own_prompt = sample.openings().next().unwrap_or_default();
         let messages = sample.episode.as_ref().and_then(|episode| serde_json::from_str(&episode.messages).ok());
         SampleRecord {
             step,
-            slot: stagger_proto::wire::Task::from(task).slot,
+            slot: stagger_proto::wire::Task::from(self.slots.tasks[place]).slot,
             prompt: self.tokenizer.show(&[&group.prompt, own_prompt].concat()),
             completion: self.tokenizer.answer_of(sample),
-            answer: data.row(task, config.seed).answer.clone(),
+            answer: self.coordinator.data.train[self.slots.rows[place]].answer.clone(),
             reward: (!sample.unscored).then_some(sample.reward),
             messages: messages.unwrap_or_default(),
         }

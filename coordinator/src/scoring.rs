@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use stagger_common::{Config, Trajectory};
+use stagger_task::data::Row;
 
 /// A group that was of no use, so that its slot got another prompt.
 pub struct Refusal {
+    pub row: usize,
     /// The reward of all its samples, if that was the reason.
     pub flat: Option<f64>,
     pub unscored: usize,
@@ -69,4 +71,16 @@ pub fn mean_scores<'a>(config: &Config, samples: impl Iterator<Item = &'a Trajec
         }
     }
     sums.into_iter().map(|(name, [sum, count])| (name.to_owned(), sum / count)).collect()
+}
+
+/// The mean of the rewards that come with each source's name.
+pub fn mean_by_source<'a>(rewards: impl Iterator<Item = (&'a str, f64)>) -> BTreeMap<String, f64> {
+    let mut by_source = BTreeMap::<&str, Vec<f64>>::new();
+    rewards.for_each(|(source, reward)| by_source.entry(source).or_default().push(reward));
+    by_source.into_iter().map(|(source, all)| (source.into(), all.iter().sum::<f64>() / all.len() as f64)).collect()
+}
+
+/// Those of the samples that were scored, each with its row's source.
+pub fn rewards_of<'a>(row: &'a Row, samples: &'a [Trajectory]) -> impl Iterator<Item = (&'a str, f64)> {
+    samples.iter().filter(|sample| !sample.unscored).map(|sample| (&*row.source, sample.reward))
 }

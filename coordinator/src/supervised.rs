@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use stagger_common::records::{Record, StepMetrics};
 use stagger_common::{Config, Version};
 use stagger_proto::wire::Batch;
-use stagger_task::data::{Data, supervised_batch};
+use stagger_task::data::Data;
 
 use crate::dashboard::Dashboard;
 use crate::ledger::Position;
-use crate::{Command, Ending, Orchestrator, ResumeState, StepResult};
+use crate::{Command, Ending, Orchestrator, ResumeState, Standings, StepResult};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +40,7 @@ pub struct SupervisedOrchestrator<'a> {
     dashboard: Dashboard,
     interrupted: &'a AtomicBool,
     last: SupervisedMetrics,
+    standings: Standings,
     /// When the step in training began.
     began: Instant,
 }
@@ -56,6 +57,7 @@ impl<'a> SupervisedOrchestrator<'a> {
             folder: folder.to_owned(),
             interrupted,
             last,
+            standings: Standings::read(folder, config)?,
             began: Instant::now(),
         })
     }
@@ -63,15 +65,16 @@ impl<'a> SupervisedOrchestrator<'a> {
 
 impl Orchestrator for SupervisedOrchestrator<'_> {
     fn next_command(&mut self, version: Version) -> Result<Command> {
-        let (Config { steps, eval, sft, prompts_per_step, seed, .. }, step) = (self.config, version.0 + 1);
-        if step > *steps || (sft.target_accuracy > 0.0 && self.last.accuracy >= Some(sft.target_accuracy)) {
+        let (Config { steps, sft, prompts_per_step, seed, .. }, step) = (self.config, version.0 + 1);
+        let is_accurate = sft.target_accuracy > 0.0 && self.last.accuracy >= Some(sft.target_accuracy);
+        if step > *steps || is_accurate || self.standings.has_stalled(self.config) {
             return Ok(Command::End(Ending::Finished));
         } else if self.interrupted.load(Ordering::Relaxed) {
             return Ok(Command::End(Ending::Interrupted));
         }
-        let due = eval.every > 0 && (step.is_multiple_of(eval.every) || step == *steps);
+        let due = self.config.evaluates(step);
         Ok(Command::Train(Batch {
-            supervised: supervised_batch(&self.data.train, version, *prompts_per_step, *seed),
+            supervised: self.data.supervised_batch(version, *prompts_per_step, *seed),
             evaluation: self.data.held_out.iter().filter(|_| due).flat_map(|row| row.groups.clone()).collect(),
             ..Batch::default()
         }))
@@ -83,6 +86,7 @@ impl Orchestrator for SupervisedOrchestrator<'_> {
         let held_out_loss = held_out.map(|figures| figures.loss);
         let accuracy = held_out.map(|figures| figures.accuracy);
         self.last = SupervisedMetrics { step, time_s, loss, grad_norm, lr, held_out_loss, accuracy };
+        self.standings.0.extend(held_out_loss.filter(|loss| loss.is_finite()).map(|loss| (step, -loss)));
         self.dashboard.show("train", &self.last)?;
         SupervisedMetrics::append(&self.folder, std::slice::from_ref(&self.last))
     }

@@ -316,7 +316,7 @@ mod tests {
                 StepMetrics { step, reward, time_s, completion_tokens: 1000, ..StepMetrics::default() }
             };
             let evaluation =
-                |(step, reward)| Evaluation { step, reward, time_s: 0.0, length: 1.0, prompts: 1, scores: [].into() };
+                |(step, reward)| Evaluation { step, reward, length: 1.0, prompts: 1, ..Evaluation::default() };
             Run {
                 folder: "".into(),
                 config: Config { seed: seed as u64, ..config.clone() },

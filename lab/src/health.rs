@@ -91,7 +91,7 @@ impl Health {
                 found.push(("mismatch", growth + "; lower `lr` or `staleness`"));
             }
         }
-        if self.recent.iter().all(|step| step.zero_variance_share == Some(1.0)) {
+        if self.recent.iter().all(|step| step.zero_variance_share == Some(1.0) && step.teacher_kl.is_none()) {
             let fact = format!(
                 "for {WINDOW} steps each group's rewards were all equal (mean {reward:.2}), which gives no signal"
             );
@@ -129,7 +129,7 @@ mod tests {
                 time_s: 0.0,
                 length: 1.0,
                 prompts: 9,
-                scores: [].into(),
+                ..Evaluation::default()
             })
         };
         let warnings: Vec<_> = (0..).zip([0.8, 0.9, 0.8, 0.76, 0.5]).filter_map(observe).collect();

@@ -87,11 +87,11 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
     let group = |samples: usize| longest_prompt + samples * config.longest_sample();
 
     let (lora, learners) = (Lora::of(config), config.learners as f64);
-    let trained = lora.map_or(parameters, |lora| lora.parameters(model) as f64);
-    // A critic and any reward model are taken to be as large as the policy.
+    let trained = lora.map_or(parameters, |lora| lora.parameters_on(model, &config.lora.targets) as f64);
+    // A critic, a teacher and any reward model are taken to be as large as the policy.
     let critics = f64::from(config.algo == Algo::Ppo);
     let (whole_models, adapters) = if lora.is_some() { (critics, trained) } else { (critics + 1.0, 0.0) };
-    let frozen_models = f64::from(lora.is_some() || config.has_reference());
+    let frozen_models = f64::from(lora.is_some() || config.has_reference()) + f64::from(!config.teacher.is_empty());
     // For each trained parameter: the master weight and two moments, of which the first may be the working weight itself.
     let optimizer = if config.precision == Precision::Bf16Pure { 6.0 } else { 12.0 };
     let offloaded =

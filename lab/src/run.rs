@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::records::{CONFIG_FILE, Evaluation, Record, StepMetrics, tokens_per_s};
-use stagger_coordinator::SupervisedMetrics;
+use stagger_coordinator::{Standings, SupervisedMetrics};
 
 use crate::Health;
 use crate::statistics::mean;
@@ -33,6 +33,13 @@ pub struct Summary {
     pub lag_mean: Option<f64>,
     pub lag_max: Option<u64>,
     pub time_s: Option<f64>,
+    /// The step with the best held-out score, and whether the run stopped because none after it was better.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_step: Option<u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stopped_early: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher_kl: Option<f64>,
     /// Of a supervised run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss: Option<f64>,
@@ -73,12 +80,22 @@ impl Run {
         let held_out = |step: u64| self.evaluations.iter().find(|one| one.step == step).map(|one| one.reward);
         let rewards = || steps.iter().map(|step| step.reward);
         let last_supervised = self.supervised.last();
+        let last_step = self.config.first_version() + (steps.len() + self.supervised.len()) as u64;
+        let standings = match last_supervised {
+            Some(_) => Standings::of_supervised(&self.supervised),
+            None if self.config.is_unrewarded() => Standings::default(),
+            None => Standings::of(&self.evaluations),
+        };
+        let stopped_early = last_step < self.config.steps && standings.has_stalled(&self.config);
         Summary {
-            steps: (steps.len() + self.supervised.len()) as u64,
+            steps: last_step,
+            best_step: standings.best(0),
+            stopped_early,
+            teacher_kl: mean(steps.iter().rev().take(window).filter_map(|step| step.teacher_kl)),
             first_reward: mean(rewards().take(window)),
             reward: mean(rewards().rev().take(window)),
-            start_reward: held_out(0),
-            held_out_reward: held_out(self.config.steps),
+            start_reward: held_out(self.config.first_version()),
+            held_out_reward: held_out(if stopped_early { last_step } else { self.config.steps }),
             tokens_per_s: tokens_per_s(steps).filter(|rate| *rate > 0.0),
             lag_mean: mean(steps.iter().filter_map(|step| step.lag_mean)),
             lag_max: steps.iter().filter_map(|step| step.lag_max).max(),

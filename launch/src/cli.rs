@@ -4,7 +4,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use stagger_common::config::our_name_for;
 
-use crate::commands::{compare, doctor, eval, generate, plan, report, score, serve, simulate};
+use crate::commands::{compare, doctor, eval, export, generate, plan, report, score, serve, simulate};
 use crate::{cluster, help, study, sweep, train};
 
 /// Post-trains a language model with reinforcement learning, under a staleness bound
@@ -55,6 +55,8 @@ pub enum Command {
     RewardModel(train::Arguments),
     /// Measure a model on tasks, with intervals, and against a base
     Eval(eval::Arguments),
+    /// Write a run's kept checkpoint as a model that transformers loads
+    Export(export::Arguments),
     /// Measure how many weights changed between two models, and by how much
     Compare(compare::Arguments),
     /// Score the completions in a file with a reward

@@ -5,7 +5,7 @@ use clap::{Arg, Command};
 
 /// The flags under each heading. Any other setting goes under the last.
 const GROUPS: [(&str, &str); 5] = [
-    ("What to train", "model data reward algo recipe lora_rank"),
+    ("What to train", "model from data reward teacher algo recipe loss advantage lora_rank"),
     ("Episodes", "tools env agent max_turns"),
     ("Where", "rollouts learners single_node device threads precision kernels listen token_file"),
     ("Staleness", "staleness late tis tis_cap deterministic"),
@@ -17,11 +17,11 @@ const TRAINING: &str = "Examples:
   launch --out runs/first --resume       Go on from the newest checkpoint
 
 Defaults adapt to the model and the data: --dry-run shows them. `launch settings` lists all that --set takes.";
-const SUPERVISED: &str =
-    "model data lora_rank learners device threads precision kernels lr steps prompts_per_step seed checkpoint_every";
+const SUPERVISED: &str = "model from data lora_rank learners device threads precision kernels lr steps passes prompts_per_step seed \
+    checkpoint_every wandb";
 
 /// Each command's example, and the settings that its help shows. With none named, it takes all of training's.
-const COMMANDS: [(&str, &str, &str); 15] = [
+const COMMANDS: [(&str, &str, &str); 16] = [
     ("sweep", "--grid staleness=0,1,4 --seeds 1,2,3 --out runs/k", ""),
     ("study", "reward-hacking --out runs/hacking", ""),
     ("plan", "--model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts 2 --learners 2", ""),
@@ -32,13 +32,13 @@ const COMMANDS: [(&str, &str, &str); 15] = [
     (
         "eval",
         "--model runs/first/model --base tiny --off-task reversal",
-        "model data reward tools env agent max_turns device threads precision kernels max_new_tokens temperature seed",
+        "model data reward tools env agent max_turns device threads precision kernels max_new_tokens stop temperature seed",
     ),
     ("score", "--data answers.jsonl --reward math --json", "data reward model device"),
     (
         "generate",
         "--model runs/first/model --data prompts.jsonl --temperature 0",
-        "model data device threads precision kernels max_new_tokens temperature seed",
+        "model data device threads precision kernels max_new_tokens stop temperature seed",
     ),
     (
         "serve",
@@ -47,6 +47,7 @@ const COMMANDS: [(&str, &str, &str); 15] = [
     ),
     ("rollout", "--connect node1:50051 --set tls.authority=learner.pem", "model device threads"),
     ("doctor", "--learners 4", "learners device model precision kernels deterministic"),
+    ("export", "runs/first --step best --out models/best", "-"),
     ("compare", "tiny runs/first/model", "-"),
     ("completions", "bash > ~/.local/share/bash-completion/completions/launch", "-"),
 ];

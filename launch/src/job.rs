@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Algo, DeviceChoice, Kernels, Overrides, Precision};
-use stagger_model::{Architecture, Compute, Source, check_kernels};
+use stagger_model::{Architecture, Compute, Lora, Source, check_kernels};
 use stagger_task::Tokenizer;
 use stagger_task::data::{Data, Reader, Row, Use};
 use stagger_task::programs::{Found, Programs};
@@ -49,6 +49,7 @@ impl Job {
         let source = if is_legacy { Source::open_for(&plain, &plain.model) } else { Source::open(&plain.model) }?;
         let config = settle(given, &source.architecture, compute)?;
         let compute = compute.with(config.precision);
+        Lora::of(&config).iter().try_for_each(|lora| lora.check_targets(&source.architecture, &config.lora.targets))?;
         // Kernels that were asked for by name must be there.
         check_kernels(config.kernels, &source.architecture, config.lora_rank, compute)?;
         Self::new(config, source, compute)

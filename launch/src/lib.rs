@@ -61,6 +61,7 @@ fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> 
         Some(Command::Sft(args)) => train::run(&args, Some(Algo::Sft)),
         Some(Command::RewardModel(args)) => train::run(&args, Some(Algo::RewardModel)),
         Some(Command::Eval(args)) => commands::eval::run(&args),
+        Some(Command::Export(args)) => commands::export::run(&args),
         Some(Command::Compare(args)) => commands::compare::run(&args),
         Some(Command::Score(args)) => commands::score::run(&args),
         Some(Command::Generate(args)) => commands::generate::run(&args),

@@ -30,8 +30,7 @@ pub fn follow(config: &mut Config, before: &Path, now: &Path) -> Result<()> {
         if is_there(path) { None } else { guesses.find(|guess| is_there(guess)) }.unwrap_or(path.into())
     };
     for data in data_settings(config) {
-        let sources = files::sources(data).into_iter().map(|source| moved(source, files::is_present));
-        *data = sources.collect::<Vec<_>>().join(files::JOINT);
+        *data = files::changed(data, |source| Ok(moved(source, files::is_present)))?;
     }
     change_others(config, |path| Ok(moved(path, |path| Path::new(path).exists())))
 }
@@ -40,14 +39,20 @@ pub fn follow(config: &mut Config, before: &Path, now: &Path) -> Result<()> {
 pub fn without_places(config: &Config) -> Result<Config> {
     let mut config = config.without_keys();
     let somewhere = |path: &str| if path.is_empty() { String::new() } else { "somewhere".to_owned() };
-    data_settings(&mut config).into_iter().for_each(|data| *data = somewhere(data));
+    data_settings(&mut config).into_iter().for_each(|data| {
+        // Shares are no part of where the rows are.
+        let shares = Vec::from_iter(files::with_shares(data).into_iter().map(|(share, _)| share));
+        *data = if shares.iter().any(Option::is_some) { format!("{shares:?}") } else { somewhere(data) };
+    });
     change_others(&mut config, |path| Ok(somewhere(path))).map(|()| config)
 }
 
 /// Each model that a run reads, by the job that it has.
 pub fn models(config: &Config) -> Result<Vec<(String, String)>> {
-    let mut models =
-        vec![("model".to_owned(), config.model.clone()), ("critic".to_owned(), config.critic.model.clone())];
+    let mut models = Vec::from(
+        [("model", &config.model), ("critic", &config.critic.model), ("teacher", &config.teacher)]
+            .map(|(job, model)| (job.to_owned(), model.clone())),
+    );
     for (index, term) in config.reward_terms()?.into_iter().enumerate().filter(|_| !config.algo.is_supervised()) {
         if let Judge::Model(model) = term.judge {
             models.push((format!("reward {}", index + 1), model));
@@ -56,7 +61,7 @@ pub fn models(config: &Config) -> Result<Vec<(String, String)>> {
     Ok(models.into_iter().filter(|(_, model)| !model.is_empty()).collect())
 }
 
-/// Those of the Python rewards, and then of the tools, the environment and the agent, which shape rewards as well.
+/// Those of the Python rewards, then of the tools, the environment and the agent, and then of the loss and the advantage.
 pub fn reward_files(config: &Config) -> Result<Vec<String>> {
     let file = |term: Term| if let Judge::Python { file, .. } = term.judge { Some(file) } else { None };
     let of_episodes = config.python_items()?.into_iter().map(|(_, item)| item.file);
@@ -65,6 +70,7 @@ pub fn reward_files(config: &Config) -> Result<Vec<String>> {
         .into_iter()
         .filter_map(file)
         .chain(of_episodes)
+        .chain(config.python_loss()?.into_iter().chain(config.python_advantage()?).map(|item| item.file))
         .filter(|_| !config.algo.is_supervised())
         .collect())
 }
@@ -83,17 +89,18 @@ fn data_settings(config: &mut Config) -> [&mut String; 3] {
 /// Every path but the data's, which may be several, or a glob.
 pub fn change_others(config: &mut Config, change: impl Fn(&str) -> Result<String>) -> Result<()> {
     let mut terms = config.reward_terms()?;
-    let Config { model, tls, critic, rewards, .. } = config;
+    let Config { model, teacher, tls, critic, rewards, .. } = config;
     let of_rewards = terms.iter_mut().filter_map(|term| match &mut term.judge {
         Judge::Model(path) | Judge::Python { file: path, .. } => Some(path),
         _ => None,
     });
     // A bare name is looked up on the PATH.
     let python = Some(&mut rewards.python).filter(|python| python.contains('/'));
-    let own = [model, &mut critic.model, &mut tls.certificate, &mut tls.key, &mut tls.authority];
+    let own = [model, teacher, &mut critic.model, &mut tls.certificate, &mut tls.key, &mut tls.authority];
     for path in own.into_iter().chain(of_rewards).chain(python) {
         *path = change(path)?;
     }
     config.reward = Term::join(&terms);
+    config.move_learner_functions(&change)?;
     config.move_python_items(change)
 }

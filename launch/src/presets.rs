@@ -14,6 +14,7 @@ pub fn settings() -> Vec<Setting> {
     let shown = |setting: Setting| match setting.key.as_str() {
         "tis" => Setting { default: TIS.to_string().into(), ..setting },
         "legacy.inputs" | "legacy.schedule" => Setting { default: false.into(), ..setting },
+        "eval.keep_best" => Setting { default: true.into(), ..setting },
         _ => setting,
     };
     Config::settings().into_iter().map(shown).collect()
@@ -24,13 +25,20 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
     architecture.parameters() < 1_000_000
 }
 
-/// The built-in task that needs a tool brings it, and a model that can call it.
+/// The built-in task that needs a tool brings it, and a model that can call it. A teacher needs no reward.
 pub fn of_data(given: &Overrides) -> Result<Overrides> {
     let (plain, mut brought) = (given.resolve()?, Overrides::default());
     if plain.data == CALCULATOR {
         brought.insert("model", Source::TINY_CALCULATOR)?;
         if !plain.algo.is_supervised() && !plain.has_own_prompts() {
             brought.insert("tools", CALCULATOR)?;
+        }
+    }
+    if !plain.teacher.is_empty() && !given.contains("reward") && !plain.has_own_prompts() {
+        brought.insert("distill.reward_weight", 0.0)?;
+        // A built-in task has answers, so its reward is still watched.
+        if !is_built_in(&plain.data) {
+            brought.insert("reward", "")?;
         }
     }
     Ok(brought)
@@ -41,7 +49,7 @@ pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
     let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
     let correction = format!("tis = '{TIS}'");
     let layers = [
-        (true, "legacy = {inputs = false, schedule = false}"),
+        (true, "legacy = {inputs = false, schedule = false}\neval.keep_best = true"),
         (!supervised, correction.as_str()),
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),
         (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),

@@ -43,7 +43,7 @@ pub fn engine<Id>(
     let limits = Limits { nucleus, ..Limits::new(&sized, &source.architecture, *compute) };
     advised(|| {
         let decoder = Decoder::with_kernels(&source.architecture, Weights::load(source, *compute)?, sized.kernels)?;
-        Ok(Engine::new(decoder.for_run(&job.config), tokenizer.stop_ids(), limits))
+        Engine::new(decoder.for_run(&job.config), tokenizer.stop_ids(), limits).stopping_at(config, &source.files)
     })
 }
 

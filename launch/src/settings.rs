@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
 use stagger_common::config::{Overrides, Setting, Term};
 use stagger_task::data::files;
@@ -16,19 +16,31 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// For a command that does not train.
     pub fn overrides(&self) -> Result<Overrides> {
+        ensure!(
+            !self.assignments.iter().any(|assignment| assignment.starts_with("from=")),
+            "`--from` starts a training run; to use a checkpoint here, give `--model` what `launch export` makes of it"
+        );
+        self.for_training()
+    }
+
+    pub fn for_training(&self) -> Result<Overrides> {
         let (file, mut flags) = (self.file.as_deref().map(Overrides::from_file).transpose()?, Overrides::default());
         for assignment in &self.assignments {
             let parts = assignment.split_once('=');
             let (key, value) = parts.with_context(|| format!("`--set {assignment}` has no value; write key=value"))?;
             flags.set(key, value)?;
         }
+        ensure!(!(flags.contains("steps") && flags.contains("passes")), "give `--steps` or `--passes`, not both");
         Ok(file.unwrap_or_default().then(&flags))
     }
 }
 
 fn flags() -> impl Iterator<Item = Setting> {
-    crate::presets::settings().into_iter().filter(|setting| !setting.key.contains('.'))
+    // `--loss` and `--advantage` set their sections' functions.
+    let shortened = |setting: Setting| Setting { key: setting.key.replace(".function", ""), ..setting };
+    crate::presets::settings().into_iter().map(shortened).filter(|setting| !setting.key.contains('.'))
 }
 
 impl Args for Settings {
@@ -37,6 +49,7 @@ impl Args for Settings {
             let flag = Arg::new(&key).long(key.replace('_', "-")).action(ArgAction::Append);
             match default {
                 toml::Value::Boolean(_) => flag.help(help).num_args(0).default_missing_value("true"),
+                _ if key == "stop" => flag.help(help).value_name("TEXT").allow_hyphen_values(true),
                 toml::Value::String(text) if text.is_empty() => flag.help(help).value_name("NAME"),
                 toml::Value::String(text) => flag.help(format!("{help} [{text}]")).value_name("NAME"),
                 number => flag.help(format!("{help} [{number}]")).value_name("N").allow_negative_numbers(true),
@@ -66,10 +79,16 @@ impl FromArgMatches for Settings {
             }
         }
         // These add up when they are repeated.
-        for (id, joint) in [("reward", Term::JOINT), ("tools", Term::JOINT), ("data", files::JOINT)] {
+        for id in ["reward", "tools", "data", "stop"] {
             if let (Some(place), Some(parts)) = (matches.index_of(id), matches.get_many::<String>(id)) {
                 given.retain(|(at, _)| matches.indices_of(id).into_iter().flatten().all(|own| own != *at));
-                given.push((place, format!("{id}={}", parts.cloned().collect::<Vec<_>>().join(joint))));
+                let parts = Vec::from_iter(parts.cloned());
+                let joined = match id {
+                    "stop" => serde_json::json!(parts).to_string(),
+                    "data" => parts.join(files::JOINT),
+                    _ => parts.join(Term::JOINT),
+                };
+                given.push((place, format!("{id}={joined}")));
             }
         }
         given.sort();

@@ -51,10 +51,18 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
 
     let architecture = files.architecture()?;
     let host = HostMemory::measure();
+    // The plan of memory takes a teacher to be of the policy's size.
+    let mut beyond_plan = 0;
+    if !config.teacher.is_empty() && roles.iter().any(|(role, _)| *role == Role::Learner) {
+        let more = Source::open(&config.teacher)?.architecture.parameters().saturating_sub(architecture.parameters());
+        let sharing = if config.shards_parameters() { config.learners } else { 1 };
+        beyond_plan = more * compute.kind.elt_size_in_bytes() as u64 / sharing as u64;
+    }
     let tuning = |&(role, device): &(Role, Device)| {
         let count = |role: Role| roles.iter().filter(|other| **other == (role, device)).count();
         let gpu = gpus.iter().zip(&free_bytes).find(|(gpu, _)| Some(**gpu) == gpu_of(device));
         let (free, total) = gpu.map_or((host.free, host.total), |(gpu, free)| (*free, runtime::gpu_bytes(*gpu)));
+        let [free, total] = [free, total].map(|bytes| bytes.saturating_sub(count(Role::Learner) as u64 * beyond_plan));
         let room = Room {
             is_gpu: gpu.is_some(),
             free_gb: free as f64 / 1e9,
@@ -115,8 +123,9 @@ pub fn kernel_probe(
 ) -> Result<Probe> {
     let has = |role: Role| roles.iter().any(|(own, _)| *own == role);
     let mut others = Vec::new();
-    if has(Role::Learner) && !config.critic.model.is_empty() {
-        others.push(Source::open(&config.critic.model)?.files);
+    for model in [&config.critic.model, &config.teacher].into_iter().filter(|own| has(Role::Learner) && !own.is_empty())
+    {
+        others.push(Source::open(model)?.files);
     }
     for term in config.reward_terms()? {
         if let (Judge::Model(model), true) = (&term.judge, has(Role::Rollout)) {

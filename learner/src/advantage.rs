@@ -2,6 +2,7 @@
 
 use stagger_common::config::{Algo, Baseline, Estimator, Place};
 use stagger_common::{Config, Trajectory};
+use stagger_task::GroupRewards;
 
 /// A scored trajectory, and what the step has worked out for each trained token. What it has not is empty.
 pub struct Episode<'a> {
@@ -14,6 +15,7 @@ pub struct Episode<'a> {
     /// Log-probabilities by the learner before this step, and by the starting model.
     pub old: Vec<f32>,
     pub reference: Vec<f32>,
+    pub teacher: Vec<f32>,
     /// The critic's, before this step.
     pub values: Vec<f32>,
     pub advantages: Vec<f64>,
@@ -34,6 +36,27 @@ pub fn estimate(config: &Config, episodes: &mut [Episode]) {
             }
         }
     }
+    whiten(config, episodes);
+}
+
+/// What the user's own function makes advantages from.
+pub fn group_rewards(config: &Config, episodes: &[Episode]) -> Vec<GroupRewards> {
+    let of_group = |group: &[Episode]| GroupRewards {
+        rewards: group.iter().map(|episode| token_rewards(config, episode).iter().sum()).collect(),
+        lengths: group.iter().map(|episode| episode.trajectory.trained_len()).collect(),
+    };
+    episodes.chunk_by(|a, b| a.group == b.group).map(of_group).collect()
+}
+
+/// As [`estimate`], from that function's advantage for each episode.
+pub fn adopt(config: &Config, episodes: &mut [Episode], advantages: Vec<f64>) {
+    for (episode, advantage) in episodes.iter_mut().zip(advantages) {
+        episode.advantages = vec![advantage; episode.trajectory.trained_len()];
+    }
+    whiten(config, episodes);
+}
+
+fn whiten(config: &Config, episodes: &mut [Episode]) {
     if config.advantage.whiten {
         let trained = || episodes.iter().filter(|episode| !episode.masked);
         let all: Vec<f64> = trained().flat_map(|episode| episode.advantages.iter().copied()).collect();
@@ -104,8 +127,8 @@ fn all_equal(values: &[f64]) -> bool {
 
 impl<'a> Episode<'a> {
     pub fn new(group: usize, prompt: &'a [u32], trajectory: &'a Trajectory, masked: bool) -> Self {
-        let (old, reference, values, advantages, returns) = Default::default();
-        Self { group, prompt, trajectory, masked, old, reference, values, advantages, returns }
+        let (old, reference, teacher, values, advantages, returns) = Default::default();
+        Self { group, prompt, trajectory, masked, old, reference, teacher, values, advantages, returns }
     }
 }
 

@@ -143,7 +143,7 @@ pub mod data {
 
         fn to_new(&self) -> now::Row {
             let Self { line, prompt, answer, context, lesson } = self.clone();
-            now::Row { line, prompt, answer, context, groups: super::groups_of(&lesson), warning: None }
+            now::Row { line, prompt, answer, context, groups: super::groups_of(&lesson), ..now::Row::default() }
         }
     }
 
@@ -172,7 +172,8 @@ pub mod data {
     impl From<&Data> for now::Data {
         fn from(Data { train, held_out, pretraining, skipped }: &Data) -> Self {
             let new = |rows: &[Row]| rows.iter().map(Row::to_new).collect();
-            Self { train: new(train), held_out: new(held_out), pretraining: new(pretraining), skipped: *skipped }
+            let (pretraining, skipped) = (new(pretraining), *skipped);
+            Self { train: new(train), held_out: new(held_out), pretraining, skipped, ..Self::default() }
         }
     }
 
@@ -192,7 +193,7 @@ pub mod data {
 
     impl Reader<'_> {
         pub fn for_training(&self) -> Result<Data> {
-            let now::Data { train, held_out, pretraining, skipped } = self.inner().for_training()?;
+            let now::Data { train, held_out, pretraining, skipped, .. } = self.inner().for_training()?;
             Ok(Data {
                 train: old_rows(train),
                 held_out: old_rows(held_out),

@@ -6,6 +6,7 @@ mod compat;
 mod micro_batch;
 pub mod objective;
 mod optimizer;
+mod own_loss;
 mod routing;
 mod step;
 mod supervised;

@@ -33,13 +33,7 @@ pub struct Loss {
 
 /// `-w surrogate(r, A) + beta KL - bonus H`, where `r = policy / old`, and `w` corrects for `old / sampler`.
 pub fn loss(config: &Config, policy: &Tensor, entropy: Option<&Tensor>, tokens: &Tokens) -> Loss {
-    let (Tokens { sampler, old, reference, advantage, share, sequence }, settings) = (tokens, &config.loss);
-    let mut weight = Importance::new(config, &(old - sampler), sequence).weight;
-    if config.tis == Tis::Trust {
-        // A good token that the learner has made rarer keeps its whole pull. Its ratio would weaken just that.
-        let fading = advantage.gt(0.0).logical_and(&old.lt_tensor(sampler));
-        weight = weight.masked_fill(&fading, 1.0).masked_fill(&outside_trust_region(config, tokens), 0.0);
-    }
+    let (Tokens { sampler, old, advantage, share, sequence, .. }, settings) = (tokens, &config.loss);
     let mut log_ratio = policy - if settings.clip_against == ClipAgainst::Old { old } else { sampler };
     if settings.surrogate == Surrogate::Gspo {
         log_ratio = by_sequence(&log_ratio, sequence) / by_sequence(&old.ones_like(), sequence);
@@ -52,22 +46,48 @@ pub fn loss(config: &Config, policy: &Tensor, entropy: Option<&Tensor>, tokens: 
         _ => ratio.clamp_max(high).where_self(&advantage.ge(0.0), &ratio.clamp(low, settings.dual_clip)),
     };
     let gain = if settings.surrogate == Surrogate::Cispo { bounded.detach() * policy } else { bounded.shallow_clone() };
-    let mut per_token = -weight * gain * advantage;
+    let (penalties, kl) = penalties(config, policy, entropy, tokens);
+    let per_token = penalties.iter().fold(-correction(config, tokens) * gain * advantage, |sum, term| sum + term);
+    let clipped =
+        [bounded.gt_tensor(&ratio), bounded.lt_tensor(&ratio)].map(|held| held.logical_and(&advantage.ne(0.0)));
+    Loss { total: (per_token * share).sum(policy.kind()), clipped, kl }
+}
 
-    let kl = reference.as_ref().map(|reference| match (config.kl.estimator, clamp(policy - reference)) {
+/// `w`: each token's weight for having been drawn by other weights than `old`'s.
+pub(crate) fn correction(config: &Config, tokens: &Tokens) -> Tensor {
+    let Tokens { sampler, old, advantage, sequence, .. } = tokens;
+    let weight = Importance::new(config, &(old - sampler), sequence).weight;
+    if config.tis != Tis::Trust {
+        return weight;
+    }
+    // A good token that the learner has made rarer keeps its whole pull. Its ratio would weaken just that.
+    let fading = advantage.gt(0.0).logical_and(&old.lt_tensor(sampler));
+    weight.masked_fill(&fading, 1.0).masked_fill(&outside_trust_region(config, tokens), 0.0)
+}
+
+/// Whichever there are of `beta KL` and `-bonus H`, and the KL itself.
+pub(crate) fn penalties(
+    config: &Config,
+    policy: &Tensor,
+    entropy: Option<&Tensor>,
+    tokens: &Tokens,
+) -> (Vec<Tensor>, Option<Tensor>) {
+    let kl = tokens.reference.as_ref().map(|reference| match (config.kl.estimator, clamp(policy - reference)) {
         (Estimator::K1, gap) => gap,
         (Estimator::K2, gap) => gap.square() / 2.0,
         (Estimator::K3, gap) => (-&gap).expm1() + gap,
     });
-    if let Some(kl) = &kl {
-        per_token += kl * config.kl_weight(Place::Loss);
-    }
-    if let Some(entropy) = entropy {
-        per_token -= entropy * settings.entropy_bonus;
-    }
-    let clipped =
-        [bounded.gt_tensor(&ratio), bounded.lt_tensor(&ratio)].map(|held| held.logical_and(&advantage.ne(0.0)));
-    Loss { total: (per_token * share).sum(policy.kind()), clipped, kl }
+    let of_kl = kl.as_ref().map(|kl| kl * config.kl_weight(Place::Loss));
+    (of_kl.into_iter().chain(entropy.map(|entropy| -entropy * config.loss.entropy_bonus)).collect(), kl)
+}
+
+/// Adds a teacher's pull to the advantages, and returns each token's estimate of the reverse KL, `log(old / teacher)`.
+/// With its negative as the advantage, the policy gradient is that of the KL at each of the student's own prefixes.
+pub(crate) fn distill(config: &Config, tokens: &mut Tokens, teacher: &Tensor) -> Tensor {
+    let kl = &tokens.old - teacher;
+    tokens.advantage =
+        &tokens.advantage * config.distill.reward_weight - clamp(kl.shallow_clone()) * config.distill.weight;
+    kl
 }
 
 /// The tokens whose probability has already moved from the sampler's by more than the radius, the way that their

@@ -27,6 +27,8 @@ struct Minibatch {
     /// The policy's passes: one for each of `tokens`, then those over any pretraining rows.
     passes: Vec<Pass>,
     tokens: Vec<Tokens>,
+    /// Beside each of those, any teacher's log-probabilities, until they have gone into the advantages.
+    teacher: Vec<Option<Tensor>>,
     pretraining_tokens: f64,
     /// The critic's passes: one for each of `targets`.
     critic_passes: Vec<Pass>,
@@ -48,12 +50,12 @@ impl Trainer {
             minibatches.push(self.minibatch(own, &pretraining[part(pretraining.len())], index == 0)?);
         }
 
-        let Self { config, policy, critic, collective, version, .. } = self;
+        let Self { config, policy, critic, collective, version, own_loss, .. } = self;
         let (critic_lr, lr) =
             (schedule(config, version.0) * config.critic.lr, policy_schedule(config, version.0) * config.lr);
         let mut tally = Tally::default();
         for epoch in 0..config.learner.epochs {
-            for Minibatch { has_samples, passes, tokens, pretraining_tokens, critic_passes, targets } in
+            for Minibatch { has_samples, passes, tokens, teacher, pretraining_tokens, critic_passes, targets } in
                 &mut minibatches
             {
                 if let Some(critic) = critic {
@@ -70,6 +72,8 @@ impl Trainer {
                     continue;
                 }
                 tally.add_passes(passes);
+                // The passes go on after a failure, so that the other ranks are not left in the middle of one.
+                let mut failure = None;
                 policy.accumulate(collective, passes, |index, output| {
                     let Some(tokens) = tokens.get_mut(index) else {
                         let loss = -output.sum(Kind::Float) / *pretraining_tokens;
@@ -79,11 +83,19 @@ impl Trainer {
                     if !tokens.old.defined() {
                         tokens.old = columns[0].detach();
                     }
-                    let loss = objective::loss(config, &columns[0], columns.get(1), tokens);
+                    if let Some(teacher) = teacher[index].take() {
+                        tally.add_teacher_kl(&objective::distill(config, tokens, &teacher));
+                    }
+                    let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {
+                        Some(own) => own.loss(&columns[0], columns.get(1), tokens),
+                        None => Ok(objective::loss(config, &columns[0], columns.get(1), tokens)),
+                    };
+                    let Ok(loss) = loss.map_err(|cause| failure = Some(cause)) else { return output.sum(Kind::Float) };
                     tally.add(config, tokens, &loss, epoch == 0);
                     loss.total
                 })?;
-                let scale = tally.add_trust(config, collective, tokens)?;
+                failure.map_or(Ok(()), Err)?;
+                let scale = tally.add_trust(own_loss.as_ref().map_or(config, |own| &own.config), collective, tokens)?;
                 let learns = *has_samples || *pretraining_tokens > 0.0;
                 tally.norms.push(if learns { policy.update(collective, lr * scale)? } else { Some(0.0) });
             }
@@ -94,7 +106,7 @@ impl Trainer {
 
     /// The samples that are not masked, with their advantages. Every rank has them all.
     fn episodes<'a>(&mut self, batch: &'a Batch) -> Result<Vec<Episode<'a>>> {
-        let Self { config, policy, critic, reference, collective, .. } = self;
+        let Self { config, policy, critic, reference, teacher, own_advantage, collective, .. } = self;
         let mut episodes = Vec::new();
         for (index, group) in batch.groups.iter().enumerate().filter(|(_, group)| !group.masked) {
             let scored = group.samples.iter().filter(|sample| !sample.unscored);
@@ -114,8 +126,18 @@ impl Trainer {
                 &mut episode.values
             })?;
         }
-        advantage::estimate(config, &mut episodes);
+        if config.advantage.function.is_empty() {
+            advantage::estimate(config, &mut episodes);
+        } else {
+            // Only rank 0 has the function, so that all agree even if it draws random numbers.
+            let own = own_advantage.as_mut().map(|own| own.estimate(&advantage::group_rewards(config, &episodes)));
+            let bytes = collective.broadcast(serde_json::to_vec(&own.transpose()?.unwrap_or_default().concat())?)?;
+            advantage::adopt(config, &mut episodes, serde_json::from_slice(&bytes)?);
+        }
         episodes.retain(|episode| !episode.masked);
+        if let Some(teacher) = teacher {
+            forward_all(config, collective, teacher, log_probs, &mut episodes, |episode| &mut episode.teacher)?;
+        }
         Ok(episodes)
     }
 
@@ -135,7 +157,8 @@ impl Trainer {
             Aggregation::Constant => samples * config.most_sampled_tokens(),
         };
         let (bonus, device) = (config.loss.entropy_bonus > 0.0, policy.decoder.compute().device);
-        if config.learner.skip_zero_advantage && !(bonus || config.has_reference() || critic.is_some()) {
+        let has_teacher = !config.teacher.is_empty();
+        if config.learner.skip_zero_advantage && !(bonus || config.has_reference() || has_teacher || critic.is_some()) {
             episodes.retain(|episode| episode.advantages.iter().any(|advantage| *advantage != 0.0));
         }
         let log_probs = Output::LogProbs(config.temperature);
@@ -167,6 +190,7 @@ impl Trainer {
                 pack(examples, device),
                 if bonus { Output::WithEntropy(config.temperature) } else { log_probs },
             ));
+            minibatch.teacher.push(has_teacher.then(|| per_token(&|episode, at| episode.teacher[at])));
             minibatch.tokens.push(Tokens {
                 sampler: per_token(&|episode, at| episode.trajectory.logprobs[at]),
                 old: if has_old { per_token(&|episode, at| episode.old[at]) } else { Tensor::new() },

@@ -24,6 +24,7 @@ pub struct Tally {
     policy_loss: Sums<1>,
     value_loss: Sums<1>,
     pretraining_loss: Sums<1>,
+    teacher_kl: Sums<1>,
     /// Tokens clipped from below and from above; then for rare and for common tokens with a positive advantage,
     /// how many were clipped from above and how many there were.
     clips: Sums<6>,
@@ -94,6 +95,10 @@ impl Tally {
         loss
     }
 
+    pub fn add_teacher_kl(&mut self, kl: &Tensor) {
+        self.teacher_kl.add([kl]);
+    }
+
     pub fn add(&mut self, config: &Config, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
         self.policy_loss.add([&loss.total]);
         let ([low, high], rising) = (&loss.clipped, tokens.advantage.gt(0.0));
@@ -119,15 +124,17 @@ impl Tally {
     }
 
     pub fn reduce(self, config: &Config, collective: &mut Collective) -> Result<StepMetrics> {
-        let [[loss], [value_loss], [pretraining_loss]] =
-            [&self.policy_loss, &self.value_loss, &self.pretraining_loss].map(Sums::read);
-        let [rows, loss, value_loss, pretraining_loss] =
-            collective.sum([self.rows, loss, value_loss, pretraining_loss])?;
+        let [[loss], [value_loss], [pretraining_loss], [teacher_kl]] =
+            [&self.policy_loss, &self.value_loss, &self.pretraining_loss, &self.teacher_kl].map(Sums::read);
+        let [rows, loss, value_loss, pretraining_loss, teacher_kl] =
+            collective.sum([self.rows, loss, value_loss, pretraining_loss, teacher_kl])?;
         let [low, high, rare_clipped, rare, common_clipped, common] = collective.sum(self.clips.read())?;
         let [tokens, kl, gap, ratio, ratio_squared, truncated] = collective.sum(self.mismatch.read())?;
         let [largest_gap, largest_ratio] = collective.max(read(self.largest.as_ref()))?;
         let finite = |value: f64| value.is_finite().then_some(value);
         let measured = |value: f64| finite(value).filter(|_| tokens > 0.0);
+        // What the user's own loss clips is not known.
+        let clipped = |share: f64| measured(share).filter(|_| config.loss.function.is_empty());
         let (updates, seen) = (self.norms.len() as f64, tokens * config.learner.epochs as f64);
         let applied: Vec<f64> = self.norms.iter().flatten().copied().collect();
         Ok(StepMetrics {
@@ -136,18 +143,19 @@ impl Tally {
             pretrain_loss: finite(pretraining_loss / updates).filter(|_| !config.pretrain.data.is_empty()),
             grad_norm: finite(applied.iter().sum::<f64>() / applied.len() as f64),
             kl: measured(kl / tokens).filter(|_| config.has_reference()),
-            clip_share: measured((low + high) / seen),
-            clip_low_share: measured(low / seen),
-            clip_high_share: measured(high / seen),
-            clip_high_rare_share: measured(rare_clipped / rare),
-            clip_high_common_share: measured(common_clipped / common),
+            teacher_kl: measured(teacher_kl / tokens).filter(|_| !config.teacher.is_empty()),
+            clip_share: clipped((low + high) / seen),
+            clip_low_share: clipped(low / seen),
+            clip_high_share: clipped(high / seen),
+            clip_high_rare_share: clipped(rare_clipped / rare),
+            clip_high_common_share: clipped(common_clipped / common),
             logprob_gap_mean: measured(gap / tokens),
             logprob_gap_max: measured(largest_gap),
             is_ess: measured(ratio * ratio / ratio_squared / tokens),
             is_ratio_max: measured(largest_ratio),
             is_truncated_share: measured(truncated / tokens),
             trust_masked_share: finite(self.trust.masked / self.trust.with_advantage),
-            trust_step_scale: finite(self.trust.scales / updates).filter(|_| config.tis == Tis::Trust),
+            trust_step_scale: finite(self.trust.scales / updates).filter(|_| self.trust.scales > 0.0),
             computed_tokens: rows as u64,
             skipped_updates: self.norms.iter().chain(&self.critic_norms).filter(|norm| norm.is_none()).count() as u64,
             ..StepMetrics::default()

@@ -10,11 +10,13 @@ use stagger_common::{Config, Snapshot, Version, pulse};
 use stagger_coordinator::{Command, Ending, Orchestrator, StepResult, TokenDetails};
 use stagger_model::{Buckets, Collective, Compute, Decoder, HostBuffers, Published, Source, Weights};
 use stagger_proto::wire::Batch;
+use stagger_task::PythonAdvantage;
 use tch::Kind;
 
 use crate::Trainable;
 use crate::checkpoint::{Checkpoint, Saving};
 use crate::compat::with_lessons;
+use crate::own_loss::OwnLoss;
 use crate::trainable::is_sharded;
 
 /// This many steps in a row without an update stop the run.
@@ -25,6 +27,10 @@ pub struct Trainer {
     pub policy: Trainable,
     pub critic: Option<Trainable>,
     pub(crate) reference: Option<Decoder>,
+    pub(crate) teacher: Option<Decoder>,
+    pub(crate) own_loss: Option<OwnLoss>,
+    /// On rank 0 alone.
+    pub(crate) own_advantage: Option<PythonAdvantage>,
     pub collective: Collective,
     pub(crate) version: Version,
     /// The last step's samples, under `learner.log_tokens`.
@@ -38,11 +44,11 @@ impl Trainer {
         metrics::describe_counter!("stagger_steps_total", "Training steps that this learner has finished");
         metrics::counter!("stagger_steps_total").absolute(0);
         let policy = Trainable::load(config, source, compute, &collective)?;
-        let reference = || match policy.decoder.weights.base(&source.architecture) {
-            Some(base) => Ok(base),
-            None if is_sharded(config, &collective) => Weights::load_sharded(source, compute, &collective),
-            None => Weights::load(source, compute),
+        let frozen = |source: &Source| match is_sharded(config, &collective) {
+            true => Weights::load_sharded(source, compute, &collective),
+            false => Weights::load(source, compute),
         };
+        let reference = || policy.decoder.weights.base(&source.architecture).map_or_else(|| frozen(source), Ok);
         let reference = config.has_reference().then(reference).transpose()?;
         let critic = || {
             let start = if config.critic.model.is_empty() {
@@ -52,9 +58,10 @@ impl Trainer {
             };
             Trainable::load(&Config { lora_rank: 0, ..config.clone() }, &start.into_scorer()?, compute, &collective)
         };
-        let decoder = |weights| {
+        let decoder = |source: &Source, weights| {
             Decoder::with_kernels(&source.architecture, weights, config.kernels).map(|decoder| decoder.for_run(config))
         };
+        let teacher = || Source::open(&config.teacher).and_then(|teacher| decoder(&teacher, frozen(&teacher)?));
         let sampler_kind = compute.with(config.rollout.precision).kind;
         // Pinning is slow, so it is done now: for the latest version, the one before it, and the next.
         let publishes = collective.rank() == 0 && !config.single_node && !config.algo.is_supervised();
@@ -63,7 +70,10 @@ impl Trainer {
             buffers: HostBuffers::new(policy.decoder.weights.trained.byte_len_as(sampler_kind), compute.device, pinned),
             config: config.clone(),
             critic: (config.algo == Algo::Ppo).then(critic).transpose()?,
-            reference: reference.map(decoder).transpose()?,
+            reference: reference.map(|weights| decoder(source, weights)).transpose()?,
+            teacher: (!config.teacher.is_empty()).then(teacher).transpose()?,
+            own_loss: OwnLoss::load(config)?,
+            own_advantage: if collective.rank() == 0 { PythonAdvantage::load(config)? } else { None },
             policy,
             collective,
             version: Version(0),
@@ -98,7 +108,7 @@ impl Trainer {
     pub fn gathered_weights(&mut self) -> Result<Option<Weights>> {
         let Decoder { weights, architecture, .. } = &self.policy.decoder;
         if is_sharded(&self.config, &self.collective) {
-            weights.gathered(architecture, &mut self.collective)
+            weights.gathered(&self.config, architecture, &mut self.collective)
         } else {
             Ok(None)
         }
@@ -179,8 +189,12 @@ impl Trainer {
                         skipped < MAX_SKIPPED,
                         "the gradient was not finite in {skipped} steps in a row; lower `lr`"
                     );
+                    // Any version that is evaluated may turn out to be the best.
+                    let step = self.version.0;
+                    let is_due =
+                        step.is_multiple_of(every) || (self.config.eval.keep_best && self.config.evaluates(step));
                     // The last step's checkpoint waits for the last evaluation.
-                    (None, every > 0 && self.version.0.is_multiple_of(every) && self.version.0 < self.config.steps)
+                    (None, every > 0 && is_due && step < self.config.steps)
                 }
                 Command::End(ending) => (Some(ending), every > 0 || ending == Ending::Interrupted),
             };

@@ -14,7 +14,7 @@ pub(crate) struct Parameter {
 pub(crate) struct Linear {
     pub weight: Parameter,
     pub bias: Option<Parameter>,
-    /// One for each of the projections that this layer fuses, in order.
+    /// At most one for each of the projections that this layer fuses.
     pub adapters: Vec<Adapter>,
     /// `weight` in the CPU kernel's layout, for decoding.
     pub packed: Option<PackedWeight>,
@@ -25,6 +25,8 @@ pub(crate) struct Adapter {
     pub down: Linear,
     pub up: Linear,
     pub scale: f64,
+    /// Where its projection starts in the fused output.
+    pub first_column: i64,
 }
 
 impl Parameter {
@@ -47,7 +49,7 @@ impl Linear {
             Some(packed) => Products::best().packed(x, packed, bias),
             None => ops.linear(x, &self.weight.value, bias, purpose),
         };
-        for (Adapter { down, up, scale }, mut part) in self.adapted(&y) {
+        for (Adapter { down, up, scale, .. }, mut part) in self.adapted(&y) {
             part += up.forward(ops, &(down.forward(ops, x, purpose) * *scale), purpose);
         }
         y
@@ -62,7 +64,7 @@ impl Linear {
             ops.add_weight_gradient(total, dy, x);
         }
         let mut dx = ops.linear_backward(dy, &self.weight.value);
-        for (Adapter { down, up, scale }, dy) in self.adapted(dy) {
+        for (Adapter { down, up, scale, .. }, dy) in self.adapted(dy) {
             let middle = down.forward(ops, x, Purpose::Training) * *scale;
             let d_middle = up.backward(ops, &middle, &dy.contiguous());
             dx += down.backward(ops, x, &(d_middle * *scale));
@@ -72,11 +74,8 @@ impl Linear {
 
     /// Each adapter, with its own columns of `output`.
     fn adapted(&self, output: &Tensor) -> impl Iterator<Item = (&Adapter, Tensor)> {
-        self.adapters.iter().scan(0, move |end, adapter| {
-            let width = adapter.up.weight.value.size()[0];
-            *end += width;
-            Some((adapter, output.narrow(1, *end - width, width)))
-        })
+        let columns = |own: &Adapter| output.narrow(1, own.first_column, own.up.weight.value.size()[0]);
+        self.adapters.iter().map(move |adapter| (adapter, columns(adapter)))
     }
 }
 

@@ -29,9 +29,24 @@ pub struct Weights {
 impl Weights {
     /// Room for weights that will arrive as bytes.
     pub fn zeros(architecture: &Architecture, lora: Option<Lora>, compute: Compute) -> Self {
+        Self::zeros_with(architecture, lora, "", compute)
+    }
+
+    /// As [`Self::zeros`], with the adapters that this run has.
+    #[doc(hidden)]
+    pub fn zeros_for(config: &Config, architecture: &Architecture, compute: Compute) -> Self {
+        Self::zeros_with(architecture, Lora::of(config), &config.lora.targets, compute)
+    }
+
+    fn zeros_with(architecture: &Architecture, lora: Option<Lora>, targets: &str, compute: Compute) -> Self {
         let base = Buckets::zeros(&architecture.buckets(), compute, 1);
         let Some(lora) = lora else { return Self::new(architecture, base, None, None) };
-        Self::new(architecture, Buckets::zeros(&lora.layout(architecture), compute, 1), Some((lora, base)), None)
+        Self::new(
+            architecture,
+            Buckets::zeros(&lora.layout(architecture, targets), compute, 1),
+            Some((lora, base)),
+            None,
+        )
     }
 
     pub fn load(source: &Source, compute: Compute) -> Result<Self> {
@@ -42,6 +57,16 @@ impl Weights {
     /// master copy. Each bucket divides into `slices` equal parts.
     pub fn to_train(source: &Source, config: &Config, compute: Compute, slices: usize) -> Result<Self> {
         Self::to_train_over(source, config, compute, slices, None)
+    }
+
+    /// Room for what this run trains, beside any frozen base, which is loaded.
+    #[doc(hidden)]
+    pub fn to_restore(source: &Source, config: &Config, compute: Compute) -> Result<Self> {
+        let weights = Self::zeros_for(config, &source.architecture, compute);
+        if let Some((_, base)) = &weights.frozen {
+            base.fill(None, Buckets::stored(source, compute.kind)?);
+        }
+        Ok(weights)
     }
 
     /// As [`Self::load`], keeping only this rank's slice of each bucket.
@@ -71,7 +96,8 @@ impl Weights {
         sharding: Option<(&Collective, Kind)>,
     ) -> Result<Self> {
         let (architecture, lora, ranks) = (&source.architecture, Lora::of(config), sharding.map(|(ranks, _)| ranks));
-        let layout = lora.map_or_else(|| architecture.buckets(), |lora| lora.layout(architecture));
+        let layout =
+            lora.map_or_else(|| architecture.buckets(), |lora| lora.layout(architecture, &config.lora.targets));
         let exactly = Compute { kind: Kind::Float, ..compute };
         let [exact, trained] = match sharding.filter(|_| lora.is_none()) {
             Some((_, own)) => [(exactly, Kind::Float), (compute, own)]
@@ -101,10 +127,14 @@ impl Weights {
 
     /// For an export of sharded weights: all of them in rank 0's host memory. Every rank must call this.
     #[doc(hidden)]
-    pub fn gathered(&self, architecture: &Architecture, collective: &mut Collective) -> Result<Option<Self>> {
+    pub fn gathered(
+        &self,
+        config: &Config,
+        architecture: &Architecture,
+        collective: &mut Collective,
+    ) -> Result<Option<Self>> {
         let on_host = Compute { device: Device::Cpu, ..self.trained.compute() };
-        let whole = (collective.rank() == 0)
-            .then(|| Self::zeros(architecture, self.frozen.as_ref().map(|(lora, _)| *lora), on_host));
+        let whole = (collective.rank() == 0).then(|| Self::zeros_for(config, architecture, on_host));
         let places = Vec::from_iter(whole.iter().flat_map(|whole| whole.of_model().iter()));
         self.of_model().gather_each(collective, |index, bucket| {
             places.get(index).inspect(|place| place.narrow(0, 0, bucket.numel() as i64).copy_(bucket));
@@ -186,12 +216,13 @@ impl Finder<'_> {
         let joined = |part: &str| {
             self.stacked(&format!("{}.{part}", parts[0].0), &format!("{}.{part}", parts[parts.len() - 1].0))
         };
-        let adapter = |(module, _): &(String, i64)| {
+        let adapter = |(index, (module, _)): (usize, &(String, i64))| {
+            let first_column = parts[..index].iter().map(|(_, outputs)| outputs).sum();
             let halves = ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"));
             let [down, up] = halves.map(|name| self.stacked(&name, &name).map(Linear::plain));
-            Some(Adapter { down: down?, up: up?, scale: self.frozen?.0.scale() })
+            Some(Adapter { down: down?, up: up?, scale: self.frozen?.0.scale(), first_column })
         };
-        let adapters = parts.iter().filter_map(adapter).collect();
+        let adapters = parts.iter().enumerate().filter_map(adapter).collect();
         Linear { bias: joined("bias"), adapters, ..Linear::plain(joined("weight").expect(LISTED)) }
     }
 

@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
-use stagger_common::{Snapshot, Trajectory, Version};
-use stagger_model::{Decoder, Draw, Feed, Graphs, KvCache, Prefill, REFEED_TOKENS, download, upload};
+use stagger_common::{Config, Snapshot, Trajectory, Version};
+use stagger_model::{Decoder, Draw, Feed, Graphs, KvCache, ModelFiles, Prefill, REFEED_TOKENS, download, upload};
+use stagger_task::Tokenizer;
 use tch::{Kind, Tensor};
 
 use crate::Limits;
 use crate::pool::{Room, RowPool};
 use crate::sampler::{Sampler, Token, Turn, TurnRequest};
 use crate::scheduler::{Group, Owner, Place, Scheduler, Starting};
+use crate::stop_strings::StopStrings;
 
 /// Tables have room for this many tokens from the start, if a sequence may reach that, since growing them ends graphs.
 const TABLE_LENGTH: usize = 8192;
@@ -31,6 +33,7 @@ pub struct Request {
 pub struct Engine<Id> {
     decoder: Decoder,
     stop_ids: Vec<u32>,
+    stop_strings: Option<StopStrings>,
     limits: Limits,
     cache: KvCache,
     graphs: Option<Graphs>,
@@ -57,10 +60,21 @@ impl<Id> Engine<Id> {
             scheduler: Scheduler::new(&limits, RowPool::new(size, shape)),
             decoder,
             stop_ids: stop_ids.to_vec(),
+            stop_strings: None,
             limits,
             version: Version(0),
             effort: Effort::default(),
         }
+    }
+
+    /// Completions then also end at the run's stop strings. A conversation's turns bring their own.
+    #[doc(hidden)]
+    pub fn stopping_at(mut self, config: &Config, files: &ModelFiles) -> Result<Self> {
+        let texts = config.stop_strings();
+        if !texts.is_empty() {
+            self.stop_strings = Some(StopStrings { texts, tokenizer: Tokenizer::new(files)? });
+        }
+        Ok(self)
     }
 
     /// The request waits, in order, until it has lanes and its prompt has cache rows.
@@ -279,12 +293,14 @@ impl<Id> Engine<Id> {
                 let _ = listener.send(token);
                 limit = turn.max_tokens;
             }
+            let stop_strings = self.stop_strings.as_ref().filter(|_| self.turn(place).is_none());
             let sample = &mut self.scheduler.sequence(place).sample;
             sample.tokens.push(drawn.token);
             sample.logprobs.push(drawn.logprob);
             sample.versions.push(self.version.0);
             sample.entropy += drawn.entropy;
-            let stopped = self.stop_ids.contains(&drawn.token);
+            let stopped =
+                self.stop_ids.contains(&drawn.token) || stop_strings.is_some_and(|all| all.end(&sample.tokens));
             sample.truncated = !stopped && sample.logprobs.len() == limit;
             if stopped || sample.truncated {
                 self.scheduler.end(place);

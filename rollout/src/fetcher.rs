@@ -50,7 +50,8 @@ impl Fetcher {
         let mut fetched = None;
         if let Some(upstream) = self.upstream.as_ref().filter(|_| is_large) {
             let relayed = self.download(upstream, version.or(Some(latest)), base.clone()).await;
-            fetched = relayed.inspect_err(|cause| warn!("a relay failed, so the learner is asked: {cause:#}")).ok().flatten();
+            fetched =
+                relayed.inspect_err(|cause| warn!("a relay failed, so the learner is asked: {cause:#}")).ok().flatten();
         }
         if fetched.is_none() {
             fetched = match self.download(&self.learner, version, base).await {

@@ -15,6 +15,7 @@ mod sampler;
 mod scheduler;
 mod server;
 mod serving;
+mod stop_strings;
 mod turn;
 
 pub use client::{Host, serve, serve_tuned};

@@ -44,7 +44,9 @@ impl Relay {
         info!("relaying weights on {own}, from {}", upstream.unwrap_or("the learner"));
         let Some(upstream) = upstream else { return Ok(None) };
         let reached = stagger_proto::connect(upstream, access, patience).await;
-        Ok(reached.inspect_err(|cause| warn!("cannot reach {upstream}, so weights come from the learner: {cause}")).ok())
+        Ok(reached
+            .inspect_err(|cause| warn!("cannot reach {upstream}, so weights come from the learner: {cause}"))
+            .ok())
     }
 }
 
@@ -77,7 +79,8 @@ impl Learner for Relay {
         let settled = holding.wait_for(|holding| !holding.is_fetching || held(holding) >= version).await;
         let snapshot = settled.ok().filter(|holding| held(holding) == version).and_then(|own| own.snapshot.clone());
         let snapshot = snapshot.filter(|_| epoch == self.epoch && !frozen);
-        let chunks = snapshot.ok_or(Status::not_found("that version is not here"))?.relayed_chunks(epoch, base_checksum);
+        let chunks =
+            snapshot.ok_or(Status::not_found("that version is not here"))?.relayed_chunks(epoch, base_checksum);
         Ok(Response::new(Box::pin(tokio_stream::iter(chunks.map(Ok)))))
     }
 

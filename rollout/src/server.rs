@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Trajectory, Version, pulse};
-use stagger_model::{Compute, Decoder, Lora, ModelFiles, Weights, load_rewards};
+use stagger_model::{Compute, Decoder, ModelFiles, Weights, load_rewards};
 use stagger_task::{Case, Rewards, Tokenizer};
 use tracing::warn;
 
@@ -50,7 +50,7 @@ impl Server {
     ) -> Result<Self> {
         let (architecture, tokenizer) = (files.architecture()?, Tokenizer::new(files)?);
         let (rewards, compute) = (load_rewards(config, compute)?, compute.with(config.rollout.precision));
-        let weights = Weights::zeros(&architecture, Lora::of(config), compute);
+        let weights = Weights::zeros_for(config, &architecture, compute);
         if let Some((_, frozen)) = &weights.frozen {
             frozen.set(&base(frozen.byte_len())?);
         }
@@ -61,7 +61,7 @@ impl Server {
         let limits = Limits::new(config, &architecture, compute);
         let weight_bytes = weights.trained.byte_len();
         let decoder = Decoder::with_kernels(&architecture, weights, config.kernels)?.for_run(config);
-        let engine = Engine::new(decoder, tokenizer.stop_ids(), limits);
+        let engine = Engine::new(decoder, tokenizer.stop_ids(), limits).stopping_at(config, files)?;
         let episodes = || {
             let tokenizer = Tokenizer::new(files)?.with_variables(&config.prompts.variables)?;
             Episodes::new(config, tokenizer, architecture.context, &engine)

@@ -17,6 +17,7 @@ mod tokenizer;
 pub use chat::{CallFormat, Chat, Dialogue, Exchange, Said, ToolCall, before_possible};
 pub use first_release::lesson_of;
 pub use model_folder::ModelFolder;
+pub use python::{Following, GroupRewards, LossInputs, PythonAdvantage, PythonLoss, Wandb};
 pub use reward::{Case, RewardModel, Rewards};
 pub use template::Variables;
 pub use tokenizer::{Prompt, Tokenizer, TooLong};

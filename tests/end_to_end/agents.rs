@@ -44,7 +44,7 @@ fn counted(lists: impl Iterator<Item = Value>) -> BTreeMap<String, usize> {
 
 #[test]
 fn an_agent_trains_on_just_the_tokens_that_it_was_billed_for() {
-    let place = Place::with_openai().with("HTTP_PROXY", "http://127.0.0.1:9");
+    let place = Place::with_clients().with("HTTP_PROXY", "http://127.0.0.1:9");
     place.write("agent.py", AGENT);
     place.write("rows.jsonl", r#"{"question": "What is 123*456+78?", "turns": 4, "forgets": 1}"#);
     let flags = "--staleness 0 --steps 3 --prompts-per-step 2 --set learner.log_tokens=true --out run";
@@ -68,7 +68,7 @@ fn an_agent_trains_on_just_the_tokens_that_it_was_billed_for() {
 
 #[test]
 fn ten_turns_prefill_each_token_once() {
-    let place = Place::with_openai();
+    let place = Place::with_clients();
     place.write("agent.py", AGENT);
     place.write("rows.jsonl", r#"{"question": "What is 123*456+78?", "turns": 10, "forgets": null}"#);
     let flags = "--steps 1 --prompts-per-step 1 --group-size 1 --recipe reinforce++ --out run";
@@ -82,7 +82,7 @@ fn ten_turns_prefill_each_token_once() {
 
 #[test]
 fn an_agent_that_fails_has_no_reward_and_is_never_scored_on_another_scale_than_its_group() {
-    let place = Place::with_openai();
+    let place = Place::with_clients();
     let agent = r#"
 import asyncio, openai
 pool, keys = openai.DefaultAsyncHttpxClient(), []
@@ -133,7 +133,7 @@ def play(row, base_url, api_key):
 
 #[test]
 fn a_stream_that_an_agent_leaves_early_is_trained_whole_and_repeats() {
-    let place = Place::with_openai();
+    let place = Place::with_clients();
     let agent = r#"
 import openai
 pool = openai.DefaultHttpxClient()
@@ -206,7 +206,7 @@ for status, said, question, options in [
 
 #[test]
 fn a_served_model_gives_generate_s_text_streamed_or_not_and_refuses_in_openai_s_shape() {
-    let place = Place::with_openai();
+    let place = Place::with_clients();
     place.write(
         "rows.jsonl",
         (100..110).map(|a| format!("{{\"question\": \"What is {a}*987+65?\"}}\n")).collect::<String>(),

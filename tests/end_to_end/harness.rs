@@ -105,16 +105,29 @@ impl Place {
         Self::new().with("PATH", std::env::var("PATH").unwrap())
     }
 
-    /// Its `python3` has OpenAI's client, which is installed on first use.
-    pub fn with_openai() -> Self {
+    /// Its `python3` has PyTorch, the clients of OpenAI and of Weights & Biases, and this checkout's `stagger` package.
+    /// They are installed on first use.
+    pub fn with_clients() -> Self {
         static HOME: OnceLock<String> = OnceLock::new();
         let home = HOME.get_or_init(|| {
             let mut install = Command::new(format!("{FIXTURES}/../../scripts/tools"));
-            let made = install.args(["openai", "openai==3.76.1"]).output().unwrap();
+            let made =
+                install.args(["clients", "openai==3.76.1", "wandb==0.32.0", "cloudpickle==3.1.3"]).output().unwrap();
             assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
             String::from_utf8(made.stdout).unwrap().trim().to_owned()
         });
-        Self::new().with("PATH", format!("{home}/bin"))
+        // The PyTorch that setup installs has no compiled files, and compiling them anew takes seconds each time.
+        Self::new()
+            .with("PATH", format!("{home}/bin"))
+            .with("PYTHONPYCACHEPREFIX", format!("{home}/compiled"))
+            .with("PYTHONPATH", format!("{FIXTURES}/../../python"))
+            .with("STAGGER_LAUNCHER", env!("CARGO_BIN_EXE_launch"))
+    }
+
+    /// How far the second run's model is from the first's, for its size.
+    pub fn distance(&self, first: &str, second: &str) -> f64 {
+        let compared = self.run(&format!("compare {first}/model {second}/model --unrounded --json")).json();
+        compared["relative_update"].as_f64().unwrap_or_else(|| panic!("{compared}"))
     }
 
     /// Runs a Python script here, which must succeed.

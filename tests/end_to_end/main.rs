@@ -2,6 +2,7 @@
 
 mod agents;
 mod algorithms;
+mod branches;
 mod cluster;
 mod commands;
 mod evaluation;
@@ -11,6 +12,9 @@ mod harness;
 mod hub;
 mod inputs;
 mod kernels;
+mod mixes;
+mod own_losses;
+mod python;
 mod resume;
 mod reward_files;
 mod reward_services;

@@ -12,10 +12,6 @@ fn a_sharded_run_repeats_resumes_under_any_layout_and_exports_what_an_unsharded_
     let place = Place::new();
     let common = "--deterministic --prompts-per-step 6 --set learner.micro_batch_tokens=100 --checkpoint-every 2";
     let loss = |run: &str| column(&place.metrics(run), "loss");
-    let moved = |first: &str, second: &str| {
-        let compared = place.run(&format!("compare {first}/model {second}/model --json")).json();
-        compared["overall"]["relative_update"].as_f64().unwrap_or_else(|| panic!("{compared}"))
-    };
     place.run(&format!("{common} --steps 6 --out whole")).ok();
     let stderr = place.run(&format!("{common} --steps 6 --learners 3 {SHARDED} --out sharded")).ok().stderr;
     assert!(stderr.contains("learner.shard=parameters"), "{stderr}");
@@ -29,7 +25,7 @@ fn a_sharded_run_repeats_resumes_under_any_layout_and_exports_what_an_unsharded_
     place.run("--resume --steps 6 --single-node --threads 1 --out mixed").ok();
     for run in ["sharded", "mixed"] {
         assert!(loss(run).iter().zip(loss("whole")).all(|(a, b)| (a - b).abs() < 1e-4), "{run}");
-        assert!(moved("whole", run) < 1e-4, "{run}");
+        assert!(place.distance("whole", run) < 1e-4, "{run}");
     }
 }
 

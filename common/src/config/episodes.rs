@@ -19,7 +19,7 @@ pub struct PythonItem {
 }
 
 impl PythonItem {
-    fn parse(key: &str, text: &str) -> Result<Self> {
+    pub(super) fn parse(key: &str, text: &str) -> Result<Self> {
         let parts = text.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':'));
         let kind = if key == "env" { "CLASS" } else { "FUNCTION" };
         let (file, name) = parts.with_context(|| format!("`{key}` is `{text}`, and must be python:FILE:{kind}"))?;
@@ -96,6 +96,10 @@ impl Config {
 
     pub(super) fn check_episodes(&self) -> Result<()> {
         self.python_items()?;
+        ensure!(
+            self.stop.is_empty() || !self.has_episodes(),
+            "`--stop` is for single completions; in episodes, an `--agent` gives `stop` with each request"
+        );
         ensure!(
             self.agent.is_empty() || (self.tools.is_empty() && self.env.is_empty()),
             "an agent calls its own tools; leave out `--tools` and `--env`, or `--agent`"

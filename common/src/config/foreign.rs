@@ -1,7 +1,7 @@
 //! What TRL and verl call our settings, for the error that such a name gets.
 
 /// Ours, and the ends of theirs.
-const NAMES: [(&str, &str); 42] = [
+const NAMES: [(&str, &str); 47] = [
     ("model", "model_name_or_path model.path model_name"),
     ("data", "dataset_name train_dataset train_files dataset"),
     ("reward", "reward_funcs reward_weights custom_reward_function.path custom_reward_function.name"),
@@ -10,7 +10,12 @@ const NAMES: [(&str, &str); 42] = [
     ("kl_beta", "beta kl_loss_coef kl_coef use_kl_loss"),
     ("lr", "learning_rate optim.lr"),
     ("lora_rank", "lora_r peft_config use_peft"),
-    ("steps", "max_steps total_training_steps num_train_epochs total_epochs"),
+    ("steps", "max_steps total_training_steps"),
+    ("passes", "num_train_epochs total_epochs"),
+    ("teacher", "teacher_model teacher_model_name_or_path"),
+    ("wandb", "report_to project_name"),
+    ("lora.targets", "target_modules lora_target_modules"),
+    ("eval.patience", "early_stopping_patience"),
     ("prompts_per_step", "train_batch_size generation_batch_size gradient_accumulation_steps"),
     ("group_size", "num_generations rollout.n"),
     ("max_new_tokens", "max_completion_length max_response_length response_length"),

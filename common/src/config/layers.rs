@@ -67,7 +67,9 @@ impl Overrides {
     /// The setting with this key. `-` may stand for `_`, and case is ignored.
     pub fn setting(key: &str) -> Result<&'static Setting> {
         let key = key.trim().to_lowercase().replace('-', "_");
-        if let Some(setting) = SETTINGS.iter().find(|setting| setting.key == key) {
+        // A section's name stands for its function, as in `--loss python:FILE:FUNCTION`.
+        let is_named = |setting: &&Setting| setting.key == key || setting.key.strip_suffix(".function") == Some(&key);
+        if let Some(setting) = SETTINGS.iter().find(is_named) {
             return Ok(setting);
         }
         let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
@@ -100,7 +102,10 @@ impl Overrides {
 
     /// A recipe brings its settings into this layer, under those that the layer gives itself.
     pub fn insert(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
-        let (key, value) = (&Self::setting(key)?.key, value.into());
+        let (key, mut value) = (&Self::setting(key)?.key, value.into());
+        if key == "stop" && value.is_array() {
+            value = serde_json::to_string(&value)?.into();
+        }
         if key == "recipe" {
             let mut recipe = Self::of_recipe(value.as_str().unwrap_or_default())?;
             self.drop_bundle_of(key, &value);
@@ -149,6 +154,9 @@ impl Overrides {
     pub fn then(mut self, later: &Self) -> Self {
         for (key, value) in later.0.iter().filter(|(key, _)| ["recipe", "algo"].contains(&key.as_str())) {
             self.drop_bundle_of(key, value);
+        }
+        if later.contains("steps") {
+            self.0.remove("passes");
         }
         self.0.extend(later.0.clone());
         self

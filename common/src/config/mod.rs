@@ -3,6 +3,7 @@
 mod declare;
 mod episodes;
 mod foreign;
+mod functions;
 #[doc(hidden)]
 pub mod keys;
 mod layers;
@@ -25,10 +26,14 @@ settings! {
     Config {
         /// The built-in `tiny`, a folder, or a Hugging Face id as owner/name or owner/name@revision
         model: String = "tiny".into(),
-        /// The built-in `addition` or `calculator`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several
+        /// Branch from another run's checkpoint and settings, as RUN, RUN:STEP or RUN:best
+        from: String = String::new(),
+        /// The built-in `addition` or `calculator`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several, and write `0.3*B` for a share
         data: String = "addition".into(),
         /// `math`, `exact`, `model:DIR`, `python:FILE:FUNCTION` or a URL; repeat it, or join several with ` + `
         reward: String = "math".into(),
+        /// A model with the same tokenizer, towards which the policy is pulled by the reverse KL
+        teacher: String = String::new(),
         /// A tool that the model may call, as `python:FILE:FUNCTION` or the built-in `calculator`; repeat it for more
         tools: String = String::new(),
         /// An environment in TRL's form, as `python:FILE:CLASS`
@@ -69,12 +74,16 @@ settings! {
         lora_rank: usize = 0,
         /// Training steps
         steps: u64 = 200,
+        /// Set `steps` to so many passes over the data; 0 leaves it as it is
+        passes: f64 = 0.0,
         /// Groups in a step
         prompts_per_step: usize = 8,
         /// Completions of each prompt
         group_size: usize = 8,
         /// The longest completion, or turn of an episode, in tokens
         max_new_tokens: usize = 256,
+        /// A completion also ends with the token that completes this text; repeat it for more
+        stop: String = String::new(),
         /// The most turns that the model takes in an episode
         max_turns: usize = 10,
         /// The sampling temperature, which the learner uses too
@@ -84,14 +93,18 @@ settings! {
         /// Steps between checkpoints, with one more at the end; 0 saves one only when interrupted
         checkpoint_every: u64 = 50,
         /// Pin each step to one version, so that timing changes no bit of the result
-        deterministic: bool = false;
+        deterministic: bool = false,
+        /// Copy metrics, settings and samples to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT
+        wandb: String = String::new();
 
         prompts: Prompts,
+        curriculum: Curriculum,
         rewards: Rewards,
         episodes: Episodes,
         advantage: Advantage,
         loss: Loss,
         kl: Kl,
+        distill: Distill,
         critic: Critic,
         pretrain: Pretrain,
         lora: Lora,
@@ -122,8 +135,13 @@ settings! {
         variables: String = "{}".into();
     }
 
+    Curriculum {
+        /// A prompt whose samples all got the same reward is left out for so many passes over the data; 0 rests none
+        rest_passes: f64 = 0.0;
+    }
+
     Rewards {
-        /// The interpreter for `python:` rewards, tools, environments and agents
+        /// The interpreter for all that is `python:`, and for Weights & Biases
         python: String = "python3".into(),
         /// Processes for each Python reward, on each rollout server
         python_workers: usize = 2,
@@ -131,7 +149,7 @@ settings! {
         http_concurrency: usize = 8,
         /// Headers for an HTTP reward, one a line, in which `$NAME` is read from the environment
         http_headers: String = String::new(),
-        /// Seconds for one call of a Python or an HTTP reward
+        /// Seconds for one call of a Python or an HTTP reward, or of a Python loss
         timeout_s: f64 = 30.0,
         /// The run stops when scoring has failed for this many samples in a row
         max_failures: u64 = 100;
@@ -153,6 +171,8 @@ settings! {
     }
 
     Advantage {
+        /// Your own advantages for each group, in place of the baseline's, as `python:FILE:FUNCTION`
+        function: String = String::new(),
         /// Subtracted from a reward: its group's `mean`, that of the others (`leave-one-out`), or `none`
         baseline: Baseline = Baseline::Mean,
         /// Divide by the standard deviation of the group's rewards
@@ -172,6 +192,8 @@ settings! {
     }
 
     Loss {
+        /// Your own loss for each token, in place of the surrogate, as `python:FILE:FUNCTION`
+        function: String = String::new(),
         /// Clip each token's ratio (`ppo`), each sequence's mean ratio (`gspo`), or only the weight (`cispo`)
         surrogate: Surrogate = Surrogate::Ppo,
         /// The ratio is clipped below at 1 minus this
@@ -205,6 +227,13 @@ settings! {
         watch: bool = false;
     }
 
+    Distill {
+        /// With a teacher, the weight of its pull in each token's advantage
+        weight: f64 = 1.0,
+        /// And that of the reward's advantage; 0 only watches the reward, and is the default when none is given
+        reward_weight: f64 = 1.0;
+    }
+
     Critic {
         /// The reward model that PPO's critic starts from; when empty, the policy with a new head
         model: String = String::new(),
@@ -227,7 +256,9 @@ settings! {
 
     Lora {
         /// An adapter's output is multiplied by this over `lora_rank`
-        alpha: f64 = 32.0;
+        alpha: f64 = 32.0,
+        /// The modules that get adapters, by their names in transformers, such as `q_proj,v_proj`; when empty, all projections
+        targets: String = String::new();
     }
 
     Optimizer {
@@ -298,14 +329,18 @@ settings! {
     Eval {
         /// Steps between held-out evaluations, which also run at step 0 and at the end; 0 for none
         every: u64 = 0,
-        /// A file of held-out prompts; when empty, rows of `data` are held out
+        /// Sets of held-out prompts, joined with ` + `; when empty, rows of `data` are held out
         data: String = String::new(),
-        /// How many held-out prompts to use
+        /// How many held-out prompts to use, of each set in `eval.data`
         prompts: usize = 256,
         /// Completions of each held-out prompt
         samples: usize = 1,
         /// The temperature of evaluation; 0 is greedy
-        temperature: f64 = 0.0;
+        temperature: f64 = 0.0,
+        /// Also keep the checkpoint with the best held-out score
+        keep_best: bool = false,
+        /// Stop after so many evaluations in a row that are no better than the best; 0 never stops early
+        patience: usize = 0;
     }
 
     Tls {
@@ -374,6 +409,32 @@ impl Config {
     #[doc(hidden)]
     pub fn shards_parameters(&self) -> bool {
         self.learner.shard == Shard::Parameters && self.learners > 1
+    }
+
+    /// For a branch, its parent's folder and the step after which it begins, once that is known by its number.
+    #[doc(hidden)]
+    pub fn parent(&self) -> Option<(&str, u64)> {
+        self.from.rsplit_once(':').and_then(|(folder, step)| Some((folder, step.parse().ok()?)))
+    }
+
+    /// The version that the run starts from.
+    #[doc(hidden)]
+    pub fn first_version(&self) -> u64 {
+        self.parent().map_or(0, |(_, step)| step)
+    }
+
+    /// Whether the weights after so many steps are evaluated.
+    #[doc(hidden)]
+    pub fn evaluates(&self, version: u64) -> bool {
+        self.eval.every > 0 && (version.is_multiple_of(self.eval.every) || version == self.steps)
+    }
+
+    /// `stop` is one text, or a JSON list of them.
+    #[doc(hidden)]
+    pub fn stop_strings(&self) -> Vec<String> {
+        let mut all: Vec<String> = serde_json::from_str(&self.stop).unwrap_or_else(|_| vec![self.stop.clone()]);
+        all.retain(|text| !text.is_empty());
+        all
     }
 
     /// The weight of the KL in this place.

@@ -101,9 +101,15 @@ impl fmt::Display for Term {
 }
 
 impl Config {
+    /// Whether the run has only its teacher to learn from, and nothing scores its samples.
+    #[doc(hidden)]
+    pub fn is_unrewarded(&self) -> bool {
+        self.reward.is_empty() && !self.teacher.is_empty() && !self.has_own_prompts()
+    }
+
     pub fn reward_terms(&self) -> Result<Vec<Term>> {
-        // An environment or an agent may give the only reward.
-        if self.reward.is_empty() && self.has_own_prompts() {
+        // An environment or an agent may give the only reward, and a teacher needs none.
+        if self.reward.is_empty() && (self.has_own_prompts() || !self.teacher.is_empty()) {
             return Ok(Vec::new());
         }
         let terms: Vec<Term> = self.reward.split(Term::JOINT).map(Term::parse).collect::<Result<_>>()?;

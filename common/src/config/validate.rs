@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Algo, Baseline, ClipAgainst, Config, Judge, Late, Precision, Staleness, Surrogate, Tis};
+use super::{Algo, Baseline, ClipAgainst, Config, Judge, Late, Place, Precision, Staleness, Surrogate, Tis};
 
 fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
     ensure!(range.contains(&value), "`{key}` is {value}, and must be from {} to {}", range.start(), range.end());
@@ -53,6 +53,10 @@ impl Config {
         within("rollout.run_ahead", self.rollout.run_ahead, 0..=1_000_000)?;
         for (key, value, range) in [
             ("lr", self.lr, 0.0..=1.0),
+            ("passes", self.passes, 0.0..=1e6),
+            ("curriculum.rest_passes", self.curriculum.rest_passes, 0.0..=1e6),
+            ("distill.weight", self.distill.weight, 0.0..=1e6),
+            ("distill.reward_weight", self.distill.reward_weight, 0.0..=1e6),
             ("kl_beta", self.kl_beta, 0.0..=1e6),
             ("temperature", self.temperature, 0.0..=100.0),
             ("loss.clip_low", self.loss.clip_low, 0.0..=1.0),
@@ -93,6 +97,7 @@ impl Config {
             r#"`prompts.variables` must be a JSON object, such as {{"enable_thinking": false}}"#
         );
         self.check_episodes()?;
+        self.python_loss().and(self.python_advantage())?;
         let terms = self.reward_terms()?;
         let hosts = terms.iter().filter_map(|term| match &term.judge {
             Judge::Http(url) => url.split(['/', '?']).nth(2),
@@ -135,6 +140,7 @@ impl Config {
                 self.algo != Algo::Ppo && (!self.critic.model.is_empty() || self.critic.warmup_steps > 0),
                 "only PPO has a critic; add `--algo ppo`, or leave out the `critic` settings",
             ),
+            (self.lora_rank == 0 && !self.lora.targets.is_empty(), "`lora.targets` needs `--lora-rank` too"),
         ])?;
         if self.algo.is_supervised() { self.check_supervised() } else { self.check_sampling().and(self.check_loss()) }
     }
@@ -142,6 +148,11 @@ impl Config {
     fn check_supervised(&self) -> Result<()> {
         refuse([
             (self.has_episodes(), "supervised training plays no episodes; leave out `--tools`, `--env` and `--agent`"),
+            (
+                !(self.teacher.is_empty() && self.loss.function.is_empty() && self.advantage.function.is_empty()),
+                "supervised training has its own loss; leave out `--teacher`, `--loss` and `--advantage`",
+            ),
+            (self.curriculum.rest_passes > 0.0, "a curriculum goes by rewards; leave out `curriculum.rest_passes`"),
             (self.rollouts > 1, "supervised training samples nothing; leave out `--rollouts`"),
             (
                 self.has_reference() || !self.pretrain.data.is_empty(),
@@ -183,8 +194,15 @@ impl Config {
                 "`--deterministic` needs `--late wait` and a finite `--staleness`",
             ),
             (
-                self.reward_terms()?.iter().all(|term| term.weight == 0.0) && !self.has_own_prompts(),
+                self.reward_terms()?.iter().all(|term| term.weight == 0.0)
+                    && !self.has_own_prompts()
+                    && !self.is_unrewarded(),
                 "every reward has weight 0, so nothing would be learned; give one a weight",
+            ),
+            (
+                self.is_unrewarded()
+                    && (self.eval.patience > 0 || self.advantage.filter_flat || self.curriculum.rest_passes > 0.0),
+                "`eval.patience`, `advantage.filter_flat` and a curriculum go by rewards; add a `--reward`",
             ),
             (self.sft.target_accuracy > 0.0, "`sft.target_accuracy` is for supervised training; leave it out"),
         ])
@@ -193,10 +211,20 @@ impl Config {
     fn check_loss(&self) -> Result<()> {
         let Self { advantage, loss, .. } = self;
         let by_group = advantage.baseline != Baseline::None;
+        let is_rewarded = self.teacher.is_empty() || self.distill.reward_weight > 0.0;
+        let compares = by_group && is_rewarded && advantage.function.is_empty();
         refuse([
+            (
+                !advantage.function.is_empty() && !by_group,
+                "`--advantage` takes the place of a group's baseline, so it does not go with PPO or `baseline=none`",
+            ),
+            (
+                !is_rewarded && self.kl_weight(Place::Reward) > 0.0,
+                "a KL in the reward would be dropped with it; set `kl.place=loss`, or `distill.reward_weight=1`",
+            ),
             (self.algo == Algo::Ppo && by_group, "PPO's baseline is its critic; set `advantage.baseline=none`"),
             (
-                self.group_size < 2 && (by_group || advantage.filter_flat),
+                self.group_size < 2 && (compares || advantage.filter_flat || self.curriculum.rest_passes > 0.0),
                 "these settings compare the completions of a prompt, so `group_size` must be at least 2",
             ),
             (

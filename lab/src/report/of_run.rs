@@ -143,7 +143,11 @@ pub fn page(run: &Run) -> Result<Page> {
         ("steps", Some(summary.steps as f64), 0),
         ("first reward", summary.first_reward, 3),
         (if summary.steps < config.steps { "latest reward" } else { "final reward" }, summary.reward, 3),
-        ("held out, untrained", summary.start_reward, 3),
+        (
+            if config.from.is_empty() { "held out, untrained" } else { "held out, at the start" },
+            summary.start_reward,
+            3,
+        ),
         ("held-out reward", summary.held_out_reward, 3),
         ("held-out accuracy", summary.accuracy, 3),
         ("tokens a second", summary.tokens_per_s, 0),
@@ -197,14 +201,14 @@ fn timeline(run: &Run) -> Result<Option<Figure>> {
     };
     let (rows, title) = (
         rows.into_iter().map(row).collect::<Vec<_>>(),
-        format!("Who worked when, steps {} to {}", first + 1, last.step),
+        format!("Who worked when, steps {} to {}", run.steps[first].step, last.step),
     );
     (!rows.is_empty()).then(|| chart::timeline(&title, &rows, window)).transpose()
 }
 
 fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
     let (all, last) = (SampleRecord::read_all(&run.folder)?, run.steps.len() as u64);
-    let mut steps = vec![1, last.div_ceil(2), last];
+    let mut steps = Vec::from([1, last.div_ceil(2), last].map(|own| run.config.first_version() + own));
     steps.dedup();
     let shown = steps.into_iter().flat_map(|step| all.iter().filter(move |sample| sample.step == step).take(4));
     let rows = shown.map(|s| {

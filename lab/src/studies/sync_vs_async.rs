@@ -181,7 +181,7 @@ mod tests {
                 reward,
                 length: 1.0,
                 prompts: 1,
-                scores: Default::default(),
+                ..Evaluation::default()
             }],
             supervised: Vec::new(),
         };

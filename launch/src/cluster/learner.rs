@@ -16,7 +16,7 @@ use super::World;
 use crate::failure::{preflight, with_memory_advice};
 use crate::job::Job;
 use crate::train::learner::{Head, Learner, Rollouts, Sizes};
-use crate::train::{self, Plan, Start, fit, progress, resume};
+use crate::train::{self, Plan, Start, branch, fit, progress, resume};
 use crate::{access, signals};
 
 const PORT: u16 = 50_051;
@@ -31,7 +31,7 @@ struct Briefing {
 
 pub fn run(arguments: &train::Arguments) -> Result<()> {
     let (world, plain, compute) = preflight(|| {
-        let (world, given) = (World::detect()?, arguments.settings.overrides()?);
+        let (world, given) = (World::detect()?, arguments.settings.for_training()?);
         let plain = given.resolve()?;
         ensure!(!plain.single_node, "a learner has no rollout server of its own; leave out `--single-node`");
         ensure!(
@@ -42,7 +42,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
         );
         let plain = match &arguments.out {
             Some(out) if arguments.resume => resume::settings(out, &given)?.resolve()?,
-            _ => plain,
+            _ => branch::settings(&given)?.resolve()?,
         };
         let compute = world.compute(&plain)?;
         Ok((world, plain, compute))
@@ -60,7 +60,8 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     let fits = |plan: &Plan| {
         if arguments.dry_run { Ok(()) } else { fit::check_learner(plan, compute.device, world.local_size) }
     };
-    let Some(Start { plan: Plan { mut job, data, .. }, folder, checkpoint }) = train::start(arguments, implied, fits)?
+    let Some(Start { plan: Plan { mut job, data, .. }, folder, checkpoint, wandb }) =
+        train::start(arguments, implied, fits)?
     else {
         return collective.broadcast(Vec::new()).map(drop);
     };
@@ -83,6 +84,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     let head = Head { data, rollouts: Rollouts::Remote(Box::new(|| Ok((listener, access)))) };
     let ending =
         progress::watch(&folder.path, job.config.steps, || runtime::guard(|| learner.run(collective, Some(head))));
+    drop(wandb);
     train::end(ending, &folder.path, arguments.json)
 }
 

@@ -12,7 +12,7 @@ use stagger_lab::memory::{self, Need};
 
 use crate::failure::preflight;
 use crate::settings::Settings;
-use crate::train::{Plan, resume};
+use crate::train::{Plan, branch, resume};
 use crate::{access, on_gpus, output, run_folder};
 
 /// Holds the id of the last job submitted.
@@ -59,10 +59,11 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let out = std::path::absolute(run_folder::choose(arguments.out.as_deref()))?;
     let (given, script) = preflight(|| {
-        let mut given = arguments.settings.overrides()?;
+        let mut given = arguments.settings.for_training()?;
         if arguments.resume {
             given = resume::settings(&out, &given)?;
         } else {
+            given = branch::settings(&given)?;
             run_folder::check_unused(&out)?;
             ensure!(
                 !out.join("slurm").join(JOB_FILE).exists(),
@@ -81,7 +82,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         // The host that submits may have no GPU.
         given.insert("device", "cpu")?;
         let has_begun = out.join(CONFIG_FILE).exists();
-        let config = if has_begun { resume::plan(&out, &given)?.0 } else { Plan::new(&given)? }.job.config;
+        let plan = if has_begun { resume::plan(&out, &given)?.0 } else { Plan::new(&given)? };
+        if !has_begun {
+            branch::check(&plan)?;
+        }
+        let config = plan.job.config;
         given.insert("device", if gpus > 0 { "cuda" } else { "cpu" })?;
         let (on_gpus, model) = on_gpus::settle(&given)?;
         if gpus > 0 {

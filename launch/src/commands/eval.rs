@@ -45,12 +45,18 @@ pub struct Arguments {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    /// End when the program at the other end of standard input does.
+    #[arg(long, hide = true)]
+    tethered: bool,
     #[command(flatten)]
     settings: Settings,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { on_task, off_task, base, rows, samples, top_p, top_k, completions, json, settings } = arguments;
+    let Arguments { on_task, off_task, base, rows, samples, top_p, top_k, completions, json, settings, .. } = arguments;
+    if arguments.tethered {
+        crate::signals::stay_tethered(None)?;
+    }
     let mut trials = preflight(|| {
         ensure!(top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "`--top-p` must be above 0, and at most 1");
         if let Some(path) = completions {

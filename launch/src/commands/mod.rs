@@ -3,6 +3,7 @@
 pub mod compare;
 pub mod doctor;
 pub mod eval;
+pub mod export;
 pub mod generate;
 pub mod plan;
 pub mod report;

@@ -9,7 +9,7 @@ use stagger_model::Source;
 
 use crate::failure::preflight;
 use crate::settings::Settings;
-use crate::train::{Plan, fit};
+use crate::train::{Plan, branch, fit};
 use crate::{on_gpus, output};
 
 #[derive(clap::Args)]
@@ -39,13 +39,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         {
             ensure!(value > 0.0 && value.is_finite(), "`--{flag}` is {value}, and must be above 0");
         }
-        let given = arguments.settings.overrides()?;
+        let given = branch::settings(&arguments.settings.for_training()?)?;
         if given == Overrides::default() {
             return Ok(None);
         }
         let (config, model) = on_gpus::settle(&given)?;
         // Nothing is downloaded for GPUs that are elsewhere, unless data is named whose prompts must be measured.
-        let is_here = config.model == Source::TINY || given.contains("data") || given.resolve()?.device == DeviceChoice::Cpu;
+        let is_here =
+            config.model == Source::TINY || given.contains("data") || given.resolve()?.device == DeviceChoice::Cpu;
         let is_elsewhere = arguments.gpu_gb.is_some() && !is_here;
         let plan =
             (!is_elsewhere && !lacks_weights(&config.model)).then(|| Plan::without_rewards(&given)).transpose()?;

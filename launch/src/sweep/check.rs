@@ -12,10 +12,10 @@ use super::{Request, Row};
 use crate::job::{Job, choose_compute, settle};
 use crate::paths;
 use crate::train::inputs::{Inputs, warn_of_reward};
-use crate::train::{Plan, fit, placement};
+use crate::train::{Plan, branch, fit, placement};
 
 /// The defaults of the first release that have since changed.
-const FORMER_DEFAULTS: &str = "legacy = {inputs = true, schedule = true}\ntis = 'token-tis'\nlearner.micro_batch_tokens = 1280\nrollout.cache_gb = 8.0";
+const FORMER_DEFAULTS: &str = "legacy = {inputs = true, schedule = true}\ntis = 'token-tis'\nlearner.micro_batch_tokens = 1280\nrollout.cache_gb = 8.0\neval.keep_best = false";
 
 /// Those that the `earlier` sweep ran this experiment with or, if the experiment is new, its first. A resumed sweep keeps
 /// them, since its runs would otherwise count as changed, or be compared with runs of another kind.
@@ -51,6 +51,8 @@ pub fn check(
     for row in &rows {
         let own = earlier_by_id.get(&*row.id).copied();
         let mut given = former_defaults(earlier, own)?.then(&base).then(&row.overrides()?);
+        given = as_branch(given, own.or(earlier.and_then(|earlier| earlier.experiments.first())))
+            .with_context(|| row.origin.clone())?;
         if command != "train" {
             given.insert("algo", command.clone())?;
         }
@@ -85,6 +87,22 @@ pub fn check(
     Ok(Sweep::new(command, study, varied, experiments))
 }
 
+/// With `from` among them, the parent's settings under those `given`. A resumed sweep keeps the step of its `earlier` experiment.
+fn as_branch(mut given: Overrides, earlier: Option<&Experiment>) -> Result<Overrides> {
+    if !given.contains("from") {
+        return Ok(given);
+    }
+    if let Some(stored) = earlier.map(|experiment| Config::from_toml(&experiment.config)).transpose()?
+        && branch::has_same_parent(&stored, &given)?
+    {
+        given.insert("from", stored.from)?;
+    }
+    let all = branch::settings(&given)?;
+    // Runs that are compared must all reach their end, and be evaluated there.
+    let is_unevaluated = all.resolve()?.eval.every == 0;
+    Ok(all.without(|key| !given.contains(key) && (key == "eval.patience" || (key == "eval.every" && is_unevaluated))))
+}
+
 /// Each row's whole config, and the fingerprint of its data. Rows that read the same inputs share one reading.
 fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>> {
     let mut firsts = HashMap::new();
@@ -101,6 +119,7 @@ fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>>
             }
             let (plan, fingerprint) = current.as_mut().expect("the first of its kind came before");
             plan.vary(&with_evaluation(given, &plan.job)?)?;
+            branch::check(plan)?;
             fit::check(plan).map(|()| (plan.job.config.to_toml(), *fingerprint))
         };
         resolved[index] = resolve().with_context(|| rows[index].origin.clone())?;

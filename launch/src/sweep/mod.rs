@@ -32,6 +32,9 @@ pub struct Arguments {
     /// The command of each run
     #[arg(long, value_parser = ["train", "sft", "reward-model"], default_value = "train")]
     command: String,
+    /// End when the program at the other end of standard input does.
+    #[arg(long, hide = true)]
+    tethered: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -82,9 +85,12 @@ pub struct Request {
     pub study: Option<String>,
 }
 
-pub fn run(Arguments { file, grid, command, options }: &Arguments) -> Result<()> {
+pub fn run(Arguments { file, grid, command, tethered, options }: &Arguments) -> Result<()> {
+    if *tethered {
+        crate::signals::stay_tethered(None)?;
+    }
     let request = preflight(|| {
-        let base = options.settings.overrides()?;
+        let base = options.settings.for_training()?;
         if file.is_none() && grid.is_empty() && options.seeds.is_empty() {
             ensure!(options.resume, "there is nothing to sweep; give a CSV file, `--grid key=a,b` or `--seeds`");
             ensure!(base == Overrides::default(), "to change a sweep's settings, give its file or its grid again too");

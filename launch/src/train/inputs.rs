@@ -131,6 +131,11 @@ impl Inputs {
         Ok(true)
     }
 
+    pub fn has_model(&self, source: &Source) -> Result<bool> {
+        let hash = Model::of(String::new(), source)?.hash;
+        Ok(self.models.get("model").is_some_and(|model| model.hash == hash))
+    }
+
     /// Refuses a model that the run still computes with and that has changed, and warns of any other change.
     pub fn check_against(&self, before: &Self, config: &Config) -> Result<()> {
         for (role, Model { name, hash, .. }) in &self.models {

@@ -77,8 +77,7 @@ impl Learner<'_> {
             None => trainer.train(self.out, None)?,
             Some(Head { data, rollouts }) => {
                 resume::check_data(self.job, &data, self.checkpoint)?;
-                let rows = data.train.iter().step_by(data.train.len().div_ceil(CENTRING_ROWS));
-                centring.extend(rows.flat_map(|row| &row.groups).cloned());
+                centring = centring_rows(&data);
                 match (rollouts, for_servers) {
                     (Rollouts::Remote(listen), Some(weights)) => {
                         self.train_with_servers(&mut trainer, data, weights, listen()?)?
@@ -89,32 +88,10 @@ impl Learner<'_> {
             }
         };
         if ending == Ending::Finished {
-            self.export(&mut trainer, centring)?;
+            export(self.job, &mut trainer, centring, self.out)?;
         }
         info!("{ending:?}");
         Ok(ending)
-    }
-
-    /// Every rank takes part, and rank 0 writes. A reward model gets the offset that centres its scores on `centring`.
-    fn export(&self, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>) -> Result<()> {
-        let Job { config, source, .. } = self.job;
-        let mut files = source.files.clone();
-        trainer.collective.stay();
-        if config.algo == Algo::RewardModel {
-            files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
-        }
-        let gathered = trainer.gathered_weights()?;
-        trainer.collective.part();
-        if trainer.collective.rank() > 0 {
-            return Ok(());
-        }
-        export_over(
-            Some(source),
-            &files,
-            gathered.as_ref().unwrap_or(&trainer.policy.decoder.weights),
-            &config.model,
-            self.out,
-        )
     }
 
     fn tune(&self, collective: &mut Collective) -> Result<Tuning> {
@@ -194,4 +171,25 @@ impl Learner<'_> {
         let mut orchestrator = SupervisedOrchestrator::new(&self.job.config, data, self.out, self.interrupted)?;
         trainer.train(self.out, Some(&mut orchestrator))
     }
+}
+
+pub fn centring_rows(data: &Data) -> Vec<TrajectoryGroup> {
+    let rows = data.train.iter().step_by(data.train.len().div_ceil(CENTRING_ROWS));
+    rows.flat_map(|row| &row.groups).cloned().collect()
+}
+
+/// Every rank takes part, and rank 0 writes. A reward model gets the offset that centres its scores on `centring`.
+pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, out: &Path) -> Result<()> {
+    let Job { config, source, .. } = job;
+    let mut files = source.files.clone();
+    trainer.collective.stay();
+    if config.algo == Algo::RewardModel {
+        files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
+    }
+    let gathered = trainer.gathered_weights()?;
+    trainer.collective.part();
+    if trainer.collective.rank() > 0 {
+        return Ok(());
+    }
+    export_over(Some(source), &files, gathered.as_ref().unwrap_or(&trainer.policy.decoder.weights), &config.model, out)
 }

@@ -1,5 +1,6 @@
 //! `launch`: one training run, from its checks to its summary.
 
+pub mod branch;
 pub mod fit;
 pub mod inputs;
 pub mod learner;
@@ -27,6 +28,7 @@ use stagger_coordinator::Ending;
 use stagger_lab::{Run, report};
 use stagger_learner::checkpoint::{self, Checkpoint};
 use stagger_model::{Collective, runtime};
+use stagger_task::{Following, Wandb};
 
 use crate::failure::{Failure, preflight, with_memory_advice};
 use crate::output::{self, printable};
@@ -49,7 +51,7 @@ pub struct Arguments {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
-    /// End when the sweep at the other end of standard input does.
+    /// End when the program at the other end of standard input does.
     #[arg(long, hide = true)]
     pub tethered: bool,
     #[command(flatten)]
@@ -63,6 +65,8 @@ pub struct Start {
     pub plan: Plan,
     pub folder: RunFolder,
     pub checkpoint: Option<Checkpoint>,
+    /// Sends the last of the run's records when it is dropped.
+    pub wandb: Option<Following>,
 }
 
 /// `algo` is what a supervised command stands for.
@@ -80,7 +84,7 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
         );
         given.insert("algo", algo.to_string())
     };
-    let Some(Start { plan, folder, checkpoint }) = start(arguments, implied, fit::check)? else { return Ok(()) };
+    let Some(Start { plan, folder, checkpoint, wandb }) = start(arguments, implied, fit::check)? else { return Ok(()) };
     if !plan.job.config.algo.is_supervised() {
         say!("{}; staleness {}", plan.placement.headline(), plan.job.config.staleness);
     }
@@ -93,6 +97,7 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
         let Plan { job, placement, .. } = &plan;
         supervisor::supervise(job, placement, &tunings, &folder, &arguments.door, checkpoint, &interrupted)
     };
+    drop(wandb);
     end(ending, &folder.path, arguments.json)
 }
 
@@ -121,8 +126,8 @@ pub fn start(
     let out = run_folder::choose(arguments.out.as_deref());
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();
-    let (plan, inputs, checkpoint) = preflight(|| {
-        let mut given = arguments.settings.overrides()?;
+    let (plan, inputs, mut checkpoint) = preflight(|| {
+        let mut given = arguments.settings.for_training()?;
         let is_lost = arguments.resume && !resumed && given == Overrides::default();
         ensure!(!is_lost, "{} holds no run to resume; check `--out`", out.display());
         implied(&mut given)?;
@@ -131,7 +136,8 @@ pub fn start(
             return fits(&plan).map(|()| (plan, Some(inputs), checkpoint));
         }
         run_folder::check_unused(&out)?;
-        let plan = Plan::new(&given)?;
+        let plan = Plan::new(&branch::settings(&given)?)?;
+        branch::check(&plan)?;
         fits(&plan).map(|()| (plan, None, None))
     })?;
     if arguments.dry_run {
@@ -139,9 +145,16 @@ pub fn start(
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
     inputs.map_or_else(|| Inputs::of(&plan, &out), Ok)?.save(&out)?;
-    if resumed && resume::finished_unsaved(&out, &plan.job.config, checkpoint.as_ref())? {
+    let config = &plan.job.config;
+    let follow = || Wandb::find(config)?.map(|wandb| wandb.follow(config, &out)).transpose();
+    if resumed && resume::finished_unsaved(&out, config, checkpoint.as_ref())? {
         say!("{} is already finished", out.display());
+        drop(follow()?);
         return conclude(&out, arguments.json).map(|()| None);
+    }
+    let is_new = checkpoint.is_none();
+    if is_new {
+        checkpoint = preflight(|| branch::begin(&plan, &out))?;
     }
     checkpoint::rewind(&out, checkpoint.as_ref())?;
     if checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.version().0 < plan.job.config.steps) {
@@ -149,11 +162,12 @@ pub fn start(
     }
     announce(&plan, &out);
     match &checkpoint {
+        Some(_) if is_new => {}
         Some(checkpoint) => say!("resuming after step {}", checkpoint.version()),
         None if resumed && !arguments.tethered => say!("there is no checkpoint, so the run starts from step 0"),
         None => {}
     }
-    Ok(Some(Start { plan, folder, checkpoint }))
+    Ok(Some(Start { wandb: follow()?, plan, folder, checkpoint }))
 }
 
 pub fn end(ending: Result<Ending>, out: &Path, json: bool) -> Result<()> {

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place};
+use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place, Tis};
 use stagger_common::terminal::warn;
 use stagger_common::{Config, Trajectory};
-use stagger_model::{Scorer, load_rewards};
-use stagger_task::Case;
+use stagger_model::{Scorer, Source, load_rewards};
 use stagger_task::data::{Data, Row};
+use stagger_task::{Case, PythonAdvantage, PythonLoss, Tokenizer, Wandb};
 
 use super::inputs::RewardCode;
 use super::placement::{Machine, Placement};
@@ -24,15 +24,23 @@ const SUPERVISED_EVAL_EVERY: u64 = 100;
 /// Settings, and sections, that change nothing about how the model, the rows and the rewards are read.
 const LIGHT: &str = "rollouts learners single_node threads staleness late tis tis_cap recipe kl_beta lr steps \
     prompts_per_step group_size temperature seed checkpoint_every deterministic advantage. loss. kl. optimizer. learner. \
-    rollout. lora. critic.lr critic.warmup_steps critic.clip pretrain.weight pretrain.rows";
+    rollout. lora.alpha passes from curriculum. distill. critic.lr critic.warmup_steps critic.clip pretrain.weight pretrain.rows";
 
 /// A run that has passed its checks. Whether it fits depends on where it runs, and is checked apart.
 pub struct Plan {
     pub job: Job,
     pub data: Data,
     pub placement: Placement,
-    /// Of each Python reward, and then of each tool, environment and agent.
+    /// In the order of [`crate::paths::reward_files`].
     pub reward_code: Vec<RewardCode>,
+    own_loss: LossNeeds,
+}
+
+/// What the user's own loss asks of the settings.
+#[derive(Default)]
+struct LossNeeds {
+    reference: bool,
+    every_sample: bool,
 }
 
 impl Plan {
@@ -44,7 +52,10 @@ impl Plan {
             for ((_, item), loaded) in plan.job.config.python_items()?.iter().zip(plan.job.check_programs()?.files) {
                 plan.reward_code.push(RewardCode::of(item.file.as_ref(), &loaded)?);
             }
+            plan.check_teacher()?;
+            plan.check_functions()?;
         }
+        Wandb::find(&plan.job.config)?;
         Ok(plan)
     }
 
@@ -73,8 +84,8 @@ impl Plan {
             data = job.training_data()?;
         }
         warn_of_rows(data.skipped, &data.train);
-        let mut plan = Self { job, data, placement, reward_code: Vec::new() };
-        plan.fit_steps_to_data(given);
+        let mut plan = Self { job, data, placement, reward_code: Vec::new(), own_loss: LossNeeds::default() };
+        plan.fit_steps_to_data(given)?;
         Ok(plan)
     }
 
@@ -83,7 +94,7 @@ impl Plan {
         let is_light = |key: &str| {
             LIGHT.split_whitespace().any(|light| key == light || (light.ends_with('.') && key.starts_with(light)))
         };
-        given.clone().without(is_light)
+        given.clone().without(|key| is_light(key) && !key.ends_with(".function"))
     }
 
     /// Becomes the plan for other settings, which have the same [`Self::reading_of`], and reads nothing again.
@@ -93,16 +104,77 @@ impl Plan {
         if self.job.config.eval.every == 0 && !self.data.held_out.is_empty() {
             self.job.config.eval.every = SUPERVISED_EVAL_EVERY;
         }
-        self.fit_steps_to_data(given);
-        Ok(())
+        self.suit_own_loss();
+        self.fit_steps_to_data(given)
     }
 
     /// Supervised training makes one pass, unless it is told otherwise.
-    fn fit_steps_to_data(&mut self, given: &Overrides) {
+    fn fit_steps_to_data(&mut self, given: &Overrides) -> Result<()> {
         let Job { config, source, .. } = &mut self.job;
-        if config.algo.is_supervised() && !given.contains("steps") && !is_tiny(&source.architecture) {
+        if config.passes > 0.0 {
+            let steps = config.passes * self.data.train.len() as f64 / config.prompts_per_step as f64;
+            // 0.1 times 30 is a little over 3.
+            config.steps = config.first_version() + (steps - 1e-9).ceil().clamp(1.0, 1e9) as u64;
+        } else if config.algo.is_supervised() && !given.contains("steps") && !is_tiny(&source.architecture) {
             config.steps = self.data.train.len().div_ceil(config.prompts_per_step) as u64;
         }
+        ensure!(config.eval.patience == 0 || config.eval.every > 0, "`eval.patience` needs `eval.every` too");
+        config.check_for_training()
+    }
+
+    /// A larger model of a family may have more rows of padding after the same tokens.
+    fn check_teacher(&self) -> Result<()> {
+        let Job { config, source, tokenizer, .. } = &self.job;
+        let name = &config.teacher;
+        if name.is_empty() {
+            return Ok(());
+        }
+        let (teacher, own) = (Source::open(name).context("cannot load the teacher")?, &source.architecture);
+        ensure!(
+            !teacher.architecture.scorer,
+            "`{name}` is a reward model, and no teacher; use `--reward model:{name}`"
+        );
+        let ids = Vec::from_iter(0..own.vocabulary as u32);
+        ensure!(
+            teacher.architecture.vocabulary >= own.vocabulary
+                && Tokenizer::new(&teacher.files)?.show(&ids) == tokenizer.show(&ids),
+            "the teacher reads the policy's token ids, and `{name}` has another tokenizer; use one of the same family"
+        );
+        let prompt = if config.has_episodes() { None } else { self.data.train.iter().map(Row::longest).max() };
+        let longest = own.context.min(prompt.unwrap_or(config.prompts.max_tokens) + config.longest_sample());
+        let context = teacher.architecture.context;
+        ensure!(longest <= context, "`{name}` holds {context} tokens, and a sample with its prompt may have {longest}");
+        Ok(())
+    }
+
+    /// Loads the user's own loss and advantage.
+    fn check_functions(&mut self) -> Result<()> {
+        let config = &self.job.config;
+        if let Some((mut loss, item)) = PythonLoss::load(config)?.zip(config.python_loss()?) {
+            self.reward_code.push(RewardCode::of(item.file.as_ref(), loss.files())?);
+            self.own_loss =
+                LossNeeds { reference: loss.takes_reference(), every_sample: !loss.ignores_zero_advantage() };
+            if loss.takes_sampler() && config.tis != Tis::None {
+                say!(
+                    "`{}` takes `sampler_logprobs`, so it corrects for stale samples itself, and `tis` does not",
+                    item.name
+                );
+            }
+            if loss.takes_reference() && config.kl_weight(Place::Loss) > 0.0 {
+                say!("`{}` takes `reference_logprobs`, so any KL is its own, and `kl_beta` adds none", item.name);
+            }
+        }
+        if let Some((advantage, item)) = PythonAdvantage::load(config)?.zip(config.python_advantage()?) {
+            self.reward_code.push(RewardCode::of(item.file.as_ref(), advantage.files())?);
+        }
+        self.suit_own_loss();
+        Ok(())
+    }
+
+    fn suit_own_loss(&mut self) {
+        let config = &mut self.job.config;
+        config.kl.watch |= self.own_loss.reference;
+        config.learner.skip_zero_advantage &= !self.own_loss.every_sample;
     }
 
     fn check_critic(&self) -> Result<()> {

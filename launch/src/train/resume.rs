@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Legacy, Overrides, Schedule};
 use stagger_common::records::{CONFIG_FILE, MODEL_FOLDER};
-use stagger_lab::Run;
+use stagger_lab::{Run, Summary};
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::Source;
 use stagger_task::data::Data;
 
-use super::Plan;
 use super::inputs::{Inputs, warn_of_reward};
+use super::{Plan, branch};
 use crate::job::Job;
 use crate::paths;
 
@@ -25,6 +25,12 @@ const FREE: &[&str] = &[
     "threads",
     "kernels",
     "checkpoint_every",
+    "passes",
+    "wandb",
+    "eval.keep_best",
+    "eval.patience",
+    "kl.watch",
+    "learner.skip_zero_advantage",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
     "learner.shard",
@@ -49,8 +55,22 @@ const FREE: &[&str] = &[
 /// The run's own settings, if it has begun, with those `given` on top.
 pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
     if !out.join(CONFIG_FILE).exists() {
-        return Ok(given.clone());
+        return branch::settings(given);
     }
+    let stored = stored(out, given)?;
+    let own = stored.resolve()?;
+    ensure!(
+        own.from == given.clone().without(|key| key != "from").resolve()?.from
+            || !given.contains("from")
+            || branch::has_same_parent(&own, given)?,
+        "{} did not begin from that checkpoint; leave out `--from`",
+        out.display()
+    );
+    Ok(stored.then(&given.clone().without(|key| key == "from")))
+}
+
+/// A run's own settings, ready for those `given` to go on top.
+pub fn stored(out: &Path, given: &Overrides) -> Result<Overrides> {
     // Read as a config, it gains each setting that was added since, at the value that leaves the run as it was.
     let mut config = Config::from_file(&out.join(CONFIG_FILE))?;
     if let Some(inputs) = Inputs::read(out)? {
@@ -64,7 +84,7 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
     } else if given.contains("rollouts") || given.contains("learners") {
         stored.insert("single_node", false)?;
     }
-    Ok(stored.then(given))
+    Ok(stored)
 }
 
 pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Checkpoint>)> {
@@ -74,6 +94,9 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Check
     let is_bound = checkpoint.is_some() || out.join(MODEL_FOLDER).exists();
     check_meaning(&before, &plan.job.config)?;
     paths::warn_of_new_keys(&before, &plan.job.config);
+    if checkpoint.is_none() {
+        branch::check(&plan)?;
+    }
     match Inputs::read(out)?.filter(|_| is_bound) {
         Some(earlier) => inputs.check_against(&earlier, &plan.job.config)?,
         None if is_bound => check_unrecorded_inputs(&before, &plan.job.config)?,
@@ -102,9 +125,10 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Check
 /// Whether the run reached its end and kept no checkpoint of it, so that resuming would only erase its records.
 pub fn finished_unsaved(out: &Path, config: &Config, checkpoint: Option<&Checkpoint>) -> Result<bool> {
     let unsaved = checkpoint.is_none_or(|saved| config.checkpoint_every == 0 && saved.version().0 < config.steps);
+    let is_over = |summary: Summary| summary.steps == config.steps || summary.stopped_early;
     Ok(unsaved
         && out.join(MODEL_FOLDER).exists()
-        && (Run::open(out)?.summary().steps == config.steps || config.sft.target_accuracy > 0.0))
+        && (is_over(Run::open(out)?.summary()) || config.sft.target_accuracy > 0.0))
 }
 
 pub fn check_data(job: &Job, data: &Data, checkpoint: Option<&Checkpoint>) -> Result<()> {
@@ -158,7 +182,7 @@ fn check_meaning(before: &Config, now: &Config) -> Result<()> {
                 || FREE.contains(&key)
                 || ["tls.", "rewards.", "prometheus."].iter().any(|section| key.starts_with(section))
                 || (key == "steps" && extended),
-            "`{key}` was {old} and cannot become {new} in a resumed run; leave it out, or start a new run"
+            "`{key}` was {old} and cannot become {new} in a resumed run; leave it out, or start a new run, which `--from` can branch from this one"
         );
     }
     Ok(())

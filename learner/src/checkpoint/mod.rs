@@ -1,6 +1,8 @@
 //! Checkpoints: a folder for each, which gets its name only once all of it is on disk. `docs/run-folder.md` gives
 //! the format.
 
+mod retention;
+mod reuse;
 mod saving;
 mod shard;
 

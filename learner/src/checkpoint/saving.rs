@@ -13,12 +13,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use stagger_common::files::{read_text, write_atomically};
-use stagger_common::pulse;
 use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
+use stagger_common::{Config, pulse};
 use stagger_coordinator::ResumeState;
 use stagger_model::runtime;
 
-use super::{FORMAT, STATE_FILE, State, list, remove, served_file, shard};
+use super::{FORMAT, STATE_FILE, State, remove, retention, served_file, shard};
 use crate::Trainer;
 
 const POLL: Duration = Duration::from_millis(5);
@@ -36,8 +36,7 @@ struct Head {
     run: PathBuf,
     state: State,
     resumed: ResumeState,
-    keep: usize,
-    timeout: Duration,
+    config: Config,
 }
 
 impl Saving {
@@ -102,14 +101,7 @@ impl Head {
             served: resumed.served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
             checksums: BTreeMap::new(),
         };
-        let settings = &trainer.config.learner;
-        Self {
-            run: run.into(),
-            state,
-            resumed,
-            keep: settings.keep_checkpoints,
-            timeout: Duration::from_secs_f64(settings.timeout_s),
-        }
+        Self { run: run.into(), state, resumed, config: trainer.config.clone() }
     }
 
     fn complete(mut self, partial: &Path, whole: &Path, abandoned: &Receiver<()>) -> Result<()> {
@@ -119,7 +111,7 @@ impl Head {
             file.sync_all()?;
             self.state.checksums.insert(served_file(version.0), snapshot.checksum());
         }
-        let mut deadline = Instant::now() + self.timeout;
+        let mut deadline = Instant::now() + Duration::from_secs_f64(self.config.learner.timeout_s);
         for rank in 0..self.state.learners {
             let sum = partial.join(shard::file(rank)).with_extension("sum");
             // Listing the folder makes a network file system look again.
@@ -145,6 +137,6 @@ impl Head {
         std::fs::rename(partial, whole)?;
         sync(&self.run.join(CHECKPOINTS_FOLDER))?;
         sync(&self.run)?;
-        Ok(list(&self.run)?.values().rev().skip(self.keep).try_for_each(|folder| remove(folder))?)
+        retention::prune(&self.run, &self.config, self.state.ledger.evaluating)
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use stagger_common::pulse;
-use stagger_model::{copy_in, copy_out};
+use stagger_model::{Buckets, copy_in, copy_out};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -45,29 +45,56 @@ pub fn write(path: &Path, tensors: Vec<Tensor>) -> Result<u64> {
     Ok(hash.digest())
 }
 
-/// Fills this rank's slices from the files of `savers` ranks, whose own slices had the lengths `saved`.
+/// Fills this rank's slices from the files of `savers` ranks, whose own slices had the lengths `saved`. A branch may have a
+/// critic that its parent lacked, or lack its parent's.
 pub fn read(folder: &Path, savers: usize, saved: &[usize], trainer: &Trainer) -> Result<()> {
-    ensure!(3 * saved.len() == tensors(trainer).count(), "it was saved from another model");
-    let files = (0..savers).map(|saver| File::open(folder.join(file(saver)))).collect::<Result<Vec<_>, _>>()?;
-    let (rank, mut offset) = (trainer.collective.rank(), 0);
+    let mut files = Files::open(folder, savers, saved, trainer.policy.optimizer.weights.len())?;
     for (tensor, saved) in tensors(trainer).zip(saved.iter().flat_map(|len| [4 * len; 3])) {
+        files.read(tensor, trainer.collective.rank(), saved)?;
+        files.offset += saved;
+    }
+    Ok(())
+}
+
+/// As [`read`], for the policy's whole master weights alone.
+pub fn read_weights(folder: &Path, savers: usize, saved: &[usize], buckets: &Buckets) -> Result<()> {
+    let mut files = Files::open(folder, savers, saved, buckets.iter().count())?;
+    for (bucket, len) in buckets.iter().zip(saved) {
+        files.read(bucket, 0, 4 * len)?;
+        files.offset += 3 * 4 * len;
+    }
+    Ok(())
+}
+
+/// Those of all the ranks that saved, and the place in each of the next slice.
+struct Files {
+    files: Vec<File>,
+    offset: usize,
+}
+
+impl Files {
+    fn open(folder: &Path, savers: usize, saved: &[usize], buckets: usize) -> Result<Self> {
+        ensure!(saved.len() >= buckets, "it was saved from another model");
+        let files = (0..savers).map(|saver| File::open(folder.join(file(saver)))).collect::<Result<_, _>>()?;
+        Ok(Self { files, offset: 0 })
+    }
+
+    /// Fills the slice of this `rank`, where each file holds `saved` bytes of the bucket.
+    fn read(&self, tensor: &Tensor, rank: usize, saved: usize) -> Result<()> {
         // Byte ranges within the whole bucket. What no file covers is padding.
         let mut bytes = vec![0; 4 * tensor.numel()];
         let own = rank * bytes.len()..(rank + 1) * bytes.len();
-        for (saver, file) in files.iter().enumerate() {
+        for (saver, file) in self.files.iter().enumerate() {
             let (start, end) = (own.start.max(saver * saved), own.end.min((saver + 1) * saved));
             if start < end {
-                file.read_exact_at(
-                    &mut bytes[start - own.start..end - own.start],
-                    (offset + start - saver * saved) as u64,
-                )?;
+                let place = self.offset + start - saver * saved;
+                file.read_exact_at(&mut bytes[start - own.start..end - own.start], place as u64)?;
             }
         }
         let exact = Tensor::empty(tensor.size(), (Kind::Float, Device::Cpu));
         copy_in(&exact, &bytes);
         tensor.shallow_clone().copy_(&exact);
-        offset += saved;
         pulse::beat();
+        Ok(())
     }
-    Ok(())
 }

@@ -4,6 +4,8 @@ use serde_json::json;
 use stagger_common::config::CALCULATOR;
 use stagger_common::random::Stream;
 
+use super::files::split_share;
+
 const ADDITION: &str = "addition";
 const NAMES: [&str; 4] = [ADDITION, "subtraction", "reversal", CALCULATOR];
 pub(super) const ROWS: usize = 10_000;
@@ -11,7 +13,7 @@ pub(super) const ROWS: usize = 10_000;
 pub(super) const HELD_OUT: usize = 500;
 
 pub fn is_built_in(name: &str) -> bool {
-    name.split('+').all(|task| NAMES.contains(&task.trim()))
+    name.split('+').all(|task| NAMES.contains(&split_share(task.trim()).1))
 }
 
 pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
@@ -35,6 +37,6 @@ pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
         };
         json!({"question": if asked { question } else { terse }, "answer": answer, "data_source": task}).to_string()
     };
-    is_built_in(name)
-        .then(|| name.split('+').flat_map(|task| (0..ROWS).map(move |index| row(task.trim(), index))).collect())
+    let tasks = name.split('+').map(|task| split_share(task.trim()).1);
+    is_built_in(name).then(|| tasks.flat_map(|task| (0..ROWS).map(move |index| row(task, index))).collect())
 }

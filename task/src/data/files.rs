@@ -17,25 +17,49 @@ use crate::hub::{self, Repository, files_under};
 /// Stands between several sources.
 pub const JOINT: &str = " + ";
 
-/// The sources in a setting. A path that exists is one, whatever it has in it.
-pub fn sources(mut setting: &str) -> Vec<&str> {
+/// The sources in a setting, each with any share that is written before it. A path that exists is one source, whatever it
+/// has in it.
+pub fn with_shares(mut setting: &str) -> Vec<(Option<f64>, &str)> {
+    if super::is_built_in(setting) {
+        return setting.split('+').map(|task| split_share(task.trim())).collect();
+    }
     let mut sources = Vec::new();
     loop {
         let ends: Vec<usize> = setting.match_indices(JOINT).map(|(at, _)| at).chain([setting.len()]).collect();
-        let end = *ends.iter().rfind(|end| Path::new(&setting[..**end]).exists()).unwrap_or(&ends[0]);
-        sources.push(&setting[..end]);
+        let exists = |end: &&usize| Path::new(split_share(&setting[..**end]).1).exists();
+        let end = *ends.iter().rfind(exists).unwrap_or(&ends[0]);
+        sources.push(split_share(&setting[..end]));
         let Some(rest) = setting[end..].strip_prefix(JOINT) else { return sources };
         setting = rest;
     }
 }
 
+/// `0.3*B` is a share of B, unless it is a glob that matches something.
+pub(super) fn split_share(source: &str) -> (Option<f64>, &str) {
+    let parts = source.split_once('*').and_then(|(share, rest)| Some((share.trim().parse::<f64>().ok()?, rest)));
+    match parts {
+        Some((share, rest)) if share > 0.0 && share <= 1.0 && !is_present(source) => (Some(share), rest.trim_start()),
+        _ => (None, source),
+    }
+}
+
+/// The setting, with each source that is not built in changed, and the shares as they were.
+pub fn changed(setting: &str, change: impl Fn(&str) -> Result<String>) -> Result<String> {
+    if super::is_built_in(setting) {
+        return Ok(setting.into());
+    }
+    let one = |(share, source): (Option<f64>, &str)| {
+        let source = if super::is_built_in(source) { source.into() } else { change(source)? };
+        Ok(share.map(|share| format!("{share}*")).unwrap_or_default() + &source)
+    };
+    Ok(with_shares(setting).into_iter().map(one).collect::<Result<Vec<_>>>()?.join(JOINT))
+}
+
 /// The setting, with each local source as it is reached from any folder.
 pub fn anchored(setting: &str) -> Result<String> {
-    let anchor = |source: &str| -> Result<String> {
+    changed(setting, |source| {
         let is_local = Path::new(source).exists() || Path::new(Choice::split_off(source).0).is_dir();
-        Ok(if super::is_built_in(source) {
-            source.to_owned()
-        } else if is_local {
+        Ok(if is_local {
             std::path::absolute(source)?.to_string_lossy().into_owned()
         } else if is_glob(source) {
             let here = glob::Pattern::escape(&std::env::current_dir()?.to_string_lossy());
@@ -43,8 +67,7 @@ pub fn anchored(setting: &str) -> Result<String> {
         } else {
             source.to_owned()
         })
-    };
-    Ok(sources(setting).into_iter().map(anchor).collect::<Result<Vec<_>>>()?.join(JOINT))
+    })
 }
 
 /// Whether a source names something on this machine.

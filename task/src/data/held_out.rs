@@ -21,11 +21,33 @@ pub(super) fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
     (train, held_out.into_iter().map(|(_, row)| row).collect())
 }
 
+/// Holds out a tenth of the rows, or `wanted` if that is fewer. The sources get equal parts of that if they have shares, or if
+/// one would otherwise get nothing.
+pub(super) fn split_files(rows: Vec<Row>, wanted: usize, has_shares: bool) -> (Vec<Row>, Vec<Row>) {
+    let (len, count) = (rows.len(), wanted.min(rows.len().div_ceil(10)));
+    let parts: HashSet<usize> = rows.iter().map(|row| row.part).collect();
+    let drawn: HashSet<usize> = (0..count).map(|index| rows[held_out_row(index, len)].part).collect();
+    if drawn == parts && !has_shares {
+        return hold_out(rows, count);
+    }
+    let (mut train, mut held_out) = (Vec::new(), Vec::new());
+    for own in rows.chunk_by(|a, b| a.part == b.part) {
+        let count = (wanted / parts.len()).clamp(1, own.len().div_ceil(10)).min(own.len() - 1);
+        let (kept, held) = hold_out(own.to_vec(), count);
+        train.extend(kept);
+        held_out.extend(held);
+    }
+    (train, held_out)
+}
+
+fn held_out_row(index: usize, len: usize) -> usize {
+    Stream::new(0).named("held out").walk(index as u64, len as u64) as usize
+}
+
 /// Splits off `count` rows, chosen the same way whatever the run's seed.
-pub(super) fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
-    let (len, mut rows) = (rows.len() as u64, rows.into_iter().map(Some).collect::<Vec<_>>());
-    let order = Stream::new(0).named("held out");
-    let held_out = (0..count as u64).filter_map(|index| rows[order.walk(index, len) as usize].take()).collect();
+fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
+    let (len, mut rows) = (rows.len(), rows.into_iter().map(Some).collect::<Vec<_>>());
+    let held_out = (0..count).filter_map(|index| rows[held_out_row(index, len)].take()).collect();
     (rows.into_iter().flatten().collect(), held_out)
 }
 

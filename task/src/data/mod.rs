@@ -6,19 +6,22 @@ mod columnar;
 pub mod files;
 mod held_out;
 mod layout;
+mod mix;
 mod reader;
 mod splits;
 mod spreadsheet;
 mod supervised;
 mod table;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 pub use builtin::is_built_in;
 pub(crate) use layout::template_variables;
+pub use mix::Mix;
 use prost::Message;
 pub use reader::{Reader, Use};
 use stagger_common::config::{Legacy, Prompts};
-use stagger_common::random::Stream;
 use stagger_common::sheet::with_point;
 use stagger_common::{Config, Task, TrajectoryGroup, Version};
 pub(crate) use supervised::completion_of;
@@ -29,6 +32,9 @@ use crate::lesson_of;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
     pub line: usize,
+    /// Which of the setting's sources it came from, and its `data_source` or else that source's name.
+    pub part: usize,
+    pub source: Arc<str>,
     /// For sampling and scoring.
     pub prompt: Vec<u32>,
     pub answer: String,
@@ -59,6 +65,7 @@ pub struct Data {
     pub pretraining: Vec<Row>,
     /// Rows left out for their length.
     pub skipped: usize,
+    pub mix: Mix,
 }
 
 impl Data {
@@ -75,20 +82,34 @@ impl Data {
     }
 
     pub fn row(&self, task: Task, seed: u64) -> &Row {
-        row_of(task, seed, &self.train, &self.held_out)
+        match task {
+            Task::Eval { index, .. } => &self.held_out[index as usize],
+            Task::Train { slot, attempt } => &self.train[self.pick(slot.0, attempt, seed)],
+        }
+    }
+
+    /// The index of the training row at this position. Each `draw` gives another.
+    pub fn pick(&self, position: u64, draw: u32, seed: u64) -> usize {
+        self.mix.pick(self.train.len(), position, draw, seed)
+    }
+
+    /// The groups of the `count` training rows that the step after `version` learns from.
+    pub fn supervised_batch(&self, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
+        batch_of(&self.train, &self.mix, version, count, seed)
+    }
+
+    /// As [`Self::supervised_batch`], from the pretraining rows, if there are any.
+    pub fn pretraining_batch(&self, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
+        batch_of(&self.pretraining, &Mix::default(), version, count, seed)
     }
 }
 
-/// The row of a task. First attempts walk through the data in a fresh order on each pass.
+/// The row of a task, where no source has a share. First attempts walk through the data in a fresh order on each pass.
 pub fn row_of<'a, R>(task: Task, seed: u64, train: &'a [R], held_out: &'a [R]) -> &'a R {
     match task {
         Task::Eval { index, .. } => &held_out[index as usize],
-        Task::Train { slot, attempt } => pick(train, slot.0, attempt, seed),
+        Task::Train { slot, attempt } => &train[Mix::default().pick(train.len(), slot.0, attempt, seed)],
     }
-}
-
-fn pick<R>(rows: &[R], position: u64, attempt: u32, seed: u64) -> &R {
-    &rows[Stream::new(seed).named("prompts").branch(attempt.into()).walk(position, rows.len() as u64) as usize]
 }
 
 /// Two columns of numbers, from a file in any supported format.
@@ -111,8 +132,7 @@ pub fn numbers(name: &str, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
     table.rows.iter().map(row).collect()
 }
 
-/// The groups of the `count` rows that the step after `version` learns from, if there are any rows.
-pub fn supervised_batch(rows: &[Row], version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
+fn batch_of(rows: &[Row], mix: &Mix, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
     let positions = (0..count as u64).filter(|_| !rows.is_empty()).map(|index| version.0 * count as u64 + index);
-    positions.flat_map(|position| pick(rows, position, 0, seed).groups.clone()).collect()
+    positions.flat_map(|position| rows[mix.pick(rows.len(), position, 0, seed)].groups.clone()).collect()
 }

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 use stagger_common::Config;
 use stagger_common::config::{Chat, Judge, OverLong, Term};
 
-use super::held_out::{hold_out, split_built_in, stop_leaks};
+use super::held_out::{split_built_in, split_files, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
-use super::{Data, Row, Table, is_built_in};
+use super::{Data, Mix, Row, Table, files, is_built_in, mix};
 use crate::tokenizer::TooLong;
 use crate::{Prompt, Tokenizer, Variables};
 
@@ -35,6 +35,8 @@ pub struct Reader<'a> {
 impl Reader<'_> {
     pub fn for_training(&self) -> Result<Data> {
         let Config { data, eval, pretrain, .. } = self.config;
+        let has_shares = |setting: &str| files::with_shares(setting).iter().any(|(share, _)| share.is_some());
+        ensure!(!has_shares(&eval.data) && !has_shares(&pretrain.data), "only the sources in `data` can have shares");
         let (rows, mut skipped) = self.read(data)?;
         let wanted = if eval.every > 0 { eval.prompts } else { 0 };
         let (mut train, mut held_out) = match data {
@@ -43,16 +45,18 @@ impl Reader<'_> {
             _ if rows.len() == 1 => {
                 bail!("{data} has one row, so none can be held out; set `eval.data`, or `eval.every=0`")
             }
-            _ => {
-                let count = wanted.min(rows.len().div_ceil(10));
-                hold_out(rows, count)
-            }
+            _ => split_files(rows, wanted, has_shares(data)),
         };
         if wanted > 0 && !eval.data.is_empty() {
-            let (rows, left_out) = self.for_testing(&eval.data)?;
+            let (rows, left_out) = self.evaluation_sets(&eval.data, wanted)?;
             (held_out, skipped) = (rows, skipped + left_out);
+        } else if is_built_in(data) {
+            held_out.truncate(wanted);
         }
-        held_out.truncate(wanted);
+        ensure!(
+            wanted == 0 || !held_out.is_empty(),
+            "no row of {data} can be held out; set `eval.data`, or `eval.every=0`"
+        );
         stop_leaks(&mut train, &held_out, eval.data.is_empty() && !self.config.legacy.inputs);
         let mut pretraining = Vec::new();
         if !pretrain.data.is_empty() {
@@ -62,7 +66,24 @@ impl Reader<'_> {
             skipped += left_out;
             pretraining = if is_built_in(&pretrain.data) { split_built_in(rows).0 } else { rows };
         }
-        Ok(Data { train, held_out, pretraining, skipped })
+        Ok(Data { mix: Mix::new(data, &train)?, train, held_out, pretraining, skipped })
+    }
+
+    /// The first `wanted` rows of each set. Built-in tasks that are joined make one set.
+    fn evaluation_sets(&self, setting: &str, wanted: usize) -> Result<(Vec<Row>, usize)> {
+        let mut sets = Vec::from_iter(files::with_shares(setting).into_iter().map(|(_, set)| set));
+        if is_built_in(setting) {
+            sets = vec![setting];
+        }
+        let (mut all, mut skipped) = (Vec::new(), 0);
+        for (set, name) in sets.iter().zip(mix::names(&sets)) {
+            let (rows, left_out) = self.for_testing(set)?;
+            let alone = mix::names(&[set]).remove(0);
+            let named = |row: Row| if *row.source == alone { Row { source: name.as_str().into(), ..row } } else { row };
+            all.extend(rows.into_iter().take(wanted).map(named));
+            skipped += left_out;
+        }
+        Ok((all, skipped))
     }
 
     /// The rows to test a model on: all of a file's, or those that a built-in task holds out.
@@ -88,10 +109,12 @@ impl Reader<'_> {
         let (table, terms) = self.open(name)?;
         let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text, &terms)).collect();
         let (total, mut rows) = (read.len(), Vec::new());
-        for (row, (line, _)) in read.into_iter().zip(&table.rows) {
+        for (index, (row, (line, _))) in read.into_iter().zip(&table.rows).enumerate() {
             let len = match row {
                 Ok(row) if row.longest() <= limit => {
-                    rows.push(row);
+                    let part = table.part_of(index);
+                    let source = if row.source.is_empty() { &table.parts[part].0 } else { &row.source }.clone();
+                    rows.push(Row { part, source, ..row });
                     continue;
                 }
                 Ok(row) => row.longest().to_string(),
@@ -129,6 +152,7 @@ impl Reader<'_> {
 
     fn open(&self, name: &str) -> Result<(Table, Vec<Term>)> {
         let (mut table, terms) = (Table::open(name, self.config, self.asks(true))?, self.config.reward_terms()?);
+        terms.iter().filter_map(|term| term.source.as_ref()).for_each(|source| table.label(source));
         if self.config.has_own_prompts() || terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
             table.fill_columns();
         }
@@ -237,6 +261,6 @@ impl Reader<'_> {
             || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
         let context =
             if self.config.has_episodes() || terms.iter().any(Term::reads_row) { context() } else { String::new() };
-        Ok(Row { answer: answer.unwrap_or_default(), context, ..row })
+        Ok(Row { answer: answer.unwrap_or_default(), context, source: source.unwrap_or_default().into(), ..row })
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
@@ -14,7 +15,7 @@ use serde_json::value::RawValue;
 use stagger_common::Config;
 use stagger_common::files::decode_text;
 
-use super::{builtin, columnar, files, spreadsheet};
+use super::{builtin, columnar, files, mix, spreadsheet};
 
 /// By extension. Of two that lie side by side, the earlier is read.
 pub(super) const FORMATS: [&str; 8] = ["parquet", "arrow", "feather", "jsonl", "ndjson", "json", "csv", "tsv"];
@@ -26,6 +27,8 @@ pub struct Table {
     /// Each with its line in a single file, or its place among the rows of several.
     pub rows: Vec<(usize, String)>,
     files: Vec<Origin>,
+    /// Each source's name, and where its rows end.
+    pub parts: Vec<(Arc<str>, usize)>,
 }
 
 struct Origin {
@@ -38,13 +41,15 @@ struct Origin {
 impl Table {
     /// Opens what a `data` setting names. `asked` words the built-in sets as questions.
     pub fn open(name: &str, config: &Config, asked: bool) -> Result<Self> {
-        let mut table = Self { rows: Vec::new(), files: Vec::new() };
+        let mut table = Self { rows: Vec::new(), files: Vec::new(), parts: Vec::new() };
+        let sources = Vec::from_iter(files::with_shares(name).into_iter().map(|(_, source)| source));
         if let Some(rows) = builtin::rows(name, asked) {
             table.add(name, numbered(rows));
+            table.parts.extend(sources.into_iter().zip(1..).map(|(task, count)| (task.into(), count * builtin::ROWS)));
             return Ok(table);
         }
         let mut seen = BTreeSet::new();
-        for source in files::sources(name) {
+        for (&source, own_name) in sources.iter().zip(mix::names(&sources)) {
             ensure!(!builtin::is_built_in(source), "the built-in `{source}` cannot be joined with files");
             let before = table.rows.len();
             for file in files::of(source, config.legacy.inputs)? {
@@ -52,6 +57,7 @@ impl Table {
                 table.add(&file.display().to_string(), read(&file, config)?);
             }
             ensure!(table.rows.len() > before, "{source} has 0 rows; give a file with data in it");
+            table.parts.push((own_name.into(), table.rows.len()));
         }
         if table.files.len() > 1 {
             (1..).zip(&mut table.rows).for_each(|(number, row)| row.0 = number);
@@ -62,6 +68,25 @@ impl Table {
     fn add(&mut self, name: &str, (unit, rows): Numbered) {
         self.files.push(Origin { name: name.into(), unit, numbers: rows.iter().map(|(number, _)| *number).collect() });
         self.rows.extend(rows);
+    }
+
+    /// The source that the row at this index came from.
+    pub fn part_of(&self, index: usize) -> usize {
+        self.parts.partition_point(|(_, end)| *end <= index)
+    }
+
+    /// Gives the rows of the source `name` that `data_source`, where they have none.
+    pub fn label(&mut self, name: &str) {
+        for index in 0..self.rows.len() {
+            let is_named = *self.parts[self.part_of(index)].0 == *name;
+            let row = &mut self.rows[index].1;
+            let lacks = |own: BTreeMap<String, IgnoredAny>| {
+                !own.is_empty() && !own.keys().any(|key| key.eq_ignore_ascii_case("data_source"))
+            };
+            if is_named && serde_json::from_str(row).is_ok_and(lacks) {
+                row.insert_str(row.trim_end().len() - 1, &format!(",\"data_source\":{}", Value::from(name)));
+            }
+        }
     }
 
     /// Gives each row every column, as null where it lacks one. A broken row is left for its reader to name.
@@ -103,6 +128,15 @@ pub(super) fn format_of(path: &str) -> Option<&'static str> {
     let name = path.to_lowercase();
     let extension = name.rsplit('.').take(name.matches('.').count()).find(|part| !COMPRESSIONS.contains(part))?;
     FORMATS.into_iter().find(|format| *format == extension)
+}
+
+/// A file's name without the extensions of its format and its compression.
+pub(super) fn without_format(mut name: &str) -> &str {
+    for extensions in [&COMPRESSIONS[..], &FORMATS] {
+        let split = name.rsplit_once('.').filter(|(_, extension)| extensions.contains(&&*extension.to_lowercase()));
+        name = split.map_or(name, |(stem, _)| stem);
+    }
+    name
 }
 
 fn read(path: &Path, config: &Config) -> Result<Numbered> {

@@ -1,5 +1,9 @@
 //! The Python processes that run the user's code. Each has a socket as its standard input, with a line of JSON each way.
 
+mod functions;
+mod wandb;
+mod worker;
+
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -12,6 +16,10 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
 
+pub use self::functions::{GroupRewards, LossInputs, PythonAdvantage, PythonLoss};
+pub use self::wandb::{Following, Wandb};
+pub use self::worker::Worker;
+
 /// Imports may take far longer than one call.
 pub const START_UP: Duration = Duration::from_secs(120);
 
@@ -23,6 +31,8 @@ pub struct Program {
 
 const SHARED: (&str, &str) = ("stagger_worker", include_str!("stagger_worker.py"));
 pub const REWARDS: Program = Program { main: include_str!("rewards.py"), modules: &[SHARED] };
+const FUNCTIONS: Program = Program { main: include_str!("functions.py"), modules: &[SHARED] };
+const WANDB: Program = Program { main: include_str!("to_wandb.py"), modules: &[SHARED] };
 pub const EPISODES: Program = Program {
     main: include_str!("episodes.py"),
     modules: &[SHARED, ("stagger_schema", include_str!("stagger_schema.py"))],

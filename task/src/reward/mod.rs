@@ -97,6 +97,7 @@ pub struct Rewards<Id> {
     pending: BTreeMap<u64, Pending<Id>>,
     tickets: u64,
     has_agent: bool,
+    is_unrewarded: bool,
     python_files: Vec<PathBuf>,
     verdicts: (Sender<Verdict>, Receiver<Verdict>),
 }
@@ -128,6 +129,7 @@ impl<Id> Rewards<Id> {
             pending: BTreeMap::new(),
             tickets: 0,
             has_agent: !config.agent.is_empty(),
+            is_unrewarded: config.is_unrewarded(),
             python_files,
             verdicts,
         })
@@ -246,7 +248,7 @@ impl<Id> Rewards<Id> {
         if sum.is_none() && !sample.unscored && self.terms.iter().any(|(term, _)| term.weight != 0.0) {
             sample.error.clear();
         }
-        sample.unscored |= sum.is_none();
+        sample.unscored |= sum.is_none() && !self.is_unrewarded;
         sample.reward = sum.filter(|_| !sample.unscored).unwrap_or_default();
     }
 }

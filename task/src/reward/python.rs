@@ -1,20 +1,17 @@
 //! A user's Python function, in worker processes that are replaced when they hang or die.
 
-use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::ops::Range;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::Result;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stagger_common::{Config, Trajectory};
 
 use super::{Case, Pool, Verdict};
-use crate::python::{Process, REWARDS, Reply, START_UP, source_of};
+use crate::python::{REWARDS, START_UP, Worker, source_of};
 
 /// Also gives the files that the function has loaded from its own folder.
 pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdict>) -> Result<(Pool, Vec<PathBuf>)> {
@@ -66,39 +63,8 @@ struct Loaded {
 
 impl Start {
     fn worker(&self) -> Result<(Worker, Loaded)> {
-        let process = Process::start(&self.python, &REWARDS)?;
-        process.socket.set_write_timeout(Some(self.timeout.max(START_UP)))?;
-        let mut worker = Worker { socket: BufReader::new(process.socket.try_clone()?), _process: process, requests: 0 };
+        let mut worker = Worker::start(&self.python, &REWARDS, self.timeout)?;
         let loaded = worker.ask(self.request.clone(), self.timeout.max(START_UP))??;
         Ok((worker, loaded))
-    }
-}
-
-struct Worker {
-    _process: Process,
-    socket: BufReader<UnixStream>,
-    requests: u64,
-}
-
-impl Worker {
-    /// The outer error means that the worker is of no more use.
-    fn ask<T: DeserializeOwned>(&mut self, mut request: Value, timeout: Duration) -> Result<Result<T>> {
-        self.requests += 1;
-        request["id"] = self.requests.into();
-        self.socket.get_mut().write_all(format!("{request}\n").as_bytes()).context("its process has ended")?;
-        self.socket.get_ref().set_read_timeout(Some(timeout))?;
-        let mut line = Vec::new();
-        match self.socket.read_until(b'\n', &mut line) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                bail!("no answer within {timeout:?} (`rewards.timeout_s`)")
-            }
-            read => ensure!(read.context("its process has ended")? > 0, "its process has ended"),
-        }
-        match serde_json::from_slice(&line)? {
-            Reply::Value(id, value) if id == self.requests => Ok(Ok(value)),
-            Reply::Error(id, error) if id == self.requests => Ok(Err(anyhow!(error))),
-            Reply::Ended(how) => bail!("its process {how}"),
-            _ => bail!("its process answered another request"),
-        }
     }
 }

@@ -1,0 +1,170 @@
+"""Follows a run's records, and copies them to Weights & Biases.
+
+Standard input is a socket with three requests: is the client there, start on this folder, and finish.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import secrets
+import shutil
+import sys
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from stagger_worker import run, send
+
+POLL_S = 1.0
+RETRY_S = 30.0
+# A table is a file to upload, so one goes with only a few of the steps.
+TABLES_A_RUN = 20
+MOST_STEPS_BETWEEN_TABLES = 50
+SAMPLE_COLUMNS = ["step", "prompt", "completion", "answer", "reward"]
+
+
+class Tail:
+    """The whole lines of a file, as they are added. When a run is wound back its file is replaced, and read afresh."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.inode, self.offset = path, 0, 0
+
+    def read(self) -> list[Any]:
+        if not self.path.exists():
+            return []
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_ino != self.inode or status.st_size < self.offset:
+                self.inode, self.offset = status.st_ino, 0
+            file.seek(self.offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self.offset += sum(map(len, lines))
+        return [json.loads(line) for line in lines]
+
+
+def numbers(record: dict[str, Any], prefix: str) -> dict[str, Any]:
+    flat = {}
+    for name, value in record.items():
+        if isinstance(value, dict):
+            flat.update(numbers(value, f"{prefix}{name}/"))
+        elif isinstance(value, (int, float)):
+            flat[prefix + name] = value
+    return flat
+
+
+class Copier:
+    def __init__(self, folder: Path, project: str, settings: dict[str, Any]) -> None:
+        import wandb
+
+        own = folder / "wandb"
+        own.mkdir(exist_ok=True)
+        if not (own / "id").exists():
+            (own / "id.partial").write_text(secrets.token_hex(8))
+            (own / "id.partial").rename(own / "id")
+        earlier, (entity, _, project) = list(own.glob("offline-run-*")), project.rpartition("/")
+        self.table = wandb.Table
+        self.run = wandb.init(
+            entity=entity or None,
+            project=project,
+            name=os.environ.get("WANDB_NAME", folder.name),
+            id=(own / "id").read_text(),
+            resume="allow",
+            dir=folder,
+            config=settings,
+            allow_val_change=True,
+            settings=wandb.Settings(console="off", silent=True, save_code=False, disable_git=True),
+        )
+        # Offline, all is written anew from the records, so that each step is there once. Online, W&B says what it has.
+        for stale in earlier if self.run.offline else []:
+            if not Path(self.run.dir).resolve().is_relative_to(stale.resolve()):
+                shutil.rmtree(stale)
+        if not self.run.offline:
+            print(f"Weights & Biases: {self.run.url}", file=sys.stderr)
+        self.step: int = self.run.step - 1 if self.run.resumed else 0
+        self.evaluated: int = self.run.summary.get("eval/step", -1) if self.run.resumed else -1
+        # An evaluation ends some steps after the one that it is of.
+        self.run.define_metric("eval/*", step_metric="eval/step")
+        self.table_every = min(max(1, settings["steps"] // TABLES_A_RUN), MOST_STEPS_BETWEEN_TABLES)
+        self.tails = [Tail(folder / f"{name}.jsonl") for name in ("metrics", "samples", "eval")]
+        self.samples: dict[int, list[Any]] = {}
+        self.evaluations: deque[Any] = deque()
+        # The newest step stays open, for an evaluation that is yet to end.
+        self.row: dict[str, Any] = {}
+
+    def copy(self) -> None:
+        steps, samples, evaluations = (tail.read() for tail in self.tails)
+        for sample in samples:
+            if sample["step"] > self.step and sample["step"] % self.table_every == 0:
+                self.samples.setdefault(sample["step"], []).append([sample[name] for name in SAMPLE_COLUMNS])
+        self.evaluations += evaluations
+        for record in steps:
+            if record["step"] > self.step:
+                self.commit()
+                self.step, self.row = record["step"], numbers(record, "train/")
+                if rows := self.samples.pop(self.step, None):
+                    self.row["samples"] = self.table(columns=SAMPLE_COLUMNS, data=rows)
+
+    def commit(self) -> None:
+        while self.evaluations and self.evaluations[0]["step"] <= self.evaluated:
+            self.evaluations.popleft()
+        if self.row and self.evaluations and self.evaluations[0]["step"] <= self.step:
+            self.evaluated = self.evaluations[0]["step"]
+            self.row.update(numbers(self.evaluations.popleft(), "eval/"))
+        if self.row:
+            self.run.log(self.row, step=self.step, commit=True)
+        self.row = {}
+
+    def finish(self) -> None:
+        self.copy()
+        self.commit()
+        # Those that found no step to go with.
+        for evaluation in self.evaluations:
+            if evaluation["step"] > self.evaluated:
+                self.run.log(numbers(evaluation, "eval/"))
+        self.run.finish()
+
+
+def follow(request: Any, over: threading.Event) -> None:
+    os.nice(10)
+    has_warned = False
+    while True:
+        try:
+            copier = Copier(Path(request["folder"]), request["project"], request["settings"])
+            break
+        except Exception as error:
+            if not has_warned:
+                print(f"warning: cannot reach Weights & Biases, and will try again: {error}", file=sys.stderr)
+            has_warned = True
+            if over.wait(RETRY_S):
+                raise
+    while not over.wait(POLL_S):
+        copier.copy()
+    copier.finish()
+
+
+def serve(socket: int) -> None:
+    # A folder named `wandb`, which the client leaves in many projects, must not pass for the client.
+    sys.path[:] = filter(None, sys.path)
+    over = threading.Event()
+    following: Future[None] | None = None
+    with open(socket, "rb", closefd=False) as requests:
+        for request in map(json.loads, requests):
+            try:
+                if following is None and importlib.util.find_spec("wandb") is None:
+                    raise ImportError(f"{sys.executable} has no `wandb`; install it, or set `rewards.python`")
+                if "folder" in request:
+                    following = ThreadPoolExecutor(1).submit(follow, request, over)
+                elif following is not None:
+                    over.set()
+                    following.result()
+                send(socket, value=[request["id"], None])
+            except Exception as error:
+                send(socket, error=[request["id"], str(error)])
+
+
+if __name__ == "__main__":
+    run(serve)
