@@ -186,6 +186,8 @@ pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, 
     if config.algo == Algo::RewardModel {
         files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
     }
+    // Training is over, and the gathered weights take the room of the moments.
+    trainer.policy.optimizer.moments.clear();
     let gathered = trainer.gathered_weights()?;
     trainer.collective.part();
     if trainer.collective.rank() > 0 {
