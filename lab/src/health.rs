@@ -12,7 +12,7 @@ const WINDOW: usize = 10;
 #[derive(Default)]
 pub struct Health {
     recent: VecDeque<StepMetrics>,
-    best_reward: f64,
+    best_reward: Option<f64>,
     first_gap: Option<f64>,
     start_reward: Option<f64>,
     warned: BTreeSet<&'static str>,
@@ -74,9 +74,9 @@ impl Health {
 
     fn judge_window(&mut self, found: &mut Vec<(&'static str, String)>) {
         let reward = mean(self.recent.iter().map(|step| step.reward)).unwrap_or_default();
-        let best = self.best_reward.max(reward);
-        self.best_reward = best;
-        if reward < 0.5 * best && best - reward > 0.15 {
+        let best = self.best_reward.map_or(reward, |best| best.max(reward));
+        self.best_reward = Some(best);
+        if best - reward > (0.5 * best.abs()).max(0.15) {
             found.push((
                 "collapse",
                 format!("the reward has collapsed from {best:.2} to {reward:.2}; lower `lr` or `staleness`"),
@@ -136,6 +136,13 @@ mod tests {
         assert!(
             warnings.len() == 1 && warnings[0].starts_with("step 3") && warnings[0].contains("0.760, below the 0.800")
         );
+    }
+
+    #[test]
+    fn a_negative_reward_that_rises_is_no_collapse() {
+        let mut health = Health::default();
+        let step = |step: u64| StepMetrics { step, reward: step as f64 - 100.0, ..StepMetrics::default() };
+        assert!((1..=40).map(step).all(|step| health.observe(&step).is_empty()));
     }
 
     #[test]
