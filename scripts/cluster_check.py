@@ -95,6 +95,9 @@ def torchrun() -> Figures:
     agent = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --no-python"
     report = json.loads(run([*agent.split(), LAUNCH, "doctor", "--device", "cpu", "--json"]).stdout)
     assert (report["ranks"], report["status"]) == (2, "ok"), report
+    # Each host's agent counts its own restarts, so ranks that belong together may be told different numbers.
+    uneven = 'TORCHELASTIC_RESTART_COUNT=$RANK exec "$0" doctor --device cpu --json --set learner.timeout_s=20'
+    assert json.loads(run([*agent.split(), "bash", "-c", uneven, LAUNCH]).stdout)["ranks"] == 2
     server = start("launch rollout --connect 127.0.0.1:50051 --token-file token --threads 1", "rollout.log")
     learners = start(f"{agent} launch learner {QUICK} --steps 250 --out run --token-file token", "learners.log")
     return learned(250, [learners, server])

@@ -84,9 +84,9 @@ def check_real(model: str, scratch: Path) -> dict[str, Any]:
     data.write_text("".join(json.dumps({"question": question}) + "\n" for question in QUESTIONS))
     rows = generate(model, data, 32)
     gap = largest_gap(load(model), rows)
-    steps = records(
-        train(model, data, "--lora-rank 8 --prompts-per-step 1 --max-new-tokens 16", scratch) / "metrics.jsonl"
-    )
+    # At temperature 1, a model that thinks aloud opens all its samples alike.
+    flags = "--lora-rank 8 --prompts-per-step 1 --max-new-tokens 16 --temperature 2"
+    steps = records(train(model, data, flags, scratch) / "metrics.jsonl")
     assert all(step["logprob_gap_mean"] < 0.05 for step in steps), steps
     figures = {name: [step[name] for step in steps] for name in ("logprob_gap_mean", "expert_flip_share")}
     return {"text": rows[0]["text"], "gap": gap, **figures}
