@@ -103,3 +103,15 @@ fn a_branch_with_nothing_changed_equals_its_parent_and_any_other_says_what_diffe
     std::fs::remove_dir_all(place.path("parent")).unwrap();
     place.run("--resume --steps 10 --out other").ok();
 }
+
+#[test]
+fn adapters_on_some_of_the_fused_projections_compute_what_their_merged_model_does() {
+    let place = Place::new();
+    let common = "--single-node --threads 1 --set eval.every=9 --set eval.temperature=1";
+    place.run(&format!("{common} --lora-rank 2 --set lora.targets=v_proj,up_proj --lr 3e-3 --steps 4 --out run")).ok();
+    place.run(&format!("{common} --model run/model --steps 1 --out merged")).ok();
+    let [adapted, merged] = ["run", "merged"].map(|run| place.rows(&format!("{run}/eval.jsonl")));
+    let figures = |evaluation: &Value| [evaluation["reward"].clone(), evaluation["length"].clone()];
+    assert_ne!(figures(&adapted[0]), figures(&adapted[1]));
+    assert_eq!(figures(&adapted[1]), figures(&merged[0]));
+}
