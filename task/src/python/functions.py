@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import base64
 import inspect
-import json
-import os
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
-from stagger_worker import describe, load, own_files, run, send
+from stagger_worker import answer_each, load, run
 
 # What each kind of function may take. One that takes `**kwargs` gets the first list, and the second only by name.
 ARGUMENTS = {
@@ -77,29 +75,20 @@ class Function:
         return self.call(arguments, arguments["rewards"], "sample").double().tolist()
 
     def answer(self, request: Any) -> object:
-        return self.loss(request) if self.kind == "loss" else [self.advantages(group) for group in request["groups"]]
+        try:
+            if self.kind == "loss":
+                return self.loss(request)
+            return [self.advantages(group) for group in request["groups"]]
+        except Exception:
+            if not request.get("is_trial"):
+                traceback.print_exc()
+            raise
 
 
-def serve(socket: int) -> None:
-    """The first request loads the function, and each later one calls it."""
-    function = None
-    with open(socket, "rb", closefd=False) as requests:
-        for request in map(json.loads, requests):
-            reply: dict[str, object]
-            try:
-                if function is None:
-                    file = Path(os.path.abspath(request["path"]))
-                    function = Function(request["kind"], file, request["source"].encode("latin-1"), request["function"])
-                    reply = {"value": [request["id"], {"takes": function.takes, "files": own_files(file)}]}
-                else:
-                    reply = {"value": [request["id"], function.answer(request)]}
-            except Exception as error:
-                if function is not None and not request.get("is_trial"):
-                    traceback.print_exc()
-                reply = {"error": [request["id"], describe(error)]}
-            sys.stdout.flush()
-            send(socket, **reply)
+def start(request: Any, file: Path, source: bytes) -> tuple[Any, dict[str, object]]:
+    function = Function(request["kind"], file, source, request["function"])
+    return function.answer, {"takes": function.takes}
 
 
 if __name__ == "__main__":
-    run(serve)
+    run(lambda socket: answer_each(socket, start))

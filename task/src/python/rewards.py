@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
-import os
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from stagger_worker import describe, load, number, own_files, run, send
+from stagger_worker import answer_each, load, number, run
 
 
 def verl_arguments(call: Any, row: Any) -> dict[str, Any]:
@@ -90,26 +88,10 @@ class Reward:
         return scores
 
 
-def serve(socket: int) -> None:
-    """The first request loads the function, and each later one calls it."""
-    own, reward = os.getpid(), None
-    with open(socket, "rb", closefd=False) as requests:
-        for request in map(json.loads, requests):
-            reply: dict[str, object]
-            try:
-                if reward is None:
-                    file = Path(os.path.abspath(request["path"]))
-                    reward = Reward(file, request["source"].encode("latin-1"), request["function"])
-                    reply = {"value": [request["id"], {"takes_groups": reward.takes_groups, "files": own_files(file)}]}
-                else:
-                    reply = {"value": [request["id"], reward.score(request)]}
-            except Exception as error:
-                reply = {"error": [request["id"], describe(error)]}
-            sys.stdout.flush()
-            if os.getpid() != own:
-                os._exit(int("error" in reply))
-            send(socket, **reply)
+def start(request: Any, file: Path, source: bytes) -> tuple[Any, dict[str, object]]:
+    reward = Reward(file, source, request["function"])
+    return reward.score, {"takes_groups": reward.takes_groups}
 
 
 if __name__ == "__main__":
-    run(serve)
+    run(lambda socket: answer_each(socket, start))

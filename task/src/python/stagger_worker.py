@@ -94,6 +94,27 @@ def send(socket: int, **reply: object) -> None:
         out.write(json.dumps(reply) + "\n")
 
 
+def answer_each(socket: int, start: Callable[[Any, Path, bytes], tuple[Function, dict[str, object]]]) -> None:
+    """The first request has `start` load the user's file, and give what answers each later one and what it found."""
+    own, answer = os.getpid(), None
+    with open(socket, "rb", closefd=False) as requests:
+        for request in map(json.loads, requests):
+            reply: dict[str, object]
+            try:
+                if answer is None:
+                    file = Path(os.path.abspath(request["path"]))
+                    answer, found = start(request, file, request["source"].encode("latin-1"))
+                    reply = {"value": [request["id"], {**found, "files": own_files(file)}]}
+                else:
+                    reply = {"value": [request["id"], answer(request)]}
+            except Exception as error:
+                reply = {"error": [request["id"], describe(error)]}
+            sys.stdout.flush()
+            if os.getpid() != own:
+                os._exit(int("error" in reply))
+            send(socket, **reply)
+
+
 def children() -> list[int]:
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
