@@ -81,11 +81,7 @@ impl Experiment {
 }
 
 fn setting(config: &Config, key: &str) -> Value {
-    match config.without_keys().values().into_iter().find(|(own, _)| *own == key).map(|(_, value)| value) {
-        // JSON has no infinity.
-        Some(value) if value.as_float() == Some(f64::INFINITY) => "inf".into(),
-        value => json!(value),
-    }
+    config.shown_values().remove(key).unwrap_or_default()
 }
 
 fn plain(value: &Value) -> String {

@@ -141,6 +141,12 @@ impl Overrides {
         self.0.contains_key(key)
     }
 
+    /// A setting of text, or nothing if it is not given.
+    #[doc(hidden)]
+    pub fn text(&self, key: &str) -> &str {
+        self.0.get(key).and_then(Value::as_str).unwrap_or_default()
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
@@ -206,6 +212,15 @@ impl Config {
 
     pub fn from_file(path: &Path) -> Result<Self> {
         Overrides::from_file(path)?.resolve().with_context(|| path.display().to_string())
+    }
+
+    /// As [`Self::values`], for people and other programs: without keys, and with `inf` as text, since JSON lacks it.
+    #[doc(hidden)]
+    pub fn shown_values(&self) -> serde_json::Map<String, serde_json::Value> {
+        let shown = |value: Value| {
+            if value.as_float() == Some(f64::INFINITY) { "inf".into() } else { serde_json::json!(value) }
+        };
+        self.without_keys().values().into_iter().map(|(key, value)| (key.to_owned(), shown(value))).collect()
     }
 
     /// Every setting with its value, in the order declared.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 use stagger_common::Config;
 use stagger_common::config::{Algo, Overrides};
 use stagger_common::files::write_json;
@@ -28,11 +28,11 @@ fn split(from: &str) -> Result<(PathBuf, &str)> {
 
 /// With `from` among them, the parent's settings under those `given`, and `from` as a full path and a number.
 pub fn settings(given: &Overrides) -> Result<Overrides> {
-    let from = given.clone().without(|key| key != "from").resolve()?.from;
+    let from = given.text("from");
     if from.is_empty() {
         return Ok(given.clone());
     }
-    let (folder, step) = split(&from)?;
+    let (folder, step) = split(from)?;
     ensure!(folder.join(CONFIG_FILE).exists(), "{} holds no run to branch from; check `--from`", folder.display());
     let stored = resume::stored(&folder, given)?;
     let parent = stored.resolve()?;
@@ -53,11 +53,11 @@ pub fn settings(given: &Overrides) -> Result<Overrides> {
 /// Whether the `from` that is given could have begun the `stored` run. Its parent may have gone on since, so `last` and
 /// `best` stand for any step.
 pub fn has_same_parent(stored: &Config, given: &Overrides) -> Result<bool> {
-    let from = given.clone().without(|key| key != "from").resolve()?.from;
+    let from = given.text("from");
     if from.is_empty() {
         return Ok(false);
     }
-    let (folder, step) = split(&from)?;
+    let (folder, step) = split(from)?;
     Ok(stored.parent().is_some_and(|(own, first)| folder == Path::new(own) && step.parse().unwrap_or(first) == first))
 }
 
@@ -78,12 +78,10 @@ impl Parent {
     }
 
     /// Each setting that differs, with both its values.
-    fn changes(&self, branch: &Config) -> Vec<(&'static str, toml::Value, toml::Value)> {
-        let pairs = self.config.without_keys().values().into_iter().zip(branch.without_keys().values());
-        pairs
-            .filter(|(old, new)| old != new && !["from", "passes"].contains(&old.0))
-            .map(|((key, old), (_, new))| (key, old, new))
-            .collect()
+    fn changes(&self, branch: &Config) -> Vec<(String, Value, Value)> {
+        let pairs = self.config.shown_values().into_iter().zip(branch.shown_values());
+        let differing = pairs.filter(|(old, new)| old != new && !["from", "passes"].contains(&&*old.0));
+        differing.map(|((key, old), (_, new))| (key, old, new)).collect()
     }
 }
 
@@ -93,7 +91,7 @@ pub fn check(Plan { job, .. }: &Plan) -> Result<()> {
     let Some(parent) = Parent::of(now)? else { return Ok(()) };
     let (before, changes, step) = (&parent.config, parent.changes(now), now.first_version());
     let remedy = "use `launch export`, and start a new run with `--model`";
-    if let Some((key, old, new)) = changes.iter().find(|(key, ..)| FIXED.contains(key)) {
+    if let Some((key, old, new)) = changes.iter().find(|(key, ..)| FIXED.contains(&&**key)) {
         anyhow::bail!("`{key}` was {old} and cannot become {new} in a branch; {remedy}");
     }
     ensure!(
@@ -118,12 +116,12 @@ pub fn check(Plan { job, .. }: &Plan) -> Result<()> {
     );
     for (key, _, new) in changes.iter().filter(|(key, ..)| key.ends_with("warmup_steps")) {
         ensure!(
-            new.as_integer().is_none_or(|steps| steps == 0 || steps as u64 > step),
+            new.as_u64().is_none_or(|steps| steps == 0 || steps > step),
             "`{key}` counts from the parent's start, so {new} would be over before the branch begins; add {step} to it"
         );
     }
-    let holds_out_others =
-        before.eval.every == 0 || changes.iter().any(|(key, ..)| ["data", "eval.data", "eval.prompts"].contains(key));
+    let holds_out_others = before.eval.every == 0
+        || changes.iter().any(|(key, ..)| ["data", "eval.data", "eval.prompts"].contains(&&**key));
     if holds_out_others && now.eval.every > 0 && now.eval.data.is_empty() && !is_built_in(&now.data) {
         warn(
             "the parent may have trained on rows that are now held out, which would flatter them; set `eval.data`"
@@ -136,11 +134,8 @@ pub fn check(Plan { job, .. }: &Plan) -> Result<()> {
 /// Gives a branch in `out` its first checkpoint, and the record of where it came from. Any other run gets nothing.
 pub fn begin(Plan { job, data, .. }: &Plan, out: &Path) -> Result<Option<Checkpoint>> {
     let Some(parent) = Parent::of(&job.config)? else { return Ok(None) };
-    // JSON has no infinity.
-    let shown = |value: toml::Value| if value.as_float() == Some(f64::INFINITY) { json!("inf") } else { json!(value) };
     let changes = parent.changes(&job.config).into_iter();
-    let changed =
-        Map::from_iter(changes.map(|(key, old, new)| (key.into(), json!({"from": shown(old), "to": shown(new)}))));
+    let changed = Map::from_iter(changes.map(|(key, old, new)| (key, json!({"from": old, "to": new}))));
     let (step, has_same_rows) =
         (parent.checkpoint.version(), parent.checkpoint.data_fingerprint() == data.fingerprint());
     let names = changed.keys().map(String::as_str).chain((!has_same_rows).then_some("the rows")).collect::<Vec<_>>();

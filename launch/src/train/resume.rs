@@ -58,11 +58,8 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
         return branch::settings(given);
     }
     let stored = stored(out, given)?;
-    let own = stored.resolve()?;
     ensure!(
-        own.from == given.clone().without(|key| key != "from").resolve()?.from
-            || !given.contains("from")
-            || branch::has_same_parent(&own, given)?,
+        given.text("from").is_empty() || branch::has_same_parent(&stored.resolve()?, given)?,
         "{} did not begin from that checkpoint; leave out `--from`",
         out.display()
     );

@@ -28,12 +28,8 @@ impl Wandb {
 
     /// Sends what the run's folder holds, and then whatever is added to it, until this is dropped.
     pub fn follow(mut self, config: &Config, folder: &Path) -> Result<Following> {
-        let mut shown = config.without_keys();
-        shown.rewards.http_headers.clear();
-        // JSON has no infinity, so such a setting goes as its text.
-        let value = |value: &_| Some(json!(value)).filter(|json| !json.is_null()).unwrap_or(json!("inf"));
-        let settings =
-            serde_json::Map::from_iter(shown.values().iter().map(|(key, own)| (key.to_string(), value(own))));
+        let mut settings = config.shown_values();
+        settings.remove("rewards.http_headers");
         let request = json!({"folder": std::path::absolute(folder)?, "project": config.wandb, "settings": settings});
         self.0.ask(request, START_UP).flatten().map(|()| Following(self.0))
     }
