@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::rows::{Rows, parallel};
-use super::vector::{dot, exp, map, max, softmax, sum, zip};
+use super::vector::{dot, exp, map, max, softmax, sum};
 use super::{empty, floats, integers};
 
 /// Long sums go by blocks of this many values, which keeps fp32's rounding small.
@@ -30,11 +30,7 @@ pub fn log_probs(logits: &Tensor, targets: &Tensor, temperature: f64) -> Tensor 
             logits.read(row, 0, values);
             let top = max(values);
             let chosen = (values[targets[row] as usize] - top) * scale;
-            map(
-                values,
-                #[inline(always)]
-                |logit| exp((logit - top) * scale),
-            );
+            exp(values, |logit| (logit - top) * scale);
             out.write(row, 0, &[chosen - long_sum(values).ln() as f32]);
         },
     );
@@ -72,12 +68,8 @@ pub fn sample(logits: &Tensor, draws: &Tensor) -> Tensor {
             logits.read(row, 0, shifted);
             let (top, scale) = (max(shifted), if temperature == 0.0 { 1.0 } else { temperature.recip() });
             map(shifted, |logit| (logit - top) * scale);
-            zip(
-                masses,
-                shifted,
-                #[inline(always)]
-                |_, shifted| exp(shifted),
-            );
+            masses.copy_from_slice(shifted);
+            exp(masses, |shifted| shifted);
             let total = long_sum(masses);
             let token = match temperature {
                 0.0 => shifted.iter().position(|shifted| *shifted == 0.0).unwrap_or(0),

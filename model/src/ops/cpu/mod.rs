@@ -56,9 +56,12 @@ fn inverse_rms(x: &[f32], eps: f64) -> f32 {
     (dot(x, x) / x.len() as f32 + eps as f32).sqrt().recip()
 }
 
+/// Sets `open` to the share of each gate's value that the activation lets through.
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+fn openness(gate: &[f32], (slope, cubic): (f32, f32), open: &mut [f32]) {
+    open.copy_from_slice(gate);
+    exp(open, |gate| -(gate * (slope + cubic * gate * gate)));
+    vector::map(open, |power| 1.0 / (1.0 + power));
 }
 
 fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {
@@ -206,20 +209,18 @@ impl Ops for Cpu {
     fn swiglu(&self, gate_up: &Tensor, activation: Activation) -> Tensor {
         let x = Rows::new(gate_up);
         let result = empty(x.count, x.width / 2, gate_up.kind());
-        let (y, (slope, cubic)) = (Rows::new(&result), coefficients(activation));
+        let (y, coefficients) = (Rows::new(&result), coefficients(activation));
         parallel(
             x.count,
-            [y.width; 2],
+            [y.width; 3],
             #[inline(always)]
-            |row, [gate, up]| {
+            |row, [gate, up, open]| {
                 x.read(row, 0, gate);
                 x.read(row, y.width, up);
-                zip(
-                    gate,
-                    up,
-                    #[inline(always)]
-                    |gate, up| gate * sigmoid(gate * (slope + cubic * gate * gate)) * up,
-                );
+                openness(gate, coefficients, open);
+                for ((gate, up), open) in gate.iter_mut().zip(&*up).zip(&*open) {
+                    *gate = *gate * open * up;
+                }
                 y.write(row, 0, gate);
             },
         );
@@ -230,15 +231,15 @@ impl Ops for Cpu {
         let (dy, x, (slope, cubic)) = (Rows::new(dy), Rows::new(&gate_up), coefficients(activation));
         parallel(
             x.count,
-            [dy.width; 3],
+            [dy.width; 4],
             #[inline(always)]
-            |row, [gate, up, gradient]| {
+            |row, [gate, up, gradient, open]| {
                 x.read(row, 0, gate);
                 x.read(row, dy.width, up);
                 dy.read(row, 0, gradient);
-                for ((gate, up), gradient) in gate.iter_mut().zip(&mut *up).zip(&*gradient) {
+                openness(gate, (slope, cubic), open);
+                for (((gate, up), gradient), open) in gate.iter_mut().zip(&mut *up).zip(&*gradient).zip(&*open) {
                     let curve = cubic * *gate * *gate;
-                    let open = sigmoid(*gate * (slope + curve));
                     let rise = 1.0 + *gate * (1.0 - open) * (slope + 3.0 * curve);
                     (*gate, *up) = (gradient * *up * open * rise, gradient * *gate * open);
                 }

@@ -89,3 +89,16 @@ fn kernels_run_on_all_of_libtorch_s_threads() {
     crate::bridge::on_each_thread(&|| assert!(threads.lock().unwrap().insert(std::thread::current().id())));
     assert_eq!(threads.into_inner().unwrap().len(), expected);
 }
+
+#[test]
+fn exponentials_are_within_two_units_in_the_last_place_and_masked_scores_give_zero() {
+    let exponents = Vec::from_iter((0..175_000).map(|step| step as f32 * 1e-3 - 87.0));
+    let mut powers = exponents.clone();
+    super::vector::exp(&mut powers, |x| x);
+    for (x, power) in exponents.into_iter().zip(powers) {
+        assert!(power.to_bits().abs_diff((f64::from(x).exp() as f32).to_bits()) <= 2, "e^{x} is not {power}");
+    }
+    let mut edges = [f32::NEG_INFINITY, -88.0, 0.0, f32::INFINITY, f32::NAN];
+    super::vector::exp(&mut edges, |x| x);
+    assert!(edges[..3] == [0.0, 0.0, 1.0] && edges[3].is_finite() && edges[4].is_nan(), "{edges:?}");
+}

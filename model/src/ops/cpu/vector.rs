@@ -29,23 +29,33 @@ pub fn widest(body: impl FnOnce()) {
     body()
 }
 
-/// `e^x` to two units in the last place; 0 below -87.
+/// Replaces each `x` by `e^exponent(x)`, to two units in the last place; by 0 where the exponent is below -87.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+pub fn exp(values: &mut [f32], exponent: impl Fn(f32) -> f32) {
     // Adding this leaves the nearest integer in the low bits.
     const ROUND: f32 = 12_582_912.0;
-    let capped = if x > 88.0 { 88.0 } else { x };
-    let shifted = capped * std::f32::consts::LOG2_E + ROUND;
-    let n = shifted - ROUND;
-    // ln 2 in two parts, of which the first multiplies exactly.
-    let r = (capped - n * (355.0 / 512.0)) + n * 2.121_944_4e-4;
-    let series = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
-    let mut power = 1.0 / 5040.0;
-    for coefficient in series {
-        power = power * r + coefficient;
+    const SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let mut scales = [0.0; 8 * LANES];
+    // In two short loops the processor works on several vectors at once. In one, it would wait for each result in turn.
+    for values in values.chunks_mut(scales.len()) {
+        for (value, scale) in values.iter_mut().zip(&mut scales) {
+            let x = exponent(*value);
+            let capped = if x > 88.0 { 88.0 } else { x };
+            let shifted = capped * std::f32::consts::LOG2_E + ROUND;
+            let n = shifted - ROUND;
+            // ln 2 in two parts, of which the first multiplies exactly.
+            let rest = (capped - n * (355.0 / 512.0)) + n * 2.121_944_4e-4;
+            let two_to_n = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+            (*value, *scale) = if x < -87.0 { (0.0, 0.0) } else { (rest, two_to_n) };
+        }
+        for (rest, scale) in values.iter_mut().zip(&scales) {
+            let mut power = 1.0 / 5040.0;
+            for coefficient in SERIES {
+                power = power * *rest + coefficient;
+            }
+            *rest = power * scale;
+        }
     }
-    let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < -87.0 { 0.0 } else { power * scale }
 }
 
 /// Combines `term(a[i], b[i])` for all `i`.
@@ -107,11 +117,7 @@ pub fn zip(x: &mut [f32], y: &[f32], f: impl Fn(f32, f32) -> f32) {
 #[inline(always)]
 pub fn softmax(x: &mut [f32], scale: f32) -> f32 {
     let top = max(x);
-    map(
-        x,
-        #[inline(always)]
-        |x| exp((x - top) * scale),
-    );
+    exp(x, |x| (x - top) * scale);
     let total = sum(x);
     let inverse = total.recip();
     map(x, |x| x * inverse);
