@@ -242,4 +242,34 @@ mod tests {
         assert_eq!(tokens("deterministic = true", crowded), tokens("deterministic = true", H100));
         assert_eq!(tokens("", Room { is_gpu: false, ..H100 }), 1280);
     }
+
+    #[test]
+    fn a_deterministic_layout_ignores_the_number_of_servers() {
+        let recomputes = |settings: &str, servers| {
+            let settings = format!("learner.shard = 'auto'\n{settings}");
+            fit(&settings, &qwen(1536, 8960, 12, 2), Room { servers, ..H100 }).activation_checkpointing
+        };
+        assert_eq!([1, 9].map(|servers| recomputes("", servers)), [false, true]);
+        assert_eq!([1, 9].map(|servers| recomputes("deterministic = true", servers)), [false, false]);
+    }
+
+    #[test]
+    fn blocks_are_computed_again_when_one_long_prompt_would_not_fit_otherwise() {
+        let recomputes = |tokens: usize| {
+            let settings = format!("learner.shard = 'auto'\nprompts.max_tokens = {tokens}");
+            fit(&settings, &qwen(1536, 8960, 12, 2), H100).activation_checkpointing
+        };
+        // By hand: at 2.5 MB a token, the longer takes 75 GB, beside 31 GB of state.
+        assert_eq!([1000, 30_000].map(recomputes), [false, true]);
+    }
+
+    #[test]
+    fn a_gpu_s_pinned_copies_of_the_weights_are_planned_as_large_as_libtorch_makes_them() {
+        let host_gb = |device: &str| {
+            let config = Config::from_toml(&format!("precision = 'bf16'\ndevice = '{device}'")).unwrap();
+            needs(&config, &qwen(3584, 18_944, 28, 4))[2].host_gb
+        };
+        // A server has two copies of 7.61e9 parameters, and each grows from 15.2 GB to 2^34 bytes.
+        assert!((host_gb("cuda") - host_gb("cpu") - 2.0 * (17.18 - 15.23)).abs() < 0.02);
+    }
 }

@@ -142,3 +142,22 @@ fn a_window_holds_no_more_memory_however_long_its_sequence_grows() {
     let outcome = generate_with("families/mistral", &[], Kernels::Auto, Kind::Float, 1, limits(4, 2010, 500)).unwrap();
     assert!(shape.recent_rows(2010, 4, 500) == 4 * 270 && outcome.pauses == 0);
 }
+
+#[test]
+fn a_teacher_with_other_experts_ignores_those_that_the_sampler_chose() {
+    let compute = Compute { device: Device::Cpu, kind: Kind::Float };
+    // One takes four experts for a token, and the other six.
+    for [sampler, teacher] in [["qwen3-moe", "granite-moe"], ["granite-moe", "qwen3-moe"]] {
+        let sampled =
+            generate_with(&format!("families/{sampler}"), &[], Kernels::Auto, Kind::Float, 1, limits(4, 100, 9));
+        let recorded = sampled.unwrap().samples.remove(0);
+        let plain = Trajectory { experts: Default::default(), prompt_experts: Default::default(), ..recorded.clone() };
+        let source = source(&format!("families/{teacher}"));
+        let decoder = Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap());
+        let [ours, expected] = [&recorded, &plain].map(|sample| {
+            let packed = Packed::of(&[SharedPrompt { prompt: &prompt(0), trajectories: vec![sample] }], Device::Cpu);
+            decoder.measure(&packed, Output::LogProbs(1.0))
+        });
+        assert!(recorded != plain && ours.equal(&expected), "{teacher} after {sampler}");
+    }
+}

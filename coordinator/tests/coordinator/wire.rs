@@ -25,6 +25,10 @@ struct Learner {
 }
 
 fn learner(weights: Vec<u8>) -> Learner {
+    learner_with(weights, Access::new("secret").unwrap())
+}
+
+fn learner_with(weights: Vec<u8>, access: Access) -> Learner {
     let config = Config::from_toml("prompts_per_step = 1\ngroup_size = 2\nmax_new_tokens = 1000000").unwrap();
     let data =
         Data { train: vec![Row { line: 1, prompt: vec![1], answer: "1".into(), ..Row::default() }], ..Data::default() };
@@ -32,7 +36,7 @@ fn learner(weights: Vec<u8>) -> Learner {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let model = ServedModel { files: [].into(), vocabulary: 16, fingerprint: 0, frozen: None };
     let address = listener.local_addr().unwrap().to_string();
-    let runtime = Service::start(coordinator.clone(), model, listener, Access::new("secret").unwrap()).unwrap();
+    let runtime = Service::start(coordinator.clone(), model, listener, access).unwrap();
     Learner { coordinator, address, runtime }
 }
 
@@ -69,6 +73,22 @@ fn weights_of_64_mib_and_a_group_of_12_mb_arrive_whole() {
         report(&mut client, epoch, group(1_000_000)).await.unwrap();
     });
     assert!(coordinator.take(Duration::ZERO).unwrap()[0].group == group(1_000_000).samples);
+}
+
+#[test]
+fn a_group_whose_experts_take_280_mb_arrives_whole() {
+    let access = Access::new("secret").unwrap().with_experts(true);
+    let Learner { coordinator, address, runtime } = learner_with(vec![0; 8], access);
+    let mut large = group(365_000);
+    for sample in &mut large.samples {
+        (sample.experts, sample.prompt_experts) = (vec![1; 384 * 365_000].into(), vec![2; 384].into());
+    }
+    runtime.block_on(async {
+        let mut client = connect(&address, "secret").await;
+        let epoch = client.describe(DESCRIBE).await.unwrap().into_inner().epoch;
+        report(&mut client, epoch, large.clone()).await.unwrap();
+    });
+    assert!(coordinator.take(Duration::ZERO).unwrap()[0].group == large.samples);
 }
 
 #[test]

@@ -1,10 +1,10 @@
 use std::collections::BTreeSet;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use stagger_common::config::Legacy;
 use stagger_common::{Config, Slot, Task};
 use stagger_task::data::{Data, Reader, Use};
-use stagger_task::{Tokenizer, lesson_of};
+use stagger_task::{Prompt, Tokenizer, lesson_of};
 
 use crate::{FIXTURES, ROOT, model_files};
 
@@ -215,6 +215,19 @@ fn a_huge_prompt_is_refused_or_skipped_after_a_look_at_its_start() {
         format!("{}\n{}", json!({"prompt": "1", "answer": 1}), json!({"prompt": "1 ".repeat(7 << 20), "answer": 1}));
     assert!(read(Some(&rows), "").unwrap_err().contains("line 2: the prompt has over 512 tokens"));
     assert_eq!(read(Some(&rows), "prompts.over_long = 'skip'").unwrap().0.skipped, 1);
+}
+
+#[test]
+fn a_long_text_is_read_when_the_context_comes_from_a_default_or_from_yarn() {
+    let text = Prompt::Text(" the".repeat(70_000));
+    let tokens = |config: Value| {
+        let mut files = model_files(&format!("{FIXTURES}/qwen2"));
+        files.insert("config.json".into(), config.to_string().into_bytes());
+        Tokenizer::new(&files).unwrap().encode(&text).map(|ids| ids.len())
+    };
+    assert!(tokens(json!({"max_position_embeddings": 32_768})).is_err());
+    let yarn = json!({"max_position_embeddings": 32_768, "rope_scaling": {"type": "yarn", "factor": 8}});
+    assert!([json!({}), yarn].into_iter().all(|config| tokens(config).unwrap() >= 70_000));
 }
 
 #[test]
