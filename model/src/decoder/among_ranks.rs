@@ -7,6 +7,7 @@ use anyhow::Result;
 use stagger_common::pulse;
 use tch::Tensor;
 
+use super::train::Keep;
 use super::{Decoder, Output};
 use crate::{Collective, Packed};
 
@@ -25,7 +26,7 @@ impl Decoder {
             let mut enter = |bucket| self.enter(collective, bucket);
             match (index < count).then(|| make(index)) {
                 Some((packed, output)) => {
-                    take(index, self.forward_by_bucket(packed.borrow(), output, false, &mut enter)?.0)
+                    take(index, self.forward_by_bucket(packed.borrow(), output, Keep::Nothing, &mut enter)?.0)
                 }
                 None => (0..=self.last_bucket()).try_for_each(enter)?,
             }
@@ -51,8 +52,10 @@ impl Decoder {
                 (0..=self.last_bucket()).rev().try_for_each(|bucket| self.leave(collective, bucket, is_last))?;
                 continue;
             };
-            let (result, tape) = self
-                .forward_by_bucket(packed, *output, keep_activations, &mut |bucket| self.enter(collective, bucket))?;
+            let (result, tape) =
+                self.forward_by_bucket(packed, *output, Keep::for_backward(keep_activations), &mut |bucket| {
+                    self.enter(collective, bucket)
+                })?;
             let gradient = differentiate(index, result, tape.routing.as_ref());
             self.backward_by_bucket(tape, &gradient, &mut |bucket| self.leave(collective, bucket, is_last))?;
         }

@@ -24,6 +24,21 @@ pub struct Tape<'a> {
     pub routing: Option<Tensor>,
 }
 
+/// What a forward pass keeps of each block.
+#[derive(Clone, Copy)]
+pub(super) enum Keep {
+    Activations,
+    Input,
+    /// No backward pass follows.
+    Nothing,
+}
+
+impl Keep {
+    pub fn for_backward(keep_activations: bool) -> Self {
+        if keep_activations { Self::Activations } else { Self::Input }
+    }
+}
+
 /// Of one block.
 enum Kept {
     Activations(Vec<Activations>),
@@ -38,13 +53,17 @@ fn through_block(block: &[Layer], pass: Pass, stream: &mut Stream) -> Vec<Activa
 impl Decoder {
     /// A forward pass with no backward pass to follow.
     pub fn measure(&self, packed: &Packed, output: Output) -> Tensor {
-        self.forward(packed, output, false).0
+        self.forward_alone(packed, output, Keep::Nothing).0
     }
 
     /// The `output` for each completion token, and the tape for [`Self::backward`].
     pub fn forward<'a>(&self, packed: &'a Packed, output: Output, keep_activations: bool) -> (Tensor, Tape<'a>) {
+        self.forward_alone(packed, output, Keep::for_backward(keep_activations))
+    }
+
+    pub(super) fn forward_alone<'a>(&self, packed: &'a Packed, output: Output, keep: Keep) -> (Tensor, Tape<'a>) {
         assert!(!self.weights.of_model().is_sharded(), "a pass over sharded weights needs the other ranks");
-        self.forward_by_bucket(packed, output, keep_activations, &mut |_| Ok(())).expect("nothing here fails")
+        self.forward_by_bucket(packed, output, keep, &mut |_| Ok(())).expect("nothing here fails")
     }
 
     /// Calls `enter` with the index of each bucket before it reads that one's weights.
@@ -52,7 +71,7 @@ impl Decoder {
         &self,
         packed: &'a Packed,
         output: Output,
-        keep_activations: bool,
+        keep: Keep,
         enter: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<(Tensor, Tape<'a>)> {
         enter(0)?;
@@ -64,8 +83,11 @@ impl Decoder {
             enter(index + 1)?;
             let activations = through_block(block, pass, &mut stream);
             routing.extend(activations.iter().filter_map(Activations::routing));
-            let input = activations[0].normed.input.shallow_clone();
-            blocks.push(if keep_activations { Kept::Activations(activations) } else { Kept::Input(input) });
+            match keep {
+                Keep::Activations => blocks.push(Kept::Activations(activations)),
+                Keep::Input => blocks.push(Kept::Input(activations[0].normed.input.shallow_clone())),
+                Keep::Nothing => {}
+            }
         }
         enter(self.weights.blocks.len() + 1)?;
         let predictors = self.finish(&stream, Some(&packed.sources.rows));
