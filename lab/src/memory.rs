@@ -1,8 +1,10 @@
 //! How much memory training needs: by parameter count alone, and for each role of a real run.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use stagger_common::Config;
-use stagger_common::config::{Algo, DeviceChoice, Judge, Precision, Staleness};
+use stagger_common::config::{Algo, DeviceChoice, Judge, Precision, Staleness, Term};
 use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Lora};
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
@@ -46,6 +48,40 @@ pub struct Need {
     pub total_gb: f64,
 }
 
+/// The shapes of a run's models. One that the settings call for, and that is not here, is taken to have the policy's.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct Models {
+    pub policy: Architecture,
+    /// By the names that the settings give them.
+    pub others: BTreeMap<String, Architecture>,
+}
+
+impl Models {
+    pub fn of_policy(policy: &Architecture) -> Self {
+        Self { policy: policy.clone(), others: BTreeMap::new() }
+    }
+
+    fn named(&self, name: &str) -> &Architecture {
+        self.others.get(name).unwrap_or(&self.policy)
+    }
+
+    fn critic(&self, config: &Config) -> Option<&Architecture> {
+        (config.algo == Algo::Ppo).then(|| self.named(&config.critic.model))
+    }
+
+    fn teacher(&self, config: &Config) -> Option<&Architecture> {
+        (!config.teacher.is_empty()).then(|| self.named(&config.teacher))
+    }
+
+    /// What the largest of a learner's passes takes for each token. They come one after another.
+    pub(crate) fn pass_bytes_per_token(&self, config: &Config) -> f64 {
+        let trained = self.critic(config).into_iter().chain([&self.policy]);
+        let taught = self.teacher(config).map_or(0.0, |teacher| block_bytes_per_token(config, teacher));
+        trained.map(|model| pass_bytes_per_token(config, model)).fold(taught, f64::max)
+    }
+}
+
 pub(crate) fn value_bytes(config: &Config) -> f64 {
     if config.precision == Precision::Fp32 { 4.0 } else { 2.0 }
 }
@@ -56,7 +92,7 @@ fn block_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
 }
 
 /// What the blocks keep in a training pass, and one block's gradients.
-pub(crate) fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
+fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
     let (block, layers) = (block_bytes_per_token(config, model), model.layers as f64);
     block
         + if config.learner.activation_checkpointing {
@@ -79,44 +115,61 @@ fn sampler_value_bytes(config: &Config) -> f64 {
     }
 }
 
-/// For learner 0, each other learner, and each rollout server.
+/// What one learner holds of its models, in bytes: on its device, and offloaded to its host.
+fn learner_state(config: &Config, models: &Models, adapters: Option<f64>) -> (f64, f64) {
+    let (size, learners, offloads) = (value_bytes(config), config.learners as f64, config.learner.offload_optimizer);
+    // For each trained parameter: the master weight and two moments, of which the first may be the working weight itself.
+    let optimizer = if config.precision == Precision::Bf16Pure { 6.0 } else { 12.0 };
+    let own_optimizer = match config.precision {
+        _ if offloads => 0.0,
+        Precision::Bf16 => optimizer,
+        _ => optimizer - size,
+    };
+    let unsharded = size + 4.0 + own_optimizer / learners;
+    let (mut on_device, mut trained) = adapters.map_or((0.0, 0.0), |adapters| (adapters * unsharded, adapters));
+
+    let policy = &models.policy;
+    for model in adapters.is_none().then_some(policy).into_iter().chain(models.critic(config)) {
+        let (parameters, gathered) = (model.parameters() as f64, model.gathered_parameters() as f64);
+        let own = if offloads { size } else { optimizer };
+        trained += parameters;
+        on_device += match config.shards_parameters() {
+            true => (own + 4.0) * parameters / learners + (size + 4.0) * gathered,
+            false => unsharded * parameters,
+        };
+    }
+    let base = (adapters.is_some() || config.has_reference()).then_some(policy);
+    for frozen in base.into_iter().chain(models.teacher(config)) {
+        let (parameters, gathered) = (frozen.parameters() as f64, frozen.gathered_parameters() as f64);
+        on_device += size * if config.shards_parameters() { parameters / learners + gathered } else { parameters };
+    }
+    (on_device, f64::from(offloads) * optimizer * trained / learners)
+}
+
+/// For learner 0, each other learner, and each rollout server. Any other model is taken to be as large as this one.
 pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [Need; 3] {
+    needs_of(config, &Models::of_policy(model), longest_prompt)
+}
+
+/// As [`needs`], with each model at its own size.
+#[doc(hidden)]
+pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Need; 3] {
+    let model = &models.policy;
     let (size, parameters) = (value_bytes(config), model.parameters() as f64);
     let weights = size * parameters;
     let [hidden, vocabulary] = [model.hidden, model.vocabulary].map(|width| width as f64);
     let group = |samples: usize| longest_prompt + samples * config.longest_sample();
 
-    let (lora, learners) = (Lora::of(config), config.learners as f64);
-    let trained = lora.map_or(parameters, |lora| lora.parameters_on(model, &config.lora.targets) as f64);
-    // A critic, a teacher and any reward model are taken to be as large as the policy.
-    let critics = f64::from(config.algo == Algo::Ppo);
-    let (whole_models, adapters) = if lora.is_some() { (critics, trained) } else { (critics + 1.0, 0.0) };
-    let frozen_models = f64::from(lora.is_some() || config.has_reference()) + f64::from(!config.teacher.is_empty());
-    // For each trained parameter: the master weight and two moments, of which the first may be the working weight itself.
-    let optimizer = if config.precision == Precision::Bf16Pure { 6.0 } else { 12.0 };
-    let offloaded =
-        f64::from(config.learner.offload_optimizer) * optimizer * (whole_models * parameters + adapters) / learners;
-    let own_optimizer = match config.precision {
-        _ if config.learner.offload_optimizer => 0.0,
-        Precision::Bf16 => optimizer,
-        _ => optimizer - size,
-    };
-    let unsharded = size + 4.0 + own_optimizer / learners;
-    let (to_train, frozen) = if config.shards_parameters() {
-        let (gathered, own) =
-            (model.gathered_parameters() as f64, if config.learner.offload_optimizer { size } else { optimizer });
-        ((own + 4.0) * parameters / learners + (size + 4.0) * gathered, size * (parameters / learners + gathered))
-    } else {
-        (unsharded * parameters, weights)
-    };
-    let learner = whole_models * to_train + frozen_models * frozen + adapters * unsharded;
-    let scorers =
-        config.reward_terms().iter().flatten().filter(|term| matches!(term.judge, Judge::Model(_))).count() as f64;
+    let lora = Lora::of(config);
+    let adapters = lora.map(|lora| lora.parameters_on(model, &config.lora.targets) as f64);
+    let (trained, (learner, offloaded)) = (adapters.unwrap_or(parameters), learner_state(config, models, adapters));
+    let scorer = |term: Term| if let Judge::Model(name) = term.judge { models.named(&name).parameters() } else { 0 };
+    let scorers = size * config.reward_terms().into_iter().flatten().map(scorer).sum::<u64>() as f64;
     let (samples, sent) = (!config.algo.is_supervised(), sampler_value_bytes(config) * trained);
     let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
     let tokens = config.micro_batch_tokens().min(own_share).max(group(1)) as f64;
     let logits = size * ((tokens * vocabulary).min(CHUNK_LOGITS as f64) + vocabulary * hidden);
-    let passes = tokens * pass_bytes_per_token(config, model) + logits;
+    let passes = tokens * models.pass_bytes_per_token(config) + logits;
     let served = match config.staleness {
         Staleness::Bounded(k) if config.deterministic => k as f64 + 2.0,
         _ => 2.0,
@@ -163,12 +216,7 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
         need(
             "rollout servers",
             config.rollouts * usize::from(samples),
-            [
-                sampler_value_bytes(config) * parameters + scorers * weights,
-                sampling,
-                cache,
-                2.0 * apart * sent + tied_copy,
-            ],
+            [sampler_value_bytes(config) * parameters + scorers, sampling, cache, 2.0 * apart * sent + tied_copy],
             apart,
         ),
     ]

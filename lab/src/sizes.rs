@@ -6,9 +6,8 @@
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::config::{Precision, Shard};
-use stagger_model::Architecture;
 
-use crate::memory::{self, Need};
+use crate::memory::{self, Models, Need};
 
 /// The rest is lost between allocations.
 const USABLE: f64 = 0.9;
@@ -42,16 +41,16 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    pub fn fit(config: &Config, model: &Architecture, room: Room) -> Self {
+    pub fn fit(config: &Config, models: &Models, room: Room) -> Self {
         // The layout changes rounding too.
         let servers = if config.deterministic { room.servers.min(1) } else { room.servers };
-        let config = &arranged(config, model, Room { servers, ..room });
+        let config = &arranged(config, models, Room { servers, ..room });
         let micro_batch_tokens = match config.learner.micro_batch_tokens {
             // Its size changes rounding, so it must follow neither from other programs nor from the number of servers.
             0 if config.deterministic => {
-                micro_batch(config, model, Room { free_gb: room.total_gb, servers: 1, ..room })
+                micro_batch(config, models, Room { free_gb: room.total_gb, servers: 1, ..room })
             }
-            0 => micro_batch(config, model, room),
+            0 => micro_batch(config, models, room),
             given => given,
         };
         // JSON has no infinity.
@@ -67,15 +66,16 @@ impl Sizes {
             sizes.lanes = config.useful_lanes().min(1024).max(config.largest_group());
         }
         if config.rollout.cache_gb == 0.0 {
-            let left = spare_gb(config, model, room) - room.learners as f64 * sizes.pass_gb(config, model, room.is_gpu);
-            let [.., server] = needs(&sizes.applied_to(config), model);
+            let left =
+                spare_gb(config, models, room) - room.learners as f64 * sizes.pass_gb(config, models, room.is_gpu);
+            let [.., server] = needs(&sizes.applied_to(config), models);
             // With nothing left, the run may still fit: no estimate is exact, and a host can swap.
             sizes.cache_gb = (left / room.servers.max(1) as f64 - server.activations_gb).max(0.25);
         }
         if config.rollout.lanes == 0 {
             // A given cache is shared out by pausing sequences, but a recurrent state is a lane's for good.
             let rows = if config.rollout.cache_gb == 0.0 { config.longest_sample().min(ROWS_A_LANE) } else { 1 };
-            let lane_bytes = memory::cache_bytes(config, model, rows, 1);
+            let lane_bytes = memory::cache_bytes(config, &models.policy, rows, 1);
             sizes.lanes = sizes.lanes.min((sizes.cache_gb * 1e9 / lane_bytes) as usize).max(config.largest_group());
         }
         sizes
@@ -92,14 +92,14 @@ impl Sizes {
     }
 
     /// What a learner's largest pass takes. One sequence is never cut, however long it is.
-    pub fn pass_gb(self, config: &Config, model: &Architecture, is_gpu: bool) -> f64 {
-        self.micro_batch_tokens.max(config.longest_sample()) as f64 * token_gb(config, model, is_gpu)
+    pub fn pass_gb(self, config: &Config, models: &Models, is_gpu: bool) -> f64 {
+        self.micro_batch_tokens.max(config.longest_sample()) as f64 * token_gb(config, models, is_gpu)
     }
 }
 
 /// Settles `learner.shard = auto` as the fastest way that leaves room for a useful pass or, if none does, the most frugal. It
 /// goes by the device's whole memory, so that other programs do not change it.
-pub fn arranged(config: &Config, model: &Architecture, room: Room) -> Config {
+pub fn arranged(config: &Config, models: &Models, room: Room) -> Config {
     if config.learner.shard != Shard::Auto || room.learners == 0 {
         return config.clone();
     }
@@ -115,10 +115,10 @@ pub fn arranged(config: &Config, model: &Architecture, room: Room) -> Config {
     let useful =
         if room.is_gpu && config.learner.micro_batch_tokens == 0 { USEFUL_TOKENS } else { config.micro_batch_tokens() };
     let fits = |config: &Config| {
-        let prompt = if room.is_gpu { config.prompts.max_tokens.min(model.context) } else { 0 };
+        let prompt = if room.is_gpu { config.prompts.max_tokens.min(models.policy.context) } else { 0 };
         let tokens = useful.max(prompt + config.longest_sample());
-        let passes = (room.learners * tokens) as f64 * token_gb(config, model, room.is_gpu);
-        passes <= spare_gb(config, model, Room { free_gb: room.total_gb, ..room })
+        let passes = (room.learners * tokens) as f64 * token_gb(config, models, room.is_gpu);
+        passes <= spare_gb(config, models, Room { free_gb: room.total_gb, ..room })
     };
     ways.into_iter().find(fits).unwrap_or(frugal)
 }
@@ -134,15 +134,15 @@ pub struct OnGpus {
 }
 
 impl OnGpus {
-    pub fn new(config: &Config, model: &Architecture, gpu_gb: f64) -> Self {
+    pub fn new(config: &Config, models: &Models, gpu_gb: f64) -> Self {
         let servers = usize::from(config.single_node && !config.algo.is_supervised());
         let config =
-            arranged(config, model, Room { is_gpu: true, free_gb: gpu_gb, total_gb: gpu_gb, learners: 1, servers });
-        let longest = config.prompts.max_tokens.min(model.context) + config.longest_sample();
-        let [learner, _, server] = needs(&config, model);
+            arranged(config, models, Room { is_gpu: true, free_gb: gpu_gb, total_gb: gpu_gb, learners: 1, servers });
+        let longest = config.prompts.max_tokens.min(models.policy.context) + config.longest_sample();
+        let [learner, _, server] = needs(&config, models);
         let tokens = longest.max(config.learner.micro_batch_tokens) as f64;
-        let learner_gb = GPU_PROCESS_GB + learner.state_gb + tokens * token_gb(&config, model, true);
-        let cache_gb = memory::cache_bytes(&config, model, longest, config.largest_group()) / 1e9;
+        let learner_gb = GPU_PROCESS_GB + learner.state_gb + tokens * token_gb(&config, models, true);
+        let cache_gb = memory::cache_bytes(&config, &models.policy, longest, config.largest_group()) / 1e9;
         let server_gb =
             f64::from(server.processes > 0) * (GPU_PROCESS_GB + server.state_gb + server.activations_gb + cache_gb);
         let most = if servers > 0 { learner_gb + server_gb - GPU_PROCESS_GB } else { learner_gb.max(server_gb) };
@@ -150,35 +150,35 @@ impl OnGpus {
     }
 
     /// With the fewest learners that fit, if any number does.
-    pub fn smallest(config: &Config, model: &Architecture, gpu_gb: f64) -> Option<Self> {
+    pub fn smallest(config: &Config, models: &Models, gpu_gb: f64) -> Option<Self> {
         let with = |learners: usize| {
             let mut config = Config { learners, single_node: false, ..config.clone() };
             config.learner.shard = Shard::Auto;
-            Self::new(&config, model, gpu_gb)
+            Self::new(&config, models, gpu_gb)
         };
         let counts = Vec::from_iter(1..=4096);
         counts.get(counts.partition_point(|count| !with(*count).fits)).map(|count| with(*count))
     }
 }
 
-fn needs(config: &Config, model: &Architecture) -> [Need; 3] {
-    memory::needs(config, model, config.prompts.max_tokens.min(model.context))
+fn needs(config: &Config, models: &Models) -> [Need; 3] {
+    memory::needs_of(config, models, config.prompts.max_tokens.min(models.policy.context))
 }
 
 /// What is left once every role has its weights and its optimizer state.
-fn spare_gb(config: &Config, model: &Architecture, room: Room) -> f64 {
-    let [learner, _, server] = needs(config, model);
+fn spare_gb(config: &Config, models: &Models, room: Room) -> f64 {
+    let [learner, _, server] = needs(config, models);
     let fixed = |need: Need| need.state_gb + if room.is_gpu { GPU_PROCESS_GB } else { need.host_gb };
     USABLE * room.free_gb - room.learners as f64 * fixed(learner) - room.servers as f64 * fixed(server)
 }
 
 /// A GPU keeps each token's logits too.
-fn token_gb(config: &Config, model: &Architecture, is_gpu: bool) -> f64 {
-    let logits = if is_gpu { memory::value_bytes(config) * model.vocabulary as f64 } else { 0.0 };
-    (memory::pass_bytes_per_token(config, model) + logits) / 1e9
+fn token_gb(config: &Config, models: &Models, is_gpu: bool) -> f64 {
+    let logits = if is_gpu { memory::value_bytes(config) * models.policy.vocabulary as f64 } else { 0.0 };
+    (models.pass_bytes_per_token(config) + logits) / 1e9
 }
 
-fn micro_batch(config: &Config, model: &Architecture, room: Room) -> usize {
+fn micro_batch(config: &Config, models: &Models, room: Room) -> usize {
     // A CPU is no faster with more, and a GPU's attention in fp32 pads every sequence to the longest.
     let most = if room.is_gpu && config.precision != Precision::Fp32 { 12_288 } else { config.micro_batch_tokens() };
     if config.deterministic && !room.is_gpu {
@@ -190,12 +190,14 @@ fn micro_batch(config: &Config, model: &Architecture, room: Room) -> usize {
         0 => 1.0,
         _ => LEARNERS_SHARE,
     } / room.learners.max(1) as f64;
-    let fitting = (share * spare_gb(config, model, room) / token_gb(config, model, room.is_gpu)) as usize;
+    let fitting = (share * spare_gb(config, models, room) / token_gb(config, models, room.is_gpu)) as usize;
     (fitting / 256 * 256).clamp(256, most)
 }
 
 #[cfg(test)]
 mod tests {
+    use stagger_model::Architecture;
+
     use super::*;
 
     const H100: Room = Room { is_gpu: true, free_gb: 84.0, total_gb: 85.0, learners: 1, servers: 1 };
@@ -211,7 +213,7 @@ mod tests {
 
     fn fit(settings: &str, model: &Architecture, room: Room) -> Sizes {
         let config = Config::from_toml(&format!("precision = 'bf16'\nprompts_per_step = 32\n{settings}")).unwrap();
-        Sizes::fit(&config, model, room)
+        Sizes::fit(&config, &Models::of_policy(model), room)
     }
 
     #[test]
@@ -267,9 +269,20 @@ mod tests {
     fn a_gpu_s_pinned_copies_of_the_weights_are_planned_as_large_as_libtorch_makes_them() {
         let host_gb = |device: &str| {
             let config = Config::from_toml(&format!("precision = 'bf16'\ndevice = '{device}'")).unwrap();
-            needs(&config, &qwen(3584, 18_944, 28, 4))[2].host_gb
+            needs(&config, &Models::of_policy(&qwen(3584, 18_944, 28, 4)))[2].host_gb
         };
         // A server has two copies of 7.61e9 parameters, and each grows from 15.2 GB to 2^34 bytes.
         assert!((host_gb("cuda") - host_gb("cpu") - 2.0 * (17.18 - 15.23)).abs() < 0.02);
+    }
+
+    #[test]
+    fn a_cache_leaves_room_for_a_reward_model_that_is_larger_than_the_policy() {
+        let mut models = Models::of_policy(&qwen(1536, 8960, 12, 2));
+        models.others.insert("large".into(), qwen(3584, 18_944, 28, 4));
+        let cache_gb = |reward: &str| {
+            let config = Config::from_toml(&format!("precision = 'bf16'\nreward = '{reward}'")).unwrap();
+            Sizes::fit(&config, &models, Room { learners: 0, ..H100 }).cache_gb
+        };
+        assert!((cache_gb("math") - cache_gb("model:large") - 15.23).abs() < 0.01);
     }
 }

@@ -26,6 +26,7 @@ mod prometheus;
 mod run_folder;
 mod sampling;
 mod settings;
+mod shapes;
 mod signals;
 mod study;
 mod sweep;

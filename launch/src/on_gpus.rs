@@ -1,21 +1,21 @@
-//! What a run needs of GPUs that this machine may not have, from its model's config alone.
+//! What a run needs of GPUs that this machine may not have, from its models' configs alone.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 use stagger_common::Config;
 use stagger_common::config::{DeviceChoice, Overrides, Precision, Shard};
+use stagger_common::terminal::warn;
+use stagger_lab::memory::Models;
 use stagger_lab::sizes::OnGpus;
-use stagger_model::{Architecture, ModelFiles, Source};
 
 use crate::presets::{of_data, presets};
+use crate::shapes;
 
-/// The settings that a run on GPUs would have, and its model's shape.
-pub fn settle(given: &Overrides) -> Result<(Config, Architecture)> {
+/// The settings that a run on GPUs would have, and its models' shapes.
+pub fn settle(given: &Overrides) -> Result<(Config, Models)> {
     let given = of_data(given)?.then(given);
     let mut plain = given.resolve()?;
-    let of_files = || ModelFiles::without_weights(&plain.model)?.map(|files| files.architecture()).transpose();
-    let model = of_files().with_context(|| format!("cannot load the model `{}`", plain.model))?;
-    let model = model.map_or_else(|| Source::open(&plain.model).map(|source| source.architecture), Ok)?;
+    let model = shapes::of_model(&plain.model)?;
     // The built-in task's short answers are no guide to a run whose data is yet to be named.
     if !given.contains("data") {
         plain.data.clear();
@@ -25,11 +25,16 @@ pub fn settle(given: &Overrides) -> Result<(Config, Architecture)> {
     if config.precision == Precision::Auto {
         config.precision = Precision::Bf16;
     }
-    config.check_for_training().map(|()| (config, model))
+    config.check_for_training()?;
+    let models = shapes::of_run(&config, &model);
+    for name in shapes::other_names(&config).filter(|name| !models.others.contains_key(name)) {
+        warn(format!("cannot read the config of `{name}`, so it is taken to be as large as the policy"));
+    }
+    Ok((config, models))
 }
 
 /// Whether each process fits a GPU of this size, in which layout, and the smallest layout that would.
-pub fn verdict(config: &Config, model: &Architecture, gpu_gb: f64) -> Value {
+pub fn verdict(config: &Config, models: &Models, gpu_gb: f64) -> Value {
     let layout = |OnGpus { config, learner_gb, server_gb, .. }: &OnGpus| {
         json!({
             "learners": config.learners,
@@ -39,6 +44,6 @@ pub fn verdict(config: &Config, model: &Architecture, gpu_gb: f64) -> Value {
             "server_gpu_gb": (10.0 * server_gb).ceil() / 10.0,
         })
     };
-    let (asked, smallest) = (OnGpus::new(config, model, gpu_gb), OnGpus::smallest(config, model, gpu_gb));
+    let (asked, smallest) = (OnGpus::new(config, models, gpu_gb), OnGpus::smallest(config, models, gpu_gb));
     json!({"fits": asked.fits, "layout": layout(&asked), "smallest_layout": smallest.as_ref().map(layout)})
 }

@@ -14,6 +14,7 @@ use stagger_model::{Compute, ModelFiles, Source, runtime};
 use tch::Device;
 
 use crate::probe::Probe;
+use crate::shapes;
 
 /// For one process.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -49,20 +50,11 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
         free_bytes = findings.free_bytes;
     }
 
-    let architecture = files.architecture()?;
-    let host = HostMemory::measure();
-    // The plan of memory takes a teacher to be of the policy's size.
-    let mut beyond_plan = 0;
-    if !config.teacher.is_empty() && roles.iter().any(|(role, _)| *role == Role::Learner) {
-        let more = Source::open(&config.teacher)?.architecture.parameters().saturating_sub(architecture.parameters());
-        let sharing = if config.shards_parameters() { config.learners } else { 1 };
-        beyond_plan = more * compute.kind.elt_size_in_bytes() as u64 / sharing as u64;
-    }
+    let (models, host) = (shapes::of_run(config, &files.architecture()?), HostMemory::measure());
     let tuning = |&(role, device): &(Role, Device)| {
         let count = |role: Role| roles.iter().filter(|other| **other == (role, device)).count();
         let gpu = gpus.iter().zip(&free_bytes).find(|(gpu, _)| Some(**gpu) == gpu_of(device));
         let (free, total) = gpu.map_or((host.free, host.total), |(gpu, free)| (*free, runtime::gpu_bytes(*gpu)));
-        let [free, total] = [free, total].map(|bytes| bytes.saturating_sub(count(Role::Learner) as u64 * beyond_plan));
         let room = Room {
             is_gpu: gpu.is_some(),
             free_gb: free as f64 / 1e9,
@@ -70,7 +62,7 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
             learners: count(Role::Learner),
             servers: count(Role::Rollout),
         };
-        (role, device, Tuning { kernels, fallback, sizes: Sizes::fit(config, &architecture, room) })
+        (role, device, Tuning { kernels, fallback, sizes: Sizes::fit(config, &models, room) })
     };
     let tunings: Vec<_> = roles.iter().map(tuning).collect();
     let is_frugal = |sizes: &Sizes| {

@@ -75,6 +75,19 @@ fn a_plan_needs_only_a_config_and_finds_the_smallest_layout() {
     assert_eq!(plan("7b --learners 8")["layout"]["activation_checkpointing"], false);
     let offloaded = plan("7b --single-node --set learner.offload_optimizer=true");
     assert!(offloaded["fits"] == true && offloaded["roles"][0]["host_gb"].as_f64().unwrap() < 128.0, "{offloaded}");
+
+    // By hand: Qwen2.5-32B has 32.76e9 parameters, which take 65.5 GB frozen, and 18 bytes each as one learner's critic.
+    let state_gb = |flags: &str, role: usize| plan(&format!("7b {flags}"))["roles"][role]["state_gb"].as_f64().unwrap();
+    let alone = "--learners 1 --lora-rank 8";
+    for (other, role, gb) in
+        [("--teacher 32b", 0, 65.5), ("--reward model:32b", 1, 65.5), ("--algo ppo --set critic.model=32b", 0, 589.7)]
+    {
+        let more = state_gb(&format!("{alone} {other}"), role) - state_gb(alone, role);
+        assert!((more - gb).abs() < 0.1 && plan(&format!("7b {alone} {other}"))["fits"] == false, "{other}: {more}");
+    }
+    assert_eq!(plan(&format!("7b {alone} --teacher 7b --reward model:7b"))["fits"], true);
+    let unread = place.run("plan --gpu-gb 80 --model 7b --teacher ./missing").ok();
+    assert!(unread.stderr.contains("taken to be as large as the policy"), "{}", unread.stderr);
 }
 
 #[test]

@@ -88,14 +88,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         let config = plan.job.config;
         given.insert("device", if gpus > 0 { "cuda" } else { "cpu" })?;
-        let (on_gpus, model) = on_gpus::settle(&given)?;
+        let (on_gpus, models) = on_gpus::settle(&given)?;
         if gpus > 0 {
-            check_fit(&on_gpus::verdict(&on_gpus, &model, arguments.gpu_gb.unwrap_or(USUAL_GPU_GB)), arguments.gpu_gb)?;
+            check_fit(
+                &on_gpus::verdict(&on_gpus, &models, arguments.gpu_gb.unwrap_or(USUAL_GPU_GB)),
+                arguments.gpu_gb,
+            )?;
         }
-        let needs = memory::needs(
+        let needs = memory::needs_of(
             if gpus > 0 { &on_gpus } else { &config },
-            &model,
-            config.prompts.max_tokens.min(model.context),
+            &models,
+            config.prompts.max_tokens.min(models.policy.context),
         );
         Ok((given, script(arguments, &config, gpus, &needs, &out)?))
     })?;

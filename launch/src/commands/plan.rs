@@ -43,31 +43,31 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if given == Overrides::default() {
             return Ok(None);
         }
-        let (config, model) = on_gpus::settle(&given)?;
+        let (config, models) = on_gpus::settle(&given)?;
         // Nothing is downloaded for GPUs that are elsewhere, unless data is named whose prompts must be measured.
         let is_here =
             config.model == Source::TINY || given.contains("data") || given.resolve()?.device == DeviceChoice::Cpu;
         let is_elsewhere = arguments.gpu_gb.is_some() && !is_here;
         let plan =
             (!is_elsewhere && !lacks_weights(&config.model)).then(|| Plan::without_rewards(&given)).transpose()?;
-        Ok(Some((config, model, plan)))
+        Ok(Some((config, models, plan)))
     })?;
-    let model = planned.as_ref().map(|(_, model, _)| model);
+    let model = planned.as_ref().map(|(_, models, _)| &models.policy);
     let parameters = parameters.or(model.map(|model| model.parameters() as f64)).unwrap_or(7e9);
     let set_ups = memory::set_ups(parameters, lora_parameters, gpu_gb).map(|row| json!(row));
     let mut result = json!({"parameters": parameters, "set_ups": set_ups});
-    let roles = planned.as_ref().map(|(on_gpus, model, plan)| {
-        let arranged = OnGpus::new(on_gpus, model, gpu_gb).config;
-        let elsewhere = || memory::needs(&arranged, model, arranged.prompts.max_tokens.min(model.context));
+    let roles = planned.as_ref().map(|(on_gpus, models, plan)| {
+        let arranged = OnGpus::new(on_gpus, models, gpu_gb).config;
+        let elsewhere = || memory::needs_of(&arranged, models, arranged.prompts.max_tokens.min(models.policy.context));
         let needs: Vec<_> =
             plan.as_ref().map_or_else(elsewhere, fit::needs).into_iter().filter(|need| need.processes > 0).collect();
         let precision = plan.as_ref().map_or(on_gpus.precision, |plan| plan.job.config.precision);
         let mut totals = json!({
             "total_gb": needs.iter().map(|need| need.processes as f64 * need.total_gb).sum::<f64>(),
-            "kv_bytes_per_token": model.cached_per_token() * if precision == Precision::Fp32 { 4 } else { 2 },
+            "kv_bytes_per_token": models.policy.cached_per_token() * if precision == Precision::Fp32 { 4 } else { 2 },
             "problem": plan.as_ref().and_then(|plan| fit::check(plan).err()).map(|problem| problem.to_string()),
         });
-        on_gpus::verdict(on_gpus, model, gpu_gb)
+        on_gpus::verdict(on_gpus, models, gpu_gb)
             .as_object()
             .into_iter()
             .flatten()

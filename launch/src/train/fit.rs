@@ -7,13 +7,14 @@ use anyhow::{Result, anyhow, ensure};
 use stagger_common::Config;
 use stagger_common::config::Shard;
 use stagger_common::records::Role;
-use stagger_lab::memory::{self, Need};
+use stagger_lab::memory::{self, Models, Need};
 use stagger_lab::sizes::{Room, arranged};
 use stagger_model::runtime;
 use stagger_task::data::Row;
 use tch::Device;
 
 use super::Plan;
+use crate::shapes;
 use crate::tuning::HostMemory;
 
 /// What a process takes of the host's memory for itself, before it has a model. It shares libtorch's code with the others.
@@ -27,15 +28,20 @@ pub fn needs(plan: &Plan) -> [Need; 3] {
     let total_gb = gpu.map_or_else(|| HostMemory::measure().total, runtime::gpu_bytes) as f64 / 1e9;
     let (learners, servers) = (count(Role::Learner), count(Role::Rollout));
     let room = Room { is_gpu: gpu.is_some(), free_gb: total_gb, total_gb, learners, servers };
-    needs_with(plan, &arranged(&plan.job.config, &plan.job.source.architecture, room))
+    let models = models(plan);
+    needs_with(plan, &models, &arranged(&plan.job.config, &models, room))
 }
 
-fn needs_with(Plan { job, data, .. }: &Plan, config: &Config) -> [Need; 3] {
+fn models(Plan { job, .. }: &Plan) -> Models {
+    shapes::of_run(&job.config, &job.source.architecture)
+}
+
+fn needs_with(Plan { job, data, .. }: &Plan, models: &Models, config: &Config) -> [Need; 3] {
     // An episode's prompt is known only once it is played.
     let of_episodes =
         job.config.has_episodes().then(|| job.config.prompts.max_tokens.min(job.source.architecture.context));
     let longest_prompt = of_episodes.or_else(|| data.train.iter().map(Row::longest).max()).unwrap_or(0);
-    memory::needs(config, &job.source.architecture, longest_prompt)
+    memory::needs_of(config, models, longest_prompt)
 }
 
 /// Counts only what no batch size changes, so that a run which might fit is never refused.
@@ -45,11 +51,11 @@ pub fn check(plan: &Plan) -> Result<()> {
 
 /// Under `learner.shard = auto`, a run passes if it would with sharded parameters.
 fn either_way(plan: &Plan, check: impl Fn([Need; 3]) -> Result<()>) -> Result<()> {
-    let mut sharded = plan.job.config.clone();
+    let (models, mut sharded) = (models(plan), plan.job.config.clone());
     let may_shard =
         std::mem::replace(&mut sharded.learner.shard, Shard::Parameters) == Shard::Auto && sharded.learners > 1;
-    match check(needs_with(plan, &plan.job.config)) {
-        Err(problem) if may_shard => check(needs_with(plan, &sharded))
+    match check(needs_with(plan, &models, &plan.job.config)) {
+        Err(problem) if may_shard => check(needs_with(plan, &models, &sharded))
             .map_err(|_| anyhow!("{problem}; sharded parameters are not enough either")),
         checked => checked,
     }

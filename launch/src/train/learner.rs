@@ -25,6 +25,7 @@ use tracing::info;
 use super::resume;
 use crate::job::Job;
 use crate::prometheus;
+use crate::shapes;
 use crate::tuning::{self, Tuning};
 
 /// A reward model's offset is its mean score over at most this many rows.
@@ -114,7 +115,8 @@ impl Learner<'_> {
         }
         if compute.device.is_cuda() && matches!(self.sizes, Sizes::Measured { .. }) {
             // libtorch keeps what it once had. So a server that joins on this GPU does not count a pass's memory as free.
-            let bytes = tuning.sizes.pass_gb(&tuning.adopt(config), &source.architecture, true) * 1e9;
+            let models = shapes::of_run(config, &source.architecture);
+            let bytes = tuning.sizes.pass_gb(&tuning.adopt(config), &models, true) * 1e9;
             drop(Tensor::f_empty([bytes as i64], (Kind::Uint8, compute.device)));
         }
         info!("loaded {} in {} on {:?}", config.model, config.precision, compute.device);
