@@ -161,11 +161,12 @@ fn every_sharding_gives_the_whole_weights_even_where_a_rank_has_no_samples_or_fe
     let mut lopsided = batch();
     lopsided.groups.truncate(1);
     lopsided.groups[0].samples.drain(..2);
-    let ppo = "algo = 'ppo'\nkl_beta = 0.2";
-    let algorithms =
-        ["kl_beta = 0.2", "lora_rank = 3\nkl_beta = 0.2", ppo, &format!("{ppo}\nlora_rank = 3"), "algo = 'sft'"];
+    let algorithms = ["kl_beta = 0.2", "algo = 'ppo'\nkl_beta = 0.2", "algo = 'sft'"];
+    let algorithms = algorithms.map(|own| [own.to_owned(), format!("{own}\nlora_rank = 3")]).concat();
     // The first has a tied embedding, and the second an output layer of its own.
-    for (model, algorithm) in ["qwen2", "qwen3"].into_iter().flat_map(|model| algorithms.map(|own| (model, own))) {
+    for (model, algorithm) in
+        ["qwen2", "qwen3"].into_iter().flat_map(|model| algorithms.iter().map(move |own| (model, own)))
+    {
         let after = |ranks: usize, layout: &str| {
             let settings = format!("model = '{model}'\n{algorithm}\nlearner = {{micro_batch_tokens = 40, {layout}}}");
             let mut results = on_ranks(ranks, &settings, Kind::Float, |trainer, config| {
