@@ -59,8 +59,12 @@ class Bench:
 
     def train(self) -> None:
         limit = peers.limits(self.has_bf16)
-        theirs = peers.trl(self.model, self.data, self.steps, "bf16" if self.has_bf16 else "fp32")
-        show("TRL", **theirs)
+        # A processor that has bf16 arithmetic may still be faster in fp32.
+        tried = []
+        for precision in ["fp32"] + ["bf16"] * self.has_bf16:
+            tried.append(peers.trl(self.model, self.data, self.steps, precision))
+            show(f"TRL in {precision}", **tried[-1])
+        theirs = max(tried, key=lambda figures: figures["tokens_per_s"])
         for name, flags in [
             ("one process, no sample skipped", f"--single-node --staleness 0 {NO_SKIPPING}"),
             ("the same in fp32", f"--single-node --staleness 0 {NO_SKIPPING} --precision fp32"),

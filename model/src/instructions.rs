@@ -46,6 +46,16 @@ impl Isa {
         *CURRENT
     }
 
+    /// [`Self::current`], less any bf16 arithmetic that is slower than fp32's. A cap that names it has it all the same,
+    /// so that it can be timed.
+    pub fn for_products() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if Self::current() == Self::Avx512Bf16 && has_slow_bf16() && matches!(cap(), Ok(None)) {
+            return Self::Avx512;
+        }
+        Self::current()
+    }
+
     /// All that this processor can run.
     pub fn at_hand() -> impl Iterator<Item = Self> {
         Self::ALL.iter().map(|(isa, _)| *isa).take_while(|isa| isa.is_detected())
@@ -100,6 +110,18 @@ impl Isa {
             Self::Avx512Bf16 => ["avx512", "AVX512_CORE_BF16", "AVX512_E3"],
         }
     }
+}
+
+/// Intel's cores since Sapphire Rapids, the first with fp16 arithmetic, multiply bf16 at half the rate of fp32, and
+/// AMD's at twice that rate. A timing would also tell them apart, but would let noise choose the results' last bits.
+#[cfg(target_arch = "x86_64")]
+fn has_slow_bf16() -> bool {
+    // In Rust 1.91 this call is unsafe, and in later ones it is not.
+    #[allow(unsafe_code, unused_unsafe)]
+    // SAFETY: every such processor has the instruction.
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+    let is_intel = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel";
+    is_intel && is_x86_feature_detected!("avx512fp16")
 }
 
 fn cap() -> Result<Option<Isa>> {

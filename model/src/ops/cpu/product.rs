@@ -65,7 +65,7 @@ impl Products {
 
     /// For this processor.
     pub fn best() -> &'static Self {
-        static BEST: LazyLock<Products> = LazyLock::new(|| Products::new(|format| Kernel::new(Isa::current(), format)));
+        static BEST: LazyLock<Products> = LazyLock::new(|| Products::new(|format| Kernel::new(Isa::for_products(), format)));
         &BEST
     }
 
