@@ -10,6 +10,7 @@ mod panels;
 mod product;
 mod rows;
 mod simd;
+mod stretches;
 #[cfg(test)]
 mod tests;
 mod tile;

@@ -14,6 +14,7 @@ use tch::{Kind, Tensor};
 
 use super::panels::{Layout, Operand};
 use super::rows::{Rows, in_turns};
+use super::stretches::Stretch;
 use super::tile::{Format, Kernel, Left, Panel, Sums, TILE};
 use super::vector::zip;
 use super::{empty, floats};
@@ -65,7 +66,8 @@ impl Products {
 
     /// For this processor.
     pub fn best() -> &'static Self {
-        static BEST: LazyLock<Products> = LazyLock::new(|| Products::new(|format| Kernel::new(Isa::for_products(), format)));
+        static BEST: LazyLock<Products> =
+            LazyLock::new(|| Products::new(|format| Kernel::new(Isa::for_products(), format)));
         &BEST
     }
 
@@ -238,20 +240,26 @@ fn multiply_slab(kernel: Kernel, left: Operand, inputs: Range<usize>, panels: Ro
     let block_words = BLOCK_WORDS * if kernel.width == STRIP { 2 } else { 1 };
     let height = even_size(rows, (block_words / row_words).clamp(6 * TILE, 48 * TILE), TILE);
     let blocks = rows.div_ceil(height);
-    // With one block, each thread reads one long stretch of the weights. With more, there are so many tasks that the
-    // last leaves no thread waiting long. Reading a weight takes as long as multiplying several rows by it.
+    // Reading a weight takes as long as multiplying several rows by it.
     let worthwhile = (rows.max(16) * inputs.len() * destination.out.width).div_ceil(WORK_A_TASK);
-    let parts = (if blocks == 1 { threads } else { 9 * threads }).min(worthwhile).div_ceil(blocks).min(panels.count);
+    let stretches = Stretch::all(blocks, panels.count, threads.min(worthwhile).div_ceil(blocks).min(panels.count));
+    // With one block a thread waits for memory, and is quickest if it reads its own stretch of the weights to the end.
+    let tasks = stretches.len() + if blocks == 1 { 0 } else { 2 * threads };
     let in_place = matches!(left, Operand::ByOutput(matrix) if layout.pairs || !matrix.is_bf16());
     // An fp32 result holds its own earlier sums, so whole panels can go straight there.
     let is_direct = !destination.out.is_bf16() && destination.bias.is_none();
     in_turns(
-        blocks * parts,
-        (blocks * parts).div_ceil(worthwhile),
+        tasks,
+        tasks.div_ceil(worthwhile),
         [if in_place { 0 } else { height * row_words }, height * STRIP, left.scratch(layout, height, 0).max(STRIP)],
         #[inline(always)]
         |task, [copy, sums, scratch]| {
-            let (block, index) = (part(rows, height, task / parts), task % parts);
+            let stretch = Stretch::of_task(&stretches, task);
+            let mut strips = std::iter::from_fn(|| stretch.take(STRIP / kernel.width)).peekable();
+            if strips.peek().is_none() {
+                return;
+            }
+            let block = part(rows, height, stretch.block);
             let by_row = |words, row_step| Left { words, rows: block.len(), row_step, input_step: 1, tile_step: None };
             let left = match left {
                 Operand::ByOutput(matrix) if in_place => {
@@ -271,9 +279,8 @@ fn multiply_slab(kernel: Kernel, left: Operand, inputs: Range<usize>, panels: Ro
                     Left { input_step: TILE, tile_step: Some(TILE * row_words), ..by_row(words, 1) }
                 }
             };
-            let own = index * panels.count / parts..(index + 1) * panels.count / parts;
-            for first in own.clone().step_by(STRIP / kernel.width) {
-                let strip = first..own.end.min(first + STRIP / kernel.width);
+            for strip in strips {
+                let first = strip.start;
                 let columns = first * kernel.width..destination.out.width.min(strip.end * kernel.width);
                 let is_direct = is_direct && columns.len() == strip.len() * kernel.width;
                 for at in strip {
