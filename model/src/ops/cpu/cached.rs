@@ -51,7 +51,6 @@ pub fn attend(qkv: &Qkv, lanes: &Lanes) -> Tensor {
     result
 }
 
-/// Wider vectors than AVX2's would only wait for memory.
 fn choose<const BF16: bool>(size: usize) -> unsafe fn(Lane) {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,fma")]
@@ -59,8 +58,16 @@ fn choose<const BF16: bool>(size: usize) -> unsafe fn(Lane) {
         // SAFETY: passed on to the caller.
         unsafe { attend_lane::<std::arch::x86_64::__m256, BF16>(lane) }
     }
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f,avx512bw")]
+    unsafe fn avx512<const BF16: bool>(lane: Lane) {
+        // SAFETY: passed on to the caller.
+        unsafe { attend_lane::<std::arch::x86_64::__m512, BF16>(lane) }
+    }
     assert!(size.is_multiple_of(2));
     match Isa::current() {
+        #[cfg(target_arch = "x86_64")]
+        isa if isa >= Isa::Avx512 && size.is_multiple_of(32) => avx512::<BF16>,
         #[cfg(target_arch = "x86_64")]
         isa if isa >= Isa::Avx2 && size.is_multiple_of(16) => avx2::<BF16>,
         #[cfg(target_arch = "aarch64")]

@@ -134,6 +134,10 @@ mod x86 {
         fn first(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self)));
         fn second(self) -> Self =
             _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self), _mm512_set1_epi32(SECOND as i32)));
+        fn totals(vectors: [Self; 4]) -> [f32; 4] = {
+            let [[a, b], [c, d], [e, f], [g, h]] = transmute::<[Self; 4], [[__m256; 2]; 4]>(vectors);
+            __m256::totals([a.add(b), c.add(d), e.add(f), g.add(h)])
+        };
         // This one needs AVX-512 BF16.
         fn add_pair_products(self, a: Self, b: Self) -> Self =
             _mm512_dpbf16_ps(self, transmute::<Self, __m512bh>(a), transmute::<Self, __m512bh>(b));
