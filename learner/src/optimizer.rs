@@ -2,7 +2,7 @@
 
 use stagger_common::Config;
 use stagger_common::config::{Optimizer, Schedule};
-use stagger_model::{AdamStep, adamw};
+use stagger_model::{AdamStep, adamw, lasting_zeros};
 use tch::{Kind, Tensor};
 
 /// The whole state is in the public fields, so saving them and making another from them changes no bit.
@@ -15,8 +15,8 @@ pub struct AdamW {
 
 impl AdamW {
     pub fn new(weights: Vec<Tensor>) -> Self {
-        let moments = weights.iter().map(|weights| [weights.zeros_like(), weights.zeros_like()]).collect();
-        Self { weights, moments, updates: 0 }
+        let [first, second] = [(); 2].map(|()| zeros_like(&weights));
+        Self { weights, moments: first.into_iter().zip(second).map(Into::into).collect(), updates: 0 }
     }
 
     /// One update, with the gradients scaled down if `norm`, that of all ranks' together, is above the limit.
@@ -36,6 +36,14 @@ impl AdamW {
             );
         }
     }
+}
+
+/// The tensors have one type and one device.
+fn zeros_like(tensors: &[Tensor]) -> Vec<Tensor> {
+    let Some(first) = tensors.first() else { return Vec::new() };
+    let lengths = Vec::from_iter(tensors.iter().map(|tensor| tensor.numel() as i64));
+    let flat = lasting_zeros(&lengths, (first.kind(), first.device()));
+    flat.iter().zip(tensors).map(|(flat, tensor)| flat.view_as(tensor)).collect()
 }
 
 /// The share of the peak rate in `step`, counted from 0. It is never 0, so no step is wasted.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use stagger_common::config::{Precision, Shard};
 use stagger_common::{Config, pulse};
-use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download};
+use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download, lasting_zeros};
 use tch::{Device, Kind, Tensor};
 
 use crate::AdamW;
@@ -36,19 +36,12 @@ impl Trainable {
             Weights::to_train(source, config, compute, collective.size())?
         };
         let gradients = weights.gradients.as_ref().expect("the weights were loaded to be trained");
-        let master = |(own, exact): (Tensor, Tensor)| {
-            if own.kind() == kind && !offloads {
-                return own;
-            }
-            exact.to_device_(if offloads { Device::Cpu } else { compute.device }, kind, false, true)
-        };
-        let masters = weights
-            .trained
-            .own_slices(collective)
-            .into_iter()
-            .zip(gradients.own_slices(collective))
-            .map(master)
-            .collect();
+        let mut masters = weights.trained.own_slices(collective);
+        if offloads || masters.iter().any(|own| own.kind() != kind) {
+            let lengths = Vec::from_iter(masters.iter().map(|own| own.numel() as i64));
+            masters = lasting_zeros(&lengths, (kind, if offloads { Device::Cpu } else { compute.device }));
+            masters.iter_mut().zip(gradients.own_slices(collective)).for_each(|(master, exact)| master.copy_(&exact));
+        }
         clear(gradients, collective);
         let decoder = Decoder::with_kernels(&source.architecture, weights, config.kernels)?.for_run(config);
         // A critic has routers of its own.

@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 
 use crate::shards::{self, Shards};
 use crate::stored::round_without_bias;
-use crate::{Architecture, Collective, Compute, Published, Source, bridge};
+use crate::{Architecture, Collective, Compute, Published, Source, bridge, lasting_zeros};
 
 /// The name and the shape of each tensor in each bucket.
 pub(crate) type Layout = Vec<Vec<(String, Vec<i64>)>>;
@@ -36,7 +36,9 @@ pub(crate) fn lengths(layout: &Layout, slices: usize) -> impl Iterator<Item = (i
 
 impl Buckets {
     pub(crate) fn zeros(layout: &Layout, compute: Compute, slices: usize) -> Self {
-        Self::within(layout, slices, |_, padded| Tensor::zeros([padded], compute.options()))
+        let memory =
+            lasting_zeros(&Vec::from_iter(lengths(layout, slices).map(|(_, padded)| padded)), compute.options());
+        Self::within(layout, slices, |bucket, _| memory[bucket].shallow_clone())
     }
 
     /// All of a model's parameters, as zeros, divided among `ranks`. This rank's slices have the type `own`.
@@ -45,10 +47,8 @@ impl Buckets {
         let slots = shards::slot_lengths(&slot_of, lengths(&layout, ranks).map(|(_, padded)| padded));
         let slots = slots.map(|length| Tensor::zeros([length], compute.options()));
         let buckets = Self::within(&layout, ranks, |bucket, padded| slots[slot_of[bucket]].narrow(0, 0, padded));
-        let own = buckets
-            .iter()
-            .map(|whole| Tensor::zeros([(whole.numel() / ranks) as i64], (own, compute.device)))
-            .collect();
+        let own_lengths = Vec::from_iter(buckets.iter().map(|whole| (whole.numel() / ranks) as i64));
+        let own = lasting_zeros(&own_lengths, (own, compute.device));
         let whole = buckets.iter().map(Tensor::shallow_clone).collect();
         Self { shards: Some(Arc::new(Shards::new(slot_of, whole, own))), ..buckets }
     }

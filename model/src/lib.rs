@@ -1,5 +1,6 @@
 //! The network: the libtorch bridge, the decoder and its kernels, and model files.
 
+mod allocation;
 mod architecture;
 mod bridge;
 mod buckets;
@@ -28,6 +29,7 @@ pub mod trace;
 mod transfer;
 mod weights;
 
+pub use allocation::lasting_zeros;
 pub use architecture::Architecture;
 pub use bridge::{AdamStep, Collective, HostBuffer, HostBuffers, Meeting, Rendezvous, adamw, copy_in, copy_out};
 pub use buckets::Buckets;
