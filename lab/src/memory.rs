@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use stagger_common::Config;
-use stagger_common::config::{Algo, DeviceChoice, Judge, Precision, Staleness, Term};
+use stagger_common::config::{Algo, DeviceChoice, Judge, Kernels, Precision, Staleness, Term};
 use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Lora};
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
@@ -94,11 +94,13 @@ fn block_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
 /// What the blocks keep in a training pass, and one block's gradients.
 fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
     let (block, layers) = (block_bytes_per_token(config, model), model.layers as f64);
+    let recomputes = config.device == DeviceChoice::Cpu && matches!(config.kernels, Kernels::Auto | Kernels::Fused);
+    let spared = f64::from(recomputes) * value_bytes(config) * model.cheap_activations_per_token();
     block
         + if config.learner.activation_checkpointing {
             4.0 * model.hidden as f64 * layers + block
         } else {
-            block * layers
+            (block - spared) * layers
         }
 }
 

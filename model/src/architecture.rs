@@ -183,6 +183,17 @@ impl Architecture {
         self.specs().map(|layer| own(layer) + around(layer)).sum::<i64>() as f64 / self.layers.max(1) as f64
     }
 
+    /// Of [`Self::activations_per_token`], the results of norms and of activations, which a CPU's kernels do not keep.
+    #[doc(hidden)]
+    pub fn cheap_activations_per_token(&self) -> f64 {
+        let own = |layer: &LayerSpec| match &layer.kind {
+            KindSpec::Attention(_) | KindSpec::LinearAttention(_) => 0,
+            KindSpec::Mlp(spec) => spec.down.inputs,
+            KindSpec::Experts(spec) => spec.active * spec.down.shape[2],
+        };
+        self.specs().map(|layer| own(layer) + self.hidden).sum::<i64>() as f64 / self.layers.max(1) as f64
+    }
+
     /// The widths of a token's queries and of its keys, which is also that of its values.
     pub fn attention_widths(&self) -> (i64, i64) {
         (self.heads * self.head_size, self.kv_heads * self.head_size)

@@ -85,7 +85,7 @@ impl Decoder {
             routing.extend(activations.iter().filter_map(Activations::routing));
             match keep {
                 Keep::Activations => blocks.push(Kept::Activations(activations)),
-                Keep::Input => blocks.push(Kept::Input(activations[0].normed.input.shallow_clone())),
+                Keep::Input => blocks.push(Kept::Input(activations[0].input.shallow_clone())),
                 Keep::Nothing => {}
             }
         }

@@ -31,7 +31,7 @@ pub struct Activations {
     sampled: Option<Tensor>,
     sorted: Sorted,
     gate_up: Tensor,
-    gated: Tensor,
+    gated: Option<Tensor>,
     results: Tensor,
 }
 
@@ -101,7 +101,7 @@ impl Experts {
         let gated = ops.swiglu(&gate_up, self.activation);
         let results = self.down.forward(ops, &gated, &sorted.ends, purpose);
         let y = ops.mix_rows(&results, &sorted.places, &self.weights(&logits, &chosen));
-        (y, Activations { logits, chosen, sampled, sorted, gate_up, gated, results })
+        (y, Activations { logits, chosen, sampled, sorted, gate_up, gated: pass.keep(gated), results })
     }
 
     /// Returns the gradient of `x`. The router learns through the weights, and the choice itself has no gradient.
@@ -114,6 +114,7 @@ impl Experts {
         let [d_logits] = gradients(&d_weights, [&logits], |[logits]| self.weights(logits, &chosen));
 
         let d_results = (&dy * weights.take(&order).unsqueeze(1)).to_kind(dy.kind());
+        let gated = gated.unwrap_or_else(|| ops.swiglu(&gate_up, self.activation));
         let d_gated = self.down.backward(ops, &gated, &ends, &d_results);
         let d_gate_up = ops.swiglu_backward(&d_gated, gate_up, self.activation);
         let d_copies = self.gate_up.backward(ops, &x.index_select(0, &rows), &ends, &d_gate_up);

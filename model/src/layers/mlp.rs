@@ -16,7 +16,7 @@ pub struct Mlp {
 
 pub struct Activations {
     gate_up: Tensor,
-    gated: Tensor,
+    gated: Option<Tensor>,
 }
 
 impl Mlp {
@@ -25,15 +25,17 @@ impl Mlp {
     }
 
     /// From `x` `[rows, hidden]`.
-    pub fn forward(&self, Pass { ops, purpose, .. }: Pass, x: &Tensor) -> (Tensor, Activations) {
+    pub fn forward(&self, pass: Pass, x: &Tensor) -> (Tensor, Activations) {
+        let Pass { ops, purpose, .. } = pass;
         let gate_up = self.gate_up.forward(ops, x, purpose);
         let gated = ops.swiglu(&gate_up, self.activation);
-        (self.down.forward(ops, &gated, purpose), Activations { gate_up, gated })
+        (self.down.forward(ops, &gated, purpose), Activations { gate_up, gated: pass.keep(gated) })
     }
 
     /// Returns the gradient of `x`.
     pub fn backward(&self, Pass { ops, .. }: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
-        let d_gated = self.down.backward(ops, &kept.gated, dy);
+        let gated = kept.gated.unwrap_or_else(|| ops.swiglu(&kept.gate_up, self.activation));
+        let d_gated = self.down.backward(ops, &gated, dy);
         let d_gate_up = ops.swiglu_backward(&d_gated, kept.gate_up, self.activation);
         self.gate_up.backward(ops, x, &d_gate_up)
     }

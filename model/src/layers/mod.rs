@@ -108,7 +108,9 @@ enum Kind {
 
 /// What a layer's forward pass leaves for its backward pass.
 pub(crate) struct Activations {
-    pub normed: Normed,
+    /// The stream before its norm, and after it if that is [kept](Pass::keep).
+    pub input: Tensor,
+    normed: Option<Tensor>,
     own: Own,
     /// Its result before the norm that follows, if one does.
     result: Option<Tensor>,
@@ -134,6 +136,11 @@ impl Pass<'_> {
     pub fn normalize_backward(&self, dy: &Tensor, x: &Tensor, weight: &Parameter) -> Tensor {
         let x = x.to_kind(tch::Kind::Float).contiguous();
         self.ops.norm_backward(&dy.contiguous(), &x, self.norm(weight), &x.zeros_like())
+    }
+
+    /// The result of a norm or of an activation, unless the backward pass is to compute it again.
+    pub fn keep(&self, cheap_result: Tensor) -> Option<Tensor> {
+        (!self.ops.recomputes_cheap_results()).then_some(cheap_result)
     }
 
     pub fn packed(&self) -> &Packed {
@@ -168,15 +175,19 @@ impl Layer {
         }
     }
 
-    /// Takes the stream through this layer.
-    pub fn forward(&self, pass: Pass, stream: &mut Stream, cache: Option<Cache>) -> Activations {
-        let normed = match &self.norm {
-            Some(weight) => pass.ops.add_norm(&stream.residual, stream.change.as_ref(), pass.norm(weight)),
+    fn normed(&self, pass: Pass, residual: &Tensor, change: Option<&Tensor>) -> Normed {
+        match &self.norm {
+            Some(weight) => pass.ops.add_norm(residual, change, pass.norm(weight)),
             None => {
-                let input = stream.change.iter().fold(stream.residual.shallow_clone(), |sum, change| sum + change);
+                let input = change.into_iter().fold(residual.shallow_clone(), |sum, change| sum + change);
                 Normed { output: input.to_kind(self.precision), input }
             }
-        };
+        }
+    }
+
+    /// Takes the stream through this layer.
+    pub fn forward(&self, pass: Pass, stream: &mut Stream, cache: Option<Cache>) -> Activations {
+        let normed = self.normed(pass, &stream.residual, stream.change.as_ref());
         fn kept<T>((result, activations): (Tensor, T), wrap: fn(T) -> Own) -> (Tensor, Own) {
             (result, wrap(activations))
         }
@@ -192,17 +203,18 @@ impl Layer {
             std::mem::replace(&mut change, normalized)
         });
         *stream = Stream { residual: normed.input.shallow_clone(), change: Some(scaled(change, pass.scales.residual)) };
-        Activations { normed, own, result }
+        Activations { input: normed.input, normed: pass.keep(normed.output), own, result }
     }
 
     /// Takes the stream's gradient back through this layer, and adds to the gradients of its parameters.
     pub fn backward(
         &self,
         pass: Pass,
-        Activations { normed, own, result }: Activations,
+        Activations { input, normed, own, result }: Activations,
         gradient: &mut StreamGradient,
     ) {
-        let (x, mut dy) = (&normed.output, scaled(gradient.rounded.shallow_clone(), pass.scales.residual));
+        let x = &normed.unwrap_or_else(|| self.normed(pass, &input, None).output);
+        let mut dy = scaled(gradient.rounded.shallow_clone(), pass.scales.residual);
         if let Some((weight, result)) = self.result_norm.as_ref().zip(result) {
             dy = pass.normalize_backward(&dy, &result, weight);
         }
@@ -214,7 +226,7 @@ impl Layer {
             _ => unreachable!("a layer gets back the activations that it made"),
         };
         gradient.rounded = match &self.norm {
-            Some(weight) => pass.ops.norm_backward(&dx, &normed.input, pass.norm(weight), &gradient.exact),
+            Some(weight) => pass.ops.norm_backward(&dx, &input, pass.norm(weight), &gradient.exact),
             None => gradient.exact.g_add_(&dx).to_kind(self.precision),
         };
     }

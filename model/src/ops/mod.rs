@@ -150,6 +150,11 @@ pub enum Saved {
 }
 
 pub trait Ops: Sync {
+    /// Whether a backward pass computes the results of norms and of [`Self::swiglu`] again, so that they need not be kept.
+    fn recomputes_cheap_results(&self) -> bool {
+        false
+    }
+
     /// `x weight^T + bias`, with `weight` `[out, in]`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
         x.linear(weight, bias)

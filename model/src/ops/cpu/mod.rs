@@ -88,6 +88,11 @@ fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {
 }
 
 impl Ops for Cpu {
+    /// They are over a quarter of what a block would keep, and beside a CPU's products they take next to no time.
+    fn recomputes_cheap_results(&self) -> bool {
+        true
+    }
+
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
         Products::best().forward(x, weight, bias)
     }
