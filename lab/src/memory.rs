@@ -193,6 +193,10 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
     let is_pinned = config.device == DeviceChoice::Cuda && !config.single_node;
     let sent = if is_pinned { (sent as u64).next_power_of_two() as f64 } else { sent };
 
+    // To export sharded weights, learner 0 gathers them all on its host. A CPU's passes have ended by then, and left it room.
+    let left_by_passes = if config.device == DeviceChoice::Cpu { passes } else { 0.0 };
+    let exported = f64::from(config.shards_parameters()) * (weights - left_by_passes).max(0.0);
+
     let apart = f64::from(!config.single_node);
     let need = |role, processes, bytes: [f64; 4], own_process: f64| {
         let [state_gb, activations_gb, kv_cache_gb, copies_gb] = bytes.map(|bytes| bytes / 1e9);
@@ -209,6 +213,7 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
                 passes,
                 0.0,
                 offloaded
+                    + exported
                     + f64::from(samples)
                         * ((served + apart) * sent + if lora.is_some() { apart * weights } else { 0.0 }),
             ],
@@ -236,11 +241,35 @@ mod tests {
         );
     }
 
-    #[test]
-    fn a_7b_model_s_cache_and_sharded_state_match_a_calculation_by_hand() {
+    fn qwen_7b() -> Architecture {
         let json = r#"{"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
             "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}"#;
-        let model = Architecture::from_json(json.as_bytes()).unwrap();
+        Architecture::from_json(json.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn learner_0_needs_room_on_its_host_to_export_a_sharded_model() {
+        let more_than_others = |shard: &str| {
+            let settings =
+                format!("algo = 'sft'\ndevice = 'cuda'\nprecision = 'bf16'\nlearners = 4\nlearner.shard = '{shard}'");
+            let [first, others, _] = needs(&Config::from_toml(&settings).unwrap(), &qwen_7b(), 0);
+            first.host_gb - others.host_gb
+        };
+        assert!((more_than_others("parameters") - 2.0 * 7.6156).abs() < 0.01 && more_than_others("optimizer") == 0.0);
+    }
+
+    #[test]
+    fn a_cpu_keeps_no_result_of_a_norm_or_an_activation() {
+        let bytes = |settings: &str| {
+            pass_bytes_per_token(&Config::from_toml(&format!("precision = 'bf16'\n{settings}")).unwrap(), &qwen_7b())
+        };
+        assert_eq!(bytes("device = 'cuda'") - bytes("device = 'cpu'"), 28.0 * 2.0 * (2.0 * 3584.0 + 18944.0));
+        assert_eq!(bytes("device = 'cuda'"), bytes("device = 'cpu'\nkernels = 'portable'"));
+    }
+
+    #[test]
+    fn a_7b_model_s_cache_and_sharded_state_match_a_calculation_by_hand() {
+        let model = qwen_7b();
         assert_eq!((model.parameters(), 2 * model.cached_per_token()), (7_615_616_512, 57_344));
         let settings = "precision = 'bf16'\nlearners = 4\nmax_new_tokens = 16384\n[rollout]\nlanes = 64\ncache_gb = 80";
         let [learner, _, server] = needs(&Config::from_toml(settings).unwrap(), &model, 0);
