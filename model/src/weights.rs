@@ -176,9 +176,10 @@ impl Weights {
         let blocks = self.blocks.iter_mut().flatten().flat_map(Layer::linears);
         for Linear { weight: Parameter { value, .. }, packed, .. } in blocks.chain([&mut self.head]) {
             if value.device() == Device::Cpu && (self.frozen.is_none() || packed.is_none()) {
+                *packed = None;
                 // A tied embedding is still looked up by row.
                 let tied = value.data_ptr() == self.embedding.value.data_ptr();
-                *packed = Some(Products::best().pack(value, tied, packed.take()));
+                *packed = Some(Products::best().pack(value, tied));
             }
         }
     }

@@ -121,8 +121,7 @@ impl Products {
     }
 
     /// Lays `weight` `[out, in]` out for [`Self::packed`]. Unless it must be kept, that may be in its own memory.
-    /// Otherwise it overwrites any `earlier` layout of the same weight.
-    pub fn pack(&self, weight: &Tensor, keep: bool, earlier: Option<PackedWeight>) -> PackedWeight {
+    pub fn pack(&self, weight: &Tensor, keep: bool) -> PackedWeight {
         let layout = Layout { width: self.floats.width, pairs: weight.kind() != Kind::Float };
         let operand = Operand::ByOutput(Rows::new(weight));
         let (outputs, inputs) = (operand.outputs(), operand.inputs());
@@ -131,7 +130,7 @@ impl Products {
         let panels = match !keep && is_whole && weight.data_ptr().cast::<f32>().is_aligned() {
             // A panel takes the place of the very rows that it is made from.
             true => weight.view_dtype(Kind::Float).view([count as i64, words as i64]),
-            false => earlier.map_or_else(|| empty(count, words, Kind::Float), |earlier| earlier.panels),
+            false => empty(count, words, Kind::Float),
         };
         let out = Rows::new(&panels);
         in_turns(

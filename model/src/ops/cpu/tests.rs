@@ -49,7 +49,7 @@ fn products_match_exact_ones_in_every_instruction_set_and_across_every_boundary(
             assert_close(&total, &gradient, rows + 1, &what("the weight's gradient"));
             for keep in [false, true] {
                 let own = weight.copy();
-                let packed = products.pack(&own, keep, Some(products.pack(&own.ones_like(), true, None)));
+                let packed = products.pack(&own, keep);
                 assert!(products.packed(&x, &packed, Some(&bias)).equal(&ours), "{}", what("packed"));
                 assert!(!keep || own.equal(&weight), "{}", what("a kept weight"));
             }
@@ -78,7 +78,7 @@ fn operands_may_be_views_at_odd_places() {
     let exact = |weight: &Tensor| x.to_kind(Kind::Double).mm(&weight.to_kind(Kind::Double).tr());
     for (name, products) in every_form() {
         assert_close(&products.forward(&x, &weight, None), &exact(&weight), 64, name);
-        assert_close(&products.packed(&x, &products.pack(&flat, false, None), None), &exact(&flat), 64, name);
+        assert_close(&products.packed(&x, &products.pack(&flat, false), None), &exact(&flat), 64, name);
     }
 }
 
