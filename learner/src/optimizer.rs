@@ -3,7 +3,7 @@
 use stagger_common::Config;
 use stagger_common::config::{Optimizer, Schedule};
 use stagger_model::{AdamStep, adamw, lasting_zeros};
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 /// The whole state is in the public fields, so saving them and making another from them changes no bit.
 pub struct AdamW {
@@ -15,8 +15,11 @@ pub struct AdamW {
 
 impl AdamW {
     pub fn new(weights: Vec<Tensor>) -> Self {
-        let [first, second] = [(); 2].map(|()| zeros_like(&weights));
-        Self { weights, moments: first.into_iter().zip(second).map(Into::into).collect(), updates: 0 }
+        let options = |tensor: &Tensor| (tensor.kind(), tensor.device());
+        let alike = || weights.chunk_by(|a, b| options(a) == options(b));
+        let zeros = || alike().flat_map(|alike| zeros_like(alike, options(&alike[0])));
+        let moments = zeros().zip(zeros()).map(|(first, second)| [first, second]).collect();
+        Self { weights, moments, updates: 0 }
     }
 
     /// One update, with the gradients scaled down if `norm`, that of all ranks' together, is above the limit.
@@ -38,11 +41,9 @@ impl AdamW {
     }
 }
 
-/// The tensors have one type and one device.
-fn zeros_like(tensors: &[Tensor]) -> Vec<Tensor> {
-    let Some(first) = tensors.first() else { return Vec::new() };
-    let lengths = Vec::from_iter(tensors.iter().map(|tensor| tensor.numel() as i64));
-    let flat = lasting_zeros(&lengths, (first.kind(), first.device()));
+/// With the shapes of `tensors`.
+pub(crate) fn zeros_like(tensors: &[Tensor], options: (Kind, Device)) -> Vec<Tensor> {
+    let flat = lasting_zeros(&Vec::from_iter(tensors.iter().map(|tensor| tensor.numel() as i64)), options);
     flat.iter().zip(tensors).map(|(flat, tensor)| flat.view_as(tensor)).collect()
 }
 
@@ -73,6 +74,16 @@ fn share_of_peak(config: &Config, step: u64, steps: u64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_moment_has_the_shape_and_the_type_of_its_weights() {
+        let given = [(vec![2, 3], Kind::Float), (vec![5], Kind::Float), (vec![4], Kind::BFloat16)];
+        let ones = |(shape, kind): &(Vec<i64>, Kind)| Tensor::ones(shape, (*kind, Device::Cpu));
+        let AdamW { moments, .. } = AdamW::new(given.iter().map(ones).collect());
+        for index in 0..2 {
+            assert_eq!(Vec::from_iter(moments.iter().map(|pair| (pair[index].size(), pair[index].kind()))), given);
+        }
+    }
 
     #[test]
     fn the_policy_warms_up_after_the_critic() {

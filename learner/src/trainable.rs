@@ -6,10 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use stagger_common::config::{Precision, Shard};
 use stagger_common::{Config, pulse};
-use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download, lasting_zeros};
+use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download};
 use tch::{Device, Kind, Tensor};
 
 use crate::AdamW;
+use crate::optimizer::zeros_like;
 use crate::routing::Routing;
 
 /// One micro-batch, and what to compute for it.
@@ -38,8 +39,7 @@ impl Trainable {
         let gradients = weights.gradients.as_ref().expect("the weights were loaded to be trained");
         let mut masters = weights.trained.own_slices(collective);
         if offloads || masters.iter().any(|own| own.kind() != kind) {
-            let lengths = Vec::from_iter(masters.iter().map(|own| own.numel() as i64));
-            masters = lasting_zeros(&lengths, (kind, if offloads { Device::Cpu } else { compute.device }));
+            masters = zeros_like(&masters, (kind, if offloads { Device::Cpu } else { compute.device }));
             masters.iter_mut().zip(gradients.own_slices(collective)).for_each(|(master, exact)| master.copy_(&exact));
         }
         clear(gradients, collective);

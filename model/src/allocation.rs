@@ -5,7 +5,7 @@ use tch::{Device, Kind, Tensor};
 /// A vector of zeros of each length.
 ///
 /// On a CPU they share one allocation. The allocator rounds each one's size up, and huge pages make those gaps take
-/// real memory, which came to a fifteenth of a small model's state.
+/// real memory.
 #[doc(hidden)]
 pub fn lasting_zeros(lengths: &[i64], options: (Kind, Device)) -> Vec<Tensor> {
     match options {
