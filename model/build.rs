@@ -28,7 +28,7 @@ fn main() {
     println!("cargo:rustc-env=STAGGER_LIBTORCH={LIBTORCH_VERSION}");
 
     let mut build = cc::Build::new();
-    let files = ["runtime", "collective", "gpu", "kernels"].map(|name| format!("bridge/{name}.cpp"));
+    let files = ["runtime", "collective", "gpu", "kernels", "simulated"].map(|name| format!("bridge/{name}.cpp"));
     build.cpp(true).std("c++17").opt_level(1).files(files);
     build.include("bridge").define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
     let mut system_headers = vec![include.join("torch/csrc/api/include"), include];

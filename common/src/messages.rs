@@ -182,7 +182,7 @@ impl Checker {
 
     pub fn status(&self, status: wire::Status) -> Result<Status, Invalid> {
         let effort = status.effort.unwrap_or_default();
-        for seconds in [effort.decode_s, effort.prefill_s, effort.swap_s] {
+        for seconds in [effort.decode_s, effort.prefill_s, effort.swap_s, effort.least_decode_s] {
             require!((0.0..1e9).contains(&seconds), "a duration of {seconds} s is not between 0 and 1e9");
         }
         Ok(Status {

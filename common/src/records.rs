@@ -116,6 +116,8 @@ pub struct StepMetrics {
     pub rewards_by_source: BTreeMap<String, f64>,
     pub resting_prompts: Option<u64>,
     pub teacher_kl: Option<f64>,
+    pub learner_peak_share: Option<f64>,
+    pub sampler_bandwidth_share: Option<f64>,
 }
 
 impl Record for StepMetrics {

@@ -1,21 +1,26 @@
 //! One version of the weights as bytes, and its trip over the wire: chunked, checksummed, and sent as a
 //! lossless delta wherever that is smaller.
+//!
+//! Each chunk stands alone, so all cores encode and decode them, and the first leaves before the last has been read.
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
+use rayon::prelude::*;
 use stagger_proto::wire::WeightChunk;
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Version;
 use crate::messages::{Invalid, require};
 
 const CHUNK_BYTES: usize = 1 << 20;
+/// So many chunks are decoded side by side.
+const CHUNKS_AT_ONCE: usize = 32;
 
 /// Weights that become bytes only if somebody needs them as bytes.
 pub trait Deferred: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
@@ -29,18 +34,24 @@ pub trait Deferred: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
     fn give_up(&self);
 }
 
-/// Its bytes and its checksum are each made by the thread that first asks for them.
+/// Its bytes are made by the thread that first asks for them.
 pub struct Snapshot {
     version: Version,
     source: Option<Box<dyn Deferred>>,
     bytes: OnceLock<Bytes>,
-    checksum: OnceLock<u64>,
-    /// By the checksum of their base.
-    deltas: Mutex<HashMap<u64, Deltas>>,
+    /// By the version of their base.
+    encodings: Mutex<HashMap<Option<Version>, Encoding>>,
 }
 
-/// For each chunk that a server has asked for, its delta, if that is the smaller.
-type Deltas = Arc<[OnceLock<Option<Bytes>>]>;
+/// Each chunk, once some thread has encoded it.
+type Encoding = Arc<[OnceLock<Encoded>]>;
+
+#[derive(Clone)]
+struct Encoded {
+    checksum: u64,
+    /// If that is the smaller.
+    delta: Option<Bytes>,
+}
 
 impl std::fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -50,23 +61,11 @@ impl std::fmt::Debug for Snapshot {
 
 impl Snapshot {
     pub fn new(version: Version, bytes: impl Into<Bytes>) -> Self {
-        Self {
-            version,
-            source: None,
-            bytes: OnceLock::from(bytes.into()),
-            checksum: OnceLock::new(),
-            deltas: Mutex::default(),
-        }
+        Self { version, source: None, bytes: OnceLock::from(bytes.into()), encodings: Mutex::default() }
     }
 
     pub fn deferred(version: Version, source: impl Deferred) -> Self {
-        Self {
-            version,
-            source: Some(Box::new(source)),
-            bytes: OnceLock::new(),
-            checksum: OnceLock::new(),
-            deltas: Mutex::default(),
-        }
+        Self { version, source: Some(Box::new(source)), bytes: OnceLock::new(), encodings: Mutex::default() }
     }
 
     /// What it was deferred to, if that has this type.
@@ -96,56 +95,67 @@ impl Snapshot {
         self.bytes.get_or_init(|| self.source.as_ref().expect("a snapshot has bytes or a source").bytes())
     }
 
-    pub fn checksum(&self) -> u64 {
-        *self.checksum.get_or_init(|| xxh3_64(self.bytes()))
-    }
-
-    /// The chunks that give these weights to a server that holds `base`. Each is encoded as it is first taken, and
-    /// serves all the servers that hold the same.
+    /// The chunks that give these weights to a server that holds `base`. They are encoded once for all the servers that
+    /// hold the same, by every core, and in the order in which they are sent.
     pub fn chunks(self: Arc<Self>, epoch: u64, base: Option<Arc<Self>>) -> impl Iterator<Item = WeightChunk> {
-        let base = base.map(|base| {
-            let blank = || (0..self.bytes().len().div_ceil(CHUNK_BYTES)).map(|_| OnceLock::new()).collect();
-            let checksum = base.checksum();
-            (self.deltas().entry(checksum).or_insert_with(blank).clone(), base)
-        });
-        self.chunks_with(epoch, move |range, plain| {
-            let (deltas, base) = base.as_ref()?;
-            let known = &deltas[range.start / CHUNK_BYTES];
-            known.get_or_init(|| encode_delta(base.bytes().get(range)?, plain).map(Bytes::from)).clone()
+        let (count, mut is_new) = (self.bytes().len().div_ceil(CHUNK_BYTES), false);
+        let blank = || {
+            is_new = true;
+            (0..count).map(|_| OnceLock::new()).collect()
+        };
+        let encoding = self.encodings().entry(base.as_ref().map(|base| base.version)).or_insert_with(blank).clone();
+        let own = self.clone();
+        let encoded =
+            Arc::new(move |index: usize| encoding[index].get_or_init(|| own.encode(index, base.as_deref())).clone());
+        let next = Arc::new(AtomicUsize::new(0));
+        for _ in (1..count.min(rayon::current_num_threads())).filter(|_| is_new) {
+            let (encoded, next) = (encoded.clone(), next.clone());
+            let indices = std::iter::repeat_with(move || next.fetch_add(1, Ordering::Relaxed));
+            rayon::spawn(move || indices.take_while(|index| *index < count).for_each(|index| drop(encoded(index))));
+        }
+        (0..count).map(move |index| {
+            // If it must encode one itself, the other threads go on after that.
+            next.fetch_max(index + 1, Ordering::Relaxed);
+            self.chunk(epoch, index, encoded(index))
         })
     }
 
     /// As [`Self::chunks`], on a server that passes on what it has received: the same deltas, if they have this base.
-    #[doc(hidden)]
-    pub fn relayed_chunks(self: Arc<Self>, epoch: u64, base: Option<u64>) -> impl Iterator<Item = WeightChunk> {
-        let deltas = base.and_then(|checksum| self.deltas().get(&checksum).cloned());
-        self.chunks_with(epoch, move |range, _| deltas.as_ref()?.get(range.start / CHUNK_BYTES)?.get()?.clone())
-    }
-
-    fn deltas(&self) -> MutexGuard<'_, HashMap<u64, Deltas>> {
-        self.deltas.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn chunks_with(
-        self: Arc<Self>,
-        epoch: u64,
-        delta_of: impl Fn(Range<usize>, &[u8]) -> Option<Bytes>,
-    ) -> impl Iterator<Item = WeightChunk> {
-        (0..self.bytes().len()).step_by(CHUNK_BYTES).map(move |offset| {
-            let range = offset..self.bytes().len().min(offset + CHUNK_BYTES);
-            let plain = self.shared_bytes().slice(range.clone());
-            let delta = delta_of(range, &plain);
-            WeightChunk {
-                epoch,
-                version: self.version.0,
-                checksum: self.checksum(),
-                total_bytes: self.bytes().len() as u64,
-                offset: offset as u64,
-                length: plain.len() as u64,
-                delta: delta.is_some(),
-                data: delta.unwrap_or(plain),
-            }
+    pub fn relayed_chunks(self: Arc<Self>, epoch: u64, base: Option<Version>) -> impl Iterator<Item = WeightChunk> {
+        let received = self.encodings().get(&base).cloned();
+        (0..self.bytes().len().div_ceil(CHUNK_BYTES)).map(move |index| {
+            let known = received.as_ref().and_then(|all| all.get(index)?.get().cloned());
+            self.chunk(epoch, index, known.unwrap_or_else(|| self.encode(index, None)))
         })
+    }
+
+    fn encodings(&self) -> MutexGuard<'_, HashMap<Option<Version>, Encoding>> {
+        self.encodings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn plain(&self, index: usize) -> Bytes {
+        self.shared_bytes().slice(index * CHUNK_BYTES..self.bytes().len().min((index + 1) * CHUNK_BYTES))
+    }
+
+    /// The checksum is taken while the chunk is in the cache.
+    fn encode(&self, index: usize, base: Option<&Self>) -> Encoded {
+        let (plain, offset) = (self.plain(index), index * CHUNK_BYTES);
+        let delta = base.and_then(|base| encode_delta(base.bytes().get(offset..offset + plain.len())?, &plain));
+        Encoded { checksum: xxh3_64_with_seed(&plain, offset as u64), delta: delta.map(Bytes::from) }
+    }
+
+    fn chunk(&self, epoch: u64, index: usize, Encoded { checksum, delta }: Encoded) -> WeightChunk {
+        let plain = self.plain(index);
+        WeightChunk {
+            epoch,
+            version: self.version.0,
+            checksum,
+            total_bytes: self.bytes().len() as u64,
+            offset: (index * CHUNK_BYTES) as u64,
+            length: plain.len() as u64,
+            delta: delta.is_some(),
+            data: delta.unwrap_or(plain),
+        }
     }
 }
 
@@ -158,14 +168,14 @@ impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> Buffer for T {}
 pub struct Download<B = Vec<u8>> {
     epoch: u64,
     base: Option<Arc<Snapshot>>,
-    /// The version and checksum that the first chunk announced.
-    label: Option<(u64, u64)>,
+    /// The one that the first chunk announced.
+    version: Option<u64>,
     buffer: B,
     received: usize,
-    /// Takes each chunk while that is in the cache, and while the next is on its way.
-    hasher: Xxh3Default,
+    /// The last chunks, which are not in the buffer yet.
+    waiting: Vec<WeightChunk>,
     /// Those that came, if they are to be passed on.
-    deltas: Option<Vec<OnceLock<Option<Bytes>>>>,
+    kept: Option<Vec<OnceLock<Encoded>>>,
 }
 
 impl Download {
@@ -177,20 +187,21 @@ impl Download {
 impl<B: Buffer> Download<B> {
     /// `buffer` has the length of the weights. The snapshot will own it.
     pub fn into_buffer(epoch: u64, buffer: B, base: Option<Arc<Snapshot>>) -> Self {
-        Self { epoch, base, label: None, buffer, received: 0, hasher: Xxh3Default::new(), deltas: None }
+        Self { epoch, base, version: None, buffer, received: 0, waiting: Vec::new(), kept: None }
     }
 
     /// The snapshot will keep the deltas that made it, for [`Snapshot::relayed_chunks`].
-    #[doc(hidden)]
     pub fn keep_deltas(&mut self) {
-        self.deltas = Some(Vec::new());
+        self.kept = Some(Vec::new());
     }
 
     pub fn add(&mut self, chunk: WeightChunk) -> Result<(), Invalid> {
         let (start, total) = (self.received, self.buffer.as_ref().len());
-        let label = (chunk.version, chunk.checksum);
         require!(chunk.epoch == self.epoch, "weights come from another start of the learner");
-        require!(*self.label.get_or_insert(label) == label, "one transfer mixes two versions of the weights");
+        require!(
+            *self.version.get_or_insert(chunk.version) == chunk.version,
+            "one transfer mixes two versions of the weights"
+        );
         require!(chunk.total_bytes == total as u64, "weights have {} bytes; the model has {total}", chunk.total_bytes);
         require!(
             chunk.offset == start as u64 && chunk.length <= (total - start) as u64,
@@ -198,36 +209,50 @@ impl<B: Buffer> Download<B> {
             chunk.length,
             chunk.offset
         );
-        let end = start + chunk.length as usize;
-        let bytes = &mut self.buffer.as_mut()[start..end];
-        if chunk.delta {
-            let base = self.base.as_ref().and_then(|base| base.bytes().get(start..end));
-            bytes.copy_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
-            require!(apply_delta(bytes, &chunk.data).is_some(), "a delta is malformed");
-        } else {
-            require!(chunk.data.len() as u64 == chunk.length, "a chunk's data differs from its stated length");
-            bytes.copy_from_slice(&chunk.data);
+        self.received += chunk.length as usize;
+        if let Some(kept) = &mut self.kept {
+            let delta = chunk.delta.then(|| Bytes::copy_from_slice(&chunk.data));
+            kept.push(Encoded { checksum: chunk.checksum, delta }.into());
         }
-        self.hasher.update(bytes);
-        self.received = end;
-        if let Some(deltas) = &mut self.deltas {
-            deltas.push(chunk.delta.then(|| Bytes::copy_from_slice(&chunk.data)).into());
-        }
-        Ok(())
+        // Whole chunks come no faster than one core copies them, and are still in its cache.
+        let can_wait = chunk.delta && self.waiting.len() + 1 < CHUNKS_AT_ONCE;
+        self.waiting.push(chunk);
+        if can_wait { Ok(()) } else { self.decode_waiting() }
     }
 
-    pub fn finish(self) -> Result<Snapshot, Invalid> {
+    fn decode_waiting(&mut self) -> Result<(), Invalid> {
+        let (chunks, base) = (std::mem::take(&mut self.waiting), self.base.as_deref());
+        let mut rest = &mut self.buffer.as_mut()[chunks.first().map_or(0, |first| first.offset as usize)..];
+        let target = |chunk: &WeightChunk| rest.split_off_mut(..chunk.length as usize).expect("its length was checked");
+        let targets = Vec::from_iter(chunks.iter().map(target));
+        chunks.par_iter().zip(targets).try_for_each(|(chunk, bytes)| decode(chunk, base, bytes))
+    }
+
+    pub fn finish(mut self) -> Result<Snapshot, Invalid> {
         let (received, total) = (self.received, self.buffer.as_ref().len());
         require!(received == total, "the weights stopped after {received} of {total} bytes");
-        let (version, checksum) = self.label.unwrap_or_default();
-        require!(self.hasher.digest() == checksum, "the checksum of version {version} does not match");
-        let deltas = self.base.zip(self.deltas).map(|(base, deltas)| (base.checksum(), deltas.into()));
+        self.decode_waiting()?;
+        let encoding = self.kept.map(|kept| (self.base.map(|base| base.version), kept.into()));
         Ok(Snapshot {
-            checksum: checksum.into(),
-            deltas: Mutex::new(deltas.into_iter().collect()),
-            ..Snapshot::new(Version(version), Bytes::from_owner(self.buffer))
+            encodings: Mutex::new(encoding.into_iter().collect()),
+            ..Snapshot::new(Version(self.version.unwrap_or_default()), Bytes::from_owner(self.buffer))
         })
     }
+}
+
+/// Fills `bytes`, which have the chunk's stated length.
+fn decode(chunk: &WeightChunk, base: Option<&Snapshot>, bytes: &mut [u8]) -> Result<(), Invalid> {
+    if chunk.delta {
+        let base = base.and_then(|base| base.bytes().get(chunk.offset as usize..)?.get(..bytes.len()));
+        bytes.copy_from_slice(base.ok_or_else(|| Invalid("a delta has no base".into()))?);
+        require!(apply_delta(bytes, &chunk.data).is_some(), "a delta is malformed");
+    } else {
+        require!(chunk.data.len() == bytes.len(), "a chunk's data differs from its stated length");
+        bytes.copy_from_slice(&chunk.data);
+    }
+    let is_intact = xxh3_64_with_seed(bytes, chunk.offset) == chunk.checksum;
+    require!(is_intact, "the checksum of version {} does not match", chunk.version);
+    Ok(())
 }
 
 /// `None` when too many words changed for a delta to pay.
@@ -298,6 +323,28 @@ mod tests {
     }
 
     #[test]
+    fn servers_that_ask_at_once_all_get_weights_of_many_chunks() {
+        const LEN: usize = (CHUNKS_AT_ONCE + 3) * CHUNK_BYTES + 10;
+        let old = Vec::from_iter((0..LEN).map(|index| (index / 7) as u8));
+        let mut new = old.clone();
+        new.iter_mut().step_by(1009).for_each(|byte| *byte ^= 1);
+        let [base, new] = [(0, old), (1, new)].map(|(version, bytes)| Arc::new(Snapshot::new(Version(version), bytes)));
+        std::thread::scope(|scope| {
+            for held in [Some(&base), Some(&base), None] {
+                let new = new.clone();
+                scope.spawn(move || {
+                    let mut download = Download::new(7, LEN, held.cloned());
+                    for chunk in new.clone().chunks(7, held.cloned()) {
+                        assert_eq!(chunk.delta, held.is_some());
+                        download.add(chunk).unwrap();
+                    }
+                    assert!(download.finish().unwrap().bytes() == new.bytes());
+                });
+            }
+        });
+    }
+
+    #[test]
     fn a_relay_passes_deltas_on_only_to_those_who_hold_their_base() {
         let (base, new) = (snapshot(0, 0.0), snapshot(1, 0.01));
         let mut download = Download::new(7, LEN, Some(base.clone()));
@@ -305,7 +352,7 @@ mod tests {
         new.clone().chunks(7, Some(base.clone())).for_each(|chunk| download.add(chunk).unwrap());
         let relayed = Arc::new(download.finish().unwrap());
         for (held, as_deltas) in [(base, true), (snapshot(2, 0.01), false)] {
-            let chunks: Vec<_> = relayed.clone().relayed_chunks(7, Some(held.checksum())).collect();
+            let chunks: Vec<_> = relayed.clone().relayed_chunks(7, Some(held.version())).collect();
             assert!(chunks.iter().all(|chunk| chunk.delta == as_deltas));
             assert!(receive(chunks, Some(held)).unwrap().bytes() == new.bytes());
         }

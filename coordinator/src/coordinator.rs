@@ -74,6 +74,7 @@ pub(crate) struct Slots {
 pub(crate) struct Activity {
     pub spans: Vec<Span>,
     pub busy_s: f64,
+    pub bandwidth_share: Option<f64>,
     pub servers: usize,
     pub evaluations: Vec<Evaluation>,
     pub sync_bytes: u64,
@@ -246,13 +247,6 @@ impl Coordinator {
         find(&self.lock(), version)
     }
 
-    /// The kept version that a server holds, as the base of a delta.
-    pub(crate) fn weights_with_checksum(&self, checksum: u64) -> Option<Arc<Snapshot>> {
-        let kept: Vec<_> = self.lock().snapshots.values().map(|(snapshot, _)| snapshot.clone()).collect();
-        // A checksum is computed when it is first asked for, so the lock must not be held here.
-        kept.into_iter().find(|snapshot| snapshot.checksum() == checksum)
-    }
-
     /// The learner is about to change its tensors. If the latest version is still only in those, it is copied out
     /// when a lease may name it later or the server has yet to take it in, and otherwise given up.
     pub(crate) fn settle_latest(&self) {
@@ -372,8 +366,10 @@ impl Coordinator {
 
     pub(crate) fn take_activity(&self) -> Activity {
         let mut state = self.lock();
+        let bandwidth_share = state.timeline.bandwidth_share();
         let (spans, busy_s) = state.timeline.take();
         Activity {
+            bandwidth_share,
             spans,
             busy_s,
             servers: state.outboxes.len(),

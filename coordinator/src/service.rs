@@ -57,7 +57,7 @@ impl Service {
     ) -> Result<Runtime> {
         let config = coordinator.config.clone();
         let patience = Duration::from_secs_f64(config.rollout.lease_timeout_s);
-        // Deltas are encoded on these threads, one transfer on each.
+        // A transfer may wait on one of these threads for its next chunk to be encoded.
         let threads = (config.rollouts + 1).min(8);
         let checker = Arc::new(Checker { config, vocabulary });
         let epoch = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
@@ -155,17 +155,17 @@ impl Learner for Service {
     }
 
     async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
-        let wire::WeightsRequest { epoch, version, base_checksum, frozen } = request.into_inner();
+        let wire::WeightsRequest { epoch, version, base_version, frozen } = request.into_inner();
         if epoch != self.epoch {
             return Err(Status::failed_precondition("the learner has started again"));
         }
         let service = self.clone();
-        // The first request for a version waits for its copy from the device, and hashes it.
+        // The first request for a version waits for its copy from the device.
         let find = move || {
             let coordinator = &service.coordinator;
             let wanted = if frozen { service.frozen } else { coordinator.weights(version.map(Version)) };
-            let base = base_checksum.filter(|_| !frozen).and_then(|base| coordinator.weights_with_checksum(base));
-            (wanted.inspect(|snapshot| _ = snapshot.checksum()), base)
+            let base = base_version.filter(|_| !frozen).and_then(|base| coordinator.weights(Some(Version(base))));
+            (wanted.inspect(|snapshot| _ = snapshot.bytes()), base)
         };
         let (snapshot, base) =
             tokio::task::spawn_blocking(find).await.map_err(|_| Status::aborted("the run is over"))?;

@@ -33,9 +33,18 @@ impl Timeline {
                 total.decode_s += effort.decode_s;
                 total.prefill_s += effort.prefill_s;
                 total.swap_s += effort.swap_s;
+                total.least_decode_s += effort.least_decode_s;
             }
             _ => stretches.push((start, now, effort)),
         }
+    }
+
+    /// The share of their GPUs' bandwidth that the servers have used while they decoded, since the last [`Self::take`].
+    pub fn bandwidth_share(&self) -> Option<f64> {
+        let on_gpus =
+            || self.stretches.values().flatten().map(|(.., effort)| effort).filter(|own| own.least_decode_s > 0.0);
+        let decode_s: f64 = on_gpus().map(|effort| effort.decode_s).sum();
+        (decode_s > 0.0).then(|| on_gpus().map(|effort| effort.least_decode_s).sum::<f64>() / decode_s)
     }
 
     /// The spans since the last call, and the seconds of work in them.
@@ -44,11 +53,28 @@ impl Timeline {
         for (rank, stretches) in std::mem::take(&mut self.stretches) {
             for (start_s, end_s, effort) in stretches {
                 busy += busy_s(&effort);
-                let Effort { decode_steps, decode_tokens, decode_s, prefill_tokens, prefill_s, swap_s } = effort;
+                let Effort { decode_steps, decode_tokens, decode_s, prefill_tokens, prefill_s, swap_s, .. } = effort;
                 let work = Work::Rollout { decode_steps, decode_tokens, decode_s, prefill_tokens, prefill_s, swap_s };
                 spans.push(Span { rank, start_s, end_s, work });
             }
         }
         (spans, busy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_share_of_the_bandwidth_is_over_all_the_time_that_gpus_decoded() {
+        let mut timeline = Timeline::default();
+        let effort =
+            |decode_s, least_decode_s| Effort { decode_s, least_decode_s, prefill_s: 9.0, ..Effort::default() };
+        timeline.add(0, effort(5.0, 0.0), 20.0);
+        assert_eq!(timeline.bandwidth_share(), None);
+        timeline.add(1, effort(1.0, 0.75), 20.0);
+        timeline.add(2, effort(3.0, 1.25), 20.0);
+        assert_eq!(timeline.bandwidth_share(), Some(0.5));
     }
 }

@@ -13,6 +13,7 @@ pub mod sizes;
 pub mod statistics;
 pub mod studies;
 pub mod sweep;
+pub mod workload;
 
 #[allow(deprecated)]
 pub use compat::study;

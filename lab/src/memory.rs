@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::config::{Algo, DeviceChoice, Judge, Kernels, Precision, Staleness, Term};
-use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Lora};
+use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Compute, Lora, PassMemory};
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
 const TRAINED_BYTES: f64 = 16.0;
@@ -45,6 +45,9 @@ pub struct Need {
     pub kv_cache_gb: f64,
     /// Never on a GPU: copies of the weights, and the program itself.
     pub host_gb: f64,
+    /// Of that, the copies and any offloaded optimizer state.
+    #[serde(skip)]
+    pub copies_gb: f64,
     pub total_gb: f64,
 }
 
@@ -77,7 +80,7 @@ impl Models {
     /// What the largest of a learner's passes takes for each token. They come one after another.
     pub(crate) fn pass_bytes_per_token(&self, config: &Config) -> f64 {
         let trained = self.critic(config).into_iter().chain([&self.policy]);
-        let taught = self.teacher(config).map_or(0.0, |teacher| block_bytes_per_token(config, teacher));
+        let taught = self.teacher(config).map_or(0.0, |teacher| pass_memory(config, teacher).forward_only());
         trained.map(|model| pass_bytes_per_token(config, model)).fold(taught, f64::max)
     }
 }
@@ -86,22 +89,14 @@ pub(crate) fn value_bytes(config: &Config) -> f64 {
     if config.precision == Precision::Fp32 { 4.0 } else { 2.0 }
 }
 
-/// What a block keeps for each token: the fp32 residual twice, and the input of each product.
-fn block_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
-    8.0 * model.hidden as f64 + value_bytes(config) * model.activations_per_token()
+fn pass_memory(config: &Config, model: &Architecture) -> PassMemory {
+    // On a GPU that passes its check, `auto` becomes `fused`.
+    let kernels = if config.kernels == Kernels::Auto { Kernels::Fused } else { config.kernels };
+    PassMemory::new(model, kernels, Compute::planned(config.device, config.precision))
 }
 
-/// What the blocks keep in a training pass, and one block's gradients.
 fn pass_bytes_per_token(config: &Config, model: &Architecture) -> f64 {
-    let (block, layers) = (block_bytes_per_token(config, model), model.layers as f64);
-    let recomputes = config.device == DeviceChoice::Cpu && matches!(config.kernels, Kernels::Auto | Kernels::Fused);
-    let spared = f64::from(recomputes) * value_bytes(config) * model.cheap_activations_per_token();
-    block
-        + if config.learner.activation_checkpointing {
-            4.0 * model.hidden as f64 * layers + block
-        } else {
-            (block - spared) * layers
-        }
+    pass_memory(config, model).in_training(config.learner.activation_checkpointing)
 }
 
 /// For so many rows, which `lanes` sequences share.
@@ -183,15 +178,11 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
     let cache = cache_bytes(config, model, sequences.div_ceil(config.group_size) * group(config.group_size), lanes);
     let cache = cache.min(config.cache_gb() * 1e9).max(cache_bytes(config, model, group(1), lanes));
     let sampling =
-        2.0 * size * lanes as f64 * vocabulary + block_bytes_per_token(config, model) * longest_prompt as f64;
+        2.0 * size * lanes as f64 * vocabulary + pass_memory(config, model).forward_only() * longest_prompt as f64;
 
     // A CPU's sampler lays the output layer out for its kernel, and still looks up a tied embedding by row.
     let tied_copy = if config.device == DeviceChoice::Cpu && model.tied { vocabulary * hidden } else { 0.0 };
     let tied_copy = sampler_value_bytes(config) * tied_copy;
-
-    // libtorch rounds each piece of pinned memory up to a power of two.
-    let is_pinned = config.device == DeviceChoice::Cuda && !config.single_node;
-    let sent = if is_pinned { (sent as u64).next_power_of_two() as f64 } else { sent };
 
     // To export sharded weights, learner 0 gathers them all on its host. A CPU's passes have ended by then, and left it room.
     let left_by_passes = if config.device == DeviceChoice::Cpu { passes } else { 0.0 };
@@ -202,7 +193,7 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
         let [state_gb, activations_gb, kv_cache_gb, copies_gb] = bytes.map(|bytes| bytes / 1e9);
         let host_gb = copies_gb + own_process * PROCESS_GB;
         let total_gb = state_gb + activations_gb + kv_cache_gb + host_gb;
-        Need { role, processes, state_gb, activations_gb, kv_cache_gb, host_gb, total_gb }
+        Need { role, processes, state_gb, activations_gb, kv_cache_gb, host_gb, copies_gb, total_gb }
     };
     [
         need(
@@ -256,15 +247,6 @@ mod tests {
             first.host_gb - others.host_gb
         };
         assert!((more_than_others("parameters") - 2.0 * 7.6156).abs() < 0.01 && more_than_others("optimizer") == 0.0);
-    }
-
-    #[test]
-    fn a_cpu_keeps_no_result_of_a_norm_or_an_activation() {
-        let bytes = |settings: &str| {
-            pass_bytes_per_token(&Config::from_toml(&format!("precision = 'bf16'\n{settings}")).unwrap(), &qwen_7b())
-        };
-        assert_eq!(bytes("device = 'cuda'") - bytes("device = 'cpu'"), 28.0 * 2.0 * (2.0 * 3584.0 + 18944.0));
-        assert_eq!(bytes("device = 'cuda'"), bytes("device = 'cpu'\nkernels = 'portable'"));
     }
 
     #[test]

@@ -6,11 +6,12 @@
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::config::{Precision, Shard};
+use stagger_common::records::Role;
 
 use crate::memory::{self, Models, Need};
 
 /// The rest is lost between allocations.
-const USABLE: f64 = 0.9;
+pub(crate) const USABLE: f64 = 0.9;
 /// A process's CUDA context, and the workspaces of cuBLAS and NCCL.
 const GPU_PROCESS_GB: f64 = 1.5;
 /// The most that learners take of what the state leaves, on a device that has servers too.
@@ -89,6 +90,24 @@ impl Sizes {
         config.learner.shard = if self.shards_parameters { Shard::Parameters } else { Shard::Optimizer };
         config.learner.activation_checkpointing = self.activation_checkpointing;
         config
+    }
+
+    /// The most that the tensors of one process in this role may take of a GPU that it shares. libtorch keeps all that it once
+    /// had, so one process would otherwise run out for what another holds unused.
+    pub fn share_gb(self, config: &Config, models: &Models, room: Room, role: Role) -> f64 {
+        let config = &self.applied_to(config);
+        let [learner, _, server] = needs(config, models);
+        // Each has its state, and what is left goes in proportion to what each is planned to use besides.
+        let [of_learner, of_server] = [self.pass_gb(config, models, true), server.activations_gb + server.kv_cache_gb];
+        let [learners, servers] = [room.learners as f64, room.servers as f64];
+        let left = room.free_gb
+            - learners * (GPU_PROCESS_GB + learner.state_gb)
+            - servers * (GPU_PROCESS_GB + server.state_gb);
+        let scale = left.max(0.0) / (learners * of_learner + servers * of_server);
+        match role {
+            Role::Learner => learner.state_gb + scale * of_learner,
+            Role::Rollout => server.state_gb + scale * of_server,
+        }
     }
 
     /// What a learner's largest pass takes. One sequence is never cut, however long it is.
@@ -266,13 +285,14 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_s_pinned_copies_of_the_weights_are_planned_as_large_as_libtorch_makes_them() {
-        let host_gb = |device: &str| {
-            let config = Config::from_toml(&format!("precision = 'bf16'\ndevice = '{device}'")).unwrap();
-            needs(&config, &Models::of_policy(&qwen(3584, 18_944, 28, 4)))[2].host_gb
-        };
-        // A server has two copies of 7.61e9 parameters, and each grows from 15.2 GB to 2^34 bytes.
-        assert!((host_gb("cuda") - host_gb("cpu") - 2.0 * (17.18 - 15.23)).abs() < 0.02);
+    fn the_shares_of_a_gpu_cover_what_each_role_plans_and_together_fill_it() {
+        let config = Config::from_toml("precision = 'bf16'\nprompts_per_step = 64\nmax_new_tokens = 4096").unwrap();
+        let (models, room) = (Models::of_policy(&qwen(1536, 8960, 12, 2)), Room { servers: 2, ..H100 });
+        let sizes = Sizes::fit(&config, &models, room);
+        let [learner, server] = [Role::Learner, Role::Rollout].map(|role| sizes.share_gb(&config, &models, room, role));
+        // By hand: 18 bytes for each of 1.54e9 parameters in a learner, 2 in a server, and 1.5 GB for each context.
+        assert!(learner > 27.8 + sizes.pass_gb(&config, &models, true) && server > 3.08 + sizes.cache_gb);
+        assert!((learner + 2.0 * server + 3.0 * 1.5 - 84.0).abs() < 1e-6, "{learner} and {server}");
     }
 
     #[test]

@@ -30,7 +30,7 @@ pub fn preflight<T>(checks: impl FnOnce() -> Result<T>) -> Result<T> {
 /// If memory ran out, adds the settings to change, and how to go on with the run in `out`.
 pub fn with_memory_advice(error: anyhow::Error, out: Option<&std::path::Path>) -> anyhow::Error {
     let text = format!("{error:#}");
-    if !["out of memory", "ALLOC_FAILED"].iter().any(|sign| text.contains(sign)) {
+    if !stagger_model::runtime::is_out_of_memory(&error) {
         return error;
     }
     let sampling = "lower `rollout.cache_gb` or `rollout.lanes`";

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Algo, DeviceChoice, Kernels, Overrides, Precision};
-use stagger_model::{Architecture, Compute, Lora, Source, check_kernels};
+use stagger_model::{Architecture, Compute, Lora, Source, check_kernels, runtime};
 use stagger_task::Tokenizer;
 use stagger_task::data::{Data, Reader, Row, Use};
 use stagger_task::programs::{Found, Programs};
+use tch::Device;
 
 use crate::paths;
 use crate::presets::{of_data, presets};
@@ -108,14 +109,15 @@ impl Job {
     }
 
     pub fn start_runtime(&self) {
-        stagger_model::runtime::start(self.threads(), self.config.deterministic);
+        runtime::start(self.threads(), self.config.deterministic);
     }
 }
 
 /// The settings that are `given`, over the presets, with the device and the precision chosen and the paths anchored.
 pub fn settle(given: &Overrides, architecture: &Architecture, compute: Compute) -> Result<Config> {
     let given = &of_data(given)?.then(given);
-    let mut config = presets(&given.resolve()?, architecture).then(given).resolve()?;
+    let gpu_gb = if let Device::Cuda(gpu) = compute.device { Some(runtime::gpu_bytes(gpu) as f64 / 1e9) } else { None };
+    let mut config = presets(&given.resolve()?, architecture, gpu_gb).then(given).resolve()?;
     // As in TRL, an environment that gives a reward needs no other.
     if !config.env.is_empty() && !given.contains("reward") && Programs::load(&config)?.found.has_reward {
         config.reward.clear();

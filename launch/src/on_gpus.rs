@@ -11,8 +11,8 @@ use stagger_lab::sizes::OnGpus;
 use crate::presets::{of_data, presets};
 use crate::shapes;
 
-/// The settings that a run on GPUs would have, and its models' shapes.
-pub fn settle(given: &Overrides) -> Result<(Config, Models)> {
+/// The settings that a run on GPUs of this size would have, and its models' shapes.
+pub fn settle(given: &Overrides, gpu_gb: f64) -> Result<(Config, Models)> {
     let given = of_data(given)?.then(given);
     let mut plain = given.resolve()?;
     let model = shapes::of_model(&plain.model)?;
@@ -20,7 +20,7 @@ pub fn settle(given: &Overrides) -> Result<(Config, Models)> {
     if !given.contains("data") {
         plain.data.clear();
     }
-    let mut config = presets(&plain, &model).then(&given).resolve()?;
+    let mut config = presets(&plain, &model, Some(gpu_gb)).then(&given).resolve()?;
     config.device = DeviceChoice::Cuda;
     if config.precision == Precision::Auto {
         config.precision = Precision::Bf16;
@@ -45,5 +45,8 @@ pub fn verdict(config: &Config, models: &Models, gpu_gb: f64) -> Value {
         })
     };
     let (asked, smallest) = (OnGpus::new(config, models, gpu_gb), OnGpus::smallest(config, models, gpu_gb));
-    json!({"fits": asked.fits, "layout": layout(&asked), "smallest_layout": smallest.as_ref().map(layout)})
+    let Config { prompts_per_step, group_size, max_new_tokens, .. } = config;
+    let batch =
+        json!({"prompts_per_step": prompts_per_step, "group_size": group_size, "max_new_tokens": max_new_tokens});
+    json!({"batch": batch, "fits": asked.fits, "layout": layout(&asked), "smallest_layout": smallest.as_ref().map(layout)})
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use stagger_common::Config;
 use stagger_common::config::{Algo, CALCULATOR, Overrides, Setting, Tis};
+use stagger_lab::workload::Workload;
 use stagger_model::{Architecture, Source};
 use stagger_task::data::is_built_in;
 
@@ -44,11 +45,19 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
     Ok(brought)
 }
 
-pub fn presets(plain: &Config, architecture: &Architecture) -> Overrides {
+/// `gpu_gb` is the memory of the GPU that the run is on, if it is on one.
+pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>) -> Overrides {
     let (tiny, built_in, supervised) = (is_tiny(architecture), is_built_in(&plain.data), plain.algo.is_supervised());
     let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
     let correction = format!("tis = '{TIS}'");
+    let on_gpu =
+        gpu_gb.map(|gb| Workload::on_gpu(architecture, plain.prompts.max_tokens, gb)).filter(|_| !tiny && !built_in);
+    let batch = on_gpu.map(|own| format!("prompts_per_step = {}", own.prompts_per_step)).unwrap_or_default();
+    let length = on_gpu.map(|own| format!("max_new_tokens = {}", own.max_new_tokens)).unwrap_or_default();
     let layers = [
+        (!supervised, batch.as_str()),
+        // In an episode, this is the length of one turn among many.
+        (!supervised && !plain.has_episodes(), length.as_str()),
         (true, "legacy = {inputs = false, schedule = false}\neval.keep_best = true"),
         (!supervised, correction.as_str()),
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),

@@ -39,7 +39,7 @@ pub fn engine<Id>(
         0 => samples.max(CPU_LANES),
         lanes => samples.max(lanes),
     };
-    let sized = tuning::tune_own(&sized, &source.files, *compute, Role::Rollout, 1)?.adopt(&sized);
+    let sized = tuning::tune_own(&sized, &source.files, *compute, Role::Rollout, 1)?.adopt(&sized, compute.device)?;
     let limits = Limits { nucleus, ..Limits::new(&sized, &source.architecture, *compute) };
     advised(|| {
         let decoder = Decoder::with_kernels(&source.architecture, Weights::load(source, *compute)?, sized.kernels)?;

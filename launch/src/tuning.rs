@@ -22,13 +22,16 @@ pub struct Tuning {
     pub kernels: Kernels,
     pub fallback: Option<Fallback>,
     pub sizes: Sizes,
+    /// Its part of a GPU that other processes use too.
+    pub share_gb: Option<f64>,
 }
 
 impl Tuning {
-    /// Takes up any fallback in this process, and returns the settings that it should use.
-    pub fn adopt(self, config: &Config) -> Config {
+    /// Takes up any fallback and any limit on its memory in this process, and returns the settings that it should use.
+    pub fn adopt(self, config: &Config, device: Device) -> Result<Config> {
         self.fallback.into_iter().for_each(runtime::fall_back);
-        Config { kernels: self.kernels, ..self.sizes.applied_to(config) }
+        self.share_gb.into_iter().try_for_each(|gb| runtime::limit_memory(device, (gb * 1e9) as u64))?;
+        Ok(Config { kernels: self.kernels, ..self.sizes.applied_to(config) })
     }
 }
 
@@ -62,7 +65,10 @@ pub fn tune(config: &Config, files: &ModelFiles, compute: Compute, roles: &[(Rol
             learners: count(Role::Learner),
             servers: count(Role::Rollout),
         };
-        (role, device, Tuning { kernels, fallback, sizes: Sizes::fit(config, &models, room) })
+        let sizes = Sizes::fit(config, &models, room);
+        let is_shared = room.is_gpu && room.learners + room.servers > 1 && !config.single_node;
+        let share_gb = is_shared.then(|| sizes.share_gb(config, &models, room, role));
+        (role, device, Tuning { kernels, fallback, sizes, share_gb })
     };
     let tunings: Vec<_> = roles.iter().map(tuning).collect();
     let is_frugal = |sizes: &Sizes| {
@@ -92,17 +98,18 @@ pub fn tune_own(config: &Config, files: &ModelFiles, compute: Compute, role: Rol
     Ok(tune(config, files, compute, &vec![(role, compute.device); peers])?[0])
 }
 
-pub fn describe(role: Role, Tuning { kernels, sizes, .. }: &Tuning) -> String {
+pub fn describe(role: Role, Tuning { kernels, sizes, share_gb, .. }: &Tuning) -> String {
     let Sizes { micro_batch_tokens, cache_gb, lanes, shards_parameters, activation_checkpointing } = sizes;
     let shard = if *shards_parameters { Shard::Parameters } else { Shard::Optimizer };
-    match role {
+    let sizes = match role {
         Role::Learner => format!(
             "learning with kernels={kernels} learner.micro_batch_tokens={micro_batch_tokens} learner.shard={shard} learner.activation_checkpointing={activation_checkpointing}"
         ),
         Role::Rollout => {
             format!("sampling with kernels={kernels} rollout.lanes={lanes} rollout.cache_gb={cache_gb:.1}")
         }
-    }
+    };
+    sizes + &share_gb.map(|gb| format!(", within {gb:.1} GB of a shared GPU")).unwrap_or_default()
 }
 
 /// Checks the fused kernels for every model that these roles load, in each precision that they use.

@@ -3,7 +3,9 @@
 mod advantage;
 pub mod checkpoint;
 mod compat;
+mod economy;
 mod micro_batch;
+mod minibatch;
 pub mod objective;
 mod optimizer;
 mod own_loss;

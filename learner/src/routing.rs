@@ -19,9 +19,9 @@ impl Routing {
         Self { sums, per_token: model.experts_per_token() as f64 }
     }
 
-    pub fn add(&self, of_pass: Option<&Tensor>) {
-        if let Some((sums, more)) = self.sums.as_ref().zip(of_pass) {
-            let _ = sums.shallow_clone().g_add_(more);
+    pub fn add(&self, of_pass: &Tensor) {
+        if let Some(sums) = &self.sums {
+            let _ = sums.shallow_clone().g_add_(of_pass);
         }
     }
 

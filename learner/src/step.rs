@@ -2,38 +2,22 @@
 //! accumulate, reduce and update.
 
 use anyhow::Result;
-use stagger_common::config::{Aggregation, Place};
+use stagger_common::config::Place;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, TrajectoryGroup};
 use stagger_coordinator::is_masked;
-use stagger_model::{Collective, Decoder, Output, download, upload};
+use stagger_model::{Collective, Decoder, Output, download};
 use stagger_proto::wire::Batch;
 use tch::{Kind, Tensor};
 
 use crate::Trainer;
 use crate::advantage::{self, Episode};
-use crate::micro_batch::{Example, divide, pack};
-use crate::objective::{self, Tokens, ValueTargets};
+use crate::economy::within_memory;
+use crate::micro_batch::{divide, pack};
+use crate::minibatch::{Minibatch, Share, examples};
+use crate::objective;
 use crate::optimizer::{policy_schedule, schedule};
-use crate::supervised::SupervisedPasses;
 use crate::tally::Tally;
-use crate::trainable::Pass;
-
-/// One rank's share of an update.
-#[derive(Default)]
-struct Minibatch {
-    /// On any rank. An update with none would still move the weights, by momentum.
-    has_samples: bool,
-    /// The policy's passes: one for each of `tokens`, then those over any pretraining rows.
-    passes: Vec<Pass>,
-    tokens: Vec<Tokens>,
-    /// Beside each of those, any teacher's log-probabilities, until they have gone into the advantages.
-    teacher: Vec<Option<Tensor>>,
-    pretraining_tokens: f64,
-    /// The critic's passes: one for each of `targets`.
-    critic_passes: Vec<Pass>,
-    targets: Vec<ValueTargets>,
-}
 
 impl Trainer {
     /// Returns the metrics that only the learners' passes can give.
@@ -47,61 +31,94 @@ impl Trainer {
         for index in 0..count {
             let part = |len: usize| index * len / count..(index + 1) * len / count;
             let own = episodes.extract_if(.., |episode| part(batch.groups.len()).contains(&episode.group)).collect();
-            minibatches.push(self.minibatch(own, &pretraining[part(pretraining.len())], index == 0)?);
+            let mut minibatch = Minibatch::new(&self.config, own, &pretraining[part(pretraining.len())]);
+            // The first needs no pass for `old`, since the weights have not changed by its update's own.
+            if index > 0 && minibatch.episodes.iter().any(|episode| episode.old.is_empty()) {
+                let Self { config, policy, collective, .. } = self;
+                let (output, episodes) = (Output::LogProbs(config.temperature), &mut minibatch.episodes);
+                forward_all(config, collective, &policy.decoder, output, episodes, |episode| &mut episode.old)?;
+            }
+            minibatches.push(minibatch);
         }
 
-        let Self { config, policy, critic, collective, version, own_loss, .. } = self;
-        let (critic_lr, lr) =
-            (schedule(config, version.0) * config.critic.lr, policy_schedule(config, version.0) * config.lr);
-        let mut tally = Tally::default();
-        for epoch in 0..config.learner.epochs {
-            for Minibatch { has_samples, passes, tokens, teacher, pretraining_tokens, critic_passes, targets } in
-                &mut minibatches
-            {
-                if let Some(critic) = critic {
-                    critic.accumulate(collective, critic_passes, |index, values| {
-                        tally.add_value_loss(objective::critic_loss(config, values, &targets[index]))
-                    })?;
-                    tally.critic_norms.push(if *has_samples {
-                        critic.update(collective, critic_lr)?
-                    } else {
-                        Some(0.0)
-                    });
+        let (lr, mut tally) = (policy_schedule(&self.config, self.version.0) * self.config.lr, Tally::default());
+        for epoch in 0..self.config.learner.epochs {
+            for minibatch in &mut minibatches {
+                self.update_critic(minibatch, &mut tally)?;
+                if self.version.0 >= self.config.critic.warmup_steps {
+                    self.update_policy(minibatch, lr, epoch == 0, &mut tally)?;
                 }
-                if version.0 < config.critic.warmup_steps {
-                    continue;
-                }
-                tally.add_passes(passes);
-                // The passes go on after a failure, so that the other ranks are not left in the middle of one.
-                let mut failure = None;
-                policy.accumulate(collective, passes, |index, output| {
-                    let Some(tokens) = tokens.get_mut(index) else {
-                        let loss = -output.sum(Kind::Float) / *pretraining_tokens;
-                        return tally.add_pretraining_loss(loss) * config.pretrain.weight;
-                    };
-                    let columns = if output.dim() == 2 { output.unbind(1) } else { vec![output.shallow_clone()] };
-                    if !tokens.old.defined() {
-                        tokens.old = columns[0].detach();
-                    }
-                    if let Some(teacher) = teacher[index].take() {
-                        tally.add_teacher_kl(&objective::distill(config, tokens, &teacher));
-                    }
-                    let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {
-                        Some(own) => own.loss(&columns[0], columns.get(1), tokens),
-                        None => Ok(objective::loss(config, &columns[0], columns.get(1), tokens)),
-                    };
-                    let Ok(loss) = loss.map_err(|cause| failure = Some(cause)) else { return output.sum(Kind::Float) };
-                    tally.add(config, tokens, &loss, epoch == 0);
-                    loss.total
-                })?;
-                failure.map_or(Ok(()), Err)?;
-                let scale = tally.add_trust(own_loss.as_ref().map_or(config, |own| &own.config), collective, tokens)?;
-                let learns = *has_samples || *pretraining_tokens > 0.0;
-                tally.norms.push(if learns { policy.update(collective, lr * scale)? } else { Some(0.0) });
             }
         }
-        let metrics = StepMetrics { lr, explained_variance, ..tally.reduce(config, collective)? };
-        policy.routing.report(collective, metrics)
+        let metrics = StepMetrics { lr, explained_variance, ..tally.reduce(&self.config, &mut self.collective)? };
+        self.policy.routing.report(&mut self.collective, metrics)
+    }
+
+    fn update_critic(&mut self, minibatch: &mut Minibatch, tally: &mut Tally) -> Result<()> {
+        let Self { config, critic: Some(critic), collective, version, .. } = self else { return Ok(()) };
+        *tally = within_memory(config, collective, |config, collective| {
+            let mut tally = tally.clone();
+            let Share { critic_passes, targets, .. } = minibatch.share(config, collective, critic.device());
+            critic.accumulate(config, collective, critic_passes, |index, values| {
+                tally.add_value_loss(objective::critic_loss(config, values, &targets[index]))
+            })?;
+            Ok(tally)
+        })?;
+        let lr = schedule(config, version.0) * config.critic.lr;
+        tally.critic_norms.push(if minibatch.has_samples() {
+            critic.update(config, collective, lr)?
+        } else {
+            Some(0.0)
+        });
+        Ok(())
+    }
+
+    fn update_policy(
+        &mut self,
+        minibatch: &mut Minibatch,
+        lr: f64,
+        is_first_epoch: bool,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let Self { config, policy, collective, own_loss, .. } = self;
+        *tally = within_memory(config, collective, |config, collective| {
+            let Share { passes, tokens, teacher, pretraining_tokens, .. } =
+                minibatch.share(config, collective, policy.device());
+            let mut tally = tally.clone();
+            tally.add_passes(passes);
+            // The passes go on after a failure, so that the other ranks are not left in the middle of one.
+            let mut failure = None;
+            policy.accumulate(config, collective, passes, |index, output| {
+                let Some(tokens) = tokens.get_mut(index) else {
+                    let loss = -output.sum(Kind::Float) / *pretraining_tokens;
+                    return tally.add_pretraining_loss(loss) * config.pretrain.weight;
+                };
+                let columns = if output.dim() == 2 { output.unbind(1) } else { vec![output.shallow_clone()] };
+                if !tokens.old.defined() {
+                    tokens.old = columns[0].detach();
+                }
+                if let Some(teacher) = teacher[index].take() {
+                    let kl = objective::distill(config, tokens, &teacher);
+                    if is_first_epoch {
+                        tally.add_teacher_kl(&kl);
+                    }
+                }
+                let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {
+                    Some(own) => own.loss(&columns[0], columns.get(1), tokens),
+                    None => Ok(objective::loss(config, &columns[0], columns.get(1), tokens)),
+                };
+                let Ok(loss) = loss.map_err(|cause| failure = Some(cause)) else { return output.sum(Kind::Float) };
+                tally.add(config, tokens, &loss, is_first_epoch);
+                loss.total
+            })?;
+            failure.map_or(Ok(tally), Err)
+        })?;
+        let has_samples = minibatch.has_samples();
+        let Share { tokens, pretraining_tokens, .. } = minibatch.share(config, collective, policy.device());
+        let scale = tally.add_trust(own_loss.as_ref().map_or(config, |own| &own.config), collective, tokens)?;
+        let learns = has_samples || *pretraining_tokens > 0.0;
+        tally.norms.push(if learns { policy.update(config, collective, lr * scale)? } else { Some(0.0) });
+        Ok(())
     }
 
     /// The samples that are not masked, with their advantages. Every rank has them all.
@@ -140,80 +157,11 @@ impl Trainer {
         }
         Ok(episodes)
     }
-
-    /// The `first` minibatch needs no pass for `old`: that is left undefined, and taken from the update's own pass.
-    fn minibatch(
-        &mut self,
-        mut episodes: Vec<Episode>,
-        pretraining: &[TrajectoryGroup],
-        first: bool,
-    ) -> Result<Minibatch> {
-        let Self { config, policy, critic, collective, .. } = self;
-        // Samples that skip the passes stay in the mean's denominator.
-        let (samples, tokens) = (episodes.len(), episodes.iter().map(|episode| episode.trajectory.trained_len()).sum());
-        let share = |episode: &Episode| match config.loss.aggregation {
-            Aggregation::Token => tokens,
-            Aggregation::Sequence => samples * episode.trajectory.trained_len(),
-            Aggregation::Constant => samples * config.most_sampled_tokens(),
-        };
-        let (bonus, device) = (config.loss.entropy_bonus > 0.0, policy.decoder.compute().device);
-        let has_teacher = !config.teacher.is_empty();
-        if config.learner.skip_zero_advantage && !(bonus || config.has_reference() || has_teacher || critic.is_some()) {
-            episodes.retain(|episode| episode.advantages.iter().any(|advantage| *advantage != 0.0));
-        }
-        let log_probs = Output::LogProbs(config.temperature);
-        if !first && episodes.iter().any(|episode| episode.old.is_empty()) {
-            forward_all(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
-        }
-
-        let (mut minibatch, all) = (Minibatch::default(), examples(&episodes));
-        for examples in divide(&all, collective, config.micro_batch_tokens()) {
-            let per_token = |value: &dyn Fn(&Episode, usize) -> f32| {
-                let episodes = examples.iter().map(|example| &episodes[example.index]);
-                let values =
-                    episodes.flat_map(|episode| (0..episode.trajectory.trained_len()).map(|at| value(episode, at)));
-                upload(&Tensor::from_slice(&values.collect::<Vec<_>>()), device)
-            };
-            let has_old = !episodes[0].old.is_empty();
-            let shares = per_token(&|episode, _| (share(episode) as f32).recip());
-            if critic.is_some() {
-                minibatch.critic_passes.push((pack(examples, device), Output::Values));
-                minibatch.targets.push(ValueTargets {
-                    old: per_token(&|episode, at| episode.values[at]),
-                    returns: per_token(&|episode, at| episode.returns[at] as f32),
-                    share: shares.shallow_clone(),
-                });
-            }
-            let sequence =
-                (0i64..).zip(examples).flat_map(|(index, example)| vec![index; example.trajectory.trained_len()]);
-            minibatch.passes.push((
-                pack(examples, device),
-                if bonus { Output::WithEntropy(config.temperature) } else { log_probs },
-            ));
-            minibatch.teacher.push(has_teacher.then(|| per_token(&|episode, at| episode.teacher[at])));
-            minibatch.tokens.push(Tokens {
-                sampler: per_token(&|episode, at| episode.trajectory.logprobs[at]),
-                old: if has_old { per_token(&|episode, at| episode.old[at]) } else { Tensor::new() },
-                reference: config.has_reference().then(|| per_token(&|episode, at| episode.reference[at])),
-                advantage: per_token(&|episode, at| episode.advantages[at] as f32),
-                share: shares,
-                sequence: upload(&Tensor::from_slice(&sequence.collect::<Vec<_>>()), device),
-            });
-        }
-        let SupervisedPasses { passes, count, .. } = SupervisedPasses::new(config, collective, pretraining, device);
-        minibatch.passes.extend(passes);
-        Ok(Minibatch { has_samples: samples > 0, pretraining_tokens: count, ..minibatch })
-    }
-}
-
-fn examples<'a>(episodes: &[Episode<'a>]) -> Vec<Example<'a>> {
-    let example = |(index, &Episode { group, prompt, trajectory, .. })| Example { index, group, prompt, trajectory };
-    episodes.iter().enumerate().map(example).collect()
 }
 
 /// Fills a `field` of every episode, on every rank, from forward passes that the ranks share out.
 pub(crate) fn forward_all<'a>(
-    config: &Config,
+    config: &mut Config,
     collective: &mut Collective,
     decoder: &Decoder,
     output: Output,
@@ -225,10 +173,12 @@ pub(crate) fn forward_all<'a>(
         all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.trajectory.trained_len()))).collect();
     let total = all.iter().map(|example| example.trajectory.trained_len()).sum::<usize>().max(1);
     let whole = Tensor::zeros([total as i64], (Kind::Float, decoder.compute().device));
-    let own = divide(&all, collective, config.micro_batch_tokens());
-    let make = |index: usize| (pack(own[index], decoder.compute().device), output);
-    decoder.measure_each(collective, own.len(), make, |index, values| {
-        whole.narrow(0, starts[own[index][0].index] as i64, values.numel() as i64).copy_(&values);
+    within_memory(config, collective, |config, collective| {
+        let own = divide(&all, collective, config.micro_batch_tokens());
+        let make = |index: usize| (pack(own[index], decoder.compute().device), output);
+        decoder.measure_each(collective, own.len(), make, |index, values| {
+            whole.narrow(0, starts[own[index][0].index] as i64, values.numel() as i64).copy_(&values);
+        })
     })?;
     collective.sum_tensor(&whole)?;
     let whole = download::<f32>(&whole);

@@ -11,6 +11,7 @@ use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
 use crate::Trainer;
+use crate::economy::within_memory;
 use crate::micro_batch::{Example, divide, divide_whole_groups, pack};
 use crate::objective::{margins, ranking_loss};
 use crate::optimizer::schedule;
@@ -53,22 +54,22 @@ impl SupervisedPasses {
 }
 
 impl Trainer {
-    fn supervised_passes(&self, groups: &[TrajectoryGroup]) -> SupervisedPasses {
-        SupervisedPasses::new(&self.config, &self.collective, groups, self.policy.decoder.compute().device)
-    }
-
     pub(crate) fn supervised_step(&mut self, groups: &[TrajectoryGroup]) -> Result<StepMetrics> {
-        let SupervisedPasses { passes, sizes, count } = self.supervised_passes(groups);
-        let mut total = Sums::<1>::default();
-        self.policy.accumulate(&mut self.collective, &passes, |index, output| {
-            let loss = summed_loss(self.config.algo, output, &sizes[index]) / count;
-            total.add([&loss]);
-            loss
+        let Self { config, policy, collective, version, .. } = self;
+        let (total, rows) = within_memory(config, collective, |config, collective| {
+            let SupervisedPasses { passes, sizes, count } =
+                SupervisedPasses::new(config, collective, groups, policy.device());
+            let mut total = Sums::<1>::default();
+            policy.accumulate(config, collective, &passes, |index, output| {
+                let loss = summed_loss(config.algo, output, &sizes[index]) / count;
+                total.add([&loss]);
+                loss
+            })?;
+            Ok((total, passes.iter().map(|(packed, _)| packed.rows() as f64).sum()))
         })?;
-        let lr = self.config.lr * schedule(&self.config, self.version.0);
-        let grad_norm = self.policy.update(&mut self.collective, lr)?;
-        let [loss] = self.collective.sum(total.read())?;
-        let [rows] = self.collective.sum([passes.iter().map(|(packed, _)| packed.rows() as f64).sum()])?;
+        let lr = config.lr * schedule(config, version.0);
+        let grad_norm = policy.update(config, collective, lr)?;
+        let [loss, rows] = collective.sum([total.read()[0], rows])?;
         Ok(StepMetrics {
             loss: Some(loss),
             grad_norm,
@@ -79,27 +80,32 @@ impl Trainer {
         })
     }
 
-    /// On the host, in fp64.
-    fn outputs(&mut self, passes: &[Pass]) -> Result<Vec<Tensor>> {
-        let (mut outputs, make) = (Vec::new(), |index: usize| (&passes[index].0, passes[index].1));
-        let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
-        self.policy.decoder.measure_each(&mut self.collective, passes.len(), make, take).map(|()| outputs)
+    /// This rank's passes, and the output of each on the host, in fp64.
+    fn outputs(&mut self, groups: &[TrajectoryGroup]) -> Result<(SupervisedPasses, Vec<Tensor>)> {
+        let Self { config, policy, collective, .. } = self;
+        within_memory(config, collective, |config, collective| {
+            let (own, mut outputs) = (SupervisedPasses::new(config, collective, groups, policy.device()), Vec::new());
+            let make = |index: usize| (&own.passes[index].0, own.passes[index].1);
+            let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
+            policy.decoder.measure_each(collective, own.passes.len(), make, take)?;
+            Ok((own, outputs))
+        })
     }
 
     /// A reward model's mean score for the texts that rank 0 brings. Every rank must call this.
     #[doc(hidden)]
     pub fn mean_score(&mut self, supervised: Vec<TrajectoryGroup>) -> Result<f64> {
         let bytes = self.collective.broadcast(Batch { supervised, ..Batch::default() }.encode_to_vec())?;
-        let passes = self.supervised_passes(&Batch::decode(&bytes[..])?.supervised).passes;
-        let scores: Vec<f64> = self.outputs(&passes)?.iter().flat_map(download::<f64>).collect();
+        let (_, outputs) = self.outputs(&Batch::decode(&bytes[..])?.supervised)?;
+        let scores: Vec<f64> = outputs.iter().flat_map(download::<f64>).collect();
         let [sum, count] = self.collective.sum([scores.iter().sum(), scores.len() as f64])?;
         Ok(sum / count)
     }
 
     pub(crate) fn evaluate(&mut self, groups: &[TrajectoryGroup]) -> Result<HeldOut> {
-        let SupervisedPasses { passes, sizes, count } = self.supervised_passes(groups);
+        let (SupervisedPasses { sizes, count, .. }, outputs) = self.outputs(groups)?;
         let (mut loss, mut right, mut tried) = (0.0, 0.0, 0.0);
-        for (output, sizes) in self.outputs(&passes)?.into_iter().zip(sizes) {
+        for (output, sizes) in outputs.into_iter().zip(sizes) {
             loss += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
             for part in output.split_with_sizes(&sizes, 0) {
                 let chances = match self.config.algo {

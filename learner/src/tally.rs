@@ -1,6 +1,8 @@
 //! The metrics that a step's passes give, summed on each rank and then over the ranks. The sums stay on the
 //! device until the step is over, since each read would wait for the pass that is under way.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use stagger_common::Config;
 use stagger_common::config::Tis;
@@ -15,7 +17,7 @@ use crate::trainable::Pass;
 const RARE: f64 = 0.2;
 const COMMON: f64 = 0.8;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tally {
     /// Of each update's gradient; absent where it was skipped.
     pub norms: Vec<Option<f64>>,
@@ -32,11 +34,11 @@ pub struct Tally {
     mismatch: Sums<6>,
     trust: TrustSums,
     /// The gap and the importance ratio.
-    largest: Option<Tensor>,
+    largest: Option<Rc<Tensor>>,
 }
 
 /// Over a step's updates, on all ranks.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct TrustSums {
     masked: f64,
     with_advantage: f64,
@@ -44,17 +46,17 @@ struct TrustSums {
 }
 
 /// `N` running sums on the device.
-#[derive(Default)]
-pub struct Sums<const N: usize>(Option<Tensor>);
+#[derive(Clone, Default)]
+pub struct Sums<const N: usize>(Option<Rc<Tensor>>);
 
 impl<const N: usize> Sums<N> {
     pub fn add(&mut self, values: [&Tensor; N]) {
         let sums = Tensor::stack(&values.map(|values| values.detach().sum(Kind::Double)), 0);
-        self.0 = Some(self.0.iter().fold(sums, |sums, earlier| sums + earlier));
+        self.0 = Some(self.0.iter().fold(sums, |sums, earlier| sums + &**earlier).into());
     }
 
     pub fn read(&self) -> [f64; N] {
-        read(self.0.as_ref())
+        read(self.0.as_deref())
     }
 }
 
@@ -119,7 +121,7 @@ impl Tally {
                 &importance.is_truncated(config.tis),
             ]);
             let largest = Tensor::stack(&[gap.max(), ratio.max()], 0);
-            self.largest = Some(self.largest.iter().fold(largest, |largest, earlier| largest.fmax(earlier)));
+            self.largest = Some(self.largest.iter().fold(largest, |largest, earlier| largest.fmax(earlier)).into());
         }
     }
 
@@ -130,7 +132,7 @@ impl Tally {
             collective.sum([self.rows, loss, value_loss, pretraining_loss, teacher_kl])?;
         let [low, high, rare_clipped, rare, common_clipped, common] = collective.sum(self.clips.read())?;
         let [tokens, kl, gap, ratio, ratio_squared, truncated] = collective.sum(self.mismatch.read())?;
-        let [largest_gap, largest_ratio] = collective.max(read(self.largest.as_ref()))?;
+        let [largest_gap, largest_ratio] = collective.max(read(self.largest.as_deref()))?;
         let finite = |value: f64| value.is_finite().then_some(value);
         let measured = |value: f64| finite(value).filter(|_| tokens > 0.0);
         // What the user's own loss clips is not known.

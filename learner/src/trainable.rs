@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use stagger_common::config::{Precision, Shard};
 use stagger_common::{Config, pulse};
-use stagger_model::{Buckets, Collective, Compute, Decoder, Output, Packed, Source, Weights, download};
+use stagger_model::{Buckets, Collective, Compute, Decoder, OutOfMemory, Output, Packed, Source, Weights, download};
 use tch::{Device, Kind, Tensor};
 
 use crate::AdamW;
@@ -23,7 +23,6 @@ pub struct Trainable {
     pub(crate) routing: Routing,
     /// Closes once a checkpoint has read the optimizer's state, which must not change before.
     pub(crate) being_saved: Option<Receiver<()>>,
-    config: Config,
 }
 
 impl Trainable {
@@ -51,7 +50,6 @@ impl Trainable {
             routing: Routing::new(&source.architecture, compute.device),
             optimizer: AdamW::new(masters),
             being_saved: None,
-            config: config.clone(),
         })
     }
 
@@ -60,28 +58,35 @@ impl Trainable {
         self.decoder.weights.gradients.as_ref().expect("the weights were loaded to be trained")
     }
 
+    pub(crate) fn device(&self) -> Device {
+        self.decoder.compute().device
+    }
+
     /// Leaves in this rank's slices the gradient of the sum of `loss(index, output)` over the passes of all ranks.
-    /// A rank may have none.
+    /// A rank may have none. After running out of memory, it leaves nothing.
     pub fn accumulate(
         &self,
+        config: &Config,
         collective: &mut Collective,
         passes: &[Pass],
         mut loss: impl FnMut(usize, &Tensor) -> Tensor,
     ) -> Result<()> {
-        self.decoder.accumulate_each(
-            collective,
-            passes,
-            !self.config.learner.activation_checkpointing,
-            |index, output, routing| {
-                self.routing.add(routing);
-                let output = output.set_requires_grad(true);
-                Tensor::run_backward(&[loss(index, &output)], &[&output], false, false).remove(0)
-            },
-        )
+        let (keeps_activations, mut routings) = (!config.learner.activation_checkpointing, Vec::new());
+        let result = self.decoder.accumulate_each(collective, passes, keeps_activations, |index, output, routing| {
+            routings.extend(routing.map(Tensor::shallow_clone));
+            let output = output.set_requires_grad(true);
+            Tensor::run_backward(&[loss(index, &output)], &[&output], false, false).remove(0)
+        });
+        match &result {
+            Ok(()) => routings.iter().for_each(|routing| self.routing.add(routing)),
+            Err(error) if error.is::<OutOfMemory>() => clear(self.gradients(), collective),
+            Err(_) => {}
+        }
+        result
     }
 
     /// Applies the accumulated gradient, and returns its norm. If that is not finite, every rank skips the update.
-    pub fn update(&mut self, collective: &mut Collective, lr: f64) -> Result<Option<f64>> {
+    pub fn update(&mut self, config: &Config, collective: &mut Collective, lr: f64) -> Result<Option<f64>> {
         let slices = self.gradients().own_slices(collective);
         // On a CPU, one fp32 sum over a whole bucket would lose digits. A GPU sums in a tree.
         let piece = if self.decoder.compute().device.is_cuda() { 1 << 30 } else { 1 << 20 };
@@ -97,7 +102,8 @@ impl Trainable {
             {
                 pulse::beat();
             }
-            self.optimizer.update(&self.config.optimizer, lr, &slices, norm);
+            self.decoder.weights.trained.await_copies();
+            self.optimizer.update(&config.optimizer, lr, &slices, norm);
             self.spread_masters(collective)?;
         }
         clear(self.gradients(), collective);

@@ -1,6 +1,7 @@
 //! The training loop, which every learner runs. Learner 0 also has the orchestrator, which finds each batch.
 
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use prost::Message;
@@ -8,7 +9,7 @@ use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Snapshot, Version, pulse};
 use stagger_coordinator::{Command, Ending, Orchestrator, StepResult, TokenDetails};
-use stagger_model::{Buckets, Collective, Compute, Decoder, HostBuffers, Published, Source, Weights};
+use stagger_model::{Buckets, Collective, Compute, Decoder, HostBuffers, Peak, Published, Source, Weights};
 use stagger_proto::wire::Batch;
 use stagger_task::PythonAdvantage;
 use tch::Kind;
@@ -37,6 +38,7 @@ pub struct Trainer {
     pub(crate) token_details: Vec<TokenDetails>,
     /// For the versions that it publishes.
     buffers: HostBuffers,
+    peak: Option<Peak>,
 }
 
 impl Trainer {
@@ -63,11 +65,9 @@ impl Trainer {
         };
         let teacher = || Source::open(&config.teacher).and_then(|teacher| decoder(&teacher, frozen(&teacher)?));
         let sampler_kind = compute.with(config.rollout.precision).kind;
-        // Pinning is slow, so it is done now: for the latest version, the one before it, and the next.
-        let publishes = collective.rank() == 0 && !config.single_node && !config.algo.is_supervised();
-        let pinned = if publishes && compute.device.is_cuda() { 3 } else { 0 };
         Ok(Self {
-            buffers: HostBuffers::new(policy.decoder.weights.trained.byte_len_as(sampler_kind), compute.device, pinned),
+            buffers: HostBuffers::new(policy.decoder.weights.trained.byte_len_as(sampler_kind)),
+            peak: Peak::of(compute),
             config: config.clone(),
             critic: (config.algo == Algo::Ppo).then(critic).transpose()?,
             reference: reference.map(|weights| decoder(source, weights)).transpose()?,
@@ -89,7 +89,7 @@ impl Trainer {
         let Some((_, base)) = &self.policy.decoder.weights.frozen else {
             return Ok(latest.map(|latest| (latest, None)));
         };
-        let buffers = HostBuffers::new(base.byte_len_as(kind), tch::Device::Cpu, 0);
+        let buffers = HostBuffers::new(base.byte_len_as(kind));
         let frozen = Published::gathered(self.version, base, kind, &buffers, &mut self.collective)?;
         Ok(latest.map(|latest| (latest, frozen)))
     }
@@ -124,7 +124,7 @@ impl Trainer {
         self.policy.decoder.weights.frozen.as_ref().map(|(_, base)| self.for_sampler(base))
     }
 
-    /// As [`Self::snapshot`], but this thread only starts a copy, and neither waits for it nor hashes it.
+    /// As [`Self::snapshot`], but this thread only starts a copy.
     pub fn start_snapshot(&self) -> Snapshot {
         let snapshot = self.snapshot_in_place();
         snapshot.keep();
@@ -140,7 +140,7 @@ impl Trainer {
     /// As [`Self::frozen`], for a sampler on this thread.
     pub fn frozen_in_place(&self) -> Option<Snapshot> {
         let (_, base) = self.policy.decoder.weights.frozen.as_ref()?;
-        let buffers = HostBuffers::new(base.byte_len_as(self.sampler_kind()), base.compute().device, 0);
+        let buffers = HostBuffers::new(base.byte_len_as(self.sampler_kind()));
         Some(Published::snapshot(self.version, base, self.sampler_kind(), &buffers))
     }
 
@@ -214,6 +214,9 @@ impl Trainer {
 
     /// Trains on one batch, which every rank must be given.
     pub fn step(&mut self, batch: &Batch) -> Result<StepMetrics> {
+        let start = Instant::now();
+        // Those of any evaluation since the last step.
+        self.take_flops();
         let supervised = with_lessons(&batch.supervised, &batch.lessons);
         let metrics = match self.config.algo {
             Algo::Sft | Algo::RewardModel => self.supervised_step(&supervised)?,
@@ -221,7 +224,14 @@ impl Trainer {
         };
         self.version.0 += 1;
         metrics::counter!("stagger_steps_total").absolute(self.version.0);
-        Ok(StepMetrics { step: self.version.0, ..metrics })
+        let could = self.peak.map_or(0.0, |peak| peak.flops_per_s * start.elapsed().as_secs_f64());
+        let [done, could] = self.collective.sum([self.take_flops(), could])?;
+        Ok(StepMetrics { step: self.version.0, learner_peak_share: (could > 0.0).then(|| done / could), ..metrics })
+    }
+
+    fn take_flops(&self) -> f64 {
+        let trained = self.models().map(|model| &model.decoder);
+        trained.chain(&self.reference).chain(&self.teacher).map(Decoder::take_flops).sum()
     }
 
     /// Rank 0's command, on every rank.

@@ -16,30 +16,39 @@
 #include "bridge.h"
 
 struct Group {
-  c10::intrusive_ptr<c10d::Backend> backend;
+  // For the model's tensors: NCCL on GPUs.
+  c10::intrusive_ptr<c10d::Backend> of_device;
+  // Always Gloo. A rank that waits in it runs no kernel, and holds up none of its GPU's streams.
+  c10::intrusive_ptr<c10d::Backend> of_host;
   bool nccl = false;
+  // NCCL is set up when it is first used. Until then the GPU has no context, and a child process can measure it even in
+  // exclusive mode.
+  std::function<c10::intrusive_ptr<c10d::Backend>()> make_nccl;
   std::vector<c10::intrusive_ptr<c10d::Work>> pending;
-
-  at::Tensor own_slice(const at::Tensor& flat) const { return flat.chunk(backend->getSize())[backend->getRank()]; }
 };
 
 enum Operation : int32_t { kBroadcast, kSum, kMax, kSumSlices, kGatherSlices };
 
-static c10::intrusive_ptr<c10d::Work> start(Group& group, Operation operation, at::Tensor tensor) {
+static c10::intrusive_ptr<c10d::Work> start(c10d::Backend& backend, bool nccl, Operation operation, at::Tensor tensor) {
+  // A group's first collective enters it in c10d's flight recorder, which the whole process shares, without a lock.
+  // Gloo only queues the work, so ranks that share a process can take turns. NCCL may wait here for its peers.
+  static std::mutex recorder;
+  auto turn = nccl ? std::unique_lock<std::mutex>() : std::unique_lock(recorder);
+  const auto own_slice = [&] { return tensor.chunk(backend.getSize())[backend.getRank()]; };
   std::vector<at::Tensor> tensors{tensor};
   c10d::AllreduceOptions options;
-  if (operation == kBroadcast) return group.backend->broadcast(tensors);
+  if (operation == kBroadcast) return backend.broadcast(tensors);
   if (operation == kMax) options.reduceOp = c10d::ReduceOp::MAX;
   if (operation == kGatherSlices) {
-    at::Tensor own = group.own_slice(tensor);
-    return group.backend->_allgather_base(tensor, own);
+    at::Tensor own = own_slice();
+    return backend._allgather_base(tensor, own);
   }
   // Gloo's reduce-scatter is an all-reduce of a copy, so there the all-reduce alone is cheaper.
-  if (operation == kSumSlices && group.nccl) {
-    at::Tensor own = group.own_slice(tensor);
-    return group.backend->_reduce_scatter_base(own, tensor);
+  if (operation == kSumSlices && nccl) {
+    at::Tensor own = own_slice();
+    return backend._reduce_scatter_base(own, tensor);
   }
-  return group.backend->allreduce(tensors, options);
+  return backend.allreduce(tensors, options);
 }
 
 struct Meeting {
@@ -111,19 +120,26 @@ Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int
       at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
     }
     auto group = std::make_unique<Group>();
-    if (*gpu < 0) {
+    const auto gloo = [&](const char* name) {
       auto options = c10d::ProcessGroupGloo::Options::create(timeout);
       const char* interface = meeting->port == 0 ? nullptr : getenv("GLOO_SOCKET_IFNAME");
       options->devices.push_back(interface ? c10d::ProcessGroupGloo::createDeviceForInterface(interface)
                                            : c10d::ProcessGroupGloo::createDeviceForHostname(meeting->own_address));
-      group->backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+      auto keys = c10::make_intrusive<c10d::PrefixStore>(name, store);
+      return c10::make_intrusive<c10d::ProcessGroupGloo>(keys, rank, size, options);
+    };
+    group->of_host = gloo("host");
+    if (*gpu < 0) {
+      group->of_device = gloo("device");
     } else {
 #ifdef USE_C10D_NCCL
-      c10::cuda::set_device(static_cast<c10::DeviceIndex>(*gpu));
-      auto options = c10d::ProcessGroupNCCL::Options::create();
-      options->timeout = timeout;
-      group->backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
       group->nccl = true;
+      group->make_nccl = [=, gpu = static_cast<c10::DeviceIndex>(*gpu)] {
+        c10::cuda::set_device(gpu);
+        auto options = c10d::ProcessGroupNCCL::Options::create();
+        options->timeout = timeout;
+        return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+      };
 #else
       TORCH_CHECK(false, "this libtorch was built without NCCL");
 #endif
@@ -134,12 +150,13 @@ Error stagger_group_join(const Meeting* meeting, int32_t rank, int32_t size, int
 
 Error stagger_group_start(Group* group, Operation operation, const at::Tensor* tensor) {
   return guarded([&] {
-    // A group's first collective enters it in c10d's flight recorder, which the whole process shares, without a lock.
-    // Gloo only queues the work, so ranks that share a process can take turns. NCCL may wait here for its peers.
-    static std::mutex recorder;
-    auto turn = group->nccl ? std::unique_lock<std::mutex>() : std::unique_lock(recorder);
-    group->pending.push_back(start(*group, operation, *tensor));
+    if (!group->of_device) group->of_device = group->make_nccl();
+    group->pending.push_back(start(*group->of_device, group->nccl, operation, *tensor));
   });
+}
+
+Error stagger_group_on_host(Group* group, Operation operation, const at::Tensor* tensor) {
+  return guarded([&] { start(*group->of_host, /*nccl=*/false, operation, *tensor)->wait(); });
 }
 
 Error stagger_group_wait(Group* group) {
@@ -152,7 +169,7 @@ Error stagger_group_leave(Group* group, bool together) {
   return guarded([&] {
     std::unique_ptr<Group> owned(group);
     // An orderly shutdown waits for collectives that a lost peer will never finish.
-    if (owned->nccl) together ? owned->backend->shutdown() : owned->backend->abort();
+    if (owned->nccl && owned->of_device) together ? owned->of_device->shutdown() : owned->of_device->abort();
   });
 }
 

@@ -1,5 +1,6 @@
 // CUDA's device properties, graphs, events and pinned transfers. Without CUDA in libtorch, each is an error.
 // Streams are used in their device-neutral form, which spares the binary a link of its own to the CUDA runtime.
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
 #include "bridge.h"
@@ -32,11 +33,23 @@ Error stagger_gpu_properties(int8_t gpu, uint64_t* bytes, int32_t* generation) {
   });
 }
 
+Error stagger_gpu_name(int8_t gpu, char (*name)[256]) {
+  return WITH_CUDA({ std::copy_n(at::cuda::getDeviceProperties(gpu)->name, sizeof *name, *name); });
+}
+
 Error stagger_gpu_free_bytes(int8_t gpu, uint64_t* bytes) {
   return WITH_CUDA({
     // The first tensor sets up libtorch's allocator.
     at::empty({1}, at::Device(at::kCUDA, gpu));
     *bytes = c10::cuda::CUDACachingAllocator::get()->getMemoryInfo(gpu).first;
+  });
+}
+
+Error stagger_gpu_limit(int8_t gpu, uint64_t bytes) {
+  return WITH_CUDA({
+    at::empty({1}, at::Device(at::kCUDA, gpu));
+    const double whole = at::cuda::getDeviceProperties(gpu)->totalGlobalMem;
+    c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(bytes / whole, 1.0), gpu);
   });
 }
 
@@ -69,12 +82,18 @@ Error stagger_event_record(int8_t gpu, c10::Event** out) {
   });
 }
 
-Error stagger_event_wait(c10::Event* event) { return guarded([&] { event->synchronize(); }); }
+Error stagger_event_wait(c10::Event* event) {
+  return guarded([&] {
+    // A new thread starts on GPU 0, where a call of CUDA's could make it a context.
+    c10::DeviceGuard on_gpu(event->device());
+    event->synchronize();
+  });
+}
 
 void stagger_event_free(c10::Event* event) { delete event; }
 
-Error stagger_pinned_bytes(int64_t count, at::Tensor** out) {
-  return WITH_CUDA({ *out = new at::Tensor(at::empty({count}, at::TensorOptions(at::kByte).pinned_memory(true)).zero_()); });
+Error stagger_pinned_like(const at::Tensor* like, at::Tensor** out) {
+  return WITH_CUDA({ *out = new at::Tensor(at::empty(like->sizes(), like->options().pinned_memory(true))); });
 }
 
 // libtorch keeps the pinned copy from other uses until the GPU has read it.
@@ -89,28 +108,11 @@ Error stagger_start_copy(const at::Tensor* to, const at::Tensor* from) {
   return guarded([&] { to->copy_(*from, /*non_blocking=*/true); });
 }
 
-// Copies flat bytes between the host and a GPU. Ordinary memory goes through two pinned buffers, so that the host
-// fills or empties one while the other is on the bus.
-Error stagger_transfer(const at::Tensor* to, const at::Tensor* from) {
+// Graphs are captured on streams of the pool with low priority, so this is never one of those.
+Error stagger_on_copy_stream(int8_t gpu, void (*work)(void*), void* context) {
   return WITH_CUDA({
-    if ((to->is_cuda() ? from : to)->is_pinned()) {
-      to->copy_(*from);
-      return;
-    }
-    const int64_t piece = int64_t{1} << 24;
-    const auto stream = c10::cuda::getCurrentCUDAStream((to->is_cuda() ? to : from)->get_device()).unwrap();
-    const auto targets = to->split(piece);
-    const auto sources = from->split(piece);
-    const auto pinned = at::empty({2, piece}, at::TensorOptions(at::kByte).pinned_memory(true));
-    const auto stage = [&](size_t index) { return pinned.select(0, index % 2).narrow(0, 0, sources[index].numel()); };
-    for (size_t index = 0; index <= sources.size(); ++index) {
-      // Whichever of the two copies crosses the bus starts first, and does not block.
-      const bool more = index < sources.size();
-      if (more && from->is_cuda()) stage(index).copy_(sources[index], /*non_blocking=*/true);
-      if (index > 0) targets[index - 1].copy_(stage(index - 1), /*non_blocking=*/true);
-      if (more && !from->is_cuda()) stage(index).copy_(sources[index]);
-      stream.synchronize();
-    }
+    c10::StreamGuard on_stream(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, gpu).unwrap());
+    work(context);
   });
 }
 

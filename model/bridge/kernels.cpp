@@ -56,6 +56,16 @@ struct Function {};
 
 extern "C" {
 
+// `attribute` is one of the driver's CUdevice_attribute.
+Error stagger_gpu_attribute(int8_t gpu, int32_t attribute, int32_t* value) {
+  return WITH_CUDA({
+    CUdevice device;
+    check(DRIVER(cuInit)(0));
+    check(DRIVER(cuDeviceGet)(&device, gpu));
+    check(DRIVER(cuDeviceGetAttribute)(value, static_cast<CUdevice_attribute>(attribute), device));
+  });
+}
+
 // The function, its module and its hold on the context last as long as the process.
 Error stagger_function_load(int8_t gpu, const char* ptx, const char* name, uint32_t shared_bytes, Function** out) {
   return WITH_CUDA({

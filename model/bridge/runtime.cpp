@@ -5,7 +5,12 @@
 #include <ATen/Version.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
@@ -30,6 +35,12 @@ class ForeignAllocator final : public c10::Allocator {
   c10::DeleterFnPtr raw_deleter() const override { return release; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
+
+// As OpenMP counted them when it was loaded, before the process was pinned to some.
+const unsigned cores_at_start = [] {
+  const auto count = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_procs"));
+  return count ? count() : 1;
+}();
 
 thread_local void (*call_entered)(const char*) = nullptr;
 thread_local void (*call_left)() = nullptr;
@@ -71,6 +82,14 @@ void stagger_on_each_thread(void (*work)(void*), void* context) {
   static auto* cells = new at::TensorIterator(
       at::TensorIteratorConfig().add_owned_const_input(at::empty({1 << 20}, at::kByte)).build());
   cells->for_each([=](char**, const int64_t*, int64_t, int64_t) { work(context); }, /*grain_size=*/1);
+}
+
+void stagger_begin_spare_team() {
+  // What `#pragma omp parallel` calls in GNU OpenMP, which libtorch brings along on Linux.
+  using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  if (auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"))) {
+    parallel([](void*) {}, nullptr, cores_at_start + 1, 0);
+  }
 }
 
 void stagger_prefer_deterministic_kernels() {
@@ -129,6 +148,44 @@ Error stagger_flash(const at::Tensor* q, const at::Tensor* k, const at::Tensor* 
                                                /*return_debug_mask=*/false, spans.scale, earlier, later, used);
     *out = new at::Tensor(std::get<0>(result));
     *logsumexp = new at::Tensor(std::get<1>(result));
+  });
+}
+
+struct Dense {
+  const at::Tensor *q, *k, *v;
+  double scale;
+};
+
+// cuDNN's causal attention. A CPU's own stands in for it.
+Error stagger_dense_attention(Dense in, at::Tensor** out, at::Tensor** logsumexp) {
+  return guarded([&] {
+    const auto keep = [&](const auto& result) {
+      *out = new at::Tensor(std::get<0>(result));
+      *logsumexp = new at::Tensor(std::get<1>(result));
+    };
+    if (!in.q->is_cuda()) {
+      return keep(at::_scaled_dot_product_flash_attention_for_cpu(*in.q, *in.k, *in.v, 0.0, true, {}, in.scale));
+    }
+    keep(at::_scaled_dot_product_cudnn_attention(*in.q, *in.k, *in.v, /*attn_bias=*/{}, /*compute_log_sumexp=*/true,
+                                                 /*dropout_p=*/0.0, /*is_causal=*/true, false, in.scale));
+  });
+}
+
+Error stagger_dense_attention_backward(Dense in, const at::Tensor* dy, const at::Tensor* out,
+                                       const at::Tensor* logsumexp, at::Tensor** dq, at::Tensor** dk, at::Tensor** dv) {
+  return guarded([&] {
+    // The random state is read only for dropout. Without the spans' bounds, the sequence is taken to be dense.
+    const auto unused = at::zeros({}, in.q->options().dtype(at::kLong));
+    const auto length = in.q->size(2);
+    const auto [q, k, v] =
+        in.q->is_cuda()
+            ? at::_scaled_dot_product_cudnn_attention_backward(*dy, *in.q, *in.k, *in.v, *out, *logsumexp, unused, unused,
+                                                               {}, {}, {}, length, length, 0.0, true, in.scale)
+            : at::_scaled_dot_product_flash_attention_for_cpu_backward(*dy, *in.q, *in.k, *in.v, *out, *logsumexp, 0.0,
+                                                                       true, {}, in.scale);
+    *dq = new at::Tensor(q);
+    *dk = new at::Tensor(k);
+    *dv = new at::Tensor(v);
   });
 }
 

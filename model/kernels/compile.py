@@ -21,7 +21,8 @@ KERNELS = load_kernels()
 TARGET = GPUTarget("cuda", 80, 32)
 # What the smallest of those allow a program.
 SHARED_BYTES = 99 * 1024
-TYPES = {"Floats": "*fp32", "Ints": "*i32", "Longs": "*i64", "Width": "i32", "int": "i32", "float": "fp32"}
+POINTERS = {"Floats": "*fp32", "Bytes": "*u8", "Ints": "*i32", "Longs": "*i64"}
+TYPES = POINTERS | {"Width": "i32", "int": "i32", "float": "fp32"}
 # What an aligned variant is promised: addresses in bytes, and widths in elements.
 MULTIPLES = {"Activations": 16, "Floats": 16, "Width": 8}
 
@@ -39,6 +40,7 @@ class Variant:
     constants: Constants
     parameters: list[Parameter]
     warps: int
+    stages: int = 3
     shared_bytes: int = 0
 
 
@@ -52,7 +54,9 @@ def variants() -> list[Variant]:
         for activations, multiples in [*forms, ("*fp32", {})]:
             types = TYPES | {"Activations": activations}
             parameters = [Parameter(key, types[kind], multiples.get(kind, 1)) for key, kind in declared.items()]
-            found += [Variant(name, constants, parameters, kernel.warps(constants)) for constants in kernel.constants]
+            for declared_constants in kernel.constants:
+                constants = declared_constants | (kernel.in_fp32 if activations == "*fp32" else {})
+                found.append(Variant(name, constants, parameters, kernel.warps(constants), kernel.stages))
     return found
 
 
@@ -66,7 +70,7 @@ def to_ptx(function: Any, variant: Variant) -> tuple[str, int]:
         if parameter.multiple_of > 1
     }
     source = ASTSource(function, signature, variant.constants, promises)
-    compiled = triton.compile(source, target=TARGET, options={"num_warps": variant.warps})
+    compiled = triton.compile(source, target=TARGET, options={"num_warps": variant.warps, "num_stages": variant.stages})
     ptx, facts = compiled.asm["ptx"], compiled.metadata
 
     overflows = narrow_products(compiled.asm["ttir"])

@@ -11,16 +11,31 @@ from typing import Any, TypeAlias
 
 import triton.language as tl
 
-# Pointers: to the model's type, which is bf16 or fp32, then to fp32, int32 and int64.
+# Pointers: to the model's type, which is bf16 or fp32, then to fp32, bytes, int32 and int64.
 Activations: TypeAlias = tl.tensor
 Floats: TypeAlias = tl.tensor
+Bytes: TypeAlias = tl.tensor
 Ints: TypeAlias = tl.tensor
 Longs: TypeAlias = tl.tensor
 # A width or a stride, in elements. Loads are vectorised in the variant which is promised that each is a multiple of 8.
 Width: TypeAlias = tl.tensor
 
 # The modules that hold kernels.
-MODULES = ("attention", "delta", "gate", "logits", "norm", "rotary", "rows")
+MODULES = (
+    "attention",
+    "convolution",
+    "delta_chunks",
+    "delta_gradients",
+    "delta_heads",
+    "delta_steps",
+    "gate",
+    "grouped",
+    "logits",
+    "norm",
+    "rotary",
+    "routing",
+    "rows",
+)
 
 Constants = dict[str, int]
 
@@ -30,17 +45,25 @@ class Kernel:
     function: Any
     constants: list[Constants]
     warps: Callable[[Constants], int]
+    stages: int
+    in_fp32: Constants
 
 
 KERNELS: dict[str, Kernel] = {}
 
 
-def kernel(warps: Callable[[Constants], int] = lambda _: 4, **constants: Sequence[int]) -> Callable[[Any], Any]:
-    """Declares a variant for each combination of the constants' values."""
+def kernel(
+    warps: Callable[[Constants], int] = lambda _: 4,
+    stages: int = 3,
+    in_fp32: Constants | None = None,
+    **constants: Sequence[int],
+) -> Callable[[Any], Any]:
+    """Declares a variant for each combination of the constants' values. A loop loads for `stages` turns at once.
+    `in_fp32` has other constants for a model in fp32, whose products have no tensor cores and need small tiles."""
 
     def declare(function: Any) -> Any:
         combinations = [dict(zip(constants, values, strict=True)) for values in itertools.product(*constants.values())]
-        KERNELS[function.fn.__name__] = Kernel(function, combinations, warps)
+        KERNELS[function.fn.__name__] = Kernel(function, combinations, warps, stages, in_fp32 or {})
         return function
 
     return declare

@@ -1,4 +1,4 @@
-"""A gated activation, over rows that hold the gates and then the values that they let through.
+"""Gates. An MLP's rows hold the gates and then the values that they let through.
 
 `x sigmoid(slope x + cubic x^3)` is SiLU or GELU in its tanh form, as the two numbers have it.
 """
@@ -42,3 +42,27 @@ def swiglu_backward(
     sigmoid = 1.0 / (1.0 + tl.exp(-gate * (slope + curve)))
     tl.store(gates, dy * up * sigmoid * (1.0 + gate * (1.0 - sigmoid) * (slope + 3.0 * curve)), inside)
     tl.store(gates + width, dy * gate * sigmoid, inside)
+
+
+@kernel(HEADS=[8], SIZE=[256])
+@triton.jit
+def take_gates(
+    PROJECTED: Activations,
+    QKV: Activations,
+    GATES: Activations,
+    heads: int,
+    kv_heads: int,
+    size: Width,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """Grid: rows, tiles of QKV's heads. In PROJECTED each query head is followed by its gates, whose sigmoids go to
+    GATES."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    columns = tl.arange(0, SIZE)[None, :]
+    present = (head < heads + 2 * kv_heads) & (columns < size)
+    cells = PROJECTED + (row * 2 * (heads + kv_heads) + head + tl.minimum(head, heads)) * size + columns
+    tl.store(QKV + (row * (heads + 2 * kv_heads) + head) * size + columns, tl.load(cells, present, 0.0), present)
+    gates = tl.load(cells + size, present & (head < heads), 0.0).to(tl.float32)
+    tl.store(GATES + (row * heads + head) * size + columns, tl.sigmoid(gates), present & (head < heads))

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 SCALARS = {"i32": (np.int32, tl.int32), "fp32": (np.float32, tl.float32)}
-ELEMENTS = {"*bf16": tl.bfloat16, "*fp32": tl.float32, "*i32": tl.int32, "*i64": tl.int64}
+ELEMENTS = {"*bf16": tl.bfloat16, "*fp32": tl.float32, "*u8": tl.uint8, "*i32": tl.int32, "*i64": tl.int64}
 
 
 def widened(handle: TensorHandle) -> TensorHandle:

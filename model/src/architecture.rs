@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::buckets::Layout;
 use crate::config_file::Keys;
-use crate::family::spec::{self, KindSpec, LayerSpec};
+use crate::family::spec::{self, DeltaShape, KindSpec, LayerSpec};
 use crate::family::{self, Block, Scales};
 use crate::ops::Heads;
 use crate::rope::Rope;
@@ -151,6 +151,11 @@ impl Architecture {
         ropes
     }
 
+    /// That of every layer of linear attention, if there are any.
+    pub(crate) fn delta_shape(&self) -> Option<DeltaShape> {
+        self.specs().find_map(LayerSpec::linear_attention).map(|spec| spec.shape)
+    }
+
     /// Under LongRoPE, the longest sequence that takes its short factors.
     #[doc(hidden)]
     pub fn short_context(&self) -> Option<usize> {
@@ -168,30 +173,6 @@ impl Architecture {
     pub fn expert_counts(&self) -> Option<(i64, i64)> {
         let layers = || self.specs().filter_map(LayerSpec::experts);
         layers().next().map(|first| (layers().count() as i64, first.down.shape[0]))
-    }
-
-    /// The numbers that a training pass keeps for one token in a block, on average, besides the residual stream.
-    #[doc(hidden)]
-    pub fn activations_per_token(&self) -> f64 {
-        let own = |layer: &LayerSpec| match &layer.kind {
-            KindSpec::Attention(spec) => spec.qkv.shape()[0] + spec.out.inputs,
-            KindSpec::LinearAttention(spec) => spec.inputs.shape()[0] + spec.out.inputs,
-            KindSpec::Mlp(spec) => 3 * spec.down.inputs,
-            KindSpec::Experts(spec) => spec.active * (3 * spec.down.shape[2] + self.hidden),
-        };
-        let around = |layer: &LayerSpec| self.hidden * (1 + i64::from(layer.result_norm.is_some()));
-        self.specs().map(|layer| own(layer) + around(layer)).sum::<i64>() as f64 / self.layers.max(1) as f64
-    }
-
-    /// Of [`Self::activations_per_token`], the results of norms and of activations, which a CPU's kernels do not keep.
-    #[doc(hidden)]
-    pub fn cheap_activations_per_token(&self) -> f64 {
-        let own = |layer: &LayerSpec| match &layer.kind {
-            KindSpec::Attention(_) | KindSpec::LinearAttention(_) => 0,
-            KindSpec::Mlp(spec) => spec.down.inputs,
-            KindSpec::Experts(spec) => spec.active * spec.down.shape[2],
-        };
-        self.specs().map(|layer| own(layer) + self.hidden).sum::<i64>() as f64 / self.layers.max(1) as f64
     }
 
     /// The widths of a token's queries and of its keys, which is also that of its values.

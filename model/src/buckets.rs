@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::Result;
 use stagger_common::Snapshot;
@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 
 use crate::shards::{self, Shards};
 use crate::stored::round_without_bias;
-use crate::{Architecture, Collective, Compute, Published, Source, bridge, lasting_zeros};
+use crate::{Architecture, Collective, Compute, Published, Source, device, lasting_zeros, published};
 
 /// The name and the shape of each tensor in each bucket.
 pub(crate) type Layout = Vec<Vec<(String, Vec<i64>)>>;
@@ -23,6 +23,8 @@ pub struct Buckets {
     places: HashMap<String, (usize, Range<i64>, Vec<i64>)>,
     /// Where this rank keeps only a slice of each. A bucket's views then hold its values only while a pass is at it.
     pub(crate) shards: Option<Arc<Shards>>,
+    /// The versions that may still be on their way from here to the host.
+    copies: Arc<Mutex<Vec<Weak<published::Shared>>>>,
 }
 
 /// The length of each bucket without its padding, and with it. It divides into `slices` equal parts, none of them
@@ -67,7 +69,7 @@ impl Buckets {
             }
             flat.push((bucket, len));
         }
-        Self { flat, named, places, shards: None }
+        Self { flat, named, places, shards: None, copies: Arc::default() }
     }
 
     pub(crate) fn load(source: &Source, compute: Compute, slices: usize) -> Result<Self> {
@@ -141,6 +143,7 @@ impl Buckets {
             named: self.named.iter().map(|(name, tensor)| (name.clone(), tensor.shallow_clone())).collect(),
             places: self.places.clone(),
             shards: self.shards.clone(),
+            copies: self.copies.clone(),
         }
     }
 
@@ -176,13 +179,17 @@ impl Buckets {
     /// The buckets end to end as `kind`, without padding, so that the bytes do not depend on the number of learners.
     pub fn to_bytes(&self, kind: Kind) -> Vec<u8> {
         let mut bytes = vec![0; self.byte_len_as(kind)];
-        self.unpadded(kind).for_each(|(bucket, range)| bridge::copy_out(&bucket.to_kind(kind), &mut bytes[range]));
+        self.write_bytes(kind, &mut bytes);
         bytes
+    }
+
+    pub(crate) fn write_bytes(&self, kind: Kind, bytes: &mut [u8]) {
+        self.unpadded(kind).for_each(|(bucket, range)| device::copy_out(&bucket.to_kind(kind), &mut bytes[range]));
     }
 
     /// Takes on the values from [`Self::to_bytes`], in place.
     pub fn set_bytes(&self, bytes: &[u8]) {
-        self.unpadded(self.compute().kind).for_each(|(bucket, range)| bridge::copy_in(&bucket, &bytes[range]));
+        self.unpadded(self.compute().kind).for_each(|(bucket, range)| device::copy_in(&bucket, &bytes[range]));
     }
 
     /// Takes on a snapshot's values, in place: from the learner's tensors if it is still in those.
@@ -199,12 +206,14 @@ impl Buckets {
         }
     }
 
-    /// Starts to write [`Self::to_bytes`] into a flat tensor of bytes on the host.
-    pub(crate) fn start_copy(&self, kind: Kind, bytes: &Tensor) {
-        for (bucket, range) in self.unpadded(kind) {
-            let part = bytes.narrow(0, range.start as i64, range.len() as i64).view_dtype(kind);
-            bridge::start_copy(&part, &bucket.to_kind(kind));
-        }
+    pub(crate) fn note_copy(&self, version: Weak<published::Shared>) {
+        self.copies.lock().unwrap_or_else(PoisonError::into_inner).push(version);
+    }
+
+    /// Must come before any change, since a [`Published`] version may still be reading these.
+    pub fn await_copies(&self) {
+        let copies = std::mem::take(&mut *self.copies.lock().unwrap_or_else(PoisonError::into_inner));
+        copies.iter().filter_map(Weak::upgrade).for_each(|version| version.finish_leaving());
     }
 
     fn unpadded(&self, kind: Kind) -> impl Iterator<Item = (Tensor, Range<usize>)> {

@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
 use stagger_common::Trajectory;
 #[deprecated(note = "these moved to `stagger_task`")]
 pub use stagger_task::{Prompt, Tokenizer, hub};
 use tch::{Device, Tensor};
 
-use crate::{Decoder, Draw, Drawn, Feed, Graphs, KvCache, Packed, Prefill, SharedPrompt};
+use crate::{Decoder, Feed, KvCache, Packed, Prefill, SharedPrompt};
 
 /// A prompt and completions of it. [`SharedPrompt`] replaces it.
 #[derive(Clone, Debug)]
@@ -46,12 +45,6 @@ pub struct Lane {
     pub own: Range<usize>,
 }
 
-/// [`Graphs`] replaces it.
-pub struct Replay {
-    graphs: Graphs,
-    longest: usize,
-}
-
 fn feeds(decoder: &Decoder, cache: &mut KvCache, lanes: &[Lane]) -> Vec<Feed> {
     let rows = |lane: &Lane| lane.prompt.clone().chain(lane.own.clone()).map(|row| row as u32).collect();
     let all: Vec<Vec<u32>> = lanes.iter().map(rows).collect();
@@ -80,25 +73,5 @@ impl Decoder {
     pub fn decode(&self, cache: &mut KvCache, lanes: &[Lane]) -> Tensor {
         let feeds = feeds(self, cache, lanes);
         self.feed(cache, &feeds)
-    }
-}
-
-impl Replay {
-    /// `longest` bounds the length of a prompt, and of a completion.
-    pub fn new(decoder: &Decoder, longest: [usize; 2]) -> Option<Self> {
-        Graphs::new(decoder).map(|graphs| Self { graphs, longest: longest.iter().sum() })
-    }
-
-    /// As [`Decoder::decode`] followed by [`Decoder::sample`].
-    pub fn step(
-        &mut self,
-        decoder: &Decoder,
-        cache: &mut KvCache,
-        lanes: &[Lane],
-        draws: &[Draw],
-    ) -> Result<Vec<Drawn>> {
-        cache.reserve_tables(lanes.len(), self.longest);
-        let feeds = feeds(decoder, cache, lanes);
-        self.graphs.step(decoder, cache, &feeds, draws)
     }
 }

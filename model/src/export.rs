@@ -15,7 +15,7 @@ use tch::{Kind, Tensor};
 
 use crate::source::{HEAD, INDEX_FILE, MERGED, WEIGHTS_FILE};
 use crate::stored::text_name;
-use crate::{Buckets, Lora, ModelFiles, Source, Weights, bridge, lora, peft};
+use crate::{Buckets, Lora, ModelFiles, Source, Weights, device, lora, peft};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";
@@ -63,7 +63,7 @@ impl View for Stored<'_> {
             }
         };
         let mut bytes = vec![0; self.data_len()];
-        bridge::copy_out(&values, &mut bytes);
+        device::copy_out(&values, &mut bytes);
         bytes.into()
     }
 

@@ -7,6 +7,7 @@ mod buckets;
 mod compat;
 mod config_file;
 mod decoder;
+mod device;
 mod export;
 mod family;
 mod instructions;
@@ -23,21 +24,22 @@ pub mod runtime;
 mod scorer;
 mod shards;
 mod source;
+mod spinning;
 mod stored;
 #[doc(hidden)]
 pub mod trace;
-mod transfer;
 mod weights;
 
 pub use allocation::lasting_zeros;
 pub use architecture::Architecture;
-pub use bridge::{AdamStep, Collective, HostBuffer, HostBuffers, Meeting, Rendezvous, adamw, copy_in, copy_out};
+pub use bridge::{AdamStep, Collective, Meeting, Rendezvous, adamw};
 pub use buckets::Buckets;
 pub use compat::*;
 pub use decoder::{
-    CHUNK_LOGITS, CacheShape, Decoder, Draw, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, KvCache, Output, Prefill,
-    REFEED_TOKENS, Tape,
+    CHUNK_LOGITS, CacheShape, Carried, Decoder, Draw, Drawing, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, KvCache,
+    OutOfMemory, Output, PassMemory, Prefill, REFEED_TOKENS, Tape,
 };
+pub use device::{Arriving, HostBuffer, HostBuffers, Mark, Peak, copy_in, copy_out, download, simulated, upload};
 pub use export::{export, export_over};
 pub use lora::Lora;
 pub use ops::check::{KernelCheck, check_kernels};
@@ -46,5 +48,4 @@ pub use published::Published;
 pub use runtime::Compute;
 pub use scorer::{Scorer, load_rewards};
 pub use source::{ModelFiles, Source};
-pub use transfer::{download, upload};
 pub use weights::Weights;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use stagger_common::Trajectory;
 use tch::{Device, Kind, Tensor};
 
-use crate::transfer::upload;
+use crate::device::upload;
 
 /// A prompt, and those of the trajectories after it that one pass takes.
 #[derive(Clone, Debug)]
@@ -36,6 +36,12 @@ impl Spans {
         }
     }
 
+    /// End to end, from the first row.
+    pub fn of_lengths(lengths: impl IntoIterator<Item = usize>, device: Device) -> Self {
+        let ranges = lengths.into_iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+        Self::new(ranges.collect(), device)
+    }
+
     /// Spans that start every `step` rows, with `lengths` that only the device knows. A CUDA graph can make these.
     pub fn evenly_spaced(step: i64, lengths: Tensor) -> Self {
         let end = (lengths.size()[0] + 1) * step;
@@ -47,7 +53,7 @@ impl Spans {
 /// A choice of rows, in which one may come many times. Its backward pass sums each row's copies.
 pub(crate) struct Gather {
     pub rows: Tensor,
-    on_host: Vec<usize>,
+    pub on_host: Vec<usize>,
     copies: OnceLock<Copies>,
 }
 
@@ -165,20 +171,6 @@ impl Packed {
             sources: Gather::new(sources, device),
             targets: indices(targets, device),
         }
-    }
-
-    /// `[count, rows]`: the rows of each token's last `count` tokens, itself last. Before a sequence's first token stands
-    /// one past the last row.
-    pub(crate) fn earlier_rows(&self, count: usize) -> Tensor {
-        let mut earlier = Vec::new();
-        for back in (0..count).rev() {
-            for (own, keys) in self.queries.ranges.iter().zip(&self.keys.ranges) {
-                let seen = &self.key_rows.on_host[keys.clone()];
-                let row = |at: usize| at.checked_sub(back).map_or(self.rows(), |at| seen[at]);
-                earlier.extend((seen.len() - own.len()..seen.len()).map(row));
-            }
-        }
-        indices(earlier, self.positions.device()).view([count as i64, -1])
     }
 
     /// How many tokens pass through the blocks.

@@ -50,6 +50,12 @@ impl Compute {
         Ok(Self { device, kind })
     }
 
+    /// For planning, on a machine that need not have that device.
+    pub fn planned(device: DeviceChoice, precision: Precision) -> Self {
+        let device = if device == DeviceChoice::Cpu { Device::Cpu } else { Device::Cuda(0) };
+        Self { device, kind: Kind::BFloat16 }.with(precision)
+    }
+
     pub fn precision(self) -> Precision {
         if self.kind == Kind::BFloat16 { Precision::Bf16 } else { Precision::Fp32 }
     }
@@ -114,10 +120,30 @@ pub fn start(threads: usize, deterministic: bool) {
     static ALLOCATOR: std::sync::Once = std::sync::Once::new();
     ALLOCATOR.call_once(bridge::use_mimalloc);
     tch::set_num_threads(threads as i32);
+    static WATCH: std::sync::Once = std::sync::Once::new();
+    if threads > 1 {
+        WATCH.call_once(crate::spinning::watch);
+    }
     if deterministic {
         DETERMINISTIC.store(true, Ordering::Relaxed);
         bridge::prefer_deterministic_kernels();
     }
+}
+
+/// From now on, this process runs out of memory when its tensors would take more of the device than this. A CPU has no
+/// such limit, and the simulated device has one for each thread.
+pub fn limit_memory(device: Device, bytes: u64) -> Result<()> {
+    match device {
+        Device::Cuda(gpu) => bridge::limit_gpu(gpu, bytes)?,
+        _ => bridge::simulated::limit_memory(bytes),
+    }
+    Ok(())
+}
+
+/// Whether libtorch or one of NVIDIA's libraries has said so.
+pub fn is_out_of_memory(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}");
+    ["out of memory", "ALLOC_FAILED"].iter().any(|sign| text.contains(sign))
 }
 
 /// Runs tensor work. tch panics on every libtorch error, running out of memory included; this turns the panic into

@@ -6,7 +6,7 @@ use safetensors::tensor::TensorView;
 use stagger_common::random::Stream;
 use tch::{Device, Kind, Tensor};
 
-use crate::bridge;
+use crate::device;
 
 pub(crate) struct StoredTensor<'a> {
     shape: Vec<i64>,
@@ -30,7 +30,7 @@ impl<'a> StoredTensor<'a> {
 
     pub fn read(&self) -> Tensor {
         let tensor = Tensor::empty(&self.shape, (self.kind, Device::Cpu));
-        bridge::copy_in(&tensor, self.bytes);
+        device::copy_in(&tensor, self.bytes);
         tensor
     }
 }
@@ -46,13 +46,13 @@ pub(crate) fn text_name(stored: &str) -> String {
 /// nearest would take each of those back to the base, and so undo most of what was learned.
 pub(crate) fn round_without_bias(name: &str, exact: &Tensor) -> Tensor {
     let (stream, mut bytes) = (Stream::new(0).named(name), vec![0; 4 * exact.numel()]);
-    bridge::copy_out(exact, &mut bytes);
+    device::copy_out(exact, &mut bytes);
     for (index, value) in (0..).zip(bytes.as_chunks_mut().0) {
         let noise = (stream.uniform(index) * 65536.0) as u32;
         *value = (u32::from_le_bytes(*value).saturating_add(noise) & 0xffff_0000).to_le_bytes();
     }
     let rounded = exact.empty_like();
-    bridge::copy_in(&rounded, &bytes);
+    device::copy_in(&rounded, &bytes);
     rounded
 }
 

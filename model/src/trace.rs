@@ -6,6 +6,8 @@ use crate::bridge;
 
 /// The name of each call that makes the host wait for the device.
 pub const WAIT: &str = "wait";
+/// And of each collective between devices.
+pub const COLLECTIVE: &str = "collective";
 
 /// libtorch's calls that read a value, or a size that depends on values.
 const READS: [&str; 5] = ["_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"];

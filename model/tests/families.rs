@@ -8,13 +8,12 @@ use serde_json::{Value, json};
 use stagger_common::Config;
 use stagger_common::config::Kernels;
 use stagger_model::{
-    Architecture, Compute, Continuations, Decoder, Feed, Output, Packed, Prefill, Source, Weights, download,
+    Architecture, Compute, Continuations, Decoder, Draw, Feed, Graphs, Output, Packed, Prefill, Source, Weights,
+    download,
 };
 use tch::{Device, Kind, Tensor};
 
 const FAMILIES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/families");
-/// The interpreter is slow, so it takes only the models that differ most in their kernels.
-const INTERPRETED: [&str; 4] = ["gemma3", "phi3", "granite-moe", "qwen3.5"];
 
 #[derive(Deserialize)]
 struct Expected {
@@ -35,9 +34,8 @@ fn each_case(check: impl Fn(&str, &Source, &Expected, Kernels, Compute)) {
         let expected = serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
         let mut forms = vec![(Kernels::Fused, Device::Cpu), (Kernels::Portable, Device::cuda_if_available())];
         forms.extend(tch::Cuda::is_available().then_some((Kernels::Fused, Device::Cuda(0))));
-        forms.extend(
-            INTERPRETED.iter().any(|name| folder.ends_with(name)).then_some((Kernels::Interpreted, Device::Cpu)),
-        );
+        // A vision tower changes nothing in the kernels, and the interpreter is slow.
+        forms.extend((!folder.to_string_lossy().ends_with("-vision")).then_some((Kernels::Interpreted, Device::Cpu)));
         for (kernels, device) in forms {
             let name = format!("{} with {kernels} kernels", folder.display());
             check(&name, &source, &expected, kernels, Compute { device, kind: Kind::Float });
@@ -54,18 +52,24 @@ fn greedy_tokens_are_those_of_transformers() {
             (0..).zip(groups).map(|(at, (prompt, _))| (100 * at..).take(prompt.len()).collect()).collect();
         let prompts: Vec<_> = groups.iter().zip(&rows).map(|((tokens, _), rows)| Prefill { tokens, rows }).collect();
         let mut cache = decoder.new_cache(200);
-        let mut logits = decoder.prefill_rows(&mut cache, &prompts);
+        let draws = [Draw { temperature: 0.0, uniform: 0.0 }; 2];
+        let logits = decoder.prefill_rows(&mut cache, &prompts);
+        let (mut drawn, mut graphs) = (decoder.sample(&logits, &draws), Graphs::new(&decoder));
+        assert!(graphs.is_some() || kernels != Kernels::Interpreted);
         cache.reserve_tables(2, 100);
         decoder.set_tables(&mut cache, &[(0, &rows[0]), (1, &rows[1])]);
-        let steps = if kernels == Kernels::Interpreted { 3 } else { usize::MAX };
-        for (step, (first, second)) in greedy[0].iter().zip(&greedy[1]).enumerate().take(steps) {
-            let tokens = download::<i64>(&logits.argmax(1, false));
-            assert_eq!(tokens, [*first, *second].map(i64::from), "token {step} of {name}");
-            let feed = |table: usize| {
+        let steps = if kernels == Kernels::Interpreted { 3 } else { greedy[0].len() - 1 };
+        for step in 0..=steps {
+            assert_eq!([drawn[0].token, drawn[1].token], [greedy[0][step], greedy[1][step]], "token {step} of {name}");
+            let feeds = [0, 1].map(|table| {
                 let position = rows[table].len() + step;
-                Feed { token: tokens[table] as u32, position, table, row: (100 * table + position) as u32 }
+                Feed { token: drawn[table].token, position, table, row: (100 * table + position) as u32 }
+            });
+            drawn = match &mut graphs {
+                _ if step == steps => break,
+                Some(graphs) => graphs.start(&decoder, &cache, &feeds, &draws, &[]).unwrap().wait(),
+                None => decoder.sample(&decoder.feed(&mut cache, &feeds), &draws),
             };
-            logits = decoder.feed(&mut cache, &[feed(0), feed(1)]);
         }
     });
 }
@@ -76,32 +80,19 @@ fn log_probabilities_and_gradients_are_those_of_pytorch() {
         let weights = Weights::to_train(source, &Config::default(), compute, 1).unwrap();
         weights.gradients.iter().flat_map(|all| all.iter()).for_each(|bucket| drop(bucket.shallow_clone().zero_()));
         let decoder = Decoder::with_kernels(&source.architecture, weights, kernels).unwrap();
-        // The interpreter takes the short group alone.
-        let is_short = kernels == Kernels::Interpreted;
-        let groups = expected.groups.iter().skip(usize::from(is_short));
+        let groups = expected.groups.iter();
         let groups =
             groups.map(|(prompt, all)| Continuations { prompt, completions: all.iter().map(|c| &c[..]).collect() });
         let packed = Packed::new(&groups.collect::<Vec<_>>(), compute.device);
         let (log_probs, tape) = decoder.forward(&packed, Output::LogProbs(1.0), kernels != Kernels::Portable);
-        for (ours, theirs) in download::<f32>(&log_probs).iter().rev().zip(expected.log_probs.iter().rev()) {
+        assert_eq!(log_probs.numel(), expected.log_probs.len());
+        for (ours, theirs) in download::<f32>(&log_probs).iter().zip(&expected.log_probs) {
             assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}");
         }
         let wave = |length: usize| Tensor::arange(length as i64, (Kind::Double, compute.device)).cos();
         let upstream = wave(log_probs.numel()).to_kind(Kind::Float);
         decoder.backward(tape, &upstream, |_| Ok(())).unwrap();
         let ours = decoder.weights.gradients.as_ref().unwrap().named();
-        if is_short {
-            // So its gradients are compared with those of the CPU's kernels, which are compared with PyTorch's.
-            let other =
-                Decoder::new(&source.architecture, Weights::to_train(source, &Config::default(), compute, 1).unwrap());
-            let theirs = other.weights.gradients.as_ref().unwrap();
-            theirs.iter().for_each(|bucket| drop(bucket.shallow_clone().zero_()));
-            other.backward(other.forward(&packed, Output::LogProbs(1.0), true).1, &upstream, |_| Ok(())).unwrap();
-            for ((tensor, ours), (_, theirs)) in ours.iter().zip(theirs.named()) {
-                assert!(ours.allclose(theirs, 1e-3, 1e-3, false), "{tensor} of {name}");
-            }
-            return;
-        }
         let stored = BTreeMap::from_iter(
             expected.gradients.iter().map(|(name, own)| (name.replace("language_model.", ""), own)),
         );

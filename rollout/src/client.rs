@@ -126,7 +126,7 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
     };
     let mut server = Server::new(&config, &files, compute, rank, base)?;
     // One holds the version in use, as the base of the next one's deltas, while the other fills.
-    let buffers = HostBuffers::new(server.weight_bytes(), device, 2);
+    let buffers = HostBuffers::new(server.weight_bytes());
     let relays = config.rollout.relay_fanout > 0;
     let mut fetcher =
         Fetcher { learner: client.clone(), upstream: None, relays, epoch, buffers, holding: Default::default() };

@@ -1,5 +1,8 @@
 //! Continuous batching: groups join as lanes come free, sequences leave as they end, and weights may change
 //! between any two steps. The scheduler decides what runs, and this computes it.
+//!
+//! With graphs, a decode step is queued before the tokens of the one before it are read, so the device never waits for the
+//! host. A sequence whose token then turns out to be its last has had one step too many, whose result is dropped.
 
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -8,14 +11,17 @@ use anyhow::{Result, ensure};
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Snapshot, Trajectory, Version};
-use stagger_model::{Decoder, Draw, Feed, Graphs, KvCache, ModelFiles, Prefill, REFEED_TOKENS, download, upload};
+use stagger_model::{
+    Arriving, Carried, Decoder, Draw, Drawing, Feed, Graphs, KvCache, ModelFiles, Peak, Prefill, REFEED_TOKENS,
+    download, upload,
+};
 use stagger_task::Tokenizer;
 use tch::{Kind, Tensor};
 
 use crate::Limits;
 use crate::pool::{Room, RowPool};
 use crate::sampler::{Sampler, Token, Turn, TurnRequest};
-use crate::scheduler::{Group, Owner, Place, Scheduler, Starting};
+use crate::scheduler::{Group, Owner, Place, Scheduler, Sequence, Starting};
 use crate::stop_strings::StopStrings;
 
 /// Tables have room for this many tokens from the start, if a sequence may reach that, since growing them ends graphs.
@@ -37,11 +43,33 @@ pub struct Engine<Id> {
     limits: Limits,
     cache: KvCache,
     graphs: Option<Graphs>,
+    queued: Option<Queued>,
+    peak: Option<Peak>,
     scheduler: Scheduler<Id>,
     version: Version,
     effort: Effort,
     sampler: Sampler,
     turns: Receiver<TurnRequest>,
+}
+
+/// A decode step whose results have not been read.
+struct Queued {
+    drawing: Drawing,
+    experts: Option<Experts>,
+    version: Version,
+}
+
+/// The experts of the tokens that each lane has computed since its last, and how many bytes those are.
+struct Experts {
+    all: Arriving,
+    lengths: Vec<usize>,
+}
+
+impl Experts {
+    fn add_to(self, tokens: &mut [Token]) {
+        let mut all = self.all.wait::<u8>().into_iter();
+        tokens.iter_mut().zip(self.lengths).for_each(|(token, length)| token.experts.extend(all.by_ref().take(length)));
+    }
 }
 
 impl<Id> Engine<Id> {
@@ -57,6 +85,8 @@ impl<Id> Engine<Id> {
             turns,
             cache: decoder.new_cache_with(size.rows, size.recent),
             graphs: Graphs::new(&decoder).filter(|_| limits.replay.is_some() && limits.nucleus.is_none()),
+            queued: None,
+            peak: Peak::of(decoder.compute()),
             scheduler: Scheduler::new(&limits, RowPool::new(size, shape)),
             decoder,
             stop_ids: stop_ids.to_vec(),
@@ -180,73 +210,135 @@ impl<Id> Engine<Id> {
         let Some(logits) = logits.filter(|_| !new.is_empty()) else { return Ok(()) };
         let prompt_of = |place: &Place| groups.binary_search(&place.group).expect("a new group was prefilled") as i64;
         let prompts = upload(&Tensor::from_slice(&new.iter().map(prompt_of).collect::<Vec<_>>()), logits.device());
-        let tokens = self.sample(logits.index_select(0, &prompts), &new, &self.draws(&new));
-        self.extend(&new, tokens)
+        self.sample_now(logits.index_select(0, &prompts), &new)
     }
 
     fn decode(&mut self) -> Result<()> {
+        if self.queued.is_some() && !self.can_run_ahead() {
+            return self.take_queued().map_or(Ok(()), |(queued, lanes)| self.deliver(queued, &lanes));
+        }
         let places = self.scheduler.grow()?;
         self.place_recent_rows();
-        let last_token = |&place: &Place| self.feed(place, self.tokens(place).len() - 1);
-        let (feeds, draws) = (places.iter().map(last_token).collect::<Vec<_>>(), self.draws(&places));
+        let newest = |&place: &Place| self.feed(place, self.sequence(place).table_and_rows().1.len() - 1);
+        let feeds = Vec::from_iter(places.iter().map(newest));
         self.cache.reserve_tables(self.limits.lanes, feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(0));
-        let needs_logits = |turn: &Turn| turn.nucleus.is_some() || turn.alternatives > 0;
-        let needs_logits = places.iter().filter_map(|place| self.turn(*place)).any(needs_logits);
-        let tokens = match self.graphs.as_mut().filter(|_| !needs_logits) {
-            Some(graphs) => {
-                let drawn = graphs.step(&self.decoder, &mut self.cache, &feeds, &draws)?;
-                drawn
-                    .into_iter()
-                    .map(|drawn| Token { drawn, version: self.version, alternatives: Vec::new(), experts: Vec::new() })
-                    .collect()
-            }
-            None => {
-                let logits = self.decoder.feed(&mut self.cache, &feeds);
-                self.sample(logits, &places, &draws)
-            }
-        };
+        self.effort.least_decode_s +=
+            self.peak.map_or(0.0, |peak| self.decoder.decode_bytes(&feeds) / peak.bytes_per_s);
+        if self.graphs.is_some() && !self.needs_logits(&places) {
+            return self.queue(&places, &feeds);
+        }
+        self.count_step(places.len());
+        let logits = self.decoder.feed(&mut self.cache, &feeds);
+        self.sample_now(logits, &places)
+    }
+
+    /// Whether the next step can be made without the tokens of the queued one. A sequence that is paused must have all its
+    /// tokens, and one at its limit must not grow.
+    fn can_run_ahead(&mut self) -> bool {
+        let places = self.scheduler.running_places();
+        let awaits_its_last = |&place: &Place| self.drawn_count(place) == self.limit(place);
+        !places.is_empty()
+            && !self.needs_logits(&places)
+            && !places.iter().any(awaits_its_last)
+            && self.scheduler.finds_room_to_grow()
+    }
+
+    fn needs_logits(&self, places: &[Place]) -> bool {
+        places.iter().filter_map(|place| self.turn(*place)).any(|turn| turn.nucleus.is_some() || turn.alternatives > 0)
+    }
+
+    /// Queues a step, and then reads the one before it.
+    fn queue(&mut self, places: &[Place], feeds: &[Feed]) -> Result<()> {
+        let carried = |(to, &place): (usize, &Place)| Some(Carried { from: self.sequence(place).awaited_lane?, to });
+        let carried = Vec::from_iter(places.iter().enumerate().filter_map(carried));
+        let draws = self.draws(places);
+        let graphs = self.graphs.as_mut().expect("only graphs are queued");
+        let drawing = graphs.start(&self.decoder, &self.cache, feeds, &draws, &carried)?;
+        let next = Queued { drawing, experts: self.read_experts(places), version: self.version };
+
+        let earlier = self.take_queued();
+        self.queued = Some(next);
+        for (lane, place) in places.iter().enumerate() {
+            self.scheduler.sequence(*place).awaited_lane = Some(lane);
+        }
+        earlier.map_or(Ok(()), |(queued, lanes)| self.deliver(queued, &lanes))
+    }
+
+    /// With the sequences that still want its tokens, and the lane of each.
+    fn take_queued(&mut self) -> Option<(Queued, Vec<(Place, usize)>)> {
+        let places = self.scheduler.running_places().into_iter();
+        let lanes =
+            places.filter_map(|place| Some((place, self.scheduler.sequence(place).awaited_lane.take()?))).collect();
+        self.queued.take().map(|queued| (queued, lanes))
+    }
+
+    fn deliver(&mut self, Queued { drawing, experts, version }: Queued, lanes: &[(Place, usize)]) -> Result<()> {
+        if lanes.is_empty() {
+            return Ok(());
+        }
+        self.count_step(lanes.len());
+        let token = |drawn| Token { drawn, version, alternatives: Vec::new(), experts: Vec::new() };
+        let mut tokens = Vec::from_iter(drawing.wait().into_iter().map(token));
+        experts.into_iter().for_each(|experts| experts.add_to(&mut tokens));
+        lanes.iter().try_for_each(|(place, lane)| self.extend(*place, tokens[*lane].clone()))
+    }
+
+    fn count_step(&mut self, tokens: usize) {
         self.effort.decode_steps += 1;
-        self.effort.decode_tokens += places.len() as u64;
-        self.extend(&places, tokens)
+        self.effort.decode_tokens += tokens as u64;
     }
 
     fn place_recent_rows(&mut self) {
         self.scheduler.rows.pool.news.drain(..).for_each(|(row, recent)| self.cache.set_recent_row(row, recent));
     }
 
-    /// Gives each token the experts of the tokens that its sequence has computed since the last.
-    fn read_experts(&self, places: &[Place], tokens: &mut [Token]) {
-        let width = self.decoder.architecture.experts_per_token();
-        if width == 0 {
-            return;
-        }
-        let unread = |place: &Place| {
-            let sequence = &self.scheduler.groups[place.group].sequences[place.index];
-            let all = self.scheduler.prompt_rows(place.group).iter().chain(sequence.table_and_rows().1);
-            all.skip(sequence.experts.len() / width).copied()
+    /// Starts to read the experts of the rows that these sequences have computed since the last call.
+    fn read_experts(&self, places: &[Place]) -> Option<Experts> {
+        let width = Some(self.decoder.architecture.experts_per_token()).filter(|width| *width > 0)?;
+        let unread = |&place: &Place| {
+            let (sequence, prompt) = (self.sequence(place), self.scheduler.prompt_rows(place.group));
+            let own = sequence.table_and_rows().1;
+            let read = sequence.awaited_lane.map_or(sequence.experts.len() / width, |_| prompt.len() + own.len() - 1);
+            prompt.iter().chain(own).skip(read).copied()
         };
-        let mut all = self.cache.experts_of(places.iter().flat_map(unread)).into_iter();
-        for (place, token) in places.iter().zip(tokens) {
-            token.experts = all.by_ref().take(unread(place).count() * width).collect();
-        }
+        let lengths = places.iter().map(|place| unread(place).count() * width).collect();
+        Some(Experts { all: self.cache.experts_of(places.iter().flat_map(unread)), lengths })
     }
 
     fn turn(&self, place: Place) -> Option<&Turn> {
         self.scheduler.groups[place.group].turn()
     }
 
-    fn tokens(&self, place: Place) -> &[u32] {
-        &self.scheduler.groups[place.group].sequences[place.index].sample.tokens
+    fn sequence(&self, place: Place) -> &Sequence {
+        &self.scheduler.groups[place.group].sequences[place.index]
     }
 
-    /// For the token at this `index` of a running sequence's completion.
+    /// How many tokens it has drawn, with any that is still on the device.
+    fn drawn_count(&self, place: Place) -> usize {
+        let sequence = self.sequence(place);
+        sequence.sample.logprobs.len() + usize::from(sequence.awaited_lane.is_some())
+    }
+
+    fn limit(&self, place: Place) -> usize {
+        self.turn(place).map_or(self.limits.max_new_tokens, |turn| turn.max_tokens)
+    }
+
+    /// For the token at this `index` of a running sequence's completion. One that is still on the device is carried there.
     fn feed(&self, place: Place, index: usize) -> Feed {
         let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
         let (table, rows) = sequences[place.index].table_and_rows();
-        Feed { token: self.tokens(place)[index], position: request.prompt.len() + index, table, row: rows[index] }
+        let token = sequences[place.index].sample.tokens.get(index).copied().unwrap_or_default();
+        Feed { token, position: request.prompt.len() + index, table, row: rows[index] }
     }
 
-    /// `logits` has a row for each of the `places`.
+    /// Draws each sequence's next token from its row of `logits`, and waits for that.
+    fn sample_now(&mut self, logits: Tensor, places: &[Place]) -> Result<()> {
+        let experts = self.read_experts(places);
+        let mut tokens = self.sample(logits, places, &self.draws(places));
+        experts.into_iter().for_each(|experts| experts.add_to(&mut tokens));
+        places.iter().zip(tokens).try_for_each(|(place, token)| self.extend(*place, token))
+    }
+
     fn sample(&self, mut logits: Tensor, places: &[Place], draws: &[Draw]) -> Vec<Token> {
         if let Some(nucleus) = self.limits.nucleus {
             logits = nucleus.cut(&logits, draws);
@@ -269,42 +361,33 @@ impl<Id> Engine<Id> {
 
     fn draws(&self, places: &[Place]) -> Vec<Draw> {
         let draw = |&place: &Place| {
-            let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
-            let sampled = sequences[place.index].sample.logprobs.len();
-            let uniform = request.stream.branch(place.index as u64).uniform(sampled as u64);
+            let request = &self.scheduler.groups[place.group].request;
+            let uniform = request.stream.branch(place.index as u64).uniform(self.drawn_count(place) as u64);
             Draw { temperature: request.temperature as f32, uniform: uniform as f32 }
         };
         places.iter().map(draw).collect()
     }
 
-    /// Gives each sequence its next token.
-    fn extend(&mut self, places: &[Place], mut tokens: Vec<Token>) -> Result<()> {
-        self.read_experts(places, &mut tokens);
-        for (&place, token) in places.iter().zip(tokens) {
-            self.scheduler.sequence(place).experts.extend(&token.experts);
-            let (drawn, mut limit) = (token.drawn, self.limits.max_new_tokens);
-            ensure!(
-                drawn.logprob.is_finite(),
-                "the weights of version {} give logits that are not finite",
-                self.version
-            );
-            if let Owner::Conversation(turn, listener) = &self.scheduler.groups[place.group].owner {
-                // A listener that has left is noticed before the next step.
-                let _ = listener.send(token);
-                limit = turn.max_tokens;
-            }
-            let stop_strings = self.stop_strings.as_ref().filter(|_| self.turn(place).is_none());
-            let sample = &mut self.scheduler.sequence(place).sample;
-            sample.tokens.push(drawn.token);
-            sample.logprobs.push(drawn.logprob);
-            sample.versions.push(self.version.0);
-            sample.entropy += drawn.entropy;
-            let stopped =
-                self.stop_ids.contains(&drawn.token) || stop_strings.is_some_and(|all| all.end(&sample.tokens));
-            sample.truncated = !stopped && sample.logprobs.len() == limit;
-            if stopped || sample.truncated {
-                self.scheduler.end(place);
-            }
+    /// Gives a sequence its next token.
+    fn extend(&mut self, place: Place, token: Token) -> Result<()> {
+        let Token { drawn, version, .. } = token;
+        ensure!(drawn.logprob.is_finite(), "the weights of version {version} give logits that are not finite");
+        self.scheduler.sequence(place).experts.extend(&token.experts);
+        if let Owner::Conversation(_, listener) = &self.scheduler.groups[place.group].owner {
+            // A listener that has left is noticed before the next step.
+            let _ = listener.send(token);
+        }
+        let limit = self.limit(place);
+        let stop_strings = self.stop_strings.as_ref().filter(|_| self.turn(place).is_none());
+        let sample = &mut self.scheduler.sequence(place).sample;
+        sample.tokens.push(drawn.token);
+        sample.logprobs.push(drawn.logprob);
+        sample.versions.push(version.0);
+        sample.entropy += drawn.entropy;
+        let stopped = self.stop_ids.contains(&drawn.token) || stop_strings.is_some_and(|all| all.end(&sample.tokens));
+        sample.truncated = !stopped && sample.logprobs.len() == limit;
+        if stopped || sample.truncated {
+            self.scheduler.end(place);
         }
         Ok(())
     }

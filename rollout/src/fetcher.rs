@@ -72,7 +72,7 @@ impl Fetcher {
         let request = wire::WeightsRequest {
             epoch: self.epoch,
             version: version.map(|version| version.0),
-            base_checksum: base.as_ref().map(|base| base.checksum()),
+            base_version: base.as_ref().map(|base| base.version().0),
             frozen: false,
         };
         let mut download = Download::into_buffer(self.epoch, self.buffers.take(), base);

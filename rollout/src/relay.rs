@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use stagger_common::Version;
 use stagger_proto::wire::{self, learner_server::Learner};
 use stagger_proto::{Access, Client, PROTOCOL, RELAY_HEADERS};
 use tokio::sync::watch;
@@ -71,7 +72,7 @@ impl Learner for Relay {
     type WeightsStream = Replies<wire::WeightChunk>;
 
     async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
-        let wire::WeightsRequest { epoch, version, base_checksum, frozen } = request.into_inner();
+        let wire::WeightsRequest { epoch, version, base_version, frozen } = request.into_inner();
         let held = |holding: &Holding| holding.snapshot.as_ref().map(|snapshot| snapshot.version().0);
         let mut holding = self.holding.clone();
         let is_under_way = holding.wait_for(|holding| holding.is_fetching || held(holding) >= version);
@@ -79,8 +80,9 @@ impl Learner for Relay {
         let settled = holding.wait_for(|holding| !holding.is_fetching || held(holding) >= version).await;
         let snapshot = settled.ok().filter(|holding| held(holding) == version).and_then(|own| own.snapshot.clone());
         let snapshot = snapshot.filter(|_| epoch == self.epoch && !frozen);
-        let chunks =
-            snapshot.ok_or(Status::not_found("that version is not here"))?.relayed_chunks(epoch, base_checksum);
+        let chunks = snapshot
+            .ok_or(Status::not_found("that version is not here"))?
+            .relayed_chunks(epoch, base_version.map(Version));
         Ok(Response::new(Box::pin(tokio_stream::iter(chunks.map(Ok)))))
     }
 

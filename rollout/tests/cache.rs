@@ -1,9 +1,9 @@
 //! The KV cache as a pool: what a small one costs, and that neither its size nor the batch changes a bit.
 
-use stagger_common::Trajectory;
 use stagger_common::config::Kernels;
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
+use stagger_common::{Snapshot, Trajectory, Version};
 use stagger_model::{Compute, Decoder, Output, Packed, SharedPrompt, Source, Weights};
 use stagger_rollout::{Engine, Limits, Request};
 use tch::{Device, Kind};
@@ -92,15 +92,41 @@ fn neither_a_small_cache_nor_the_number_of_lanes_changes_a_bit() {
     }
 }
 
+/// Their steps are queued ahead, so the tokens that end sequences are noticed one step late.
 #[test]
-fn the_gpu_s_kernels_draw_the_same_tokens_through_pauses() {
-    let [expected, ours] = [(Kernels::Portable, 1000), (Kernels::Interpreted, 20)]
-        .map(|(kernels, cache_rows)| generate(kernels, Kind::Float, 2, limits(8, cache_rows, 4)).unwrap());
-    assert!(ours.pauses > 0);
-    for (ours, expected) in ours.samples.iter().zip(&expected.samples) {
-        assert_eq!(ours.tokens, expected.tokens);
-        assert!(ours.logprobs.iter().zip(&expected.logprobs).all(|(a, b)| (a - b).abs() < 1e-4));
+fn the_gpu_s_kernels_draw_the_same_tokens_through_stops_and_pauses_and_keep_their_bits_in_any_batch() {
+    for model in ["qwen3", "families/qwen3.5", "families/granite-moe"] {
+        let run =
+            |kernels, limits| generate_with(model, &Vec::from_iter(0..50), kernels, Kind::Float, 2, limits).unwrap();
+        let expected = run(Kernels::Portable, limits(8, 1000, 5));
+        let (ours, tight) =
+            (run(Kernels::Interpreted, limits(8, 1000, 5)), run(Kernels::Interpreted, limits(8, 22, 5)));
+        let lengths = Vec::from_iter(ours.samples.iter().map(|sample| sample.tokens.len()));
+        assert!(lengths.contains(&5) && lengths.iter().any(|length| (2..5).contains(length)), "{model}: {lengths:?}");
+        assert!(tight.pauses > 0 && tight.samples == ours.samples, "{model}");
+        assert_eq!((ours.samples.len(), ours.effort.decode_tokens), (8, expected.effort.decode_tokens));
+        for (ours, expected) in ours.samples.iter().zip(&expected.samples) {
+            assert_eq!((&ours.tokens, &ours.experts), (&expected.tokens, &expected.experts), "{model}");
+            assert!(ours.logprobs.iter().zip(&expected.logprobs).all(|(a, b)| (a - b).abs() < 1e-4));
+        }
     }
+}
+
+#[test]
+fn a_token_has_the_version_that_its_step_was_queued_with() {
+    let (source, compute) = (source("qwen3"), Compute { device: Device::Cpu, kind: Kind::Float });
+    let weights = Weights::load(&source, compute).unwrap();
+    let zeros = Snapshot::new(Version(1), vec![0; weights.trained.byte_len()]);
+    let decoder = Decoder::with_kernels(&source.architecture, weights, Kernels::Interpreted).unwrap();
+    let mut engine = Engine::new(decoder, &[], limits(1, 100, 4));
+    engine.submit(0, Request { prompt: prompt(0), samples: 1, temperature: 1.0, stream: Stream::new(0) });
+    // The prefill, and a decode step whose token is still on the device.
+    assert!(engine.step().unwrap().is_empty() && engine.step().unwrap().is_empty());
+    engine.swap(&zeros);
+    let (_, samples) = std::iter::repeat_with(|| engine.step().unwrap()).flatten().next().unwrap();
+    let uniform = -(source.architecture.vocabulary as f32).ln();
+    let is_uniform = Vec::from_iter(samples[0].logprobs.iter().map(|logprob| (logprob - uniform).abs() < 1e-5));
+    assert_eq!((&samples[0].versions[..], &is_uniform[..]), (&[0, 0, 1, 1][..], &[false, false, true, true][..]));
 }
 
 #[test]
@@ -116,12 +142,8 @@ fn windows_states_and_experts_survive_pauses_and_agree_with_a_training_pass() {
         let run = |kernels, rows| generate_with(&model, &[], kernels, Kind::Float, 2, limits(6, rows, 330)).unwrap();
         let (roomy, tight, portable) = (run(Kernels::Auto, 9000), run(Kernels::Auto, 900), run(Kernels::Portable, 900));
         assert!(roomy.pauses == 0 && tight.pauses > 0, "{model}");
+        assert!(roomy.samples == tight.samples, "{model}");
         let (source, compute) = (source(&model), Compute { device: Device::Cpu, kind: Kind::Float });
-        assert!(
-            !stagger_model::runtime::is_batch_invariant(Kernels::Auto, &source.architecture, compute)
-                || roomy.samples == tight.samples,
-            "{model}"
-        );
         let decoder =
             Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap()).replaying_experts(true);
         for (index, sample) in [tight, portable].iter().flat_map(|outcome| outcome.samples.iter().enumerate()) {

@@ -69,7 +69,8 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
     prometheus::serve(&config, "rollout", world.rank, world.local_rank, None)?;
     runtime::start(world.threads(&config), false);
     let mut tune = |config: &Config, files: &ModelFiles, compute: Compute| {
-        Ok(tuning::tune_own(config, files, compute, Role::Rollout, world.sharing(compute.device))?.adopt(config))
+        tuning::tune_own(config, files, compute, Role::Rollout, world.sharing(compute.device))?
+            .adopt(config, compute.device)
     };
     let patience = Duration::from_secs_f64(config.learner.timeout_s);
     runtime::guard(|| stagger_rollout::serve_tuned(connect, &access, &host, patience, &mut tune))

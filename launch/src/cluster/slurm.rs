@@ -88,12 +88,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         let config = plan.job.config;
         given.insert("device", if gpus > 0 { "cuda" } else { "cpu" })?;
-        let (on_gpus, models) = on_gpus::settle(&given)?;
+        let gpu_gb = arguments.gpu_gb.unwrap_or(USUAL_GPU_GB);
+        let (on_gpus, models) = on_gpus::settle(&given, gpu_gb)?;
         if gpus > 0 {
-            check_fit(
-                &on_gpus::verdict(&on_gpus, &models, arguments.gpu_gb.unwrap_or(USUAL_GPU_GB)),
-                arguments.gpu_gb,
-            )?;
+            check_fit(&on_gpus::verdict(&on_gpus, &models, gpu_gb), arguments.gpu_gb)?;
         }
         let needs = memory::needs_of(
             if gpus > 0 { &on_gpus } else { &config },

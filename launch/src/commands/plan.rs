@@ -43,7 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if given == Overrides::default() {
             return Ok(None);
         }
-        let (config, models) = on_gpus::settle(&given)?;
+        let (config, models) = on_gpus::settle(&given, gpu_gb)?;
         // Nothing is downloaded for GPUs that are elsewhere, unless data is named whose prompts must be measured.
         let is_here =
             config.model == Source::TINY || given.contains("data") || given.resolve()?.device == DeviceChoice::Cpu;

@@ -33,6 +33,21 @@ fn former_defaults(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<
     Ok(kept)
 }
 
+/// The batch and the length that this experiment or, if it is new, the `earlier` sweep had on a GPU. Their defaults follow
+/// from that GPU, and a resumed sweep may be on another.
+fn batch_on_a_gpu(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<Overrides> {
+    let mut kept = Overrides::default();
+    let Some(experiment) = own.or(earlier.and_then(|earlier| earlier.experiments.first())) else { return Ok(kept) };
+    let stored = Config::from_toml(&experiment.config)?;
+    let is_varied = |key: &str| own.is_none() && earlier.is_some_and(|sweep| sweep.varied.iter().any(|own| own == key));
+    for (key, value) in [("prompts_per_step", stored.prompts_per_step), ("max_new_tokens", stored.max_new_tokens)] {
+        if stored.device == DeviceChoice::Cuda && !is_varied(key) {
+            kept.insert(key, value as i64)?;
+        }
+    }
+    Ok(kept)
+}
+
 /// Whether this experiment or, if it is new, the `earlier` sweep ran in fp32 on a CPU, as was once the default on most.
 fn was_fp32_on_a_cpu(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<bool> {
     let alike = earlier.filter(|earlier| !earlier.varied.iter().any(|key| key == "precision" || key == "model"));
@@ -50,7 +65,8 @@ pub fn check(
     let (mut givens, earlier_by_id) = (Vec::new(), by_id(earlier));
     for row in &rows {
         let own = earlier_by_id.get(&*row.id).copied();
-        let mut given = former_defaults(earlier, own)?.then(&base).then(&row.overrides()?);
+        let kept = former_defaults(earlier, own)?.then(&batch_on_a_gpu(earlier, own)?);
+        let mut given = kept.then(&base).then(&row.overrides()?);
         given = as_branch(given, own.or(earlier.and_then(|earlier| earlier.experiments.first())))
             .with_context(|| row.origin.clone())?;
         if command != "train" {

@@ -63,6 +63,7 @@ fn either_way(plan: &Plan, check: impl Fn([Need; 3]) -> Result<()>) -> Result<()
 
 fn check_all(plan: &Plan, needs: [Need; 3]) -> Result<()> {
     let ([first, other, server], mut loads) = (needs, BTreeMap::<Option<usize>, f64>::new());
+    let mut copies_gb = 0.0;
     for seat in &plan.placement.seats {
         let need = if seat.role == Role::Rollout {
             &server
@@ -72,24 +73,33 @@ fn check_all(plan: &Plan, needs: [Need; 3]) -> Result<()> {
             &other
         };
         *loads.entry(seat.gpu).or_default() += need.state_gb;
+        copies_gb += need.copies_gb;
     }
     loads.iter().try_for_each(|(gpu, needed)| check_load(*gpu, *needed))?;
-    let (count, present) = (plan.placement.seats.len(), host_bytes() as f64 / 1e9);
-    let needed = count as f64 * PROCESS_GB + loads.get(&None).unwrap_or(&0.0);
-    ensure!(
-        needed <= present || present == 0.0,
-        "{count} processes need at least {needed:.1} GB, and this machine has {present:.1} GB; \
-         lower `--rollouts` or `--learners`"
-    );
-    Ok(())
+    check_host(plan.placement.seats.len(), loads.get(&None).unwrap_or(&0.0) + copies_gb)
 }
 
 /// For learner 0 on `device`, among `neighbours` learners on its host. Where the servers are is not known.
 pub fn check_learner(plan: &Plan, device: Device, neighbours: usize) -> Result<()> {
-    either_way(plan, |[Need { state_gb, .. }, ..]| match device {
-        Device::Cuda(gpu) => check_load(Some(gpu), state_gb),
-        _ => check_load(None, neighbours as f64 * state_gb),
+    either_way(plan, |[first, other, _]| {
+        let on_host = if device.is_cuda() { 0.0 } else { neighbours as f64 * first.state_gb };
+        match device {
+            Device::Cuda(gpu) => check_load(Some(gpu), first.state_gb)?,
+            _ => check_load(None, on_host)?,
+        }
+        check_host(neighbours, on_host + first.copies_gb + (neighbours - 1) as f64 * other.copies_gb)
     })
+}
+
+/// Even on GPUs, the host holds the versions that are being sent and any optimizer state that is offloaded.
+fn check_host(processes: usize, held_gb: f64) -> Result<()> {
+    let (needed, present) = (processes as f64 * PROCESS_GB + held_gb, host_bytes() as f64 / 1e9);
+    ensure!(
+        needed <= present || present == 0.0,
+        "{processes} processes need at least {needed:.1} GB of the host's memory, and this machine has {present:.1} GB; \
+         lower `--rollouts` or `--learners`, or use LoRA (see `launch plan`)"
+    );
+    Ok(())
 }
 
 fn check_load(gpu: Option<usize>, needed: f64) -> Result<()> {

@@ -109,14 +109,15 @@ impl Learner<'_> {
     fn load(&self, tuning: &Tuning, collective: Collective) -> Result<Trainer> {
         let Job { config, source, compute, .. } = self.job;
         info!("{}", tuning::describe(Role::Learner, tuning));
-        let mut trainer = Trainer::new(&tuning.adopt(config), source, *compute, collective)?;
+        let tuned = tuning.adopt(config, compute.device)?;
+        let mut trainer = Trainer::new(&tuned, source, *compute, collective)?;
         if let Some(checkpoint) = self.checkpoint {
             trainer.restore(checkpoint)?;
         }
         if compute.device.is_cuda() && matches!(self.sizes, Sizes::Measured { .. }) {
             // libtorch keeps what it once had. So a server that joins on this GPU does not count a pass's memory as free.
             let models = shapes::of_run(config, &source.architecture);
-            let bytes = tuning.sizes.pass_gb(&tuning.adopt(config), &models, true) * 1e9;
+            let bytes = tuning.sizes.pass_gb(&tuned, &models, true) * 1e9;
             drop(Tensor::f_empty([bytes as i64], (Kind::Uint8, compute.device)));
         }
         info!("loaded {} in {} on {:?}", config.model, config.precision, compute.device);
@@ -155,7 +156,7 @@ impl Learner<'_> {
         let coordinator = self.coordinator(data, trainer.snapshot_in_place())?;
         let base = |_| trainer.frozen_in_place().context("the learner has no frozen weights");
         info!("{}", tuning::describe(Role::Rollout, tuning));
-        let mut server = Server::new(&tuning.adopt(config), &source.files, *compute, 0, base)?;
+        let mut server = Server::new(&tuning.adopt(config, compute.device)?, &source.files, *compute, 0, base)?;
         let (id, mut orders) = coordinator.join();
         let turn = Box::new(|| {
             while let Ok(order) = orders.try_recv() {

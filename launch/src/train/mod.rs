@@ -198,6 +198,12 @@ fn announce(Plan { job, data, .. }: &Plan, out: &Path) {
         data.train.len(),
         out.display()
     );
+    let Config { algo, prompts_per_step, group_size, max_new_tokens, .. } = &job.config;
+    if !algo.is_supervised() {
+        say!(
+            "each step has prompts_per_step={prompts_per_step} group_size={group_size} max_new_tokens={max_new_tokens}"
+        );
+    }
 }
 
 /// The plain form is a valid config file, with the rest as comments.

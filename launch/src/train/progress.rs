@@ -104,7 +104,12 @@ impl Progress {
             Some(loss) if last.completion_tokens == 0 => format!("loss {loss:.3}"),
             _ => format!("reward {reward:.3}  {rate:.0} tokens/s  lag {lag:.1}"),
         };
-        self.bar.show(last.step, format!("{figures}  {:#} left", HumanDuration(left)));
+        let share = |role: &str, share: Option<f64>, of: &str| {
+            share.map(|share| format!("  {role} at {:.0}% of {of}", 100.0 * share)).unwrap_or_default()
+        };
+        let learner = share("learner", last.learner_peak_share, "peak");
+        let sampler = share("sampler", last.sampler_bandwidth_share, "bandwidth");
+        self.bar.show(last.step, format!("{figures}  {:#} left{learner}{sampler}", HumanDuration(left)));
     }
 }
 

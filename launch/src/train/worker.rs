@@ -61,7 +61,7 @@ pub fn run(assignment: &str) -> Result<()> {
         (read_text(&private.join(ADDRESS_FILE))?, Duration::from_secs_f64(config.learner.timeout_s));
     let host = stagger_rollout::Host { rank: seat.rank as u32, device: seat.device(), model: None, python: None };
     tracing::info!("{}", tuning::describe(Role::Rollout, &assignment.tuning));
-    let mut tune = |config: &Config, _: &_, _| Ok(assignment.tuning.adopt(config));
+    let mut tune = |config: &Config, _: &_, _| assignment.tuning.adopt(config, seat.device());
     stagger_rollout::serve_tuned(&address, &access, &host, patience, &mut tune)
 }
 

@@ -16,7 +16,8 @@ use stagger_common::files::{read_text, write_atomically};
 use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
 use stagger_common::{Config, pulse};
 use stagger_coordinator::ResumeState;
-use stagger_model::runtime;
+use stagger_model::{Mark, runtime};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{FORMAT, STATE_FILE, State, remove, retention, served_file, shard};
 use crate::Trainer;
@@ -61,8 +62,9 @@ impl Saving {
             readers.push(reader);
         }
         let (wanted, abandoned) = mpsc::channel();
+        let updated = Mark::after_queued_work(trainer.policy.device());
         let write = move || {
-            let checksum = shard::write(&partial.join(&own), tensors)?;
+            let checksum = updated.then(|| shard::write(&partial.join(&own), tensors))?;
             drop(readers);
             write_atomically(&partial.join(own).with_extension("sum"), checksum.to_string())?;
             head.map_or(Ok(()), |head| head.complete(&partial, &whole, &abandoned))
@@ -109,7 +111,7 @@ impl Head {
             let mut file = File::create(partial.join(served_file(version.0)))?;
             file.write_all(snapshot.bytes())?;
             file.sync_all()?;
-            self.state.checksums.insert(served_file(version.0), snapshot.checksum());
+            self.state.checksums.insert(served_file(version.0), xxh3_64(snapshot.bytes()));
         }
         let mut deadline = Instant::now() + Duration::from_secs_f64(self.config.learner.timeout_s);
         for rank in 0..self.state.learners {

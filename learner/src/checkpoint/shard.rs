@@ -28,7 +28,7 @@ pub fn tensors(trainer: &Trainer) -> impl Iterator<Item = &Tensor> {
 
 /// libtorch copies so few numbers on the calling thread alone. A second team of threads would spin against training's.
 fn piece(tensor: &Tensor) -> i64 {
-    if tensor.device() == Device::Cpu { 1 << 14 } else { 1 << 22 }
+    if tensor.device() == Device::Cpu { 1 << 14 } else { 1 << 25 }
 }
 
 /// Returns the file's checksum.

@@ -6,7 +6,7 @@ use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Trajectory, TrajectoryGroup};
 use stagger_learner::Trainer;
-use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source, Weights, trace};
+use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source, Weights, runtime, simulated, trace};
 use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
@@ -328,12 +328,12 @@ fn a_nan_gradient_on_one_rank_makes_every_rank_skip_the_update() {
 
 #[test]
 fn updates_too_small_for_bf16_add_up_in_a_sharded_master_copy() {
-    on_ranks(2, "optimizer.max_grad_norm = inf", Kind::BFloat16, |trainer, _| {
+    on_ranks(2, "optimizer.max_grad_norm = inf", Kind::BFloat16, |trainer, config| {
         let policy = &mut trainer.policy;
         policy.optimizer.weights.iter_mut().for_each(|master| drop(master.fill_(1.0)));
         for _ in 0..100 {
             policy.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
-            policy.update(&mut trainer.collective, 1e-6).unwrap();
+            policy.update(config, &mut trainer.collective, 1e-6).unwrap();
         }
         for (master, bucket) in policy.optimizer.weights.iter().zip(policy.decoder.weights.trained.iter()) {
             assert_eq!(2 * master.numel(), bucket.numel());
@@ -344,12 +344,12 @@ fn updates_too_small_for_bf16_add_up_in_a_sharded_master_copy() {
 
 #[test]
 fn pure_bf16_loses_those_updates() {
-    on_ranks(1, "optimizer.max_grad_norm = inf\nprecision = 'bf16-pure'", Kind::BFloat16, |trainer, _| {
+    on_ranks(1, "optimizer.max_grad_norm = inf\nprecision = 'bf16-pure'", Kind::BFloat16, |trainer, config| {
         let policy = &mut trainer.policy;
         policy.optimizer.weights.iter_mut().for_each(|weights| drop(weights.fill_(1.0)));
         for (lr, expected) in [(1e-4, 1.0), (0.5, 0.5)] {
             policy.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
-            policy.update(&mut trainer.collective, lr).unwrap();
+            policy.update(config, &mut trainer.collective, lr).unwrap();
             assert!(
                 policy
                     .optimizer
@@ -394,7 +394,78 @@ fn a_snapshot_in_place_gives_its_own_version_or_nothing() {
         given_up.give_up();
         trainer.step(&batch()).unwrap();
         assert!(trainer.snapshot().bytes() != expected.bytes());
-        assert!(kept.bytes() == expected.bytes() && started.checksum() == expected.checksum());
+        assert!(kept.bytes() == expected.bytes() && started.bytes() == expected.bytes());
         assert!(std::panic::catch_unwind(|| given_up.bytes().len()).is_err());
     });
+}
+
+#[test]
+fn an_update_waits_for_the_copy_of_the_version_before_it() {
+    simulated::start();
+    on_ranks(1, "", Kind::Float, |trainer, _| {
+        let (expected, started) = (trainer.snapshot(), trainer.start_snapshot());
+        trainer.step(&batch()).unwrap();
+        assert!(started.bytes() == expected.bytes() && trainer.snapshot().bytes() != expected.bytes());
+    });
+}
+
+#[test]
+fn commands_and_single_numbers_never_go_between_devices() {
+    on_ranks(2, "", Kind::Float, |trainer, _| {
+        let collective = &mut trainer.collective;
+        let on_devices = |calls: Vec<String>| calls.contains(&trace::COLLECTIVE.into());
+        assert!(!on_devices(trace::calls(|| assert_eq!(collective.broadcast(vec![7; 3]).unwrap(), [7; 3]))));
+        assert!(!on_devices(trace::calls(|| assert_eq!(collective.sum([2.0]).unwrap(), [4.0]))));
+        assert!(on_devices(trace::calls(|| collective.sum_tensor(&Tensor::from_slice(&[1f32])).unwrap())));
+    });
+}
+
+/// Two steps on two ranks. In the second, the last rank has only this share of the memory that the first step took.
+fn train_within(settings: &str, share: Option<f64>) -> Vec<anyhow::Result<(StepMetrics, Tensor)>> {
+    simulated::start();
+    on_ranks(2, settings, Kind::Float, |trainer, config| {
+        let mut batch = Batch { groups: [batch().groups, batch().groups].concat(), ..Batch::default() };
+        if config.algo.is_supervised() {
+            batch.supervised = std::mem::take(&mut batch.groups);
+        }
+        let _ = simulated::memory();
+        trainer.step(&batch)?;
+        let simulated::Memory { live, peak } = simulated::memory();
+        if let Some(share) = share.filter(|_| trainer.collective.rank() == 1) {
+            runtime::limit_memory(Device::Cpu, live as u64 + (share * (peak - live) as f64) as u64)?;
+        }
+        let metrics = trainer.step(&batch);
+        runtime::limit_memory(Device::Cpu, u64::MAX)?;
+        let masters = Tensor::cat(&trainer.policy.optimizer.weights, 0);
+        Ok((metrics?, masters))
+    })
+}
+
+#[test]
+fn a_learner_that_runs_out_of_memory_goes_on_with_smaller_passes_to_the_same_weights() {
+    let epochs = "learner.epochs = 2\nlearner.minibatches = 2\nkl_beta = 0.1\nalgo = 'ppo'";
+    for settings in ["", "algo = 'sft'", epochs, "learner.shard = 'parameters'", "model = 'families/granite-moe'"] {
+        let roomy = train_within(settings, None);
+        for share in [0.97, 0.7, 0.45] {
+            for (tight, roomy) in train_within(settings, Some(share)).into_iter().zip(&roomy) {
+                let (tight, roomy) =
+                    (tight.unwrap_or_else(|error| panic!("{settings}, {share}: {error}")), roomy.as_ref().unwrap());
+                assert!(distance(&tight.1, &roomy.1) < 1e-5, "{settings} with {share} of the memory");
+                assert!((tight.0.loss.unwrap() - roomy.0.loss.unwrap()).abs() < 1e-5, "{settings}");
+                // Each piece of a group computes its prompt again.
+                assert!(share > 0.5 || tight.0.computed_tokens > roomy.0.computed_tokens, "{settings}");
+            }
+        }
+    }
+}
+
+#[test]
+fn running_out_of_memory_ends_a_deterministic_run_and_one_that_nothing_would_make_fit() {
+    for (settings, share, expected) in [("deterministic = true", 0.7, "deterministic"), ("", 0.03, "out of memory in")]
+    {
+        for result in train_within(settings, Some(share)) {
+            let error = format!("{:#}", result.err().unwrap());
+            assert!(error.contains(expected), "{error}");
+        }
+    }
 }

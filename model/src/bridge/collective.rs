@@ -1,4 +1,7 @@
 //! Collectives among the learners, through c10d. With one learner each is a no-op, so there is one code path.
+//!
+//! The model's tensors go from device to device. Commands and single numbers go from host to host, since a rank may wait
+//! long for those, and NCCL waits in a kernel that spins.
 
 use std::ffi::{CString, c_char, c_void};
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
@@ -11,6 +14,7 @@ use anyhow::{Context, Result};
 use tch::{Device, Kind, Tensor};
 
 use super::{Error, In, check};
+use crate::trace;
 
 #[repr(i32)]
 #[derive(Clone, Copy)]
@@ -41,6 +45,7 @@ unsafe extern "C" {
         out: *mut *mut c_void,
     ) -> Error;
     fn stagger_group_start(group: *mut c_void, operation: Operation, tensor: In) -> Error;
+    fn stagger_group_on_host(group: *mut c_void, operation: Operation, tensor: In) -> Error;
     fn stagger_group_wait(group: *mut c_void) -> Error;
     fn stagger_group_leave(group: *mut c_void, together: bool) -> Error;
 }
@@ -174,17 +179,23 @@ impl Collective {
             0 => Tensor::from_slice(&bytes),
             _ => Tensor::empty([len as i64], (Kind::Uint8, Device::Cpu)),
         };
-        self.start(Operation::Broadcast, &tensor)?;
-        self.wait()?;
+        self.on_host(Operation::Broadcast, &tensor)?;
         Ok(tensor.try_into()?)
     }
 
     fn reduce<const N: usize>(&mut self, operation: Operation, mut values: [f64; N]) -> Result<[f64; N]> {
         let tensor = Tensor::from_slice(&values);
-        self.start(operation, &tensor)?;
-        self.wait()?;
+        self.on_host(operation, &tensor)?;
         tensor.copy_data(&mut values, N);
         Ok(values)
+    }
+
+    fn on_host(&mut self, operation: Operation, tensor: &Tensor) -> Result<()> {
+        if self.group.is_null() {
+            return Ok(());
+        }
+        // SAFETY: as in `wait`.
+        check(unsafe { stagger_group_on_host(self.group, operation, tensor.as_ptr()) }).context(Self::LOST)
     }
 
     fn start(&mut self, operation: Operation, tensor: &Tensor) -> Result<()> {
@@ -193,7 +204,8 @@ impl Collective {
         }
         let local = tensor.to_device(self.device);
         // SAFETY: as in `wait`; c10d keeps its own reference to the tensor until the work ends.
-        check(unsafe { stagger_group_start(self.group, operation, local.as_ptr()) })?;
+        let start = || unsafe { stagger_group_start(self.group, operation, local.as_ptr()) };
+        check(trace::as_one(trace::COLLECTIVE, start))?;
         if tensor.device() != self.device {
             self.staged.push((tensor.shallow_clone(), local));
         }

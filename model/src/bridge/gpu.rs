@@ -1,9 +1,10 @@
 //! A GPU's properties, CUDA graphs, events, and copies through pinned memory.
 
-use std::ffi::c_void;
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use tch::{Device, Tensor};
 
 use super::{Callback, Error, In, Out, check, tensors, with_callback};
@@ -23,10 +24,13 @@ unsafe extern "C" {
     safe fn stagger_event_record(gpu: i8, out: &mut *mut c_void) -> Error;
     fn stagger_event_wait(event: *mut c_void) -> Error;
     fn stagger_event_free(event: *mut c_void);
-    fn stagger_pinned_bytes(count: i64, out: Out) -> Error;
+    safe fn stagger_gpu_name(gpu: i8, name: &mut [u8; 256]) -> Error;
+    safe fn stagger_gpu_limit(gpu: i8, bytes: u64) -> Error;
+    safe fn stagger_gpu_attribute(gpu: i8, attribute: i32, value: &mut i32) -> Error;
+    fn stagger_pinned_like(like: In, out: Out) -> Error;
     fn stagger_upload(from: In, gpu: i8, out: Out) -> Error;
     fn stagger_start_copy(to: In, from: In) -> Error;
-    fn stagger_transfer(to: In, from: In) -> Error;
+    fn stagger_on_copy_stream(gpu: i8, work: Callback, context: *const c_void) -> Error;
 }
 
 /// The memory and the major compute capability; zeros if they cannot be found.
@@ -53,20 +57,49 @@ pub fn gpu_has_bf16(device: Device) -> bool {
     matches!(device, Device::Cuda(gpu) if properties(gpu).1 >= 8)
 }
 
-/// Copies between flat byte tensors, of which at most one is on a GPU.
-pub(super) fn transfer(to: &mut Tensor, from: &Tensor) {
-    if to.device() == from.device() {
-        return to.copy_(from);
-    }
-    // SAFETY: see the parent module's note.
-    let [] = tensors(|[]| unsafe { stagger_transfer(to.as_ptr(), from.as_ptr()) });
+/// From now on, libtorch runs out of memory when this process's tensors would take more of the GPU than this.
+pub fn limit_gpu(gpu: usize, bytes: u64) -> Result<()> {
+    check(stagger_gpu_limit(gpu as i8, bytes))
 }
 
-/// Zeros.
-pub(super) fn pinned_bytes(count: usize) -> Tensor {
+/// By their numbers in the CUDA driver.
+#[derive(Clone, Copy)]
+pub enum Attribute {
+    ClockKhz = 13,
+    Processors = 16,
+    MemoryClockKhz = 36,
+    BusBits = 37,
+    Major = 75,
+    Minor = 76,
+}
+
+pub fn gpu_attribute(gpu: usize, attribute: Attribute) -> Result<u32> {
+    let mut value = 0;
+    check(stagger_gpu_attribute(gpu as i8, attribute as i32, &mut value))?;
+    Ok(value as u32)
+}
+
+pub fn gpu_name(gpu: usize) -> Result<String> {
+    let mut name = [0; 256];
+    check(stagger_gpu_name(gpu as i8, &mut name))?;
+    Ok(CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned())
+}
+
+/// Its values are undefined. libtorch keeps such memory for the next call.
+pub fn pinned_like(host: &Tensor) -> Tensor {
     // SAFETY: see the parent module's note.
-    let [bytes] = tensors(|[out]| unsafe { stagger_pinned_bytes(count as i64, out) });
-    bytes
+    let [pinned] = tensors(|[out]| unsafe { stagger_pinned_like(host.as_ptr(), out) });
+    pinned
+}
+
+/// Runs `work` with a stream that no other work of this process waits behind.
+pub fn on_copy_stream<T>(gpu: usize, work: impl FnOnce() -> T) -> T {
+    let (work, result) = (Cell::new(Some(work)), Cell::new(None));
+    let [] = with_callback(&|| result.set(work.take().map(|work| work())), |call, context| {
+        // SAFETY: the bridge calls back only on this thread, before it returns.
+        tensors(|[]| unsafe { stagger_on_copy_stream(gpu as i8, call, context) })
+    });
+    result.take().expect("the bridge has run it")
 }
 
 /// A host tensor on a GPU, without waiting for that GPU.
@@ -77,7 +110,7 @@ pub fn upload(tensor: &Tensor, device: Device) -> Tensor {
     copy
 }
 
-/// From a GPU into pinned memory, the copy is only queued. Any other is over when this returns.
+/// Between a GPU and pinned memory, the copy is only queued.
 pub fn start_copy(to: &Tensor, from: &Tensor) {
     // SAFETY: see the parent module's note.
     let [] = tensors(|[]| unsafe { stagger_start_copy(to.as_ptr(), from.as_ptr()) });
@@ -90,12 +123,10 @@ pub struct Event(*mut c_void);
 unsafe impl Send for Event {}
 
 impl Event {
-    /// Nothing on a CPU, which has no queue.
-    pub fn after_queued_work(device: Device) -> Option<Self> {
-        let Device::Cuda(gpu) = device else { return None };
+    pub fn after_queued_work(gpu: usize) -> Self {
         let mut event = null_mut();
         let [] = tensors(|[]| stagger_event_record(gpu as i8, &mut event));
-        Some(Self(event))
+        Self(event)
     }
 
     pub fn wait(&self) {
@@ -111,31 +142,26 @@ impl Drop for Event {
     }
 }
 
-/// Recorded GPU work, which reads and writes the same addresses on every replay.
-pub struct Graph(*mut c_void);
+/// See [`Graph`](crate::device::Graph).
+pub struct CudaGraph(*mut c_void);
 
-impl Graph {
-    /// Runs `work` once, then records it. It must never read from the GPU, and must keep no tensor that it makes,
-    /// since a `sibling` uses the same scratch memory.
-    pub fn capture(device: Device, sibling: Option<&Self>, work: &dyn Fn()) -> Result<Self> {
-        let Device::Cuda(gpu) = device else { bail!("only a GPU has graphs") };
+impl CudaGraph {
+    pub fn capture(gpu: usize, sibling: Option<&Self>, work: &dyn Fn()) -> Result<Self> {
         let (sibling, mut graph) = (sibling.map_or(null_mut(), |sibling| sibling.0), null_mut());
         with_callback(work, |call, context| {
             // SAFETY: the bridge calls back only on this thread, before it returns.
             check(unsafe { stagger_graph_capture(gpu as i8, sibling, call, context, &mut graph) })
-        })
-        .context("cannot capture a CUDA graph; set `rollout.cuda_graphs=false`")?;
+        })?;
         Ok(Self(graph))
     }
 
-    /// Every tensor that the work used from outside must still be alive.
     pub fn replay(&self) -> Result<()> {
         // SAFETY: the graph lives until `drop`.
         check(unsafe { stagger_graph_replay(self.0) })
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: the graph came from `capture`, and is not used again.
         unsafe { stagger_graph_free(self.0) }

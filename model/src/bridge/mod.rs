@@ -7,7 +7,7 @@
 mod collective;
 mod function;
 mod gpu;
-mod host_buffer;
+pub mod simulated;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -17,8 +17,10 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, bail};
 pub use collective::{Collective, Meeting, Rendezvous};
 pub use function::GpuFunction;
-pub use gpu::{Event, Graph, gpu_bytes, gpu_free_bytes, gpu_has_bf16, gpu_has_grouped_product, start_copy, upload};
-pub use host_buffer::{HostBuffer, HostBuffers};
+pub use gpu::{
+    Attribute, CudaGraph, Event, gpu_attribute, gpu_bytes, gpu_free_bytes, gpu_has_bf16, gpu_has_grouped_product,
+    gpu_name, limit_gpu, on_copy_stream, pinned_like, start_copy, upload,
+};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
@@ -54,7 +56,17 @@ struct FlashSpans {
     scale: f64,
 }
 
+#[repr(C)]
+struct Dense {
+    q: In,
+    k: In,
+    v: In,
+    scale: f64,
+}
+
 unsafe extern "C" {
+    fn stagger_dense_attention(inputs: Dense, out: Out, logsumexp: Out) -> Error;
+    fn stagger_dense_attention_backward(inputs: Dense, dy: In, out: In, lse: In, dq: Out, dk: Out, dv: Out) -> Error;
     fn stagger_set_allocator(
         obtain: unsafe extern "C" fn(usize, usize) -> *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
@@ -63,6 +75,7 @@ unsafe extern "C" {
     safe fn stagger_library() -> *const c_char;
     safe fn stagger_cpu_capability() -> *const c_char;
     safe fn stagger_load_nvrtc();
+    safe fn stagger_begin_spare_team();
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
     safe fn stagger_prefer_deterministic_kernels();
     safe fn stagger_observe_calls(enter: extern "C" fn(*const c_char), leave: extern "C" fn()) -> u64;
@@ -164,6 +177,11 @@ pub fn on_each_thread(work: &(dyn Fn() + Sync)) {
     with_callback(work, |call, context| unsafe { stagger_on_each_thread(call, context) });
 }
 
+/// Gives this thread an idle OpenMP team that has more threads than the process has cores.
+pub fn begin_spare_team() {
+    stagger_begin_spare_team();
+}
+
 /// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.
 pub fn adamw(
     weights: &Tensor,
@@ -201,6 +219,27 @@ pub fn flash_attention(
     tensors(|[out, lse]| unsafe { stagger_flash(q.as_ptr(), k.as_ptr(), v.as_ptr(), spans, causal, out, lse) })
 }
 
+/// cuDNN's causal attention over one sequence, with each tensor as `[1, heads, length, size]`. Returns the output and
+/// its logsumexp.
+pub fn dense_attention([q, k, v]: &[Tensor; 3], scale: f64) -> [Tensor; 2] {
+    let inputs = Dense { q: q.as_ptr(), k: k.as_ptr(), v: v.as_ptr(), scale };
+    // SAFETY: see the module's note.
+    tensors(|[out, logsumexp]| unsafe { stagger_dense_attention(inputs, out, logsumexp) })
+}
+
+/// The gradients of the three inputs, given that of the output and the two results of [`dense_attention`].
+pub fn dense_attention_backward(
+    dy: &Tensor,
+    [q, k, v]: &[Tensor; 3],
+    scale: f64,
+    results: [&Tensor; 2],
+) -> [Tensor; 3] {
+    let inputs = Dense { q: q.as_ptr(), k: k.as_ptr(), v: v.as_ptr(), scale };
+    let [out, logsumexp] = results.map(Tensor::as_ptr);
+    // SAFETY: see the module's note.
+    tensors(|[dq, dk, dv]| unsafe { stagger_dense_attention_backward(inputs, dy.as_ptr(), out, logsumexp, dq, dk, dv) })
+}
+
 /// Maps a weights file, so that a model far larger than one tensor is never read into memory whole.
 pub fn map_file(path: &std::path::Path) -> std::io::Result<memmap2::Mmap> {
     // SAFETY: the map is read only while loading. Stagger replaces model files by renaming, as the Hub client does,
@@ -236,20 +275,16 @@ pub fn map_shared(file: &std::fs::File) -> std::io::Result<memmap2::MmapMut> {
     unsafe { memmap2::MmapMut::map_mut(file) }
 }
 
-/// Copies the bytes of a tensor on any device into `bytes`, which must be as long.
-pub fn copy_out(tensor: &Tensor, bytes: &mut [u8]) {
-    assert_eq!(bytes.len(), tensor.numel() * tensor.kind().elt_size_in_bytes());
+/// Lends `bytes` to libtorch to write. `work` must keep no view of the tensor.
+pub fn with_bytes_mut(bytes: &mut [u8], work: impl FnOnce(&Tensor)) {
     // SAFETY: the view covers exactly `bytes`, and is dropped before the borrow ends. Bytes need no alignment.
-    let mut view = unsafe { byte_view(bytes.as_mut_ptr(), bytes.len()) };
-    gpu::transfer(&mut view, &tensor.flatten(0, -1).view_dtype(tch::Kind::Uint8));
+    work(&unsafe { byte_view(bytes.as_mut_ptr(), bytes.len()) });
 }
 
-/// Overwrites a contiguous tensor on any device with `bytes`, which must be as long.
-pub fn copy_in(tensor: &Tensor, bytes: &[u8]) {
-    assert_eq!(bytes.len(), tensor.numel() * tensor.kind().elt_size_in_bytes());
-    // SAFETY: the view covers exactly `bytes`, is only read, and is dropped before the borrow ends.
-    let view = unsafe { byte_view(bytes.as_ptr(), bytes.len()) };
-    gpu::transfer(&mut tensor.view(-1).view_dtype(tch::Kind::Uint8), &view);
+/// As [`with_bytes_mut`], only to read.
+pub fn with_bytes(bytes: &[u8], work: impl FnOnce(&Tensor)) {
+    // SAFETY: as above.
+    work(&unsafe { byte_view(bytes.as_ptr(), bytes.len()) });
 }
 
 /// # Safety

@@ -10,9 +10,9 @@ use tch::{Kind, Tensor};
 use super::Decoder;
 use crate::family::spec::{KindSpec, LayerSpec};
 use crate::layers::Store;
-use crate::ops::Lanes;
+use crate::ops::{DeltaStates, Lanes};
 use crate::packing::indices;
-use crate::{Architecture, download, upload};
+use crate::{Architecture, Arriving, upload};
 
 /// The most tokens of one sequence that [`Decoder::refeed`] takes at once.
 #[doc(hidden)]
@@ -44,7 +44,8 @@ impl CacheShape {
                 // A pass writes all its tokens before the first of them reads.
                 shape.of_sequence = window as usize + REFEED_TOKENS;
             } else if let Some(delta) = layer.linear_attention().map(|spec| spec.shape) {
-                let numbers = (delta.taps - 1) * delta.convolved_width() + delta.key_size * delta.value_width();
+                let numbers =
+                    delta.value_heads * ((delta.taps - 1) * delta.head_width() + delta.key_size * delta.value_size);
                 shape.recent_row_bytes += 4 * numbers as usize;
                 (shape.of_prompt, shape.of_sequence) = (1, 1);
             }
@@ -100,11 +101,6 @@ impl Decoder {
         let choices =
             Tensor::empty([spare_row + 1, self.architecture.experts_per_token() as i64], (Kind::Uint8, compute.device));
         let mut choices_used = 0;
-        let state = |shape: &[i64]| {
-            let all = Tensor::empty([&[recent_spare + 1], shape].concat(), (Kind::Float, compute.device));
-            let _ = all.get(recent_spare).zero_();
-            all
-        };
         let store = |layer: &LayerSpec| match &layer.kind {
             KindSpec::Attention(spec) => {
                 let pool = |last: i64| Tensor::empty([last + 1, 2 * spec.heads.key_width()], compute.options());
@@ -114,10 +110,9 @@ impl Decoder {
                     Store::Everything(pool(spare_row))
                 }
             }
-            KindSpec::LinearAttention(spec) => Store::State {
-                inputs: state(&[spec.shape.taps - 1, spec.shape.convolved_width()]),
-                matrices: state(&[spec.shape.value_heads, spec.shape.key_size, spec.shape.value_size]),
-            },
+            KindSpec::LinearAttention(spec) => {
+                Store::States(DeltaStates::empty(spec.shape, recent_spare + 1, compute.device))
+            }
             KindSpec::Experts(spec) => {
                 choices_used += spec.active;
                 Store::Choices(choices.narrow(1, choices_used - spec.active, spec.active))
@@ -191,11 +186,9 @@ impl KvCache {
         }
     }
 
-    /// For each of these rows, the experts that its token went through, layer by layer.
-    #[doc(hidden)]
-    pub fn experts_of(&self, rows: impl IntoIterator<Item = u32>) -> Vec<u8> {
-        download(
-            &self.choices.index_select(0, &indices(rows.into_iter().map(|row| row as usize), self.choices.device())),
-        )
+    /// For each of these rows, the experts that its token went through, layer by layer, as bytes.
+    pub fn experts_of(&self, rows: impl IntoIterator<Item = u32>) -> Arriving {
+        let rows = indices(rows.into_iter().map(|row| row as usize), self.choices.device());
+        Arriving::start(&self.choices.index_select(0, &rows))
     }
 }

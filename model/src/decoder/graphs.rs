@@ -1,4 +1,6 @@
 //! Decode steps over fixed buffers, sampling included, so that a GPU replays each as one CUDA graph.
+//!
+//! A step is only queued. The next can be queued before its tokens have reached the host, and takes them from the device.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -8,9 +10,9 @@ use tch::{Kind, Tensor};
 
 use super::infer::{Inputs, longest};
 use super::{Decoder, Draw, Drawn, Feed, KvCache};
-use crate::bridge::Graph;
-use crate::family::spec::LayerSpec;
-use crate::ops::{Form, has_grouped_product};
+use crate::device::{Arriving, Graph};
+use crate::ops::Form;
+use crate::packing::indices;
 use crate::runtime;
 
 /// Sequences up to this length share a graph. Beyond it, each doubling has its own.
@@ -23,13 +25,32 @@ pub struct Graphs {
     steps: BTreeMap<(usize, usize), Step>,
     /// The shape of the cache's tables, which move whenever it changes.
     tables: Vec<i64>,
+    /// `[lanes, 3]`: what the last step drew.
+    last_drawn: Option<Tensor>,
     capture_time: Duration,
 }
 
 struct Step {
     inputs: Inputs,
     drawn: Tensor,
-    graph: Option<Graph>,
+    graph: Graph,
+}
+
+/// The lane `to` is fed the token that the lane `from` drew in the step before, whatever its own [`Feed`] says.
+#[derive(Clone, Copy, Debug)]
+pub struct Carried {
+    pub from: usize,
+    pub to: usize,
+}
+
+/// The tokens of a step that has been queued.
+pub struct Drawing(Arriving);
+
+impl Drawing {
+    /// Waits for that step, and for none after it.
+    pub fn wait(self) -> Vec<Drawn> {
+        Drawn::all(&self.0.wait())
+    }
 }
 
 /// Few enough sizes that capturing them all is quick, with at most a fifth of a large batch spent on padding.
@@ -38,28 +59,19 @@ pub(crate) fn padded(lanes: usize) -> usize {
 }
 
 impl Graphs {
-    /// Nothing where a step reads from the device, as libtorch's plain attention and its deterministic writes do.
+    /// Nothing where a step reads from the device, as libtorch's plain attention, its loop over experts and its
+    /// deterministic writes do.
     pub fn new(decoder: &Decoder) -> Option<Self> {
         let usable = match decoder.form {
             Form::Cuda | Form::Interpreted => true,
             Form::Portable => {
-                decoder.compute().has_flash(decoder.architecture.head_size) && !runtime::is_deterministic()
+                decoder.compute().has_flash(decoder.architecture.head_size)
+                    && decoder.architecture.experts_per_token() == 0
+                    && !runtime::is_deterministic()
             }
             Form::Cpu => false,
         };
-        let is_fused = decoder.form != Form::Portable;
-        let stays_on_device = |layer: &LayerSpec| match layer.experts() {
-            Some(spec) => {
-                let is_grouped =
-                    |[_, outputs, inputs]: [i64; 3]| has_grouped_product(decoder.compute(), [outputs, inputs]);
-                is_fused
-                    && is_grouped(spec.gate_up.shape)
-                    && is_grouped(spec.down.shape)
-                    && !runtime::is_deterministic()
-            }
-            None => layer.linear_attention().is_none() || !runtime::is_deterministic(),
-        };
-        (usable && decoder.architecture.specs().all(stays_on_device)).then(Self::default)
+        usable.then(Self::default)
     }
 
     /// The time since the last call that went into making graphs, and not into steps.
@@ -67,20 +79,20 @@ impl Graphs {
         std::mem::take(&mut self.capture_time)
     }
 
-    /// As [`Decoder::feed`] followed by [`Decoder::sample`].
-    pub fn step(
+    /// Queues what [`Decoder::feed`] and then [`Decoder::sample`] do.
+    pub fn start(
         &mut self,
         decoder: &Decoder,
-        cache: &mut KvCache,
+        cache: &KvCache,
         feeds: &[Feed],
         draws: &[Draw],
-    ) -> Result<Vec<Drawn>> {
+        carried: &[Carried],
+    ) -> Result<Drawing> {
         if self.tables != cache.tables.size() {
             self.steps.clear();
             self.tables = cache.tables.size();
         }
-        let device = decoder.compute().device;
-        let lanes = padded(feeds.len()).max(crate::ops::cuda::fewest_rows(device) as usize);
+        let lanes = padded(feeds.len()).max(crate::ops::cuda::fewest_rows() as usize);
         let longest = longest(feeds);
         // The portable attention copies out all the rows that it is told of.
         let grain = if decoder.form == Form::Portable {
@@ -89,30 +101,40 @@ impl Graphs {
             longest.next_power_of_two().max(SHORT)
         };
         let longest = longest.next_multiple_of(grain).min(self.tables[1] as usize);
-        let inputs = Inputs::new(cache, feeds, draws, lanes);
-        let mut step = self.steps.remove(&(lanes, longest)).unwrap_or_else(|| Step {
-            inputs: Inputs(inputs.0.empty_like()),
-            drawn: Tensor::empty([lanes as i64, 3], (Kind::Float, device)),
-            graph: None,
-        });
-        step.inputs.0.copy_(&inputs.0);
-        let work = || {
-            let logits = decoder.logits(&decoder.step(cache, &step.inputs, longest, Vec::new()), None);
-            step.drawn.shallow_clone().copy_(&decoder.ops.sample(&logits, &step.inputs.draws()));
-        };
-        match &step.graph {
-            Some(graph) => graph.replay()?,
-            None if device.is_cuda() => {
-                let sibling = self.steps.values().find_map(|other| other.graph.as_ref());
-                let start = Instant::now();
-                let graph = step.graph.insert(Graph::capture(device, sibling, &work)?);
-                self.capture_time += start.elapsed();
-                graph.replay()?;
-            }
-            None => work(),
+        if !self.steps.contains_key(&(lanes, longest)) {
+            let step = self.capture(decoder, cache, lanes, longest)?;
+            self.steps.insert((lanes, longest), step);
         }
-        let drawn = Drawn::read(&step.drawn.narrow(0, 0, feeds.len() as i64));
-        self.steps.insert((lanes, longest), step);
-        Ok(drawn)
+
+        let Step { inputs, drawn, graph } = &self.steps[&(lanes, longest)];
+        inputs.0.shallow_clone().copy_(&Inputs::new(cache, feeds, draws, lanes).0);
+        if !carried.is_empty() {
+            carry(self.last_drawn.as_ref().expect("a step came before"), &inputs.tokens(), carried);
+        }
+        graph.replay()?;
+        self.last_drawn = Some(drawn.shallow_clone());
+        Ok(Drawing(Arriving::start(&drawn.narrow(0, 0, feeds.len() as i64))))
     }
+
+    fn capture(&mut self, decoder: &Decoder, cache: &KvCache, lanes: usize, longest: usize) -> Result<Step> {
+        let (start, device) = (Instant::now(), decoder.compute().device);
+        // A capture runs the step too, and a recurrent state must take each token only once. So all its lanes are padding.
+        let inputs = Inputs::new(cache, &[], &[], lanes);
+        let drawn = Tensor::empty([lanes as i64, 3], (Kind::Float, device));
+        let graph = Graph::capture(device, self.steps.values().next().map(|other| &other.graph), &|| {
+            let logits = decoder.logits(&decoder.step(cache, &inputs, longest, None), None);
+            drawn.shallow_clone().copy_(&decoder.ops.sample(&logits, &inputs.draws()));
+        })?;
+        self.capture_time += start.elapsed();
+        Ok(Step { inputs, drawn, graph })
+    }
+}
+
+fn carry(drawn: &Tensor, tokens: &Tensor, carried: &[Carried]) {
+    // Choosing among both is a gather. A deterministic libtorch would wait for the device in a scatter.
+    let both = Tensor::cat(&[tokens, &drawn.select(1, 0).to_kind(Kind::Int64)], 0);
+    let lanes = tokens.numel();
+    let mut sources = Vec::from_iter(0..lanes);
+    carried.iter().for_each(|Carried { from, to }| sources[*to] = lanes + from);
+    tokens.shallow_clone().copy_(&both.index_select(0, &indices(sources, tokens.device())));
 }

@@ -1,14 +1,12 @@
 //! Sampling's passes: a prefill that fills the KV cache, and a decode step that reads it.
 
-use std::collections::HashMap;
-
 use tch::{Kind, Tensor};
 
 use super::{Decoder, KvCache};
-use crate::layers::{Cache, CachedLanes, Context, Pass, Stream};
+use crate::device::{download, upload};
+use crate::layers::{Cache, CachedLanes, Context, Order, Pass, Stream};
 use crate::ops::{Lanes, Purpose};
-use crate::packing::indices;
-use crate::transfer::{download, upload};
+use crate::packing::{Spans, indices};
 use crate::{Packed, SharedPrompt};
 
 /// A prompt, and the cache row for each of its tokens.
@@ -44,10 +42,10 @@ pub struct Drawn {
 }
 
 impl Drawn {
-    /// Brings the rows that [`Ops::sample`](crate::ops::Ops::sample) made to the host.
-    pub(super) fn read(rows: &Tensor) -> Vec<Self> {
+    /// From the rows that [`Ops::sample`](crate::ops::Ops::sample) made.
+    pub(super) fn all(rows: &[f32]) -> Vec<Self> {
         let drawn = |&[token, logprob, entropy]: &[f32; 3]| Self { token: token as u32, logprob, entropy };
-        download::<f32>(rows).as_chunks().0.iter().map(drawn).collect()
+        rows.as_chunks().0.iter().map(drawn).collect()
     }
 }
 
@@ -93,6 +91,10 @@ impl Inputs {
         self.0.get(field as i64)
     }
 
+    pub fn tokens(&self) -> Tensor {
+        self.field(Self::TOKENS)
+    }
+
     pub fn draws(&self) -> Tensor {
         self.field(Self::DRAWS).view_dtype(Kind::Float).view([-1, 2])
     }
@@ -117,8 +119,8 @@ impl Decoder {
         let rows = indices(all(), device);
         let recent_rows =
             cache.recent.as_ref().map(|recent| indices(all().map(|row| recent.stand_ins[row] as usize), device));
-        let angles = self.rotary.of_packed(&packed);
-        let pass = self.pass(Purpose::Sampling, &angles, Context::Packed(&packed));
+        let order = self.order_of(&packed);
+        let pass = self.pass(Purpose::Sampling, &order, Context::Packed(&packed));
         let stream =
             self.through_blocks(pass, cache, &packed.tokens.rows, &rows, recent_rows.as_ref().unwrap_or(&rows));
         let last_rows = indices(packed.queries.ranges.iter().map(|rows| rows.end - 1), device);
@@ -128,32 +130,27 @@ impl Decoder {
     /// A decode step. Returns the logits of the token after each one fed.
     pub fn feed(&self, cache: &mut KvCache, feeds: &[Feed]) -> Tensor {
         let inputs = Inputs::new(cache, feeds, &[], feeds.len());
-        self.logits(&self.step(cache, &inputs, longest(feeds), Vec::new()), None)
+        self.logits(&self.step(cache, &inputs, longest(feeds), None), None)
     }
 
-    /// Computes again the cache rows of tokens that were fed before, many of one sequence at once. They take the path
-    /// that they took then, so that they can get the very same bits.
+    /// Computes again the cache rows of tokens that were fed before, many of one sequence at once, which must come in
+    /// order and together. They take the path that they took then, so that they can get the very same bits.
     pub fn refeed(&self, cache: &mut KvCache, feeds: &[Feed]) {
-        // Linear attention must take a sequence's tokens one after another.
-        let (mut rounds, mut fed) = (Vec::<Vec<usize>>::new(), HashMap::<usize, usize>::new());
-        let is_recurrent = self.architecture.specs().any(|layer| layer.linear_attention().is_some());
-        for (lane, feed) in feeds.iter().enumerate().filter(|_| is_recurrent) {
-            let round = *fed.entry(feed.table).and_modify(|count| *count += 1).or_default();
-            rounds.resize_with(rounds.len().max(round + 1), Vec::new);
-            rounds[round].push(lane);
-        }
-        let rounds = rounds.into_iter().map(|lanes| indices(lanes, self.compute().device)).collect();
-        self.step(cache, &Inputs::new(cache, feeds, &[], feeds.len()), longest(feeds), rounds);
+        let lengths = feeds.chunk_by(|a, b| a.table == b.table).map(<[Feed]>::len);
+        let runs = self.architecture.delta_shape().map(|_| Spans::of_lengths(lengths, self.compute().device));
+        self.step(cache, &Inputs::new(cache, feeds, &[], feeds.len()), longest(feeds), runs);
     }
 
     /// Draws a token from each row of `logits`, on their device.
     pub fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Vec<Drawn> {
         let draws: Vec<f32> = draws.iter().flat_map(|draw| [draw.temperature, draw.uniform]).collect();
-        Drawn::read(&self.ops.sample(logits, &upload(&Tensor::from_slice(&draws).view([-1, 2]), logits.device())))
+        let draws = upload(&Tensor::from_slice(&draws).view([-1, 2]), logits.device());
+        Drawn::all(&download(&self.ops.sample(logits, &draws)))
     }
 
-    /// Takes everything that varies from `inputs`, and reads nothing back, so that a graph can record it.
-    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize, rounds: Vec<Tensor>) -> Stream {
+    /// Takes everything that varies from `inputs`, and reads nothing back, so that a graph can record it. Without
+    /// `runs`, each lane is of another sequence.
+    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize, runs: Option<Spans>) -> Stream {
         let (rows, recent_rows) = (inputs.field(Inputs::ROWS), inputs.field(Inputs::RECENT_ROWS));
         let extended = |tables: &Tensor, rows: &Tensor| {
             let (lane_tables, positions) = (inputs.field(Inputs::TABLES), inputs.field(Inputs::POSITIONS));
@@ -162,11 +159,13 @@ impl Decoder {
             lanes
         };
         let recent = cache.recent.as_ref().map(|recent| extended(&recent.tables, &recent_rows));
-        let lanes = CachedLanes { all: extended(&cache.tables, &rows), recent, rounds };
+        let singles = || Spans::evenly_spaced(1, Tensor::ones(rows.size(), (Kind::Int, rows.device())));
+        let runs = self.architecture.delta_shape().map(|_| runs.unwrap_or_else(singles));
+        let lanes = CachedLanes { all: extended(&cache.tables, &rows), recent, runs };
         let is_long = self.rotary.is_long(0, 0).map(|_| cache.is_long.index_select(0, &lanes.all.lane_tables));
-        let angles = self.rotary.angles(&lanes.all.positions, is_long.as_ref());
-        let pass = self.pass(Purpose::Sampling, &angles, Context::Cached(&lanes));
-        self.through_blocks(pass, cache, &inputs.field(Inputs::TOKENS), &rows, &recent_rows)
+        let order = Order { angles: self.rotary.angles(&lanes.all.positions, is_long.as_ref()), sequences: None };
+        let pass = self.pass(Purpose::Sampling, &order, Context::Cached(&lanes));
+        self.through_blocks(pass, cache, &inputs.tokens(), &rows, &recent_rows)
     }
 
     pub(super) fn logits(&self, stream: &Stream, rows: Option<&Tensor>) -> Tensor {

@@ -2,29 +2,36 @@
 
 mod among_ranks;
 mod cache;
+pub(crate) mod check;
 mod graphs;
 mod head;
 mod infer;
+mod memory;
 mod positions;
 #[cfg(test)]
 mod tests;
 mod train;
+mod work;
 
+use std::cell::Cell;
+
+pub use among_ranks::OutOfMemory;
 use anyhow::Result;
 pub use cache::{CacheShape, KvCache, REFEED_TOKENS};
-pub use graphs::Graphs;
 pub(crate) use graphs::padded;
+pub use graphs::{Carried, Drawing, Graphs};
 pub use head::Output;
 pub use infer::{Draw, Drawn, Feed, Prefill};
+pub use memory::PassMemory;
 use positions::Rotary;
 use stagger_common::Config;
 use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};
 pub use train::Tape;
 
-use crate::layers::{Context, Pass, Stream, scaled};
-use crate::ops::{Angles, Form, Norm, Normed, Ops, Purpose};
-use crate::{Architecture, Compute, Weights};
+use crate::layers::{Context, Order, Pass, Stream, scaled};
+use crate::ops::{Form, Norm, Normed, Ops, Purpose, Sequences};
+use crate::{Architecture, Compute, Packed, Weights};
 
 pub const CHUNK_LOGITS: i64 = 1 << 26;
 /// With a GPU's fused kernels, which need no fp32 copy of a chunk. A micro-batch's logits then usually make one chunk,
@@ -40,6 +47,7 @@ pub struct Decoder {
     ops: &'static dyn Ops,
     rotary: Rotary,
     replays_experts: bool,
+    flops: Cell<f64>,
 }
 
 impl Decoder {
@@ -55,11 +63,16 @@ impl Decoder {
         Ok(Self {
             architecture: architecture.clone(),
             weights,
-            chunk_logits: if form == Form::Cuda { FUSED_CHUNK_LOGITS } else { CHUNK_LOGITS },
+            chunk_logits: if matches!(form, Form::Cuda | Form::Interpreted) {
+                FUSED_CHUNK_LOGITS
+            } else {
+                CHUNK_LOGITS
+            },
             form,
             ops: form.ops(architecture, device)?,
             rotary: Rotary::new(architecture, device),
             replays_experts: false,
+            flops: Cell::default(),
         })
     }
 
@@ -92,9 +105,14 @@ impl Decoder {
         Stream { residual: scaled(embedded, self.architecture.design.scales.embedding), change: None }
     }
 
-    fn pass<'a>(&self, purpose: Purpose, angles: &'a [Angles], context: Context<'a>) -> Pass<'a> {
+    fn pass<'a>(&self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
         let (norm_eps, scales) = (self.architecture.norm_eps, self.architecture.design.scales);
-        Pass { ops: self.ops, purpose, norm_eps, scales, angles, context, replays_experts: self.replays_experts }
+        Pass { ops: self.ops, purpose, norm_eps, scales, order, context, replays_experts: self.replays_experts }
+    }
+
+    fn order_of(&self, packed: &Packed) -> Order {
+        let sequences = self.architecture.delta_shape().map(|shape| Sequences::new(packed, shape.taps as usize));
+        Order { angles: self.rotary.of_packed(packed), sequences }
     }
 
     fn final_norm(&self) -> Norm<'_> {

@@ -6,14 +6,14 @@ use tch::{Kind, Tensor};
 
 use super::{Decoder, Output};
 use crate::Packed;
-use crate::layers::{Activations, Context, Layer, Pass, Stream, StreamGradient, scaled};
-use crate::ops::{Angles, Normed, Purpose};
+use crate::layers::{Activations, Context, Layer, Order, Pass, Stream, StreamGradient, scaled};
+use crate::ops::{Normed, Purpose};
 
 /// What a forward pass leaves for its backward pass.
 pub struct Tape<'a> {
     packed: &'a Packed,
     output: Output,
-    angles: Vec<Angles>,
+    order: Order,
     blocks: Vec<Kept>,
     /// The rows that predict a token, before the final norm and after it.
     pub(super) predictors: Normed,
@@ -75,8 +75,9 @@ impl Decoder {
         enter: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<(Tensor, Tape<'a>)> {
         enter(0)?;
-        let angles = self.rotary.of_packed(packed);
-        let pass = self.pass(Purpose::Training, &angles, Context::Packed(packed));
+        self.count_pass(packed, !matches!(keep, Keep::Nothing));
+        let order = self.order_of(packed);
+        let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
         let mut stream = self.embed(&packed.tokens.rows);
         let (mut blocks, mut routing) = (Vec::new(), Vec::new());
         for (index, block) in self.weights.blocks.iter().enumerate() {
@@ -93,7 +94,7 @@ impl Decoder {
         let predictors = self.finish(&stream, Some(&packed.sources.rows));
         let (result, last_logits) = self.head(&predictors.output, &packed.targets, output);
         let routing = (!routing.is_empty()).then(|| Tensor::stack(&routing, 0));
-        Ok((result, Tape { packed, output, angles, blocks, predictors, last_logits, routing }))
+        Ok((result, Tape { packed, output, order, blocks, predictors, last_logits, routing }))
     }
 
     /// Adds to the weights' gradients, given that of the output. Calls `finished` with each of their buckets once
@@ -112,8 +113,8 @@ impl Decoder {
         dy: &Tensor,
         leave: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let Tape { packed, output, angles, blocks, predictors, last_logits, .. } = tape;
-        let pass = self.pass(Purpose::Training, &angles, Context::Packed(packed));
+        let Tape { packed, output, order, blocks, predictors, last_logits, .. } = tape;
+        let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
 
         let d_normed = self.head_backward(&predictors.output, &packed.targets, dy, output, last_logits);
         let d_predictors = predictors.input.zeros_like();

@@ -50,6 +50,7 @@ fn linear(block: &Block) -> Result<KindSpec> {
     };
     let DeltaShape { key_heads, value_heads, .. } = shape;
     ensure!(value_heads % key_heads == 0, "{value_heads} value heads cannot share {key_heads} key heads");
+    ensure!(shape.taps > 1, "`linear_conv_kernel_dim` is 1, and a convolution must span at least 2 tokens");
     let inputs = [
         ("linear_attn.in_proj_qkv", shape.convolved_width()),
         ("linear_attn.in_proj_z", shape.value_width()),

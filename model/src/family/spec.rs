@@ -164,6 +164,11 @@ impl DeltaShape {
         2 * self.key_heads * self.key_size + self.value_width()
     }
 
+    /// Of one value head's queries, keys and values.
+    pub fn head_width(self) -> i64 {
+        2 * self.key_size + self.value_size
+    }
+
     pub fn value_width(self) -> i64 {
         self.value_heads * self.value_size
     }

@@ -50,7 +50,12 @@ impl Attention {
     /// From `x` `[rows, hidden]`.
     pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, context, .. } = pass;
-        let (qkv, gates) = self.take_gates(self.qkv.forward(ops, x, purpose));
+        let (mut qkv, mut gates) = (self.qkv.forward(ops, x, purpose), None);
+        if self.is_gated {
+            let parts = ops.take_gates(&qkv, self.heads);
+            qkv = parts.qkv;
+            gates = Some(parts.gates);
+        }
         let normed = self.with_whole_norms(&qkv, |columns, _, weight| pass.normalize(columns, weight));
         let write = cache.map(|Cache { store, rows, recent_rows }| match store {
             Store::Everything(pool) => CacheWrite { pool, rows },
@@ -96,17 +101,7 @@ impl Attention {
         self.qkv.backward(ops, x, &d_qkv)
     }
 
-    /// The queries, keys and values alone, and any gates that were projected between the query heads.
-    fn take_gates(&self, projected: Tensor) -> (Tensor, Option<Tensor>) {
-        if !self.is_gated {
-            return (projected, None);
-        }
-        let parts = projected.split_with_sizes([2 * self.heads.query_width(), 2 * self.heads.key_width()], 1);
-        let [queries, gates] =
-            [0, 1].map(|half| parts[0].unflatten(1, [-1, 2, self.heads.size]).select(2, half).flatten(1, 2));
-        (Tensor::cat(&[&queries, &parts[1]], 1), Some(gates.sigmoid()))
-    }
-
+    /// The reverse of [`Ops::take_gates`](crate::ops::Ops::take_gates), for gradients.
     fn put_gates(&self, qkv: &Tensor, gates: &Tensor) -> Tensor {
         let by_head =
             [&qkv.narrow(1, 0, self.heads.query_width()), gates].map(|x| x.unflatten(1, [-1, self.heads.size]));
@@ -123,7 +118,11 @@ impl Attention {
     fn rotation<'a>(&'a self, pass: Pass<'a>) -> Rotation<'a> {
         let norms =
             |[queries, keys]: &'a [Parameter; 2]| HeadNorms { queries: pass.norm(queries), keys: pass.norm(keys) };
-        Rotation { heads: self.heads, angles: &pass.angles[self.rope], head_norms: self.head_norms.as_ref().map(norms) }
+        Rotation {
+            heads: self.heads,
+            angles: &pass.order.angles[self.rope],
+            head_norms: self.head_norms.as_ref().map(norms),
+        }
     }
 
     /// With a copy of its prompt's keys and values before each completion's own.

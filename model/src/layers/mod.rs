@@ -1,7 +1,6 @@
 //! The kinds of layer, each in a file with its forward and backward passes, and the residual stream around them.
 
 mod attention;
-mod delta_chunks;
 mod experts;
 mod linear_attention;
 mod mlp;
@@ -16,7 +15,8 @@ use crate::Packed;
 use crate::family::Scales;
 use crate::family::spec::{KindSpec, LayerSpec};
 use crate::linear::{Linear, Parameter};
-use crate::ops::{Angles, Lanes, Norm, Normed, Ops, Purpose};
+use crate::ops::{Angles, DeltaStates, Lanes, Norm, Normed, Ops, Purpose, Sequences};
+use crate::packing::Spans;
 use crate::weights::Finder;
 
 /// What all layers of one pass share.
@@ -26,11 +26,18 @@ pub(crate) struct Pass<'a> {
     pub purpose: Purpose,
     pub norm_eps: f64,
     pub scales: Scales,
-    /// For each of the architecture's ropes.
-    pub angles: &'a [Angles],
+    pub order: &'a Order,
     pub context: Context<'a>,
     /// Whether rows go through the experts that their sampler chose, where the pass has those.
     pub replays_experts: bool,
+}
+
+/// What follows from the order of a pass's tokens.
+pub(crate) struct Order {
+    /// For each of the architecture's ropes.
+    pub angles: Vec<Angles>,
+    /// In a packed pass through linear attention.
+    pub sequences: Option<Sequences>,
 }
 
 /// What a token attends to.
@@ -46,8 +53,8 @@ pub(crate) struct CachedLanes {
     pub all: Lanes,
     /// The same lanes over the cache's recent rows, if it has any.
     pub recent: Option<Lanes>,
-    /// Where a sequence has several lanes: sets of lanes, each to be computed after the one before.
-    pub rounds: Vec<Tensor>,
+    /// For linear attention: the lanes of each sequence, which follow each other.
+    pub runs: Option<Spans>,
 }
 
 /// One layer's part of the cache. Each tensor's last row is spare.
@@ -57,11 +64,8 @@ pub(crate) enum Store {
     Everything(Tensor),
     /// `[recent rows, keys and values]`.
     Window(Tensor),
-    /// In fp32: `[recent rows, taps - 1, width]` for the convolution, and `[recent rows, heads, key size, value size]`.
-    State {
-        inputs: Tensor,
-        matrices: Tensor,
-    },
+    /// With a row for each recent row.
+    States(DeltaStates),
     /// `[rows, active experts]`, as bytes.
     Choices(Tensor),
 }
@@ -141,6 +145,10 @@ impl Pass<'_> {
     /// The result of a norm or of an activation, unless the backward pass is to compute it again.
     pub fn keep(&self, cheap_result: Tensor) -> Option<Tensor> {
         (!self.ops.recomputes_cheap_results()).then_some(cheap_result)
+    }
+
+    pub fn sequences(&self) -> &Sequences {
+        self.order.sequences.as_ref().expect("a packed pass through linear attention has them")
     }
 
     pub fn packed(&self) -> &Packed {

@@ -1,8 +1,8 @@
-//! The rotation with its norms and its cache write, put together from smaller steps for the forms that do not fuse it.
+//! What lies around attention, put together from smaller steps for the forms that do not fuse it.
 
 use tch::{Kind, Tensor};
 
-use super::{CacheWrite, Norm, Ops, Rotation};
+use super::{CacheWrite, Gated, Heads, Norm, Ops, Rotation};
 
 /// Turns each head of a matrix in place, given their size, by the angles with these cosines and sines.
 type Turn = fn(&Tensor, i64, &Tensor, &Tensor);
@@ -28,6 +28,12 @@ pub fn rotate_backward(ops: &dyn Ops, turn: Turn, d_qkv: &Tensor, qkv: &Tensor, 
         let dx = ops.norm_backward(&by_head(&dy, rotation), &x, norm, &x.zeros_like());
         dy.copy_(&dx.view_as(&dy));
     }
+}
+
+pub fn take_gates(projected: &Tensor, heads: Heads, sigmoid: fn(&Tensor) -> Tensor) -> Gated {
+    let parts = projected.split_with_sizes([2 * heads.query_width(), 2 * heads.key_width()], 1);
+    let [queries, gates] = [0, 1].map(|half| parts[0].unflatten(1, [-1, 2, heads.size]).select(2, half).flatten(1, 2));
+    Gated { qkv: Tensor::cat(&[&queries, &parts[1]], 1), gates: sigmoid(&gates) }
 }
 
 fn queries_and_keys(qkv: &Tensor, Rotation { heads, .. }: Rotation) -> Tensor {

@@ -8,14 +8,16 @@ pub mod check;
 mod composed;
 mod cpu;
 pub mod cuda;
-mod grouped;
+mod delta;
+mod experts;
 mod portable;
 #[cfg(test)]
 mod tests;
 
 use anyhow::Result;
 pub use cpu::{PackedWeight, Products};
-pub use grouped::{groups, has_grouped_product};
+pub use delta::{Delta, DeltaStates, Scanned, Sequences};
+pub use experts::{Mixed, Routed, Router, Sorted, groups};
 pub use portable::{Portable, gradients};
 use stagger_common::config::Kernels;
 use tch::{Device, Kind, Tensor};
@@ -125,16 +127,11 @@ pub struct Qkv {
     pub heads: Heads,
 }
 
-/// One token in each lane, for linear attention. All is fp32, and contiguous.
-pub struct DeltaTokens {
-    /// `[lanes, heads, key size]`.
-    pub queries: Tensor,
-    pub keys: Tensor,
-    /// `[lanes, heads, value size]`.
-    pub values: Tensor,
-    /// `[lanes, heads]`: the logarithm of what the state is multiplied by, and how strongly the token is written.
-    pub log_decay: Tensor,
-    pub strength: Tensor,
+/// The projection of gated attention, taken apart.
+pub struct Gated {
+    pub qkv: Tensor,
+    /// From 0 to 1, for each value of attention's result.
+    pub gates: Tensor,
 }
 
 pub struct Attended {
@@ -173,15 +170,25 @@ pub trait Ops: Sync {
     /// As [`Self::linear`], for rows in groups that each have a matrix in `weights` `[groups, out, in]`. `ends`
     /// `[groups]`, of int32, is where each group's rows end.
     fn grouped_linear(&self, x: &Tensor, weights: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
-        grouped::each(x, ends, |group, x| self.linear(x, &weights.get(group), None, purpose))
+        experts::each(x, ends, |group, x| self.linear(x, &weights.get(group), None, purpose))
     }
 
     fn grouped_linear_backward(&self, dy: &Tensor, weights: &Tensor, ends: &Tensor) -> Tensor {
-        grouped::each(dy, ends, |group, dy| self.linear_backward(dy, &weights.get(group)))
+        experts::each(dy, ends, |group, dy| self.linear_backward(dy, &weights.get(group)))
     }
 
     fn add_grouped_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor, ends: &Tensor) {
-        grouped::add_each(self, total, dy, x, ends);
+        experts::add_each(self, total, dy, x, ends);
+    }
+
+    /// Chooses each row's experts by its `logits` `[rows, experts]`, unless they are `given`. The `record` is of bytes.
+    fn route(&self, logits: &Tensor, router: Router, given: Option<&Tensor>, record: Option<CacheWrite>) -> Routed {
+        experts::route(logits, router, given, record)
+    }
+
+    /// `chosen` is `[rows, active]`.
+    fn sort_choices(&self, chosen: &Tensor, experts: i64) -> Sorted {
+        experts::sort(chosen, experts)
     }
 
     /// For each row of `places` `[rows, count]`, the sum of those rows of `x`, each times its fp32 `weights`.
@@ -190,16 +197,37 @@ pub trait Ops: Sync {
         (chosen * weights.unsqueeze(2)).sum_dim_intlist(1, false, Kind::Float).to_kind(x.kind())
     }
 
-    /// The gated delta rule. Each lane reads its row of `states` `[rows, heads, key size, value size]` at `from`, takes in
-    /// its token, and writes the row at `to`, which no other lane reads. Returns `[lanes, heads, value size]`.
-    fn delta_step(&self, tokens: &DeltaTokens, states: &Tensor, from: &Tensor, to: &Tensor) -> Tensor {
-        let DeltaTokens { queries, keys, values, log_decay, strength } = tokens;
-        let recall = |state: &Tensor, cue: &Tensor| cue.unsqueeze(2).matmul(state).squeeze_dim(2);
-        let faded = states.index_select(0, from) * log_decay.exp().unsqueeze(2).unsqueeze(3);
-        let news = (values - recall(&faded, keys)) * strength.unsqueeze(2);
-        let state = faded + keys.unsqueeze(3) * news.unsqueeze(2);
-        let _ = states.shallow_clone().index_copy_(0, to, &state);
-        recall(&state, queries)
+    fn mix_rows_backward(&self, dy: &Tensor, x: &Tensor, sorted: &Sorted, weights: &Tensor) -> Mixed {
+        experts::mix_backward(dy, x, sorted, weights)
+    }
+
+    /// All of linear attention between its projections. A completion starts from the state that its prompt left.
+    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, _: Purpose) -> Scanned {
+        delta::scan(layer, projected, sequences)
+    }
+
+    /// Adds to the gradients of the layer's parameters, and returns that of `projected`.
+    fn delta_scan_backward(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, dy: &Tensor) -> Tensor {
+        delta::scan_backward(layer, projected, sequences, dy)
+    }
+
+    /// As [`Self::delta_scan`], for `runs` of lanes that each go on with one sequence. A run starts from the state in the
+    /// row that its table has before it, and leaves the next in the row of its last token, which no other run reads. So a
+    /// sequence's first token copies its prompt's state, and all later ones work in place.
+    fn delta_steps(
+        &self,
+        layer: &Delta,
+        projected: &Tensor,
+        states: &DeltaStates,
+        lanes: &Lanes,
+        runs: &Spans,
+    ) -> Tensor {
+        delta::steps(layer, projected, states, lanes, runs)
+    }
+
+    /// In `projected`, each query head is followed by its gates.
+    fn take_gates(&self, projected: &Tensor, heads: Heads) -> Gated {
+        composed::take_gates(projected, heads, Tensor::sigmoid)
     }
 
     /// Adds each row of `x` to the row of `total` that it was gathered from. Both are fp32.
@@ -319,16 +347,8 @@ impl Form {
 /// Whether, in a deterministic process, a sampled token has the same bits whatever else is in its batch.
 pub fn is_batch_invariant(kernels: Kernels, architecture: &Architecture, compute: Compute) -> bool {
     match Form::of(kernels, compute.device) {
-        // Its gates go through libtorch, whose vectors and their ragged ends round differently.
-        _ if architecture
-            .specs()
-            .any(|layer| layer.linear_attention().is_some() || layer.attention().is_some_and(|spec| spec.is_gated)) =>
-        {
-            false
-        }
-        Form::Cpu => true,
-        Form::Cuda if architecture.experts_per_token() > 0 => false,
+        Form::Cpu | Form::Interpreted => true,
         Form::Cuda => compute.has_flash(architecture.head_size) && !runtime::has_fallen_back(Fallback::GroupsAlone),
-        Form::Portable | Form::Interpreted => false,
+        Form::Portable => false,
     }
 }

@@ -241,7 +241,11 @@ fn plain_attention([q, k, v]: [&Tensor; 3], heads: Heads, queries: &Spans, keys:
     }
     let scores = gather(q, &query_rows).matmul(&gather(k, &key_rows).transpose(2, 3)) * heads.scale;
     let scores = scores.masked_fill(&visible.logical_not().unsqueeze(1), f64::NEG_INFINITY);
-    let unpad = |x: Tensor| x.transpose(1, 2).index(&[Some(&real_queries)]);
+    // Spans that only the device knows are all as long, and a mask would make the host wait for their rows' count.
+    let unpad = |x: Tensor| match queries.ranges.is_empty() {
+        true => x.transpose(1, 2).flatten(0, 1),
+        false => x.transpose(1, 2).index(&[Some(&real_queries)]),
+    };
     let out = scores.softmax(3, Kind::Float).matmul(&gather(v, &key_rows));
     [unpad(out).to_kind(q.kind()), unpad(scores.logsumexp(3, false)).tr()]
 }

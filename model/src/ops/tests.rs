@@ -81,8 +81,8 @@ fn gpu_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() 
 fn both_fused_forms_match_libtorch_on_what_the_later_families_add() {
     for (family, size, names) in [
         ("gemma3_text", 20, &["norm", "SwiGLU", "decode attention", "sliding windows"][..]),
-        ("qwen3_5_text", 40, &["rotation", "linear attention"]),
-        ("granitemoe", 8, &["experts", "attention in training"]),
+        ("qwen3_5_text", 40, &["rotation", "attention's gates", "linear attention", "linear attention in decoding"]),
+        ("granitemoe", 8, &["routing", "experts", "attention in training"]),
     ] {
         for widths in [[72, 40, 8], [70, 37, 8]] {
             let config = json!({
@@ -95,6 +95,28 @@ fn both_fused_forms_match_libtorch_on_what_the_later_families_add() {
             [&Cpu, interpreted()].into_iter().for_each(|ops| agree(ops, &model, 3, names));
         }
     }
+}
+
+#[test]
+fn gpu_kernels_match_libtorch_at_the_sizes_of_real_linear_attention_and_real_routers() {
+    let config = json!({
+        "model_type": "qwen3_5_text", "hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4,
+        "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+    });
+    let names = ["attention's gates", "linear attention", "linear attention in decoding"];
+    agree(interpreted(), &Architecture::from_json(config.to_string().as_bytes()).unwrap(), 3, &names);
+    let config = json!({
+        "model_type": "qwen3_moe", "hidden_size": 136, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 1,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 128, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 72, "norm_topk_prob": true,
+    });
+    let mixture = Architecture::from_json(config.to_string().as_bytes()).unwrap();
+    agree(interpreted(), &mixture, 9, &["routing", "experts"]);
+
+    // More copies than the kernel sorts at once.
+    let chosen = random(0, &[700, 7], Kind::Float).argsort(1, false).narrow(1, 0, 3).contiguous();
+    let [ours, expected] = [interpreted(), &Portable].map(|ops| ops.sort_choices(&chosen, 8));
+    assert!(ours.rows.equal(&expected.rows) && ours.places.equal(&expected.places) && ours.ends.equal(&expected.ends));
 }
 
 #[test]
@@ -161,13 +183,22 @@ fn logits_that_are_not_numbers_give_a_token_in_range_and_no_log_probability() {
     }
 }
 
-#[test]
-fn the_build_s_proof_tells_a_32_bit_offset_from_a_64_bit_one() {
+fn python_test(name: &str) -> std::process::Command {
     let library = crate::bridge::library();
     let mut python = crate::python::beside(std::path::Path::new(&library).ancestors().nth(2).unwrap());
+    python.arg(format!("{}/tests/{name}_test.py", env!("CARGO_MANIFEST_DIR")));
+    python
+}
+
+#[test]
+fn the_build_s_proof_tells_a_32_bit_offset_from_a_64_bit_one() {
     let cache = tempfile::tempdir().unwrap();
-    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/offsets_test.py")).env("TRITON_CACHE_DIR", cache.path());
-    assert!(python.status().unwrap().success());
+    assert!(python_test("offsets").env("TRITON_CACHE_DIR", cache.path()).status().unwrap().success());
+}
+
+#[test]
+fn every_kernel_assembles_for_hopper_and_blackwell() {
+    assert!(python_test("assembly").arg(concat!(env!("OUT_DIR"), "/ptx")).status().unwrap().success());
 }
 
 #[test]

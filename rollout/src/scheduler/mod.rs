@@ -45,6 +45,8 @@ pub struct Sequence {
     pub reused: usize,
     /// The experts of its prompt's tokens and of its own, as far as they have been read from the cache.
     pub experts: Vec<u8>,
+    /// Its lane in a decode step whose tokens have not reached the host yet.
+    pub awaited_lane: Option<usize>,
     state: State,
 }
 
@@ -172,6 +174,7 @@ impl<Id> Scheduler<Id> {
             sample: sample.clone(),
             reused: 0,
             experts: Vec::new(),
+            awaited_lane: None,
             state: State::Paused,
         });
         let task = |group: &Group<Id>| group.turn().and_then(|turn| turn.task);
@@ -277,13 +280,20 @@ impl<Id> Scheduler<Id> {
         sequence.state = State::Running { table: self.tables.take(), rows };
     }
 
+    /// Whether all running sequences can take one more row, once waiting episodes have given theirs up.
+    pub fn finds_room_to_grow(&mut self) -> bool {
+        while !self.rows.pool.has(self.for_running(1)) {
+            if !self.rows.evict(&Weak::new()) {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Gives each sequence of the next decode step one more row, after pausing as many as it takes.
     pub fn grow(&mut self) -> Result<Vec<Place>> {
-        let mut places = self.places(Sequence::is_running);
-        while !self.rows.pool.has(self.for_running(1)) {
-            if self.rows.evict(&Weak::new()) {
-                continue;
-            }
+        let mut places = self.running_places();
+        while !self.finds_room_to_grow() {
             self.stop(places.pop().expect("there are more than none"), State::Paused);
             self.paused += 1;
             self.pauses += 1;
@@ -319,6 +329,7 @@ impl<Id> Scheduler<Id> {
         // Where bits depend on the batch, rows that were kept would differ from rows that were computed again.
         let (key, may_keep) = (group.key(), matches!(state, State::Ended) && !self.alone);
         let sequence = &mut group.sequences[place.index];
+        sequence.awaited_lane = None;
         if let State::Running { table, rows } = std::mem::replace(&mut sequence.state, state) {
             self.tables.give_back(&[table]);
             match group.prompt.take_if(|_| may_keep && key.strong_count() > 0) {
@@ -342,6 +353,10 @@ impl<Id> Scheduler<Id> {
 
     fn running(&self) -> usize {
         self.lanes - self.tables.free()
+    }
+
+    pub fn running_places(&self) -> Vec<Place> {
+        self.places(Sequence::is_running)
     }
 
     /// From the oldest to the youngest.

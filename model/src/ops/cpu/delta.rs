@@ -1,41 +1,141 @@
-//! One step of the gated delta rule. A head's state is read once, changed in the cache, and written once.
+//! Linear attention for sampling, one token after another. A head's state stays in the cache for a whole run of tokens,
+//! and no bit of a token's result depends on the other sequences.
 
-use tch::{Kind, Tensor};
+use std::ops::Range;
 
-use super::rows::{Rows, parallel};
-use super::vector::zip;
-use super::{empty, floats};
-use crate::ops::DeltaTokens;
+use tch::{Device, Tensor};
 
-pub fn step(tokens: &DeltaTokens, states: &Tensor, from: &[i64], to: &[i64]) -> Tensor {
-    let (_, heads, key_size, value_size) = states.size4().expect("a state is a matrix for each head");
-    let by_head = [&tokens.queries, &tokens.keys, &tokens.values].map(|all| all.flatten(0, 1));
-    let [queries, keys, values] = by_head.each_ref().map(Rows::new);
-    let (log_decay, strength) = (floats(&tokens.log_decay), floats(&tokens.strength));
-    let (states, result) = (states.view([-1, key_size * value_size]), empty(values.count, values.width, Kind::Float));
-    let (states, out, heads) = (Rows::new(&states), Rows::new(&result), heads as usize);
+use super::rows::{Rows, int32s, parallel};
+use super::vector::{dot, map, zip};
+use super::{empty, floats, integers, inverse_rms, openness};
+use crate::family::spec::DeltaShape;
+use crate::ops::delta::UNIT_EPS;
+use crate::ops::{Delta, DeltaStates, Lanes, Scanned, Sequences};
+use crate::packing::Spans;
+
+/// Tokens of one sequence, with the rows of the states that it starts from and ends in.
+struct Run {
+    rows: Range<usize>,
+    from: Option<usize>,
+    to: usize,
+}
+
+/// What the delta rule takes for one token and one head.
+struct Token<'a> {
+    queries: &'a [f32],
+    keys: &'a [f32],
+    /// It is overwritten.
+    values: &'a mut [f32],
+    decay: f32,
+    strength: f32,
+}
+
+pub fn steps(layer: &Delta, projected: &Tensor, states: &DeltaStates, lanes: &Lanes, runs: &Spans) -> Tensor {
+    let (tables, width) = (int32s(&lanes.tables), lanes.tables.size()[1]);
+    let (lane_tables, positions) = (integers(&lanes.lane_tables), integers(&lanes.positions));
+    let row = |lane: usize, back: i64| tables[(lane_tables[lane] * width + positions[lane] - back) as usize] as usize;
+    let run = |bounds: &[i32]| {
+        let rows = bounds[0] as usize..bounds[1] as usize;
+        Run { from: (positions[rows.start] > 0).then(|| row(rows.start, 1)), to: row(rows.end - 1, 0), rows }
+    };
+    take_in(layer, projected, states, &Vec::from_iter(int32s(&runs.starts).windows(2).map(run)))
+}
+
+/// Of a prefill, whose sequences are all prompts.
+pub fn scan_prompts(layer: &Delta, projected: &Tensor, prompts: &Sequences) -> Scanned {
+    let states = DeltaStates::empty(layer.shape, prompts.all.len() as i64, Device::Cpu);
+    let runs = prompts.all.iter().enumerate().map(|(to, prompt)| Run { rows: prompt.rows.clone(), from: None, to });
+    Scanned { mixed: take_in(layer, projected, &states, &Vec::from_iter(runs)), ends: states.matrices }
+}
+
+#[inline(always)]
+fn silu(x: &mut [f32], spare: &mut [f32]) {
+    let open = &mut spare[..x.len()];
+    openness(x, (1.0, 0.0), open);
+    zip(x, open, |x, open| x * open);
+}
+
+#[inline(always)]
+fn scale_to(x: &mut [f32], length: f32) {
+    let scale = length / (dot(x, x) + UNIT_EPS as f32).sqrt();
+    map(x, |x| x * scale);
+}
+
+#[inline(always)]
+fn delta_rule(state: &mut [f32], Token { queries, keys, values: news, decay, strength }: Token, recalled: &mut [f32]) {
+    for (row, key) in state.chunks_exact(news.len()).zip(keys) {
+        zip(news, row, |news, known| news - key * decay * known);
+    }
+    recalled.fill(0.0);
+    for ((row, key), query) in state.chunks_exact_mut(news.len()).zip(keys).zip(queries) {
+        let written = key * strength;
+        zip(row, news, |known, news| known * decay + written * news);
+        zip(recalled, row, |sum, known| sum + query * known);
+    }
+}
+
+fn take_in(layer: &Delta, projected: &Tensor, states: &DeltaStates, runs: &[Run]) -> Tensor {
+    let DeltaShape { key_heads, value_heads, key_size, value_size, taps } = layer.shape;
+    let [key_heads, heads, key_size, value_size, taps] =
+        [key_heads, value_heads, key_size, value_size, taps].map(|size| size as usize);
+    let (width, gates_at) = (layer.shape.head_width() as usize, layer.shape.convolved_width() as usize);
+    // `[heads, taps, head width]`.
+    let convolution = floats(&layer.by_head(&layer.convolution.value.squeeze_dim(1).tr()).transpose(0, 1));
+    let [log_rate, decay_bias, norm] = [&layer.log_rate, &layer.decay_bias, &layer.norm].map(|own| floats(&own.value));
+    let [histories, matrices] = [&states.histories, &states.matrices].map(|all| all.flatten(0, 1).flatten(1, 2));
+    let (x, histories, matrices) = (Rows::new(projected), Rows::new(&histories), Rows::new(&matrices));
+    let mixed = empty(x.count, heads * value_size, projected.kind());
+    let (out, eps) = (Rows::new(&mixed), layer.norm_eps);
     parallel(
-        out.count,
-        [states.width, out.width, out.width],
+        runs.len() * heads,
+        [matrices.width, taps * width, width, width, value_size],
         #[inline(always)]
-        |task, [state, news, recalled]| {
-            let (lane, head, decay) = (task / heads, task % heads, log_decay[task].exp());
-            states.read(from[lane] as usize * heads + head, 0, state);
-            news.copy_from_slice(values.floats(task));
-            for (row, key) in state.chunks_exact(out.width).zip(keys.floats(task)) {
-                zip(news, row, |news, known| news - key * decay * known);
+        |task, [state, window, token, spare, recalled]| {
+            let (Run { rows, from, to }, head) = (&runs[task / heads], task % heads);
+            if let Some(from) = from {
+                matrices.read(from * heads + head, 0, state);
+                histories.read(from * heads + head, 0, &mut window[width..]);
+            } else {
+                state.fill(0.0);
+                window.fill(0.0);
             }
-            recalled.fill(0.0);
-            for ((row, key), query) in
-                state.chunks_exact_mut(out.width).zip(keys.floats(task)).zip(queries.floats(task))
-            {
-                let written = key * strength[task];
-                zip(row, news, |known, news| known * decay + written * news);
-                zip(recalled, row, |sum, known| sum + query * known);
+            let queries_at = head / (heads / key_heads) * key_size;
+            for row in rows.clone() {
+                window.copy_within(width.., 0);
+                let newest = &mut window[(taps - 1) * width..];
+                x.read(row, queries_at, &mut newest[..key_size]);
+                x.read(row, queries_at + key_heads * key_size, &mut newest[key_size..2 * key_size]);
+                x.read(row, 2 * key_heads * key_size + head * value_size, &mut newest[2 * key_size..]);
+                token.fill(0.0);
+                for (inputs, weights) in window.chunks(width).zip(convolution[head * taps * width..].chunks(width)) {
+                    for ((sum, input), weight) in token.iter_mut().zip(inputs).zip(weights) {
+                        *sum += input * weight;
+                    }
+                }
+                silu(token, spare);
+                let (queries, rest) = token.split_at_mut(key_size);
+                let (keys, values) = rest.split_at_mut(key_size);
+                scale_to(queries, (key_size as f32).sqrt().recip());
+                scale_to(keys, 1.0);
+
+                let [mut strength, mut decay] = [[0.0]; 2];
+                x.read(row, gates_at + heads * value_size + head, &mut strength);
+                x.read(row, gates_at + heads * value_size + heads + head, &mut decay);
+                let biased = decay[0] + decay_bias[head];
+                let decay = (-log_rate[head].exp() * if biased > 20.0 { biased } else { biased.exp().ln_1p() }).exp();
+                let strength = 1.0 / (1.0 + (-strength[0]).exp());
+                delta_rule(state, Token { queries, keys, values, decay, strength }, recalled);
+
+                let (gates, scale) = (values, inverse_rms(recalled, eps));
+                x.read(row, gates_at + head * value_size, gates);
+                silu(gates, spare);
+                zip(recalled, &norm, |recalled, weight| recalled * scale * weight);
+                zip(recalled, gates, |normed, gate| normed * gate);
+                out.write(row, head * value_size, recalled);
             }
-            states.write(to[lane] as usize * heads + head, 0, state);
-            out.write(task, 0, recalled);
+            matrices.write(to * heads + head, 0, state);
+            histories.write(to * heads + head, 0, &window[width..]);
         },
     );
-    result.view_as(&tokens.values)
+    mixed
 }

@@ -22,8 +22,8 @@ use tch::{Device, Kind, Tensor};
 use vector::{dot, exp, zip};
 
 use super::{
-    Activation, Attended, CacheWrite, DeltaTokens, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation,
-    Saved, composed,
+    Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose,
+    Qkv, Rotation, Saved, Scanned, Sequences, composed,
 };
 use crate::packing::Spans;
 
@@ -63,6 +63,24 @@ fn openness(gate: &[f32], (slope, cubic): (f32, f32), open: &mut [f32]) {
     open.copy_from_slice(gate);
     exp(open, |gate| -(gate * (slope + cubic * gate * gate)));
     vector::map(open, |power| 1.0 / (1.0 + power));
+}
+
+/// libtorch's rounds the ragged end of a tensor in another way than the rest.
+fn sigmoid(x: &Tensor) -> Tensor {
+    let rows = Rows::new(x);
+    let result = empty(rows.count, rows.width, x.kind());
+    let y = Rows::new(&result);
+    parallel(
+        y.count,
+        [y.width; 2],
+        #[inline(always)]
+        |row, [values, open]| {
+            rows.read(row, 0, values);
+            openness(values, (1.0, 0.0), open);
+            y.write(row, 0, open);
+        },
+    );
+    result
 }
 
 fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {
@@ -125,8 +143,27 @@ impl Ops for Cpu {
         result
     }
 
-    fn delta_step(&self, tokens: &DeltaTokens, states: &Tensor, from: &Tensor, to: &Tensor) -> Tensor {
-        delta::step(tokens, states, &integers(from), &integers(to))
+    /// Training takes the portable form, whose backward pass is autograd's.
+    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, purpose: Purpose) -> Scanned {
+        match purpose {
+            Purpose::Sampling => delta::scan_prompts(layer, projected, sequences),
+            Purpose::Training => Portable.delta_scan(layer, projected, sequences, purpose),
+        }
+    }
+
+    fn delta_steps(
+        &self,
+        layer: &Delta,
+        projected: &Tensor,
+        states: &DeltaStates,
+        lanes: &Lanes,
+        runs: &Spans,
+    ) -> Tensor {
+        delta::steps(layer, projected, states, lanes, runs)
+    }
+
+    fn take_gates(&self, projected: &Tensor, heads: Heads) -> Gated {
+        composed::take_gates(projected, heads, sigmoid)
     }
 
     fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps, offset }: Norm) -> Normed {

@@ -18,7 +18,7 @@ static LOADED: Mutex<BTreeMap<(usize, usize), GpuFunction>> = Mutex::new(BTreeMa
 
 impl Backend for Driver {
     #[allow(unsafe_code)]
-    fn run(&self, launch: &Launch, variant: &Variant) -> Result<()> {
+    fn run(&self, launch: &Launch, variant: &'static Variant) -> Result<()> {
         let Device::Cuda(gpu) = launch.device() else { bail!("its tensors are not on a GPU") };
         let mut loaded = LOADED.lock().expect("nothing panics under this lock");
         let function = match loaded.entry((gpu, variant.index())) {

@@ -17,17 +17,33 @@ use tch::{Device, Tensor};
 
 use super::launch::{Argument, Backend, Launch};
 use super::variants::Variant;
+use crate::device::simulated;
 use crate::{bridge, python};
 
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../kernels/", $name, ".py")))),*] };
 }
-const SOURCES: [(&str, &str); 9] =
-    sources!("interpret", "declare", "attention", "delta", "gate", "logits", "norm", "rotary", "rows");
+const SOURCES: [(&str, &str); 15] = sources!(
+    "interpret",
+    "declare",
+    "attention",
+    "convolution",
+    "delta_chunks",
+    "delta_gradients",
+    "delta_heads",
+    "delta_steps",
+    "gate",
+    "grouped",
+    "logits",
+    "norm",
+    "rotary",
+    "routing",
+    "rows"
+);
 
 /// Tensors lie at least this far apart in the file, so that an access past the end of one hits no other.
 const GAP: usize = 1 << 16;
-/// Only pieces that changed are copied back, which leaves the unused rows of a cache out of memory.
+/// Only pieces that changed are copied back, since a kernel only reads most of its tensors.
 const PIECE: usize = 4096;
 
 pub struct Interpreter;
@@ -40,23 +56,32 @@ struct Python {
     memory: MmapMut,
 }
 
-static PYTHON: Mutex<Option<Python>> = Mutex::new(None);
+/// Threads that launch at the same time each have a process of their own.
+static IDLE: Mutex<Vec<Python>> = Mutex::new(Vec::new());
 
-fn lock() -> MutexGuard<'static, Option<Python>> {
-    PYTHON.lock().unwrap_or_else(PoisonError::into_inner)
+fn idle() -> MutexGuard<'static, Vec<Python>> {
+    IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Starts the process, unless it is running.
+fn with_python(work: impl FnOnce(&mut Python) -> Result<()>) -> Result<()> {
+    let waiting = idle().pop();
+    let mut python = waiting.map_or_else(start_another, Ok)?;
+    let result = work(&mut python);
+    idle().push(python);
+    result
+}
+
+fn start_another() -> Result<Python> {
+    let library = bridge::library();
+    let torch = Path::new(&library).ancestors().nth(2).context("libtorch is not in a PyTorch folder")?;
+    let command = python::beside(torch);
+    let needs = format!("`--kernels interpreted` needs triton and numpy<2.4 in {:?}", command.get_program());
+    Python::start(command).context(needs)
+}
+
+/// Starts a process, unless one is waiting.
 pub fn start() -> Result<()> {
-    let mut running = lock();
-    if running.is_none() {
-        let library = bridge::library();
-        let torch = Path::new(&library).ancestors().nth(2).context("libtorch is not in a PyTorch folder")?;
-        let command = python::beside(torch);
-        let needs = format!("`--kernels interpreted` needs triton and numpy<2.4 in {:?}", command.get_program());
-        *running = Some(Python::start(command).context(needs)?);
-    }
-    Ok(())
+    with_python(|_| Ok(()))
 }
 
 impl Python {
@@ -131,7 +156,7 @@ impl Stretch {
     }
 }
 
-fn describe(launch: &Launch, variant: &Variant, stretches: &[Stretch]) -> Value {
+fn describe(grid: [u32; 3], arguments: &[Argument], variant: &Variant, stretches: &[Stretch]) -> Value {
     let value = |argument: &Argument| match *argument {
         Argument::Int(value) => json!(value),
         Argument::Float(value) => json!(value),
@@ -141,36 +166,49 @@ fn describe(launch: &Launch, variant: &Variant, stretches: &[Stretch]) -> Value 
             json!(stretch.map(|stretch| stretch.offset + (address - stretch.addresses.start)))
         }
     };
-    let arguments: Vec<_> = launch.arguments.iter().map(|one| (one.type_and_bits().0, value(one))).collect();
+    let arguments: Vec<_> = arguments.iter().map(|one| (one.type_and_bits().0, value(one))).collect();
     let bounds: Vec<_> = stretches.iter().flat_map(|stretch| [stretch.offset, stretch.in_file().end]).collect();
     let Variant { kernel, constants, .. } = variant;
-    json!({"kernel": kernel, "constants": constants, "grid": launch.grid, "arguments": arguments, "bounds": bounds})
+    json!({"kernel": kernel, "constants": constants, "grid": grid, "arguments": arguments, "bounds": bounds})
 }
 
 impl Backend for Interpreter {
-    #[allow(unsafe_code)]
-    fn run(&self, launch: &Launch, variant: &Variant) -> Result<()> {
+    fn run(&self, launch: &Launch, variant: &'static Variant) -> Result<()> {
         assert_eq!(launch.device(), Device::Cpu);
-        pulse::beat();
-        let mut running = lock();
-        let python = running.as_mut().expect("it was started before it was handed out");
-        let stretches = lay_out(&launch.arguments);
-        python.make_room(stretches.last().map_or(0, |last| last.in_file().end))?;
-        // SAFETY: a stretch lies within the one storage of its tensors, which the launch keeps alive. No two overlap,
-        // and the tensors' owner is blocked in this call.
-        let bytes = |Stretch { addresses, .. }: &Stretch| unsafe {
-            std::slice::from_raw_parts_mut(addresses.start as *mut u8, addresses.len())
+        // A graph keeps the scalars, and is given the tensors again each time.
+        let scalar = |argument: &Argument| match *argument {
+            Argument::Int(value) => Some(Argument::Int(value)),
+            Argument::Float(value) => Some(Argument::Float(value)),
+            Argument::Tensor(_) => None,
         };
-        for stretch in &stretches {
-            python.memory[stretch.in_file()].copy_from_slice(bytes(stretch));
-        }
-        let line = format!("{}\n", describe(launch, variant, &stretches));
-        python.child.stdin.as_ref().expect("it is piped").write_all(line.as_bytes())?;
-        python.reply()?;
-        for stretch in &stretches {
-            let pieces = bytes(stretch).chunks_mut(PIECE).zip(python.memory[stretch.in_file()].chunks(PIECE));
-            pieces.filter(|(own, result)| own != result).for_each(|(own, result)| own.copy_from_slice(result));
-        }
-        Ok(())
+        let (grid, scalars) = (launch.grid, Vec::from_iter(launch.arguments.iter().map(scalar)));
+        simulated::launch(&Vec::from_iter(launch.arguments.iter().filter_map(Argument::tensor)), move |tensors| {
+            let mut tensors = tensors.iter().map(Argument::Tensor);
+            let arguments = Vec::from_iter(scalars.iter().filter_map(|scalar| scalar.or_else(|| tensors.next())));
+            with_python(|python| interpret(python, grid, &arguments, variant))
+        })
     }
+}
+
+#[allow(unsafe_code)]
+fn interpret(python: &mut Python, grid: [u32; 3], arguments: &[Argument], variant: &Variant) -> Result<()> {
+    pulse::beat();
+    let stretches = lay_out(arguments);
+    python.make_room(stretches.last().map_or(0, |last| last.in_file().end))?;
+    // SAFETY: a stretch lies within the one storage of its tensors, which the arguments keep alive. No two overlap,
+    // and the tensors' owner is blocked in this call.
+    let bytes = |Stretch { addresses, .. }: &Stretch| unsafe {
+        std::slice::from_raw_parts_mut(addresses.start as *mut u8, addresses.len())
+    };
+    for stretch in &stretches {
+        python.memory[stretch.in_file()].copy_from_slice(bytes(stretch));
+    }
+    let line = format!("{}\n", describe(grid, arguments, variant, &stretches));
+    python.child.stdin.as_ref().expect("it is piped").write_all(line.as_bytes())?;
+    python.reply()?;
+    for stretch in &stretches {
+        let pieces = bytes(stretch).chunks_mut(PIECE).zip(python.memory[stretch.in_file()].chunks(PIECE));
+        pieces.filter(|(own, result)| own != result).for_each(|(own, result)| own.copy_from_slice(result));
+    }
+    Ok(())
 }

@@ -10,7 +10,7 @@ use crate::trace;
 
 pub trait Backend: Sync {
     /// The launch's arguments have the variant's types, and keep its promises.
-    fn run(&self, launch: &Launch, variant: &Variant) -> Result<()>;
+    fn run(&self, launch: &Launch, variant: &'static Variant) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -117,6 +117,7 @@ impl<'a> Argument<'a> {
                 let kind = match tensor.kind() {
                     Kind::BFloat16 => "*bf16",
                     Kind::Float => "*fp32",
+                    Kind::Uint8 => "*u8",
                     Kind::Int => "*i32",
                     Kind::Int64 => "*i64",
                     _ => "a type that no kernel takes",

@@ -6,10 +6,11 @@
 
 use std::ops::Range;
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
+use super::libraries;
 use crate::ops::portable::by_head;
-use crate::ops::{Attended, Ops, Portable, Qkv, Saved};
+use crate::ops::{Attended, Qkv, Saved};
 use crate::packing::Spans;
 use crate::runtime::Fallback;
 use crate::{bridge, runtime};
@@ -31,12 +32,12 @@ enum Call {
     Short {
         queries: Spans,
         keys: Spans,
-        attended: Attended,
+        logsumexp: Option<Tensor>,
     },
-    /// One span, each tensor as `[1, heads, padded length, size]`, in autograd's graph.
+    /// One span. Its padded copies are made again in the backward pass, since they are as large as all else that
+    /// attention keeps.
     Long {
-        inputs: [Tensor; 3],
-        output: Tensor,
+        logsumexp: Tensor,
     },
 }
 
@@ -57,8 +58,10 @@ fn has_cudnn(qkv: &Qkv) -> bool {
         let shape = [1, FEWEST_KEYS as i64, x.size()[1], qkv.heads.size];
         Tensor::empty(shape, (x.kind(), x.device())).transpose(1, 2).set_requires_grad(true)
     });
-    !q.device().is_cuda()
-        || Tensor::internal_fused_sdp_choice(&q, &k, &v, None::<Tensor>, 0.0, true, None, true) == CUDNN
+    match q.device().is_cuda() {
+        true => Tensor::internal_fused_sdp_choice(&q, &k, &v, None::<Tensor>, 0.0, true, None, true) == CUDNN,
+        false => !runtime::is_deterministic(),
+    }
 }
 
 fn rows(x: &Tensor, rows: &Range<usize>) -> Tensor {
@@ -77,7 +80,7 @@ fn pad(x: &Tensor, keys: usize) -> Tensor {
 
 /// The `count` rows that end at position `keys - 1`, as `[count, heads * size]`.
 fn unpad(x: &Tensor, count: usize, keys: usize) -> Tensor {
-    rows(&x.detach().squeeze_dim(0).transpose(0, 1), &(keys - count..keys)).flatten(1, 2)
+    rows(&x.squeeze_dim(0).transpose(0, 1), &(keys - count..keys)).flatten(1, 2)
 }
 
 pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
@@ -85,7 +88,7 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
     let long: Vec<bool> =
         queries.ranges.iter().zip(&keys.ranges).map(|(q, k)| is_long(q.len(), k.len()) && sees_all(k.len())).collect();
     if !long.contains(&true) || runtime::has_fallen_back(Fallback::FlashAttention) || !has_cudnn(qkv) {
-        return Portable.attend(qkv, queries, keys);
+        return libraries::attend(qkv, queries, keys);
     }
     let (mut runs, mut outputs) = (Vec::new(), Vec::new());
     for spans in Vec::from_iter(0..long.len()).chunk_by(|a, b| !long[*a] && !long[*b]) {
@@ -94,21 +97,19 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
         let key_rows = keys.ranges[first].start..keys.ranges[last].end;
         let own = part(qkv, &query_rows, &key_rows);
         let call = if long[first] {
-            let inputs = by_head(&own).map(|x| pad(&x, key_rows.len()).set_requires_grad(true));
-            let [q, k, v] = &inputs;
-            let output =
-                Tensor::scaled_dot_product_attention(q, k, v, None::<Tensor>, 0.0, true, qkv.heads.scale, true);
+            let inputs = by_head(&own).map(|x| pad(&x, key_rows.len()));
+            let [output, logsumexp] = bridge::dense_attention(&inputs, qkv.heads.scale);
             outputs.push(unpad(&output, query_rows.len(), key_rows.len()));
-            Call::Long { inputs, output }
+            Call::Long { logsumexp }
         } else {
             let [queries, keys] = [queries, keys].map(|all| {
                 let start = all.ranges[first].start;
                 let ranges = all.ranges[first..=last].iter().map(|range| range.start - start..range.end - start);
                 Spans::new(ranges.collect(), qkv.q.device())
             });
-            let attended = Portable.attend(&own, &queries, &keys);
-            outputs.push(attended.output.shallow_clone());
-            Call::Short { queries, keys, attended }
+            let Attended { output, saved } = libraries::attend(&own, &queries, &keys);
+            outputs.push(output);
+            Call::Short { queries, keys, logsumexp: if let Saved::LogSumExp(own) = saved { Some(own) } else { None } }
         };
         runs.push(Run { query_rows, key_rows, call });
     }
@@ -116,18 +117,26 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
 }
 
 pub fn attend_backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
-    let Saved::Runs(runs) = &attended.saved else { return Portable.attend_backward(dy, qkv, queries, keys, attended) };
+    let Saved::Runs(runs) = &attended.saved else {
+        return libraries::attend_backward(dy, qkv, queries, keys, attended);
+    };
     let heads = qkv.heads;
-    let backward = |Run { query_rows, key_rows, call }: &Run| match call {
-        Call::Short { queries, keys, attended } => {
-            Portable.attend_backward(&rows(dy, query_rows), &part(qkv, query_rows, key_rows), queries, keys, attended)
-        }
-        Call::Long { inputs, output } => {
-            let (count, keys) = (query_rows.len(), key_rows.len());
-            let dy = pad(&rows(dy, query_rows).unflatten(1, [-1, heads.size]), keys);
-            let gradients = Tensor::run_backward(&[(output * dy).sum(Kind::Float)], inputs, false, false);
-            let [k, v] = [1, 2].map(|input| unpad(&gradients[input], keys, keys));
-            Qkv { q: unpad(&gradients[0], count, keys), k, v, heads }
+    let backward = |Run { query_rows, key_rows, call }: &Run| {
+        let own = part(qkv, query_rows, key_rows);
+        let [dy, output] = [dy, &attended.output].map(|all| rows(all, query_rows));
+        match call {
+            Call::Short { queries, keys, logsumexp } => {
+                let saved = logsumexp.as_ref().map_or(Saved::Nothing, |own| Saved::LogSumExp(own.shallow_clone()));
+                libraries::attend_backward(&dy, &own, queries, keys, &Attended { output, saved })
+            }
+            Call::Long { logsumexp } => {
+                // The padding's outputs count for nothing, since their gradients are zeros.
+                let (count, keys) = (query_rows.len(), key_rows.len());
+                let [dy, output] = [dy, output].map(|x| pad(&x.unflatten(1, [-1, heads.size]), keys));
+                let inputs = by_head(&own).map(|x| pad(&x, keys));
+                let [q, k, v] = bridge::dense_attention_backward(&dy, &inputs, heads.scale, [&output, logsumexp]);
+                Qkv { q: unpad(&q, count, keys), k: unpad(&k, keys, keys), v: unpad(&v, keys, keys), heads }
+            }
         }
     };
     let parts: Vec<Qkv> = runs.iter().map(backward).collect();

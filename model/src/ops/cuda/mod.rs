@@ -4,27 +4,33 @@
 //! Each method describes a [`Launch`], which a back end hands to the CUDA driver or to Triton's interpreter. So all of
 //! this file runs on a CPU too.
 
+mod delta;
 mod driver;
+mod experts;
 mod interpreter;
 mod launch;
+mod libraries;
 mod long_spans;
 mod variants;
 
 use anyhow::{Result, ensure};
 pub use interpreter::Interpreter;
 pub use launch::{Backend, Launch};
+pub use libraries::fewest_rows;
 pub use long_spans::Run;
 use tch::{Device, Kind, Tensor};
 #[cfg(test)]
 pub use variants::Variant;
 pub use variants::is_built;
 
-use super::grouped::{self, has_grouped_product};
 use super::{
-    Activation, Attended, CacheWrite, DeltaTokens, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose, Qkv, Rotation,
+    Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Mixed, Norm, Normed, Ops, Purpose, Qkv,
+    Rotation, Routed, Router, Scanned, Sequences, Sorted,
 };
+use crate::device::simulated;
+use crate::family::spec::LayerSpec;
 use crate::packing::{Gather, Spans};
-use crate::{Architecture, Compute, runtime, trace};
+use crate::{Architecture, trace};
 
 /// The largest shapes that have a variant.
 const MAX_HIDDEN: i64 = 16_384;
@@ -50,14 +56,18 @@ pub fn interpreted(architecture: &Architecture, device: Device) -> Result<&'stat
     ensure!(device == Device::Cpu, "`--kernels interpreted` runs on a CPU; add `--device cpu`");
     check_shape(architecture)?;
     interpreter::start()?;
+    simulated::start();
     Ok(&Fused(Interpreter))
 }
 
 fn check_shape(architecture: &Architecture) -> Result<()> {
     ensure!(is_built(), "this build has no fused GPU kernels, since the PyTorch that it was built with had no Triton");
-    let key_sizes = architecture.specs().filter_map(|layer| Some(layer.linear_attention()?.shape.key_size));
+    let (delta, mixture) = (architecture.delta_shape(), architecture.specs().find_map(LayerSpec::experts));
     for (name, size, most) in [
-        ("key size in linear attention", key_sizes.max().unwrap_or(0), MAX_HEAD_SIZE),
+        ("head size in linear attention", delta.map_or(0, |own| own.key_size.max(own.value_size)), delta::MAX_SIZE),
+        ("convolution", delta.map_or(0, |own| own.taps), delta::MAX_TAPS),
+        ("number of experts", mixture.map_or(0, |own| own.down.shape[0]), experts::MAX_EXPERTS),
+        ("number of active experts", mixture.map_or(0, |own| own.active), experts::MAX_ACTIVE),
         ("hidden size", architecture.hidden, MAX_HIDDEN),
         ("head size", architecture.head_size, MAX_HEAD_SIZE),
         ("vocabulary", architecture.vocabulary, MAX_VOCABULARY),
@@ -65,11 +75,6 @@ fn check_shape(architecture: &Architecture) -> Result<()> {
         ensure!(size <= most, "the fused GPU kernels take a {name} of at most {most}, and this model's is {size}");
     }
     Ok(())
-}
-
-/// Below 16 rows cuBLAS sums in another order, so a deterministic process pads the sampler's products to that.
-pub fn fewest_rows(device: Device) -> i64 {
-    if device.is_cuda() && runtime::is_deterministic() { 16 } else { 1 }
 }
 
 fn shape(matrix: &Tensor) -> (i64, i64) {
@@ -82,6 +87,11 @@ fn blocks(count: i64, block: i64) -> i64 {
 
 fn floats(shape: &[i64], beside: &Tensor) -> Tensor {
     Tensor::empty(shape, (Kind::Float, beside.device()))
+}
+
+/// With the type of `other`.
+fn like(other: &Tensor, shape: &[i64]) -> Tensor {
+    Tensor::empty(shape, (other.kind(), other.device()))
 }
 
 /// Of the queries and of the keys. Without norms a kernel is given `unused`, and does not read it.
@@ -99,15 +109,6 @@ fn with_rotation<'a>(launch: Launch<'a>, Rotation { heads, angles, head_norms }:
         .constant("HEADS", HEAD_TILE)
         .at_least("HALF", heads.size / 2)
         .constant("PARTIAL", (2 * pairs < heads.size).into())
-}
-
-fn is_grouped(weights: &Tensor, kind: Kind) -> bool {
-    let (_, outputs, inputs) = weights.size3().expect("a matrix for each group");
-    has_grouped_product(Compute { device: weights.device(), kind }, [outputs, inputs])
-}
-
-fn grouped_product(left: &Tensor, right: &Tensor, ends: &Tensor) -> Tensor {
-    trace::as_one("grouped product", || left.internal_grouped_mm(right, Some(ends), None, None))
 }
 
 impl<B: Backend> Fused<B> {
@@ -136,53 +137,74 @@ impl<B: Backend> Fused<B> {
 
 impl<B: Backend> Ops for Fused<B> {
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
-        let (rows, fewest) = (shape(x).0, fewest_rows(x.device()));
-        if purpose == Purpose::Sampling && rows < fewest {
-            return x.constant_pad_nd([0, 0, 0, fewest - rows]).linear(weight, bias).narrow(0, 0, rows);
-        }
-        x.linear(weight, bias)
+        libraries::linear(x, weight, bias, purpose)
+    }
+
+    fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
+        libraries::linear_backward(dy, weight)
     }
 
     fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
-        if x.device().is_cuda() && x.kind() != Kind::Float {
-            let _ = total.addmm_dtype_out(total, &dy.tr(), x, Kind::Float);
-        } else {
-            // A CPU has no product from bf16 into fp32. This stands in for it.
-            trace::as_one("weight gradient", || Portable.add_weight_gradient(total, dy, x));
-        }
+        libraries::add_weight_gradient(total, dy, x);
     }
 
     fn grouped_linear(&self, x: &Tensor, weights: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
-        if !is_grouped(weights, x.kind()) {
-            return grouped::each(x, ends, |group, x| self.linear(x, &weights.get(group), None, purpose));
-        }
-        grouped_product(x, &weights.transpose(1, 2), ends)
+        self.grouped_product(x, weights, true, ends, purpose)
     }
 
     fn grouped_linear_backward(&self, dy: &Tensor, weights: &Tensor, ends: &Tensor) -> Tensor {
-        if !is_grouped(weights, dy.kind()) {
-            return Portable.grouped_linear_backward(dy, weights, ends);
-        }
-        grouped_product(dy, weights, ends)
+        self.grouped_product(dy, weights, false, ends, Purpose::Training)
     }
 
     fn add_grouped_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor, ends: &Tensor) {
-        if !is_grouped(total, x.kind()) {
-            return grouped::add_each(self, total, dy, x, ends);
-        }
-        let _ = total.shallow_clone().g_add_(&grouped_product(&dy.tr(), x, ends));
+        self.add_grouped_gradient(total, dy, x, ends);
     }
 
-    fn delta_step(&self, tokens: &DeltaTokens, states: &Tensor, from: &Tensor, to: &Tensor) -> Tensor {
-        const VALUES: i64 = 32;
-        let DeltaTokens { queries, keys, values, log_decay, strength } = tokens;
-        let ((_, heads, key_size, value_size), output) =
-            (states.size4().expect("a matrix for each head"), values.empty_like());
-        let launch = Launch::new("delta_step", &[shape(strength).0, heads, blocks(value_size, VALUES)])
-            .tensors([queries, keys, values, log_decay, strength, states, from, to, &output])
-            .ints([heads, key_size, value_size]);
-        self.run(launch.at_least("KEYS", key_size).constant("VALUES", VALUES));
-        output
+    fn route(&self, logits: &Tensor, router: Router, given: Option<&Tensor>, record: Option<CacheWrite>) -> Routed {
+        self.choose(logits, router, given, record)
+    }
+
+    fn sort_choices(&self, chosen: &Tensor, experts: i64) -> Sorted {
+        self.sort(chosen, experts)
+    }
+
+    fn mix_rows(&self, x: &Tensor, places: &Tensor, weights: &Tensor) -> Tensor {
+        self.mix(x, places, weights)
+    }
+
+    fn mix_rows_backward(&self, dy: &Tensor, x: &Tensor, sorted: &Sorted, weights: &Tensor) -> Mixed {
+        self.mix_backward(dy, x, &sorted.places, weights)
+    }
+
+    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, _: Purpose) -> Scanned {
+        self.scan(layer, projected, sequences)
+    }
+
+    fn delta_scan_backward(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, dy: &Tensor) -> Tensor {
+        self.scan_backward(layer, projected, sequences, dy)
+    }
+
+    fn delta_steps(
+        &self,
+        layer: &Delta,
+        projected: &Tensor,
+        states: &DeltaStates,
+        lanes: &Lanes,
+        runs: &Spans,
+    ) -> Tensor {
+        self.step_runs(layer, projected, states, lanes, runs)
+    }
+
+    fn take_gates(&self, projected: &Tensor, heads: Heads) -> Gated {
+        const HEADS: i64 = 8;
+        let (rows, all_heads) = (shape(projected).0, heads.queries + 2 * heads.keys);
+        let of_heads = |count: i64| like(projected, &[rows, count * heads.size]);
+        let parts = Gated { qkv: of_heads(all_heads), gates: of_heads(heads.queries) };
+        let launch = Launch::new("take_gates", &[rows, blocks(all_heads, HEADS)])
+            .tensors([projected, &parts.qkv, &parts.gates])
+            .ints([heads.queries, heads.keys, heads.size]);
+        self.run(launch.constant("HEADS", HEADS).at_least("SIZE", heads.size));
+        parts
     }
 
     fn add_rows(&self, total: &Tensor, gather: &Gather, x: &Tensor) {

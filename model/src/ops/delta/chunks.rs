@@ -6,13 +6,13 @@
 
 use tch::Tensor;
 
-use crate::ops::DeltaTokens;
+use super::Tokens;
 
 const CHUNK: i64 = 64;
 
 /// `tokens` has a row for each token of one sequence, and `state` is `[heads, key size, value size]`. Returns the
 /// results `[tokens, heads, value size]`, and the state after the last.
-pub fn scan(tokens: &DeltaTokens, mut state: Tensor) -> (Tensor, Tensor) {
+pub(super) fn scan(tokens: &Tokens, mut state: Tensor) -> (Tensor, Tensor) {
     let length = tokens.keys.size()[0];
     let size = CHUNK.min(length);
     // As `[chunks, heads, size, width]`. Tokens of zeros, which change nothing, fill the last chunk.

@@ -1,15 +1,16 @@
 //! Compares each operation of a fused form with the portable one, on a model's shapes. The tests do that on a CPU, and
-//! a run does it on its GPU before it trusts the kernels.
+//! a run does it on its GPU before it trusts the kernels. The last word is [a whole model](crate::decoder::check).
+
+mod experts;
+mod linear_attention;
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use stagger_common::config::Kernels;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
-use super::{
-    Activation, Angles, CacheWrite, DeltaTokens, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation,
-};
+use super::{Activation, Angles, CacheWrite, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation};
 use crate::family::spec::{KindSpec, LayerSpec};
 use crate::linear::Parameter;
 use crate::packing::{Gather, Spans, indices};
@@ -47,6 +48,12 @@ pub fn check_kernels(
         KernelCheck { name, fallback: Fallback::PortableKernels, run: Box::new(move || bench.compare(ops, case)) }
     };
     let mut checks = Vec::from(CASES.map(comparison));
+    let whole = architecture.clone();
+    checks.push(KernelCheck {
+        name: "a whole model",
+        fallback: Fallback::PortableKernels,
+        run: Box::new(move || crate::decoder::check::with_random_weights(&whole, kernels, compute)),
+    });
     if compute.has_flash(architecture.head_size) && !runtime::is_deterministic() {
         let check = comparison(("attention over long sequences", Bench::long_attention));
         checks.push(KernelCheck { fallback: Fallback::FlashAttention, ..check });
@@ -65,7 +72,7 @@ pub fn check_kernels(
 /// Runs some operations on inputs that are the same each time, and returns all that they wrote.
 pub type Case = fn(&Bench, &dyn Ops) -> Vec<Tensor>;
 
-pub const CASES: [(&str, Case); 12] = [
+pub const CASES: [(&str, Case); 15] = [
     ("norm", Bench::norm),
     ("rotation", Bench::rotation),
     ("SwiGLU", Bench::swiglu),
@@ -76,8 +83,11 @@ pub const CASES: [(&str, Case); 12] = [
     ("products", Bench::products),
     ("attention in training", Bench::attention),
     ("sliding windows", Bench::windows),
+    ("attention's gates", Bench::gates),
+    ("routing", Bench::routing),
     ("experts", Bench::experts),
     ("linear attention", Bench::linear_attention),
+    ("linear attention in decoding", Bench::linear_attention_steps),
 ];
 
 pub struct Bench {
@@ -91,7 +101,9 @@ impl Bench {
         let tolerance = if self.compute.kind == Kind::Float { 1e-5 } else { 2e-2 };
         // A GPU's exponentials are approximate, and its long sums go in another order.
         let tolerance = if self.compute.device.is_cuda() { f64::max(tolerance, 2e-4) } else { tolerance };
-        for (index, (ours, expected)) in case(self, ops).iter().zip(case(self, &Portable)).enumerate() {
+        let (all_ours, all_expected) = (case(self, ops), case(self, &Portable));
+        assert_eq!(all_ours.len(), all_expected.len());
+        for (index, (ours, expected)) in all_ours.iter().zip(all_expected).enumerate() {
             ensure!(ours.size() == expected.size(), "result {index} is {:?}, not {:?}", ours.size(), expected.size());
             if !expected.is_floating_point() {
                 ensure!(ours.equal(&expected), "result {index} has other integers than libtorch's");
@@ -257,7 +269,7 @@ impl Bench {
     /// Spans with so many queries, and so many keys.
     fn attend_spans(&self, ops: &dyn Ops, heads: Heads, lengths: &[(usize, usize)]) -> Vec<Tensor> {
         let (queries, keys) = lengths.iter().copied().unzip();
-        let [queries, keys] = [queries, keys].map(|lengths: Vec<_>| spans(&lengths, self.compute.device));
+        let [queries, keys] = [queries, keys].map(|lengths: Vec<_>| Spans::of_lengths(lengths, self.compute.device));
         let [query_rows, key_rows] = [&queries, &keys].map(|spans| spans.ranges[lengths.len() - 1].end as i64);
         let qkv = heads.split(&self.qkv(0, query_rows), &self.kv(1, key_rows));
         let attended = ops.attend(&qkv, &queries, &keys);
@@ -284,39 +296,12 @@ impl Bench {
         results
     }
 
-    /// Five of them, one of which has no rows.
-    fn experts(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let Some(spec) = self.model.specs().find_map(LayerSpec::experts) else { return Vec::new() };
-        let (rows, ends) = (66, self.indices([3, 3, 20, 65, 66]).to_kind(Kind::Int));
-        let products = [&spec.gate_up, &spec.down].map(|stack| {
-            let [_, outputs, inputs] = stack.shape;
-            let (x, dy) = (self.random(0, &[rows, inputs]), self.random(1, &[rows, outputs]));
-            let (weights, total) = (self.random(2, &[5, outputs, inputs]), self.floats(3, &[5, outputs, inputs]));
-            ops.add_grouped_weight_gradient(&total, &dy, &x, &ends);
-            [
-                ops.grouped_linear(&x, &weights, &ends, Purpose::Sampling),
-                ops.grouped_linear_backward(&dy, &weights, &ends),
-                total,
-            ]
-        });
-        let places = self.indices((0..rows).map(|row| row * 7 % rows)).view([-1, 3]);
-        let mixed = ops.mix_rows(&self.random(4, &[rows, self.model.hidden]), &places, &self.floats(5, &places.size()));
-        products.into_iter().flatten().chain([mixed]).collect()
-    }
-
-    /// Two lanes fork from one state, and a third goes on in place.
-    fn linear_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let Some(spec) = self.model.specs().find_map(LayerSpec::linear_attention) else { return Vec::new() };
-        let (heads, key_size, value_size) = (spec.shape.value_heads, spec.shape.key_size, spec.shape.value_size);
-        let tokens = DeltaTokens {
-            queries: self.floats(0, &[3, heads, key_size]),
-            keys: self.floats(1, &[3, heads, key_size]) / (key_size as f64).sqrt(),
-            values: self.floats(2, &[3, heads, value_size]),
-            log_decay: -self.floats(3, &[3, heads]).abs(),
-            strength: self.floats(4, &[3, heads]).sigmoid(),
+    fn gates(&self, ops: &dyn Ops) -> Vec<Tensor> {
+        let Some(spec) = self.model.specs().filter_map(LayerSpec::attention).find(|spec| spec.is_gated) else {
+            return Vec::new();
         };
-        let states = self.floats(5, &[5, heads, key_size, value_size]);
-        vec![ops.delta_step(&tokens, &states, &self.indices([3, 3, 1]), &self.indices([0, 4, 1])), states]
+        let parts = ops.take_gates(&self.random(0, &[self.rows, spec.qkv.shape()[0]]), spec.heads);
+        vec![parts.qkv, parts.gates]
     }
 
     pub fn long_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
@@ -350,16 +335,11 @@ impl Bench {
         }
         let (heads, qkv) = (self.model.attention_heads(), self.qkv(0, 900));
         let prefill = |qkv: &Tensor, lengths: &[usize]| {
-            let spans = spans(lengths, self.compute.device);
+            let spans = Spans::of_lengths(lengths.iter().copied(), self.compute.device);
             ops.attend(&heads.split(qkv, &heads.keys_and_values(qkv).contiguous()), &spans, &spans).output
         };
         let among_others = prefill(&qkv, &[37, 300, 563]).narrow(0, 37, 300);
         ensure!(prefill(&qkv.narrow(0, 37, 300), &[300]).equal(&among_others), "attention depends on other prompts");
         Ok(())
     }
-}
-
-fn spans(lengths: &[usize], device: Device) -> Spans {
-    let ranges = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
-    Spans::new(ranges.collect(), device)
 }

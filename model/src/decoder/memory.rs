@@ -1,0 +1,107 @@
+//! The memory that a training pass takes for each token. A test compares this with what the passes really allocate.
+
+use stagger_common::config::Kernels;
+use tch::Kind;
+
+use crate::family::spec::{KindSpec, LayerSpec};
+use crate::ops::Form;
+use crate::{Architecture, Compute};
+
+/// In bytes for each token, without its logits.
+#[derive(Clone, Copy, Debug)]
+pub struct PassMemory {
+    /// What all blocks leave for the backward pass.
+    kept: f64,
+    /// The fp32 stream before each block, from which that can be computed again.
+    inputs: f64,
+    /// What the largest block leaves.
+    block: f64,
+    /// What is in use besides, while the most demanding layer computes its gradients.
+    working: f64,
+}
+
+/// The bytes of the two types that a pass uses.
+#[derive(Clone, Copy)]
+struct Sizes {
+    value: i64,
+    /// That of a value that is cheap to compute again: 0 where it is not kept.
+    cheap: i64,
+}
+
+const FLOAT: i64 = 4;
+const INDEX: i64 = 8;
+
+impl PassMemory {
+    pub fn new(model: &Architecture, kernels: Kernels, compute: Compute) -> Self {
+        let (form, hidden) = (Form::of(kernels, compute.device), model.hidden);
+        let value = if compute.kind == Kind::Float { FLOAT } else { 2 };
+        let sizes = Sizes { value, cheap: if form == Form::Cpu { 0 } else { value } };
+        let of_block = |block: &Vec<LayerSpec>| block.iter().map(|layer| kept(layer, hidden, sizes)).sum::<i64>();
+        let in_layer = model.specs().map(|layer| working(layer, hidden, value, form)).max().unwrap_or(0);
+        // The rows that predict a token, before the final norm and after it; their gradients; and the stream's.
+        let around = 4 * (FLOAT + value) * hidden;
+        let angles: usize = model.ropes().iter().map(|rope| 2 * FLOAT as usize * rope.frequencies.len()).sum();
+        Self {
+            kept: model.blocks().map(of_block).sum::<i64>() as f64,
+            inputs: (FLOAT * hidden * model.layers as i64) as f64,
+            block: model.blocks().map(of_block).max().unwrap_or(0) as f64,
+            working: (in_layer + around) as f64 + angles as f64,
+        }
+    }
+
+    pub fn in_training(self, recomputes_blocks: bool) -> f64 {
+        self.working + if recomputes_blocks { self.inputs + self.block } else { self.kept }
+    }
+
+    /// With no backward pass to follow.
+    pub fn forward_only(self) -> f64 {
+        self.working + self.block
+    }
+}
+
+/// As each layer's `Activations` list it.
+fn kept(layer: &LayerSpec, hidden: i64, Sizes { value, cheap }: Sizes) -> i64 {
+    let own = match &layer.kind {
+        KindSpec::Attention(spec) => {
+            let (queries, qkv) = (spec.heads.query_width(), spec.heads.query_width() + 2 * spec.heads.key_width());
+            let before_norms = if spec.qk_norms.is_some() { qkv } else { 0 };
+            let gates = if spec.is_gated { queries } else { 0 };
+            value * (qkv + before_norms + queries + gates) + FLOAT * spec.heads.queries
+        }
+        KindSpec::LinearAttention(spec) => value * (spec.inputs.shape()[0] + spec.out.inputs),
+        KindSpec::Mlp(spec) => (2 * value + cheap) * spec.down.inputs,
+        KindSpec::Experts(spec) => {
+            let [experts, _, inner] = spec.down.shape;
+            value * experts + spec.active * ((2 * value + cheap) * inner + value * hidden + 4 * INDEX + FLOAT)
+        }
+    };
+    own + (FLOAT + cheap + if layer.result_norm.is_some() { value } else { 0 }) * hidden
+}
+
+/// The most that a layer's backward pass has allocated at once.
+fn working(layer: &LayerSpec, hidden: i64, value: i64, form: Form) -> i64 {
+    let is_fused = matches!(form, Form::Cuda | Form::Interpreted);
+    match &layer.kind {
+        // The gradients, and a long span's padded copies of them and of the inputs. Flash attention's sums are no larger.
+        KindSpec::Attention(spec) => {
+            let all = 2 * (spec.heads.query_width() + spec.heads.key_width());
+            value * all * if form == Form::Cpu { 2 } else { 4 }
+        }
+        KindSpec::LinearAttention(spec) => {
+            let (heads, width) = (spec.shape.value_heads, spec.shape.head_width());
+            // A state and its gradient for each chunk, and two matrices over the chunk's tokens.
+            let chunk = if is_fused && value == FLOAT { 16 } else { 64 };
+            let of_chunks = heads * (2 * spec.shape.key_size * spec.shape.value_size / chunk + 2 * chunk);
+            match is_fused {
+                true => value * (spec.inputs.shape()[0] + 2 * heads * width + 4 * spec.out.inputs + of_chunks),
+                // Autograd keeps every step between the two projections.
+                false => FLOAT * (16 * heads * width + 3 * of_chunks),
+            }
+        }
+        KindSpec::Mlp(spec) => value * spec.down.inputs * if form == Form::Portable { 6 } else { 2 },
+        KindSpec::Experts(spec) => {
+            let copies = if is_fused { value } else { 2 * (value + FLOAT) };
+            spec.active * (copies * hidden + 2 * value * spec.down.shape[2])
+        }
+    }
+}
