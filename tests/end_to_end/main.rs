@@ -14,6 +14,7 @@ mod inputs;
 mod kernels;
 mod mixes;
 mod own_losses;
+mod plans;
 mod python;
 mod resume;
 mod reward_files;

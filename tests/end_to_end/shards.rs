@@ -1,7 +1,6 @@
-//! Sharded parameters and an offloaded optimizer through whole runs, servers that relay weights, and the plan for GPUs that are not here.
+//! Sharded parameters and an offloaded optimizer through whole runs, and servers that relay weights.
 
 use nix::sys::signal::Signal;
-use serde_json::json;
 
 use crate::harness::{Place, column, mean, signal};
 
@@ -50,44 +49,6 @@ fn a_sharded_base_and_a_sharded_reward_model_are_exported_whole() {
     });
     assert!(whole != 0.0 && (whole - sharded).abs() < 1e-4, "{whole} {sharded}");
     assert!(place.read("lora-whole/model/model.safetensors") == place.read("lora-sharded/model/model.safetensors"));
-}
-
-#[test]
-fn a_plan_needs_only_a_config_and_finds_the_smallest_layout() {
-    let place = Place::new();
-    for (name, [hidden, inner, layers, heads, kv_heads]) in
-        [("7b", [3584, 18_944, 28, 28, 4]), ("32b", [5120, 27_648, 64, 40, 8])]
-    {
-        let config = json!({
-            "model_type": "qwen2", "vocab_size": 152_064, "hidden_size": hidden, "intermediate_size": inner,
-            "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
-        });
-        place.write(&format!("{name}/config.json"), config.to_string());
-    }
-    let plan = |flags: &str| place.run(&format!("plan --gpu-gb 80 --json --model {flags}")).json();
-    for (model, enough) in [("7b", 2), ("32b", 8)] {
-        let (fitting, short) =
-            (plan(&format!("{model} --learners {enough}")), plan(&format!("{model} --learners {}", enough - 1)));
-        assert!(fitting["fits"] == true && fitting["layout"]["shard"] == "parameters", "{fitting}");
-        assert!(short["fits"] == false && short["smallest_layout"]["learners"] == enough, "{short}");
-    }
-    assert_eq!(plan("7b --learners 2 --set learner.shard=optimizer")["fits"], false);
-    assert_eq!(plan("7b --learners 8")["layout"]["activation_checkpointing"], false);
-    let offloaded = plan("7b --single-node --set learner.offload_optimizer=true");
-    assert!(offloaded["fits"] == true && offloaded["roles"][0]["host_gb"].as_f64().unwrap() < 128.0, "{offloaded}");
-
-    // By hand: Qwen2.5-32B has 32.76e9 parameters, which take 65.5 GB frozen, and 18 bytes each as one learner's critic.
-    let state_gb = |flags: &str, role: usize| plan(&format!("7b {flags}"))["roles"][role]["state_gb"].as_f64().unwrap();
-    let alone = "--learners 1 --lora-rank 8";
-    for (other, role, gb) in
-        [("--teacher 32b", 0, 65.5), ("--reward model:32b", 1, 65.5), ("--algo ppo --set critic.model=32b", 0, 589.7)]
-    {
-        let more = state_gb(&format!("{alone} {other}"), role) - state_gb(alone, role);
-        assert!((more - gb).abs() < 0.1 && plan(&format!("7b {alone} {other}"))["fits"] == false, "{other}: {more}");
-    }
-    assert_eq!(plan(&format!("7b {alone} --teacher 7b --reward model:7b"))["fits"], true);
-    let unread = place.run("plan --gpu-gb 80 --model 7b --teacher ./missing").ok();
-    assert!(unread.stderr.contains("taken to be as large as the policy"), "{}", unread.stderr);
 }
 
 #[test]
