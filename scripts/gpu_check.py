@@ -8,6 +8,7 @@ this script without a GPU.
 
 import argparse
 import json
+import shutil
 import socket
 import sys
 import tempfile
@@ -20,18 +21,24 @@ from statistics import mean
 from typing import Any
 
 import runner
-from gpu_workloads import Figures, Workloads
+from gpu_workloads import REWARD, Figures, Workloads
 from runner import LAUNCH, ROOT, Result, launch, records, run, write_prompts
 
 FIXTURES = ROOT / "tests/fixtures/pytorch"
 BUDGET_S, CHECK_S = 470, 120
+FAMILIES = ["llama", "qwen2", "qwen3"] + [
+    f"families/{name}"
+    for name in ("mistral", "gemma3", "phi3", "smollm3", "olmo2", "qwen3-moe", "granite-moe", "qwen3.5")
+]
 NAMES = [
     "kernels",
+    "every_family_agrees_with_its_learner",
     "decoding_matches_the_cpu",
     "gradients_match_the_cpu",
     "graphs_match_eager_decoding",
     "speed",
     "deterministic_bytes",
+    "deterministic_experts_and_linear_attention",
     "long_tail_decodes_at_once",
     "collective",
     "two_ranks",
@@ -81,6 +88,17 @@ class Checks:
         launch(f"{flags} --threads 1 --set learner.timeout_s=60", out=out, **values)
         return out
 
+    def small_task(self, family: str) -> dict[str, object]:
+        """The family's fixture with a tokenizer, prompts of many lengths, and a reward that tells samples apart."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        model = shutil.copytree(FIXTURES / family, folder / "model")
+        for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+            if not (FIXTURES / family / "tokenizer.json").exists():
+                shutil.copy(FIXTURES / "qwen2" / file, model)
+        (folder / "reward.py").write_text(REWARD)
+        data = write_prompts(folder / "prompts.jsonl", ["12 + 3 " * count for count in range(1, 7)])
+        return {"model": model, "data": data, "reward": f"python:{folder}/reward.py:reward", "device": self.device}
+
     def kernels(self) -> Figures:
         """Each kernel against libtorch, as a run checks them before it starts."""
         cases = {
@@ -94,6 +112,23 @@ class Checks:
         problems = {name: report["kernel_problem"] for name, report in reports.items() if report["kernel_problem"]}
         assert not problems, problems
         return {"checked": reports["large, deterministic"]["kernel_checks_passed"]}
+
+    def every_family_agrees_with_its_learner(self) -> Figures:
+        """First as a run checks it at its start, then in a run. Its 48 sequences end one by one, through many graphs."""
+        flags = "--single-node --staleness 0 --steps 2 --prompts-per-step 6 --max-new-tokens 40 --kernels fused"
+        flags += " --set learner.skip_zero_advantage=false"
+
+        def gaps_of(family: str) -> dict[str, float]:
+            task, gaps = self.small_task(family), {}
+            for precision, figure, limit in (("fp32", "logprob_gap_max", 2e-3), ("bf16", "logprob_gap_mean", 0.1)):
+                doctor = launch("doctor --json", model=task["model"], device=self.device, precision=precision).rows()[0]
+                assert "a whole model" in doctor["kernel_checks_passed"], (family, precision, doctor["kernel_problem"])
+                steps = records(self.train(flags, precision=precision, **task) / "metrics.jsonl")
+                gaps[precision] = max(step[figure] for step in steps)
+                assert gaps[precision] < limit, (family, gaps)
+            return gaps
+
+        return dict(zip(FAMILIES, together([partial(gaps_of, family) for family in FAMILIES]), strict=True))
 
     def decoding_matches_the_cpu(self) -> Figures:
         forms = [("fused", "fp32", 1e-3), ("fused", "bf16", 0.3), ("portable", "bf16", 0.3)]
@@ -148,6 +183,18 @@ class Checks:
         log = (runs[2] / "logs/rollout-0.log").read_text()
         assert "the KV cache is full" in log and "kernels=portable" not in log, log
         assert len({(out / "model/model.safetensors").read_bytes() for out in runs}) == 1, "the weights differ"
+        return {}
+
+    def deterministic_experts_and_linear_attention(self) -> Figures:
+        """The bytes stay, whether 48 sequences decode together or 9."""
+        flags = "--deterministic --single-node --steps 3 --prompts-per-step 6 --max-new-tokens 24 --precision bf16"
+        for family in ("families/qwen3-moe", "families/qwen3.5"):
+            task = self.small_task(family)
+            jobs = [partial(self.train, f"{flags} --set rollout.lanes={lanes}", **task) for lanes in (48, 9)]
+            assert len({(out / "model/model.safetensors").read_bytes() for out in together(jobs)}) == 1, family
+            doctor = "doctor --json --deterministic --precision bf16"
+            report = launch(doctor, model=task["model"], device=self.device).rows()[0]
+            assert "batch invariance" in report["kernel_checks_passed"], (family, report["kernel_problem"])
         return {}
 
     def long_tail_decodes_at_once(self) -> Figures:

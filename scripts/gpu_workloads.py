@@ -60,12 +60,12 @@ class Workloads:
         flags += f" --steps {steps} --checkpoint-every 0 --json --set learner.skip_zero_advantage=false"
         values = self.common(prompts, new) | {"prompts_per_step": prompts, "reward": f"python:{reward}:reward"}
         result = launch(flags, out=out, **values)
-        spans = records(out / "timeline.jsonl")
+        spans, last = records(out / "timeline.jsonl"), records(out / "metrics.jsonl")[-1]
         return {
             "tokens_per_s": result.rows()[0]["tokens_per_s"],
             "learner_s": [span["end_s"] - span["start_s"] for span in spans if span["role"] == "learner"][-1],
             **{key: sum(span.get(key, 0.0) for span in spans) / steps for key in ("decode_s", "prefill_s", "swap_s")},
-            "logprob_gap_mean": records(out / "metrics.jsonl")[-1]["logprob_gap_mean"],
+            **{key: last[key] for key in ("logprob_gap_mean", "learner_peak_share", "sampler_bandwidth_share")},
             "tuning": re.findall(r"(?:learning|sampling) with (.*)", result.stderr),
         }
 
