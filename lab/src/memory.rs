@@ -169,6 +169,8 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
     let passes = tokens * models.pass_bytes_per_token(config) + logits;
     let served = match config.staleness {
         Staleness::Bounded(k) if config.deterministic => k as f64 + 2.0,
+        // Its sampler reads the learner's own tensors, and only an evaluation needs them later.
+        _ if config.single_node => f64::from(config.eval.every > 0),
         _ => 2.0,
     };
 

@@ -74,8 +74,11 @@ Error stagger_graph_replay(Graph* graph) { return WITH_CUDA({ graph->graph.repla
 
 void stagger_graph_free(Graph* graph) { delete graph; }
 
+// A thread starts on GPU 0. Each call on an event goes back to the thread's own GPU at its end, which would make a context
+// there. So all three make the event's GPU the thread's own first.
 Error stagger_event_record(int8_t gpu, c10::Event** out) {
   return WITH_CUDA({
+    c10::DeviceGuard on_gpu(c10::Device(c10::kCUDA, gpu));
     auto made = std::make_unique<c10::Event>(c10::kCUDA);
     made->record(c10::cuda::getCurrentCUDAStream(gpu).unwrap());
     *out = made.release();
@@ -84,13 +87,18 @@ Error stagger_event_record(int8_t gpu, c10::Event** out) {
 
 Error stagger_event_wait(c10::Event* event) {
   return guarded([&] {
-    // A new thread starts on GPU 0, where a call of CUDA's could make it a context.
     c10::DeviceGuard on_gpu(event->device());
     event->synchronize();
   });
 }
 
-void stagger_event_free(c10::Event* event) { delete event; }
+void stagger_event_free(c10::Event* event) {
+  // A GPU that has failed says so at its next use.
+  guarded([&] {
+    c10::DeviceGuard on_gpu(event->device());
+    delete event;
+  });
+}
 
 Error stagger_pinned_like(const at::Tensor* like, at::Tensor** out) {
   return WITH_CUDA({ *out = new at::Tensor(at::empty(like->sizes(), like->options().pinned_memory(true))); });

@@ -40,6 +40,9 @@ fn batch_on_a_gpu(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<O
     let Some(experiment) = own.or(earlier.and_then(|earlier| earlier.experiments.first())) else { return Ok(kept) };
     let stored = Config::from_toml(&experiment.config)?;
     let is_varied = |key: &str| own.is_none() && earlier.is_some_and(|sweep| sweep.varied.iter().any(|own| own == key));
+    if ["model", "data", "algo"].into_iter().any(is_varied) {
+        return Ok(kept);
+    }
     for (key, value) in [("prompts_per_step", stored.prompts_per_step), ("max_new_tokens", stored.max_new_tokens)] {
         if stored.device == DeviceChoice::Cuda && !is_varied(key) {
             kept.insert(key, value as i64)?;

@@ -103,6 +103,8 @@ impl Learner<'_> {
         };
         // If one rank must shard, all do. This also keeps any from loading its model until all have measured the free memory.
         tuning.sizes.shards_parameters = collective.max([tuning.sizes.shards_parameters.into()])? == [1.0];
+        // NCCL allocates its buffers when it is first used. In a backward pass, there might be no room left for them.
+        collective.sum_tensor(&Tensor::zeros([1], (Kind::Float, compute.device)))?;
         Ok(tuning)
     }
 
