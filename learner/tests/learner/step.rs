@@ -452,8 +452,9 @@ fn a_learner_that_runs_out_of_memory_goes_on_with_smaller_passes_to_the_same_wei
                     (tight.unwrap_or_else(|error| panic!("{settings}, {share}: {error}")), roomy.as_ref().unwrap());
                 assert!(distance(&tight.1, &roomy.1) < 1e-5, "{settings} with {share} of the memory");
                 assert!((tight.0.loss.unwrap() - roomy.0.loss.unwrap()).abs() < 1e-5, "{settings}");
-                // Each piece of a group computes its prompt again.
-                assert!(share > 0.5 || tight.0.computed_tokens > roomy.0.computed_tokens, "{settings}");
+                // The pieces of a group each compute its prompt, but nothing of an attempt that failed is counted.
+                let counted = tight.0.computed_tokens as f64 / roomy.0.computed_tokens as f64;
+                assert!((1.0..1.5).contains(&counted), "{settings}: {counted}");
             }
         }
     }

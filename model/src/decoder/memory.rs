@@ -30,6 +30,8 @@ struct Sizes {
 
 const FLOAT: i64 = 4;
 const INDEX: i64 = 8;
+/// A token's id, position and log-probability, and their like.
+const SCALARS: i64 = 32 * INDEX;
 
 impl PassMemory {
     pub fn new(model: &Architecture, kernels: Kernels, compute: Compute) -> Self {
@@ -39,7 +41,7 @@ impl PassMemory {
         let of_block = |block: &Vec<LayerSpec>| block.iter().map(|layer| kept(layer, hidden, sizes)).sum::<i64>();
         let in_layer = model.specs().map(|layer| working(layer, hidden, value, form)).max().unwrap_or(0);
         // The rows that predict a token, before the final norm and after it; their gradients; and the stream's.
-        let around = 4 * (FLOAT + value) * hidden;
+        let around = 4 * (FLOAT + value) * hidden + SCALARS;
         let angles: usize = model.ropes().iter().map(|rope| 2 * FLOAT as usize * rope.frequencies.len()).sum();
         Self {
             kept: model.blocks().map(of_block).sum::<i64>() as f64,
@@ -100,7 +102,7 @@ fn working(layer: &LayerSpec, hidden: i64, value: i64, form: Form) -> i64 {
         }
         KindSpec::Mlp(spec) => value * spec.down.inputs * if form == Form::Portable { 6 } else { 2 },
         KindSpec::Experts(spec) => {
-            let copies = if is_fused { value } else { 2 * (value + FLOAT) };
+            let copies = if is_fused { value } else { 3 * (value + FLOAT) };
             spec.active * (copies * hidden + 2 * value * spec.down.shape[2])
         }
     }

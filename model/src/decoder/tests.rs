@@ -153,7 +153,6 @@ fn the_planned_memory_of_a_pass_covers_what_it_allocates_with_little_to_spare() 
             let taken = (simulated::memory().peak - before) as f64 / packed.rows() as f64;
             // With blocks computed again, the bound on what one layer works with is a larger part of the whole.
             let (ratio, most) = (plan.in_training(recomputes) / taken, if recomputes { 1.5 } else { 1.25 });
-            eprintln!("{family} {kernels} {recomputes}: {ratio:.3} of {taken:.0}");
             misses.extend((!(1.0..most).contains(&ratio)).then_some((family, kernels, recomputes, ratio)));
         }
     }
