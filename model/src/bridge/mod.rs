@@ -25,7 +25,7 @@ use tch::Tensor;
 use torch_sys::C_tensor;
 
 use crate::ops::Heads;
-use crate::packing::Spans;
+use crate::ops::packing::Spans;
 use crate::trace;
 
 type In = *const C_tensor;

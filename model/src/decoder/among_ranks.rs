@@ -1,4 +1,4 @@
-//! Training's passes on several ranks, whose weights may be whole or [sharded](crate::shards).
+//! Training's passes on several ranks, whose weights may be whole or [sharded](crate::weights::shards).
 //!
 //! Each method takes all of this rank's passes. With sharded weights, a rank that has fewer than another goes through the
 //! motions of the rest. So does one that has run out of memory, and all then end with [`OutOfMemory`].

@@ -8,10 +8,10 @@ use std::iter::repeat_n;
 use tch::{Kind, Tensor};
 
 use super::Decoder;
-use crate::family::spec::{KindSpec, LayerSpec};
+use crate::architecture::spec::{KindSpec, LayerSpec};
 use crate::layers::Store;
+use crate::ops::packing::indices;
 use crate::ops::{DeltaStates, Lanes};
-use crate::packing::indices;
 use crate::{Architecture, Arriving, upload};
 
 /// The most tokens of one sequence that [`Decoder::refeed`] takes at once.

@@ -12,7 +12,7 @@ use super::infer::{Inputs, longest};
 use super::{Decoder, Draw, Drawn, Feed, KvCache};
 use crate::device::{Arriving, Graph};
 use crate::ops::Form;
-use crate::packing::indices;
+use crate::ops::packing::indices;
 use crate::runtime;
 
 /// Sequences up to this length share a graph. Beyond it, each doubling has its own.

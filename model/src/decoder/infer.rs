@@ -5,8 +5,8 @@ use tch::{Kind, Tensor};
 use super::{Decoder, KvCache};
 use crate::device::{download, upload};
 use crate::layers::{Cache, CachedLanes, Context, Order, Pass, Stream};
+use crate::ops::packing::{Spans, indices};
 use crate::ops::{Lanes, Purpose};
-use crate::packing::{Spans, indices};
 use crate::{Packed, SharedPrompt};
 
 /// A prompt, and the cache row for each of its tokens.

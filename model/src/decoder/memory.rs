@@ -3,7 +3,7 @@
 use stagger_common::config::Kernels;
 use tch::Kind;
 
-use crate::family::spec::{KindSpec, LayerSpec};
+use crate::architecture::spec::{KindSpec, LayerSpec};
 use crate::ops::Form;
 use crate::{Architecture, Compute};
 

@@ -2,12 +2,12 @@
 
 mod among_ranks;
 mod cache;
-pub(crate) mod check;
 mod graphs;
 mod head;
 mod infer;
 mod memory;
 mod positions;
+mod scorer;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -24,6 +24,7 @@ pub use head::Output;
 pub use infer::{Draw, Drawn, Feed, Prefill};
 pub use memory::PassMemory;
 use positions::Rotary;
+pub use scorer::{Scorer, load_rewards};
 use stagger_common::Config;
 use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};

@@ -195,7 +195,11 @@ fn decoding_through_several_captures_agrees_with_the_learner() {
         ("families/gemma3", Kind::Float),
     ] {
         for kernels in [Kernels::Interpreted, Kernels::Fused, Kernels::Portable] {
-            let checked = check::with_random_weights(&fixture(name).architecture, kernels, Compute { kind, ..BF16 });
+            let checked = crate::check::whole_model::with_random_weights(
+                &fixture(name).architecture,
+                kernels,
+                Compute { kind, ..BF16 },
+            );
             checked.unwrap_or_else(|error| panic!("{name} in {kind:?} with {kernels} kernels: {error:#}"));
         }
     }

@@ -3,7 +3,7 @@
 
 use super::{Decoder, Feed};
 use crate::Packed;
-use crate::family::spec::{KindSpec, LayerSpec};
+use crate::architecture::spec::{KindSpec, LayerSpec};
 
 /// The weights of a layer's products that so many tokens use, each counted once. A token's experts are taken to be
 /// chosen at random.

@@ -2,6 +2,7 @@
 //!
 //! Each has a [`simulated`] form, so the code above this module takes the same path in a test as on a GPU.
 
+mod allocation;
 mod copies;
 mod graph;
 mod host_buffer;
@@ -10,6 +11,7 @@ pub mod simulated;
 #[cfg(test)]
 mod tests;
 
+pub use allocation::lasting_zeros;
 pub use copies::{Arriving, Mark, copy_in, copy_out, download, upload};
 pub use graph::Graph;
 pub use host_buffer::{HostBuffer, HostBuffers};

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::spec::{AttentionSpec, ExpertsSpec, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms, Stack};
 use crate::Architecture;
-use crate::config_file::Keys;
+use crate::architecture::config_file::Keys;
+use crate::architecture::rope::Rope;
+use crate::architecture::spec::{AttentionSpec, ExpertsSpec, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms, Stack};
 use crate::ops::Activation;
-use crate::rope::Rope;
 
 /// A sampler records each expert in a byte.
 const MOST_EXPERTS: i64 = 256;

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::spec::{KindSpec, LayerSpec, MlpSpec};
 use super::{Block, Family, Scales};
-use crate::config_file::Keys;
+use crate::architecture::config_file::Keys;
+use crate::architecture::spec::{KindSpec, LayerSpec, MlpSpec};
 
 pub const FAMILY: Family = Family {
     model_type: "gemma3_text",

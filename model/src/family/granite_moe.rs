@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::spec::{KindSpec, LayerSpec, Stack};
 use super::{Block, Family, Scales};
-use crate::config_file::Keys;
+use crate::architecture::config_file::Keys;
+use crate::architecture::spec::{KindSpec, LayerSpec, Stack};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoe",

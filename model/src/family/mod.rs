@@ -12,14 +12,13 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
-pub mod spec;
 
 use anyhow::{Context, Result};
 pub use block::Block;
 use serde_json::Value;
-use spec::LayerSpec;
 
-use crate::config_file::Keys;
+use crate::architecture::config_file::Keys;
+use crate::architecture::spec::LayerSpec;
 
 const FAMILIES: [Family; 11] = [
     gemma3::FAMILY,

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::spec::{KindSpec, LayerSpec};
 use super::{Block, Family, Scales};
-use crate::rope::Rope;
+use crate::architecture::rope::Rope;
+use crate::architecture::spec::{KindSpec, LayerSpec};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 

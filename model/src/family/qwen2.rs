@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::spec::{KindSpec, LayerSpec};
 use super::{Block, Family, Scales};
+use crate::architecture::spec::{KindSpec, LayerSpec};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2",

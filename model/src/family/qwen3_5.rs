@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::spec::{DeltaShape, KindSpec, LayerSpec, LinearAttentionSpec};
 use super::{Block, Family, Scales};
+use crate::architecture::rope::Rope;
+use crate::architecture::spec::{DeltaShape, KindSpec, LayerSpec, LinearAttentionSpec};
 use crate::ops::Activation;
-use crate::rope::Rope;
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",

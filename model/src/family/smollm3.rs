@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::spec::{KindSpec, LayerSpec};
 use super::{Block, Family, Scales};
-use crate::rope::Rope;
+use crate::architecture::rope::Rope;
+use crate::architecture::spec::{KindSpec, LayerSpec};
 
 pub const FAMILY: Family = Family {
     model_type: "smollm3",

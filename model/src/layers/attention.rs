@@ -4,8 +4,8 @@ use tch::Tensor;
 
 use super::{Cache, Context, Pass, Store};
 use crate::Packed;
-use crate::family::spec::AttentionSpec;
-use crate::linear::{Linear, Parameter};
+use crate::architecture::spec::AttentionSpec;
+use crate::layers::linear::{Linear, Parameter};
 use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Qkv, Rotation, Saved};
 use crate::weights::Finder;
 

@@ -6,8 +6,8 @@
 use tch::{Kind, Tensor};
 
 use super::{Cache, Context, Pass, Store};
-use crate::family::spec::ExpertsSpec;
-use crate::linear::{GroupedLinear, Linear};
+use crate::architecture::spec::ExpertsSpec;
+use crate::layers::linear::{GroupedLinear, Linear};
 use crate::ops::{Activation, CacheWrite, Routed, Router, Sorted, gradients};
 use crate::weights::Finder;
 

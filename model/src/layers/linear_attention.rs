@@ -5,10 +5,10 @@
 use tch::{Kind, Tensor};
 
 use super::{Cache, CachedLanes, Context, Pass, Store};
-use crate::family::spec::LinearAttentionSpec;
-use crate::linear::Linear;
+use crate::architecture::spec::LinearAttentionSpec;
+use crate::layers::linear::Linear;
+use crate::ops::packing::indices;
 use crate::ops::{Delta, DeltaStates, Scanned, Sequences};
-use crate::packing::indices;
 use crate::weights::Finder;
 
 pub struct LinearAttention {

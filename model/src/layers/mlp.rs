@@ -3,8 +3,8 @@
 use tch::Tensor;
 
 use super::Pass;
-use crate::family::spec::MlpSpec;
-use crate::linear::Linear;
+use crate::architecture::spec::MlpSpec;
+use crate::layers::linear::Linear;
 use crate::ops::Activation;
 use crate::weights::Finder;
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+pub mod linear;
 mod linear_attention;
 mod mlp;
 
@@ -12,11 +13,11 @@ use mlp::Mlp;
 use tch::Tensor;
 
 use crate::Packed;
+use crate::architecture::spec::{KindSpec, LayerSpec};
 use crate::family::Scales;
-use crate::family::spec::{KindSpec, LayerSpec};
-use crate::linear::{Linear, Parameter};
+use crate::layers::linear::{Linear, Parameter};
+use crate::ops::packing::Spans;
 use crate::ops::{Angles, DeltaStates, Lanes, Norm, Normed, Ops, Purpose, Sequences};
-use crate::packing::Spans;
 use crate::weights::Finder;
 
 /// What all layers of one pass share.

@@ -4,12 +4,12 @@
 //! fused kernels. A method with a body here is a plain libtorch call, which a form replaces only where that pays.
 //! Every matrix is `[rows, width]` with contiguous rows. Unless stated, results have their first input's type.
 
-pub mod check;
 mod composed;
 mod cpu;
 pub mod cuda;
 mod delta;
 mod experts;
+pub mod packing;
 mod portable;
 #[cfg(test)]
 mod tests;
@@ -22,8 +22,8 @@ pub use portable::{Portable, gradients};
 use stagger_common::config::Kernels;
 use tch::{Device, Kind, Tensor};
 
-use crate::linear::Parameter;
-use crate::packing::{Gather, Spans};
+use crate::layers::linear::Parameter;
+use crate::ops::packing::{Gather, Spans};
 use crate::runtime::{self, Fallback};
 use crate::{Architecture, Compute};
 

@@ -5,7 +5,7 @@ use tch::{Device, Kind, Tensor};
 use super::{
     Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed,
 };
-use crate::packing::Spans;
+use crate::ops::packing::Spans;
 use crate::{Compute, bridge, runtime};
 
 pub struct Portable;

@@ -4,10 +4,10 @@
 use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
-use super::check::{Bench, CASES};
 use super::cpu::Cpu;
 use super::cuda::{self, Launch};
 use super::{Ops, Portable};
+use crate::check::{Bench, CASES};
 use crate::{Architecture, Compute};
 
 /// Seeded by its arguments, since libtorch's generator is shared among the tests' threads.

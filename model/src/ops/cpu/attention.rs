@@ -9,9 +9,9 @@ use super::panels::{Layout, Operand};
 use super::rows::{Rows, parallel};
 use super::tile::{Format, Kernel, Left, Panel, Sums};
 use super::vector::{dot, softmax, zip};
-use crate::instructions::Isa;
 use crate::ops::Qkv;
-use crate::packing::Spans;
+use crate::ops::packing::Spans;
+use crate::runtime::instructions::Isa;
 
 /// Queries go in blocks of this many tokens, which bounds memory and skips most of the masked scores.
 const BLOCK: usize = 32;

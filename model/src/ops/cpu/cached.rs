@@ -8,8 +8,8 @@ use super::rows::{Rows, int32s, parallel};
 use super::simd::Vector;
 use super::vector::softmax;
 use super::{empty, integers};
-use crate::instructions::Isa;
 use crate::ops::{Lanes, Qkv};
+use crate::runtime::instructions::Isa;
 
 /// All heads go through this many cache rows, while as many further on are fetched.
 const TILE: usize = 8;

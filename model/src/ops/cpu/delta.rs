@@ -8,10 +8,10 @@ use tch::{Device, Tensor};
 use super::rows::{Rows, int32s, parallel};
 use super::vector::{dot, map, zip};
 use super::{empty, floats, integers, inverse_rms, openness};
-use crate::family::spec::DeltaShape;
+use crate::architecture::spec::DeltaShape;
 use crate::ops::delta::UNIT_EPS;
+use crate::ops::packing::Spans;
 use crate::ops::{Delta, DeltaStates, Lanes, Scanned, Sequences};
-use crate::packing::Spans;
 
 /// Tokens of one sequence, with the rows of the states that it starts from and ends in.
 struct Run {

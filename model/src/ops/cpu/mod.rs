@@ -25,7 +25,7 @@ use super::{
     Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose,
     Qkv, Rotation, Saved, Scanned, Sequences, composed,
 };
-use crate::packing::Spans;
+use crate::ops::packing::Spans;
 
 pub struct Cpu;
 

@@ -18,7 +18,7 @@ use super::stretches::Stretch;
 use super::tile::{Format, Kernel, Left, Panel, Sums, TILE};
 use super::vector::zip;
 use super::{empty, floats};
-use crate::instructions::Isa;
+use crate::runtime::instructions::Isa;
 
 const SLAB_INPUTS: usize = 1536;
 const SLAB_OUTPUTS: usize = 3072;

@@ -4,8 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::Products;
 use super::tile::Kernel;
-use crate::instructions::Isa;
 use crate::ops::tests::random;
+use crate::runtime::instructions::Isa;
 
 fn every_form() -> impl Iterator<Item = (&'static str, Products)> {
     let real = Isa::at_hand().map(|isa| (isa.name(), Products::new(|format| Kernel::new(isa, format))));

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use super::rows::Rows;
 use super::simd::{Vector, prefetch};
-use crate::instructions::Isa;
+use crate::runtime::instructions::Isa;
 
 /// The most rows whose sums fit in registers.
 pub const TILE: usize = 6;

@@ -17,7 +17,7 @@ pub fn widest(body: impl FnOnce()) {
         fn avx2(body: impl FnOnce()) {
             body()
         }
-        use crate::instructions::Isa;
+        use crate::runtime::instructions::Isa;
         match Isa::current() {
             // SAFETY: the processor has these features.
             Isa::Avx512 | Isa::Avx512Bf16 => return unsafe { avx512(body) },

@@ -5,10 +5,10 @@
 use tch::{Kind, Tensor};
 
 use super::{Backend, Fused, Launch, blocks, floats, like, shape};
-use crate::family::spec::DeltaShape;
+use crate::architecture::spec::DeltaShape;
 use crate::ops::delta::Chunks;
+use crate::ops::packing::Spans;
 use crate::ops::{Delta, DeltaStates, Lanes, Scanned, Sequences};
-use crate::packing::Spans;
 
 /// The largest shapes that have a variant.
 pub const MAX_SIZE: i64 = 128;

@@ -7,8 +7,8 @@ use tch::{Device, Kind, Tensor};
 
 use crate::device::simulated;
 use crate::ops::cpu::Cpu;
+use crate::ops::packing::Spans;
 use crate::ops::{Attended, Ops, Portable, Purpose, Qkv};
-use crate::packing::Spans;
 use crate::{runtime, trace};
 
 fn flash(device: Device) -> &'static dyn Ops {

@@ -9,9 +9,9 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::libraries;
+use crate::ops::packing::Spans;
 use crate::ops::portable::by_head;
 use crate::ops::{Attended, Qkv, Saved};
-use crate::packing::Spans;
 use crate::runtime::Fallback;
 use crate::{bridge, runtime};
 

@@ -27,9 +27,9 @@ use super::{
     Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Mixed, Norm, Normed, Ops, Purpose, Qkv,
     Rotation, Routed, Router, Scanned, Sequences, Sorted,
 };
+use crate::architecture::spec::LayerSpec;
 use crate::device::simulated;
-use crate::family::spec::LayerSpec;
-use crate::packing::{Gather, Spans};
+use crate::ops::packing::{Gather, Spans};
 use crate::{Architecture, trace};
 
 /// The largest shapes that have a variant.

@@ -11,9 +11,9 @@ pub use sequences::{Chunks, Sequences};
 use tch::{Device, Kind, Tensor};
 
 use super::{Lanes, gradients};
-use crate::family::spec::DeltaShape;
-use crate::linear::Parameter;
-use crate::packing::{Spans, indices};
+use crate::architecture::spec::DeltaShape;
+use crate::layers::linear::Parameter;
+use crate::ops::packing::{Spans, indices};
 
 /// Added to the squared length of a query or a key.
 pub const UNIT_EPS: f64 = 1e-6;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use tch::Tensor;
 
 use crate::Packed;
-use crate::packing::{Gather, indices};
+use crate::ops::packing::{Gather, indices};
 
 pub struct Sequences {
     /// In the order of their rows. A prompt's completions come right after it.

@@ -13,9 +13,11 @@ use stagger_task::hub::Repository;
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
-use crate::source::{HEAD, INDEX_FILE, MERGED, WEIGHTS_FILE};
-use crate::stored::text_name;
-use crate::{Buckets, Lora, ModelFiles, Source, Weights, device, lora, peft};
+use crate::files::peft;
+use crate::files::source::{HEAD, INDEX_FILE, MERGED, WEIGHTS_FILE};
+use crate::files::stored::text_name;
+use crate::weights::lora;
+use crate::{Buckets, Lora, ModelFiles, Source, Weights, device};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";

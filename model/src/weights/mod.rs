@@ -1,14 +1,19 @@
 //! A decoder's parameters, layer by layer: views into the buckets that are trained, and into any that are frozen.
 
+pub mod buckets;
+pub mod lora;
+pub mod publisher;
+pub mod shards;
+
 use anyhow::Result;
 use stagger_common::Config;
 use tch::{Device, Kind, Tensor};
 
-use crate::family::spec::{Projection, Stack};
+use crate::architecture::spec::{Projection, Stack};
+use crate::files::source::EMBEDDING;
 use crate::layers::Layer;
-use crate::linear::{Adapter, GroupedLinear, Linear, Parameter};
+use crate::layers::linear::{Adapter, GroupedLinear, Linear, Parameter};
 use crate::ops::Products;
-use crate::source::EMBEDDING;
 use crate::{Architecture, Buckets, Collective, Compute, Lora, Source};
 
 const LISTED: &str = "the architecture lists every parameter";

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Bench;
-use crate::family::spec::LayerSpec;
+use crate::architecture::spec::LayerSpec;
 use crate::ops::{CacheWrite, Ops, Purpose, Router};
 
 impl Bench {

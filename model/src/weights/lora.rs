@@ -7,8 +7,8 @@ use stagger_common::Config;
 use stagger_common::random::Stream;
 use tch::{Kind, Tensor};
 
-use crate::buckets::Layout;
-use crate::family::spec::{LayerSpec, Projection};
+use crate::architecture::spec::{LayerSpec, Projection};
+use crate::weights::buckets::Layout;
 use crate::{Architecture, Buckets};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,10 +6,10 @@ use stagger_common::Trajectory;
 use tch::{Kind, Tensor};
 
 use super::Bench;
-use crate::family::spec::DeltaShape;
-use crate::linear::Parameter;
+use crate::architecture::spec::DeltaShape;
+use crate::layers::linear::Parameter;
+use crate::ops::packing::Spans;
 use crate::ops::{Delta, DeltaStates, Lanes, Ops, Purpose, Sequences};
-use crate::packing::Spans;
 use crate::{Packed, SharedPrompt};
 
 impl Bench {

@@ -1,8 +1,8 @@
 //! A block as data: its layers in order, their options, and their tensors' names in transformers. The buckets, the
 //! weights, the cache and every pass are made from this.
 
+use crate::architecture::rope::Rope;
 use crate::ops::{Activation, Heads};
-use crate::rope::Rope;
 
 /// A tensor's name and its shape.
 pub type Named = (String, Vec<i64>);

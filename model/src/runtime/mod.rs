@@ -1,5 +1,9 @@
 //! The process's use of libtorch: device, precision, threads, and errors that arrive as panics.
 
+pub(crate) mod instructions;
+mod spinning;
+pub mod trace;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
@@ -11,10 +15,10 @@ use tch::{Cuda, Device, Kind};
 use crate::bridge;
 use crate::bridge::gpu_has_bf16;
 pub use crate::bridge::{gpu_bytes, gpu_free_bytes, libtorch_instructions};
-use crate::instructions::Isa;
-pub use crate::instructions::cap_instructions;
 pub use crate::ops::cuda::is_built as has_gpu_kernels;
 pub use crate::ops::is_batch_invariant;
+use crate::runtime::instructions::Isa;
+pub use crate::runtime::instructions::cap_instructions;
 
 /// The release that this build is linked to, and the library that was loaded.
 pub fn libtorch() -> String {
@@ -122,7 +126,7 @@ pub fn start(threads: usize, deterministic: bool) {
     tch::set_num_threads(threads as i32);
     static WATCH: std::sync::Once = std::sync::Once::new();
     if threads > 1 {
-        WATCH.call_once(crate::spinning::watch);
+        WATCH.call_once(crate::runtime::spinning::watch);
     }
     if deterministic {
         DETERMINISTIC.store(true, Ordering::Relaxed);

@@ -1,14 +1,18 @@
 //! A decoder's shape, read from `config.json` as transformers 4 or 5 writes it.
 
+pub mod config_file;
+pub mod rope;
+pub mod spec;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::buckets::Layout;
-use crate::config_file::Keys;
-use crate::family::spec::{self, DeltaShape, KindSpec, LayerSpec};
+use crate::architecture::config_file::Keys;
+use crate::architecture::rope::Rope;
+use crate::architecture::spec::{DeltaShape, KindSpec, LayerSpec};
 use crate::family::{self, Block, Scales};
 use crate::ops::Heads;
-use crate::rope::Rope;
+use crate::weights::buckets::Layout;
 
 /// Keys that would change the arithmetic, in ways that no layer here has. Each must be absent, null or empty.
 const UNSUPPORTED: [&str; 5] = [
@@ -199,8 +203,8 @@ impl Architecture {
     #[doc(hidden)]
     pub fn gathered_parameters(&self) -> u64 {
         let layout = self.buckets();
-        let lengths = crate::buckets::lengths(&layout, 1).map(|(len, _)| len);
-        crate::shards::slot_lengths(&crate::shards::slots(self), lengths).iter().sum::<i64>() as u64
+        let lengths = crate::weights::buckets::lengths(&layout, 1).map(|(len, _)| len);
+        crate::weights::shards::slot_lengths(&crate::weights::shards::slots(self), lengths).iter().sum::<i64>() as u64
     }
 
     /// Each parameter's name in transformers and its shape, in the order stored: a bucket for the embedding, one

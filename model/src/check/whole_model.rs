@@ -10,8 +10,8 @@ use stagger_common::Trajectory;
 use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};
 
-use super::{Carried, Decoder, Draw, Drawing, Drawn, Feed, Graphs, KvCache, Output, Prefill};
-use crate::family::spec::LayerSpec;
+use crate::architecture::spec::LayerSpec;
+use crate::decoder::{Carried, Decoder, Draw, Drawing, Drawn, Feed, Graphs, KvCache, Output, Prefill};
 use crate::{Architecture, Compute, Packed, SharedPrompt, Weights, download, upload};
 
 /// The cases for single operations have the whole vocabulary.

@@ -8,9 +8,10 @@ use anyhow::Result;
 use stagger_common::Snapshot;
 use tch::{Kind, Tensor};
 
-use crate::shards::{self, Shards};
-use crate::stored::round_without_bias;
-use crate::{Architecture, Collective, Compute, Published, Source, device, lasting_zeros, published};
+use crate::files::stored::round_without_bias;
+use crate::weights::publisher;
+use crate::weights::shards::{self, Shards};
+use crate::{Architecture, Collective, Compute, Published, Source, device, lasting_zeros};
 
 /// The name and the shape of each tensor in each bucket.
 pub(crate) type Layout = Vec<Vec<(String, Vec<i64>)>>;
@@ -24,7 +25,7 @@ pub struct Buckets {
     /// Where this rank keeps only a slice of each. A bucket's views then hold its values only while a pass is at it.
     pub(crate) shards: Option<Arc<Shards>>,
     /// The versions that may still be on their way from here to the host.
-    copies: Arc<Mutex<Vec<Weak<published::Shared>>>>,
+    copies: Arc<Mutex<Vec<Weak<publisher::Shared>>>>,
 }
 
 /// The length of each bucket without its padding, and with it. It divides into `slices` equal parts, none of them
@@ -206,7 +207,7 @@ impl Buckets {
         }
     }
 
-    pub(crate) fn note_copy(&self, version: Weak<published::Shared>) {
+    pub(crate) fn note_copy(&self, version: Weak<publisher::Shared>) {
         self.copies.lock().unwrap_or_else(PoisonError::into_inner).push(version);
     }
 

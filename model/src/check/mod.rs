@@ -1,8 +1,9 @@
 //! Compares each operation of a fused form with the portable one, on a model's shapes. The tests do that on a CPU, and
-//! a run does it on its GPU before it trusts the kernels. The last word is [a whole model](crate::decoder::check).
+//! a run does it on its GPU before it trusts the kernels. The last word is [a whole model](crate::check::whole_model).
 
 mod experts;
 mod linear_attention;
+pub mod whole_model;
 
 use std::collections::BTreeSet;
 
@@ -10,10 +11,12 @@ use anyhow::{Result, ensure};
 use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};
 
-use super::{Activation, Angles, CacheWrite, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation};
-use crate::family::spec::{KindSpec, LayerSpec};
-use crate::linear::Parameter;
-use crate::packing::{Gather, Spans, indices};
+use crate::architecture::spec::{KindSpec, LayerSpec};
+use crate::layers::linear::Parameter;
+use crate::ops::packing::{Gather, Spans, indices};
+use crate::ops::{
+    Activation, Angles, CacheWrite, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation,
+};
 use crate::runtime::Fallback;
 use crate::{Architecture, Compute, runtime};
 
@@ -52,13 +55,13 @@ pub fn check_kernels(
     checks.push(KernelCheck {
         name: "a whole model",
         fallback: Fallback::PortableKernels,
-        run: Box::new(move || crate::decoder::check::with_random_weights(&whole, kernels, compute)),
+        run: Box::new(move || whole_model::with_random_weights(&whole, kernels, compute)),
     });
     if compute.has_flash(architecture.head_size) && !runtime::is_deterministic() {
         let check = comparison(("attention over long sequences", Bench::long_attention));
         checks.push(KernelCheck { fallback: Fallback::FlashAttention, ..check });
     }
-    if runtime::is_deterministic() && super::is_batch_invariant(kernels, architecture, compute) {
+    if runtime::is_deterministic() && crate::ops::is_batch_invariant(kernels, architecture, compute) {
         let bench = bench();
         checks.push(KernelCheck {
             name: "batch invariance",

@@ -12,7 +12,7 @@ use stagger_common::files::read_json;
 use tch::{Kind, Tensor};
 
 use crate::bridge;
-use crate::stored::{StoredTensor, text_name};
+use crate::files::stored::{StoredTensor, text_name};
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -95,7 +95,7 @@ impl Change<'_> {
     pub fn apply(&self, parameter: Tensor) -> Tensor {
         match self {
             Self::Replace(whole) => whole.read(),
-            Self::Add { down, up, scale } => crate::lora::merged(&parameter, &down.read(), &up.read(), *scale),
+            Self::Add { down, up, scale } => crate::weights::lora::merged(&parameter, &down.read(), &up.read(), *scale),
         }
         .to_kind(Kind::Float)
     }

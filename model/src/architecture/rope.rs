@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use crate::config_file::Keys;
+use crate::architecture::config_file::Keys;
 
 /// Any other key in a config's RoPE settings might change the arithmetic. Text has one position on all of mRoPE's axes.
 /// transformers ignores `attn_factor`, and an export must compute there what it computed here.

@@ -14,10 +14,10 @@ use stagger_task::hub::Repository;
 use tch::Tensor;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use crate::architecture::config_file::Keys;
 use crate::architecture::{CLASSIFIER, text_config};
-use crate::config_file::Keys;
-use crate::peft::{self, Adapter};
-use crate::stored::{StoredTensor, text_name};
+use crate::files::peft::{self, Adapter};
+use crate::files::stored::{StoredTensor, text_name};
 use crate::{Architecture, bridge};
 
 /// The field of config.json which says that the weights are a base and an adapter, added up in fp32.
@@ -50,7 +50,7 @@ const SMALL_FILES: [&str; 15] = [
 /// The files of a built-in model, with its weights last.
 macro_rules! embedded {
     ($folder:literal) => { embedded!($folder: "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors") };
-    ($folder:literal: $($name:literal),*) => { [$(($name, &include_bytes!(concat!("../", $folder, "/", $name))[..])),*] };
+    ($folder:literal: $($name:literal),*) => { [$(($name, &include_bytes!(concat!("../../", $folder, "/", $name))[..])),*] };
 }
 
 /// A model's config and tokenizer files, by name.

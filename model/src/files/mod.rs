@@ -1,0 +1,6 @@
+//! Models on disk: finding and reading them, and writing them for other libraries.
+
+pub mod export;
+pub mod peft;
+pub mod source;
+pub mod stored;
