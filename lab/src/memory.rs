@@ -157,8 +157,8 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
     let [hidden, vocabulary] = [model.hidden, model.vocabulary].map(|width| width as f64);
     let group = |samples: usize| longest_prompt + samples * config.longest_sample();
 
-    let lora = Lora::of(config);
-    let adapters = lora.map(|lora| lora.parameters_on(model, &config.lora.targets) as f64);
+    let lora = Lora::new(config.lora_rank, &config.lora);
+    let adapters = lora.as_ref().map(|lora| lora.parameters(model) as f64);
     let (trained, (learner, offloaded)) = (adapters.unwrap_or(parameters), learner_state(config, models, adapters));
     let scorer = |term: Term| if let Judge::Model(name) = term.judge { models.named(&name).parameters() } else { 0 };
     let scorers = size * config.reward_terms().into_iter().flatten().map(scorer).sum::<u64>() as f64;

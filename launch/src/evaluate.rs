@@ -5,7 +5,7 @@ use stagger_common::config::Overrides;
 use stagger_common::{Config, Trajectory, TrajectoryGroup};
 use stagger_lab::evaluation::{Answers, TaskResult};
 use stagger_lab::statistics::Estimate;
-use stagger_model::{Decoder, Packed, SharedPrompt, Weights, load_rewards};
+use stagger_model::{Decoder, Packed, Reach, SharedPrompt, load_rewards};
 use stagger_rollout::Nucleus;
 use stagger_task::data::{Row, Use};
 use stagger_task::{Case, Rewards};
@@ -89,7 +89,8 @@ pub fn sample_and_score(
 /// At each token of the model's own answers, the exact KL over the vocabulary at temperature 1; summed by answer.
 fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Trajectory>]) -> Result<Option<Estimate>> {
     let [ours, theirs] = jobs.map(|Job { config, source, compute, .. }| {
-        Weights::load(source, *compute).map(|weights| Decoder::new(&source.architecture, weights).for_run(config))
+        Decoder::load(source, *compute, stagger_common::config::Kernels::Auto)
+            .map(|decoder| decoder.reaching(Reach::of(config)))
     });
     let (ours, theirs) = (ours?, theirs?);
     let of_row = |(row, group): (&Row, &Vec<Trajectory>)| {

@@ -46,11 +46,12 @@ impl Job {
         // What can be refused without the model is refused before any download.
         let plain = of_data(given)?.then(given).resolve()?;
         let compute = choose_compute(&plain)?;
-        let is_legacy = given.contains("legacy.inputs") && plain.legacy.inputs;
-        let source = if is_legacy { Source::open_for(&plain, &plain.model) } else { Source::open(&plain.model) }?;
+        let source = Source::open(&plain.model)?;
         let config = settle(given, &source.architecture, compute)?;
         let compute = compute.with(config.precision);
-        Lora::of(&config).iter().try_for_each(|lora| lora.check_targets(&source.architecture, &config.lora.targets))?;
+        Lora::new(config.lora_rank, &config.lora)
+            .iter()
+            .try_for_each(|lora| lora.check_targets(&source.architecture))?;
         // Kernels that were asked for by name must be there.
         check_kernels(config.kernels, &source.architecture, config.lora_rank, compute)?;
         Self::new(config, source, compute)

@@ -9,7 +9,7 @@ use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::records::Role;
 use stagger_common::{Config, Trajectory};
-use stagger_model::{Decoder, Weights, runtime};
+use stagger_model::{Decoder, Reach, runtime};
 use stagger_rollout::{Engine, Episodes, Limits, Nucleus, Request};
 use stagger_task::data::Row;
 
@@ -42,8 +42,9 @@ pub fn engine<Id>(
     let sized = tuning::tune_own(&sized, &source.files, *compute, Role::Rollout, 1)?.adopt(&sized, compute.device)?;
     let limits = Limits { nucleus, ..Limits::new(&sized, &source.architecture, *compute) };
     advised(|| {
-        let decoder = Decoder::with_kernels(&source.architecture, Weights::load(source, *compute)?, sized.kernels)?;
-        Engine::new(decoder.for_run(&job.config), tokenizer.stop_ids(), limits).stopping_at(config, &source.files)
+        let decoder = Decoder::load(source, *compute, sized.kernels)?;
+        Engine::new(decoder.reaching(Reach::of(&job.config)), tokenizer.stop_ids(), limits)
+            .stopping_at(config, &source.files)
     })
 }
 

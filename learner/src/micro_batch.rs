@@ -1,96 +1,80 @@
-//! Divides an update's trajectories among ranks and into passes. Every rank computes the same division.
+//! Divides an update's samples among ranks and into passes. Every rank computes the same division.
 
-use stagger_common::Trajectory;
-use stagger_model::{Collective, Packed, SharedPrompt};
+use std::ops::Range;
+
+use stagger_model::{Packed, Partition, SharedPrompt};
 use tch::Device;
 
-/// A trajectory with its prompt. Examples of one group lie next to each other.
-pub struct Example<'a> {
-    /// Its place among all that are being divided.
-    pub index: usize,
-    pub group: usize,
-    pub prompt: &'a [u32],
-    pub trajectory: &'a Trajectory,
+use crate::sample::Sample;
+
+/// The tokens that a pass over these samples computes, counting each prompt once.
+fn cost(samples: &[Sample]) -> usize {
+    let prompts: usize = samples.chunk_by(Sample::same_group).map(|group| group[0].prompt.len()).sum();
+    prompts + samples.iter().map(|sample| sample.trajectory.tokens.len()).sum::<usize>()
 }
 
-fn by_group<'e, 'a>(examples: &'e [Example<'a>]) -> impl Iterator<Item = &'e [Example<'a>]> {
-    examples.chunk_by(|a, b| a.group == b.group)
-}
-
-/// The tokens that a pass over these examples computes, counting each prompt once.
-fn cost(examples: &[Example]) -> usize {
-    let prompts: usize = by_group(examples).map(|group| group[0].prompt.len()).sum();
-    prompts + examples.iter().map(|example| example.trajectory.tokens.len()).sum::<usize>()
-}
-
-/// Cuts `examples` into `parts` runs of about equal cost, some of which may be empty.
-fn cut<'e, 'a>(examples: &'e [Example<'a>], parts: usize) -> Vec<&'e [Example<'a>]> {
-    let (total, mut before) = (cost(examples), 0);
+/// Cuts `samples` into `parts` runs of about equal cost, some of which may be empty.
+fn cut(samples: &[Sample], parts: usize) -> Vec<Range<usize>> {
+    let total = cost(samples);
+    let mut before = 0;
     let mut part_of = Vec::new();
-    for group in by_group(examples) {
-        for (index, example) in group.iter().enumerate() {
-            let own = example.trajectory.tokens.len() + if index == 0 { example.prompt.len() } else { 0 };
+    for group in samples.chunk_by(Sample::same_group) {
+        for (index, sample) in group.iter().enumerate() {
+            let own = sample.trajectory.tokens.len() + if index == 0 { sample.prompt.len() } else { 0 };
             part_of.push((before + own / 2) * parts / total);
             before += own;
         }
     }
     let start = |part: usize| part_of.partition_point(|own| *own < part);
-    (0..parts).map(|part| &examples[start(part)..start(part + 1)]).collect()
+    (0..parts).map(|part| start(part)..start(part + 1)).collect()
 }
 
-/// This rank's micro-batches. Each costs at most `budget`, unless it is a single example.
-pub fn divide<'e, 'a>(examples: &'e [Example<'a>], ranks: &Collective, budget: usize) -> Vec<&'e [Example<'a>]> {
-    micro_batches(cut(examples, ranks.size())[ranks.rank()], budget)
-}
-
-fn micro_batches<'e, 'a>(shard: &'e [Example<'a>], budget: usize) -> Vec<&'e [Example<'a>]> {
+/// This rank's micro-batches. Each costs at most `budget`, unless it is a single sample.
+pub fn divide(samples: &[Sample], Partition { rank, size, .. }: Partition, budget: usize) -> Vec<Range<usize>> {
+    let own = cut(samples, size).swap_remove(rank);
     // A group is cut only if it is too large alone, since each piece computes the prompt again.
-    let pieces = by_group(shard).flat_map(|group| {
-        let fits = |pieces: &Vec<&[Example]>| pieces.iter().all(|piece| piece.len() <= 1 || cost(piece) <= budget);
-        (1..group.len()).map(|parts| cut(group, parts)).find(fits).unwrap_or_else(|| group.chunks(1).collect())
+    let pieces = samples[own.clone()].chunk_by(Sample::same_group).flat_map(|group| {
+        let in_parts = |parts| Vec::from_iter(cut(group, parts).into_iter().map(|piece| &group[piece]));
+        let fits = |pieces: &Vec<&[Sample]>| pieces.iter().all(|piece| piece.len() <= 1 || cost(piece) <= budget);
+        (1..group.len()).map(in_parts).find(fits).unwrap_or_else(|| group.chunks(1).collect())
     });
-    fill(shard, pieces, budget)
+    fill(own.start, pieces, budget)
 }
 
 /// As [`divide`], but no group is ever cut. A ranking's loss needs all its texts in one pass.
-pub fn divide_whole_groups<'e, 'a>(
-    examples: &'e [Example<'a>],
-    ranks: &Collective,
+pub fn divide_whole_groups(
+    samples: &[Sample],
+    Partition { rank, size, .. }: Partition,
     budget: usize,
-) -> Vec<&'e [Example<'a>]> {
-    let groups = by_group(examples).count();
-    let start = |rank: usize| examples.partition_point(|example| example.group < rank * groups / ranks.size());
-    let shard = &examples[start(ranks.rank())..start(ranks.rank() + 1)];
-    fill(shard, by_group(shard), budget)
+) -> Vec<Range<usize>> {
+    let groups = samples.chunk_by(Sample::same_group).count();
+    let start = |rank: usize| samples.partition_point(|sample| sample.group < rank * groups / size);
+    fill(start(rank), samples[start(rank)..start(rank + 1)].chunk_by(Sample::same_group), budget)
 }
 
-/// Joins the consecutive `pieces` of `shard` for as long as they fit the budget.
-fn fill<'e, 'a>(
-    shard: &'e [Example<'a>],
-    pieces: impl Iterator<Item = &'e [Example<'a>]>,
-    budget: usize,
-) -> Vec<&'e [Example<'a>]> {
+/// Joins consecutive `pieces`, of which the first begins at `start`, for as long as they fit the budget.
+fn fill<'a>(start: usize, pieces: impl Iterator<Item = &'a [Sample<'a>]>, budget: usize) -> Vec<Range<usize>> {
     let mut batches = Vec::new();
-    let mut current = 0..0;
+    let mut current = start..start;
     let mut used = 0;
     for piece in pieces {
         if used + cost(piece) > budget {
-            batches.push(&shard[current.clone()]);
+            batches.push(current.clone());
             current.start = current.end;
             used = 0;
         }
         current.end += piece.len();
         used += cost(piece);
     }
-    batches.push(&shard[current]);
+    batches.push(current);
     batches.retain(|batch| !batch.is_empty());
     batches
 }
 
-pub fn pack(examples: &[Example], device: Device) -> Packed {
-    let groups = by_group(examples).map(|group| SharedPrompt {
+pub fn pack(samples: &[Sample], device: Device) -> Packed {
+    let groups = samples.chunk_by(Sample::same_group).map(|group| SharedPrompt {
         prompt: group[0].prompt,
-        trajectories: group.iter().map(|example| example.trajectory).collect(),
+        trajectories: group.iter().map(|sample| sample.trajectory).collect(),
     });
     Packed::of(&groups.collect::<Vec<_>>(), device)
 }
@@ -98,32 +82,36 @@ pub fn pack(examples: &[Example], device: Device) -> Packed {
 #[cfg(test)]
 mod tests {
     use stagger_common::random::Stream;
+    use stagger_common::{Trajectory, TrajectoryGroup};
 
     use super::*;
 
     #[test]
-    fn each_example_is_trained_once_within_the_budget_and_ranks_are_balanced() {
-        let tokens = [0; 100];
-        let of_length = Vec::from_iter((1..=100).map(|len| Trajectory { tokens: vec![0; len], ..Default::default() }));
+    fn each_sample_is_trained_once_within_the_budget_and_ranks_are_balanced() {
         for stream in (0..300).map(Stream::new) {
             let below = |index: usize, limit: u64| (stream.bits(index as u64) % limit) as usize;
-            let (ranks, budget, size) = (1 + below(0, 4), 1 + below(1, 600), 1 + below(2, 8));
-            let example = |index: usize| Example {
-                index,
-                group: index / size,
-                prompt: &tokens[..1 + below(100 + index / size, 30)],
-                trajectory: &of_length[below(200 + index, 100)],
+            let size = 1 + below(0, 4);
+            let budget = 1 + below(1, 600);
+            let trajectory =
+                |index: &usize| Trajectory { tokens: vec![0; 1 + below(200 + index, 100)], ..Default::default() };
+            let group = |(index, own): (usize, &[usize])| TrajectoryGroup {
+                prompt: vec![0; 1 + below(100 + index, 30)],
+                samples: own.iter().map(trajectory).collect(),
+                masked: false,
             };
-            let examples: Vec<_> = (0..below(3, 60)).map(example).collect();
+            let groups: Vec<_> =
+                Vec::from_iter(0..below(3, 60)).chunks(1 + below(2, 8)).enumerate().map(group).collect();
+            let samples = Sample::all(&groups);
             let mut trained = Vec::new();
-            for shard in cut(&examples, ranks) {
-                let batches = micro_batches(shard, budget);
-                assert!(batches.iter().all(|batch| batch.len() == 1 || cost(batch) <= budget));
-                let own: usize = shard.iter().map(|example| example.trajectory.tokens.len()).sum();
-                assert!(own <= cost(&examples) / ranks + 130);
-                trained.extend(batches.iter().flat_map(|batch| *batch).map(|example| example.index));
+            for rank in 0..size {
+                let batches = divide(&samples, Partition { rank, size, shards_weights: false }, budget);
+                assert!(batches.iter().all(|batch| batch.len() == 1 || cost(&samples[batch.clone()]) <= budget));
+                let own = Vec::from_iter(batches.into_iter().flatten());
+                let tokens: usize = own.iter().map(|index| samples[*index].trajectory.tokens.len()).sum();
+                assert!(tokens <= cost(&samples) / size + 130);
+                trained.extend(own);
             }
-            assert_eq!(trained, (0..examples.len()).collect::<Vec<_>>());
+            assert_eq!(trained, Vec::from_iter(0..samples.len()));
         }
     }
 }

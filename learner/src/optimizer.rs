@@ -1,15 +1,16 @@
 //! AdamW over flat slices, and the learning-rate schedule.
 
-use stagger_common::Config;
+use std::ops::Range;
+
 use stagger_common::config::{Optimizer, Schedule};
-use stagger_model::{AdamStep, adamw, lasting_zeros};
+use stagger_model::{AdamStep, Moments, adamw, lasting_zeros};
 use tch::{Device, Kind, Tensor};
 
 /// The whole state is in the public fields, so saving them and making another from them changes no bit.
 pub struct AdamW {
     /// The master weights. They and the moments are fp32, except under `bf16-pure`.
     pub weights: Vec<Tensor>,
-    pub moments: Vec<[Tensor; 2]>,
+    pub moments: Vec<Moments>,
     pub updates: u64,
 }
 
@@ -18,7 +19,7 @@ impl AdamW {
         let options = |tensor: &Tensor| (tensor.kind(), tensor.device());
         let alike = || weights.chunk_by(|a, b| options(a) == options(b));
         let zeros = || alike().flat_map(|alike| zeros_like(alike, options(&alike[0])));
-        let moments = zeros().zip(zeros()).map(|(first, second)| [first, second]).collect();
+        let moments = zeros().zip(zeros()).map(|(first, second)| Moments { first, second }).collect();
         Self { weights, moments, updates: 0 }
     }
 
@@ -34,7 +35,8 @@ impl AdamW {
                 weights,
                 &gradient.to_kind(weights.kind()).to_device(weights.device()),
                 moments,
-                [&count, &divisor],
+                &count,
+                &divisor,
                 AdamStep { lr, beta1, beta2, weight_decay, eps },
             );
         }
@@ -47,24 +49,16 @@ pub(crate) fn zeros_like(tensors: &[Tensor], options: (Kind, Device)) -> Vec<Ten
     flat.iter().zip(tensors).map(|(flat, tensor)| flat.view_as(tensor)).collect()
 }
 
-/// The share of the peak rate in `step`, counted from 0. It is never 0, so no step is wasted.
-pub fn schedule(config: &Config, step: u64) -> f64 {
-    share_of_peak(config, step, config.steps)
-}
-
-/// The policy's schedule begins when the critic's warm-up ends, and until then its rate is 0.
-pub(crate) fn policy_schedule(config: &Config, step: u64) -> f64 {
-    let idle = if config.legacy.schedule { 0 } else { config.critic.warmup_steps };
-    step.checked_sub(idle).map_or(0.0, |own| share_of_peak(config, own, config.steps - idle))
-}
-
-fn share_of_peak(config: &Config, step: u64, steps: u64) -> f64 {
-    let warmup = config.optimizer.warmup_steps;
+/// The share of the peak rate in `step`, for a model that learns during `steps`. Within those it is never 0, so no step
+/// is wasted.
+pub fn schedule(settings: &Optimizer, step: u64, steps: Range<u64>) -> f64 {
+    let Some(step) = step.checked_sub(steps.start) else { return 0.0 };
+    let warmup = settings.warmup_steps;
     if step < warmup {
         return (step + 1) as f64 / warmup as f64;
     }
-    let done = (step - warmup) as f64 / (steps - warmup) as f64;
-    match config.optimizer.schedule {
+    let done = (step - warmup) as f64 / (steps.end - steps.start - warmup) as f64;
+    match settings.schedule {
         Schedule::Constant => 1.0,
         Schedule::Linear => 1.0 - done,
         Schedule::Cosine => 0.5 + 0.5 * (std::f64::consts::PI * done).cos(),
@@ -73,6 +67,8 @@ fn share_of_peak(config: &Config, step: u64, steps: u64) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use stagger_common::Config;
+
     use super::*;
 
     #[test]
@@ -80,16 +76,18 @@ mod tests {
         let given = [(vec![2, 3], Kind::Float), (vec![5], Kind::Float), (vec![4], Kind::BFloat16)];
         let ones = |(shape, kind): &(Vec<i64>, Kind)| Tensor::ones(shape, (*kind, Device::Cpu));
         let AdamW { moments, .. } = AdamW::new(given.iter().map(ones).collect());
-        for index in 0..2 {
-            assert_eq!(Vec::from_iter(moments.iter().map(|pair| (pair[index].size(), pair[index].kind()))), given);
-        }
+        assert_eq!(Vec::from_iter(moments.iter().map(|own| (own.first.size(), own.first.kind()))), given);
+        assert_eq!(Vec::from_iter(moments.iter().map(|own| (own.second.size(), own.second.kind()))), given);
     }
 
     #[test]
     fn the_policy_warms_up_after_the_critic() {
-        let toml = "steps = 6\nlegacy.schedule = false\ncritic.warmup_steps = 2\noptimizer = {warmup_steps = 2, schedule = 'linear'}";
+        let toml = "optimizer = {warmup_steps = 2, schedule = 'linear'}";
         let config = Config::from_toml(toml).unwrap();
-        assert_eq!([0, 1, 2, 3, 4, 5].map(|step| policy_schedule(&config, step)), [0.0, 0.0, 0.5, 1.0, 1.0, 0.5]);
+        assert_eq!(
+            [0, 1, 2, 3, 4, 5].map(|step| schedule(&config.optimizer, step, 2..6)),
+            [0.0, 0.0, 0.5, 1.0, 1.0, 0.5]
+        );
     }
 
     #[test]
@@ -99,10 +97,12 @@ mod tests {
             ("linear", [0.5, 1.0, 1.0, 2.0 / 3.0, 1.0 / 3.0]),
             ("cosine", [0.5, 1.0, 1.0, 0.75, 0.25]),
         ] {
-            let toml = format!("lr = 1\nsteps = 5\n[optimizer]\nwarmup_steps = 2\nschedule = '{schedule}'");
+            let toml = format!("[optimizer]\nwarmup_steps = 2\nschedule = '{schedule}'");
             let config = Config::from_toml(&toml).unwrap();
             assert!(
-                (0..5).all(|step| (super::schedule(&config, step) - expected[step as usize]).abs() < 1e-12),
+                (0..5).all(
+                    |step| (super::schedule(&config.optimizer, step, 0..5) - expected[step as usize]).abs() < 1e-12
+                ),
                 "{schedule}"
             );
         }

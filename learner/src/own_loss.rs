@@ -8,25 +8,25 @@ use stagger_model::{download, upload};
 use stagger_task::{LossInputs, PythonLoss};
 use tch::{Kind, Tensor};
 
-use crate::objective::{Loss, Tokens, correction, penalties};
+use crate::objective::{Loss, LossSettings, Tokens, correction, penalties};
 
 pub struct OwnLoss {
     function: PythonLoss,
     /// The run's, without what the function does itself.
-    pub config: Config,
+    pub settings: LossSettings,
 }
 
 impl OwnLoss {
     pub fn load(config: &Config) -> Result<Option<Self>> {
         Ok(PythonLoss::load(config)?.map(|function| {
-            let mut config = config.clone();
+            let mut settings = LossSettings::of(config);
             if function.takes_sampler() {
-                config.tis = Tis::None;
+                settings.correction.tis = Tis::None;
             }
             if function.takes_reference() {
-                config.kl_beta = 0.0;
+                settings.kl_weight = 0.0;
             }
-            Self { function, config }
+            Self { function, settings }
         }))
     }
 
@@ -40,7 +40,7 @@ impl OwnLoss {
             reference_logprobs: tokens.reference.as_ref().map(numbers).unwrap_or_default(),
             advantages: numbers(&tokens.advantage),
             sequence: numbers(&tokens.sequence),
-            weights: numbers(&(correction(&self.config, tokens) * &tokens.share)),
+            weights: numbers(&(correction(&self.settings, tokens) * &tokens.share)),
         };
         // A pass that overflowed is not the function's fault. Its update is skipped, as under the built-in loss.
         let (value, gradient) = if inputs.logprobs.iter().chain(&inputs.weights).all(|number| number.is_finite()) {
@@ -51,8 +51,9 @@ impl OwnLoss {
         // This has the function's value, and its gradient.
         let gradient = upload(&Tensor::from_slice(&gradient), policy.device());
         let own = ((policy - policy.detach()) * gradient).sum(policy.kind()) + value;
-        let (penalties, kl) = penalties(&self.config, policy, entropy, tokens);
+        let (penalties, kl) = penalties(&self.settings, policy, entropy, tokens);
         let total = penalties.iter().fold(own, |sum, term| sum + (term * &tokens.share).sum(policy.kind()));
-        Ok(Loss { total, clipped: [(); 2].map(|()| tokens.advantage.zeros_like().to_kind(Kind::Bool)), kl })
+        let nowhere = || tokens.advantage.zeros_like().to_kind(Kind::Bool);
+        Ok(Loss { total, clipped_low: nowhere(), clipped_high: nowhere(), kl })
     }
 }

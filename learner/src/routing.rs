@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use stagger_common::records::StepMetrics;
-use stagger_model::{Architecture, Collective, download};
+use stagger_model::{Architecture, Mesh, download};
 use tch::{Device, Kind, Tensor};
 
 /// As a tape's `routing`. A dense model has none.
@@ -26,9 +26,9 @@ impl Routing {
     }
 
     /// Adds the figures of all ranks to `metrics`, and starts afresh.
-    pub fn report(&self, collective: &mut Collective, mut metrics: StepMetrics) -> Result<StepMetrics> {
+    pub fn report(&self, mesh: &mut Mesh, mut metrics: StepMetrics) -> Result<StepMetrics> {
         let Some(sums) = &self.sums else { return Ok(metrics) };
-        collective.sum_tensor(&sums.view(-1))?;
+        mesh.sum_tensor(&sums.view(-1))?;
         let (all, experts) = (download::<f64>(&sums.to_kind(Kind::Double)), sums.size()[1] as usize - 1);
         let _ = sums.shallow_clone().zero_();
         let loads: Vec<f64> = all.chunks(experts + 1).flat_map(|layer| &layer[..experts]).copied().collect();

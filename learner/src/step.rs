@@ -2,74 +2,76 @@
 //! accumulate, reduce and update.
 
 use anyhow::Result;
-use stagger_common::config::Place;
+use stagger_common::TrajectoryGroup;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, TrajectoryGroup};
-use stagger_coordinator::is_masked;
-use stagger_model::{Collective, Decoder, Output, download};
+use stagger_coordinator::{TokenDetails, is_masked};
+use stagger_model::{Decoder, Mesh, Output, download};
 use stagger_proto::wire::Batch;
 use tch::{Kind, Tensor};
 
 use crate::Trainer;
-use crate::advantage::{self, Episode};
-use crate::economy::within_memory;
+use crate::advantage::{self, AdvantageSettings};
+use crate::economy::Economy;
 use crate::micro_batch::{divide, pack};
-use crate::minibatch::{Minibatch, Share, examples};
-use crate::objective;
-use crate::optimizer::{policy_schedule, schedule};
+use crate::minibatch::{Minibatch, Share};
+use crate::objective::{self, LossSettings};
+use crate::optimizer::schedule;
+use crate::sample::Sample;
 use crate::tally::Tally;
 
 impl Trainer {
     /// Returns the metrics that only the learners' passes can give.
-    pub(crate) fn reinforcement_step(&mut self, batch: &Batch, pretraining: &[TrajectoryGroup]) -> Result<StepMetrics> {
-        let (mut episodes, count) = (self.episodes(batch)?, self.config.learner.minibatches);
-        let explained_variance = advantage::explained_variance(&episodes);
-        if self.config.learner.log_tokens {
-            self.token_details = self.detail_tokens(batch, &episodes)?;
+    pub(crate) fn reinforcement_step(&mut self, batch: &Batch) -> Result<StepMetrics> {
+        let config = self.config.clone();
+        let mut samples = self.samples(&batch.groups)?;
+        let explained_variance = advantage::explained_variance(&samples);
+        if config.learner.log_tokens {
+            self.token_details = self.detail_tokens(&batch.groups, &samples)?;
         }
+        let count = config.learner.minibatches;
         let mut minibatches = Vec::new();
         for index in 0..count {
+            let Self { policy, mesh, economy, .. } = self;
             let part = |len: usize| index * len / count..(index + 1) * len / count;
-            let own = episodes.extract_if(.., |episode| part(batch.groups.len()).contains(&episode.group)).collect();
-            let mut minibatch = Minibatch::new(&self.config, own, &pretraining[part(pretraining.len())]);
+            let own = samples.extract_if(.., |sample| part(batch.groups.len()).contains(&sample.group)).collect();
+            let pretraining = &batch.supervised[part(batch.supervised.len())];
+            let mut minibatch = Minibatch::new(&config, mesh.partition(), policy.device(), own, pretraining);
             // The first needs no pass for `old`, since the weights have not changed by its update's own.
-            if index > 0 && minibatch.episodes.iter().any(|episode| episode.old.is_empty()) {
-                let Self { config, policy, collective, .. } = self;
-                let (output, episodes) = (Output::LogProbs(config.temperature), &mut minibatch.episodes);
-                forward_all(config, collective, &policy.decoder, output, episodes, |episode| &mut episode.old)?;
+            if index > 0 && minibatch.samples.iter().any(|sample| sample.old.is_empty()) {
+                let output = Output::LogProbs(config.temperature);
+                forward_all(economy, mesh, &policy.decoder, output, &mut minibatch.samples, |own| &mut own.old)?;
             }
             minibatches.push(minibatch);
         }
 
-        let (lr, mut tally) = (policy_schedule(&self.config, self.version.0) * self.config.lr, Tally::default());
-        for epoch in 0..self.config.learner.epochs {
+        // The policy's schedule begins when the critic's warm-up ends.
+        let lr = schedule(&config.optimizer, self.version.0, config.critic.warmup_steps..config.steps) * config.lr;
+        let mut tally = Tally::default();
+        for epoch in 0..config.learner.epochs {
             for minibatch in &mut minibatches {
                 self.update_critic(minibatch, &mut tally)?;
-                if self.version.0 >= self.config.critic.warmup_steps {
+                if self.version.0 >= config.critic.warmup_steps {
                     self.update_policy(minibatch, lr, epoch == 0, &mut tally)?;
                 }
             }
         }
-        let metrics = StepMetrics { lr, explained_variance, ..tally.reduce(&self.config, &mut self.collective)? };
-        self.policy.routing.report(&mut self.collective, metrics)
+        let metrics = StepMetrics { lr, explained_variance, ..tally.reduce(&config, &mut self.mesh)? };
+        self.policy.routing.report(&mut self.mesh, metrics)
     }
 
     fn update_critic(&mut self, minibatch: &mut Minibatch, tally: &mut Tally) -> Result<()> {
-        let Self { config, critic: Some(critic), collective, version, .. } = self else { return Ok(()) };
-        *tally = within_memory(config, collective, |config, collective| {
+        let Self { config, critic: Some(critic), mesh, economy, version, .. } = self else { return Ok(()) };
+        *tally = economy.fit(mesh, |economy, mesh| {
             let mut tally = tally.clone();
-            let Share { critic_passes, targets, .. } = minibatch.share(config, collective, critic.device());
-            critic.accumulate(config, collective, critic_passes, |index, values| {
-                tally.add_value_loss(objective::critic_loss(config, values, &targets[index]))
+            let Share { critic_passes, targets, .. } = minibatch.share(economy);
+            critic.accumulate(economy.keep, mesh, critic_passes, |index, values| {
+                tally.add_value_loss(objective::critic_loss(config.critic.clip, values, &targets[index]))
             })?;
             Ok(tally)
         })?;
-        let lr = schedule(config, version.0) * config.critic.lr;
-        tally.critic_norms.push(if minibatch.has_samples() {
-            critic.update(config, collective, lr)?
-        } else {
-            Some(0.0)
-        });
+        let lr = schedule(&config.optimizer, version.0, 0..config.steps) * config.critic.lr;
+        let norm = if minibatch.has_samples() { critic.update(&config.optimizer, mesh, lr)? } else { Some(0.0) };
+        tally.critic_norms.push(norm);
         Ok(())
     }
 
@@ -80,15 +82,15 @@ impl Trainer {
         is_first_epoch: bool,
         tally: &mut Tally,
     ) -> Result<()> {
-        let Self { config, policy, collective, own_loss, .. } = self;
-        *tally = within_memory(config, collective, |config, collective| {
-            let Share { passes, tokens, teacher, pretraining_tokens, .. } =
-                minibatch.share(config, collective, policy.device());
+        let Self { config, policy, mesh, economy, own_loss, .. } = self;
+        let settings = LossSettings::of(config);
+        *tally = economy.fit(mesh, |economy, mesh| {
+            let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(economy);
             let mut tally = tally.clone();
             tally.add_passes(passes);
             // The passes go on after a failure, so that the other ranks are not left in the middle of one.
             let mut failure = None;
-            policy.accumulate(config, collective, passes, |index, output| {
+            policy.accumulate(economy.keep, mesh, passes, |index, output| {
                 let Some(tokens) = tokens.get_mut(index) else {
                     let loss = -output.sum(Kind::Float) / *pretraining_tokens;
                     return tally.add_pretraining_loss(loss) * config.pretrain.weight;
@@ -98,92 +100,107 @@ impl Trainer {
                     tokens.old = columns[0].detach();
                 }
                 if let Some(teacher) = teacher[index].take() {
-                    let kl = objective::distill(config, tokens, &teacher);
+                    let kl = objective::distill(&config.distill, tokens, &teacher);
                     if is_first_epoch {
                         tally.add_teacher_kl(&kl);
                     }
                 }
                 let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {
                     Some(own) => own.loss(&columns[0], columns.get(1), tokens),
-                    None => Ok(objective::loss(config, &columns[0], columns.get(1), tokens)),
+                    None => Ok(objective::loss(&settings, &columns[0], columns.get(1), tokens)),
                 };
                 let Ok(loss) = loss.map_err(|cause| failure = Some(cause)) else { return output.sum(Kind::Float) };
-                tally.add(config, tokens, &loss, is_first_epoch);
+                tally.add(settings.correction, tokens, &loss, is_first_epoch);
                 loss.total
             })?;
             failure.map_or(Ok(tally), Err)
         })?;
         let has_samples = minibatch.has_samples();
-        let Share { tokens, pretraining_tokens, .. } = minibatch.share(config, collective, policy.device());
-        let scale = tally.add_trust(own_loss.as_ref().map_or(config, |own| &own.config), collective, tokens)?;
+        let Share { tokens, pretraining_tokens, .. } = minibatch.share(*economy);
+        let scale = tally.add_trust(own_loss.as_ref().map_or(&settings, |own| &own.settings), mesh, tokens)?;
         let learns = has_samples || *pretraining_tokens > 0.0;
-        tally.norms.push(if learns { policy.update(config, collective, lr * scale)? } else { Some(0.0) });
+        tally.norms.push(if learns { policy.update(&config.optimizer, mesh, lr * scale)? } else { Some(0.0) });
         Ok(())
     }
 
-    /// The samples that are not masked, with their advantages. Every rank has them all.
-    fn episodes<'a>(&mut self, batch: &'a Batch) -> Result<Vec<Episode<'a>>> {
-        let Self { config, policy, critic, reference, teacher, own_advantage, collective, .. } = self;
-        let mut episodes = Vec::new();
-        for (index, group) in batch.groups.iter().enumerate().filter(|(_, group)| !group.masked) {
-            let scored = group.samples.iter().filter(|sample| !sample.unscored);
-            episodes.extend(
-                scored.map(|sample| Episode::new(index, &group.prompt, sample, is_masked(config, group, sample))),
-            );
+    /// Those that are not masked, with their advantages. Every rank has them all.
+    fn samples<'a>(&mut self, groups: &'a [TrajectoryGroup]) -> Result<Vec<Sample<'a>>> {
+        let Self { config, policy, critic, reference, teacher, own_advantage, mesh, economy, .. } = self;
+        let settings = AdvantageSettings::of(config);
+        let mut samples = Sample::all(groups);
+        samples.retain(|sample| !groups[sample.group].masked && !sample.trajectory.unscored);
+        for sample in &mut samples {
+            sample.masked = is_masked(config, &groups[sample.group], sample.trajectory);
         }
         let log_probs = Output::LogProbs(config.temperature);
         if let Some(reference) = reference {
-            forward_all(config, collective, reference, log_probs, &mut episodes, |episode| &mut episode.reference)?;
+            forward_all(economy, mesh, reference, log_probs, &mut samples, |own| &mut own.reference)?;
         }
-        if config.kl_weight(Place::Reward) > 0.0 {
-            forward_all(config, collective, &policy.decoder, log_probs, &mut episodes, |episode| &mut episode.old)?;
+        if settings.kl_weight > 0.0 {
+            forward_all(economy, mesh, &policy.decoder, log_probs, &mut samples, |own| &mut own.old)?;
         }
         if let Some(critic) = critic {
-            forward_all(config, collective, &critic.decoder, Output::Values, &mut episodes, |episode| {
-                &mut episode.values
-            })?;
+            forward_all(economy, mesh, &critic.decoder, Output::Values, &mut samples, |own| &mut own.values)?;
         }
-        if config.advantage.function.is_empty() {
-            advantage::estimate(config, &mut episodes);
+        if settings.advantage.function.is_empty() {
+            advantage::estimate(&settings, &mut samples);
         } else {
             // Only rank 0 has the function, so that all agree even if it draws random numbers.
-            let own = own_advantage.as_mut().map(|own| own.estimate(&advantage::group_rewards(config, &episodes)));
-            let bytes = collective.broadcast(serde_json::to_vec(&own.transpose()?.unwrap_or_default().concat())?)?;
-            advantage::adopt(config, &mut episodes, serde_json::from_slice(&bytes)?);
+            let own = own_advantage.as_mut().map(|own| own.estimate(&advantage::group_rewards(&settings, &samples)));
+            let bytes = mesh.broadcast(serde_json::to_vec(&own.transpose()?.unwrap_or_default().concat())?)?;
+            advantage::adopt(&settings, &mut samples, serde_json::from_slice(&bytes)?);
         }
-        episodes.retain(|episode| !episode.masked);
+        samples.retain(|sample| !sample.masked);
         if let Some(teacher) = teacher {
-            forward_all(config, collective, teacher, log_probs, &mut episodes, |episode| &mut episode.teacher)?;
+            forward_all(economy, mesh, teacher, log_probs, &mut samples, |own| &mut own.teacher)?;
         }
-        Ok(episodes)
+        Ok(samples)
+    }
+
+    /// What `learner.log_tokens` keeps of every trajectory that has tokens, in order. Its forward pass is apart from
+    /// training's, and so changes nothing.
+    fn detail_tokens(&mut self, groups: &[TrajectoryGroup], trained: &[Sample]) -> Result<Vec<TokenDetails>> {
+        let Self { config, policy, mesh, economy, .. } = self;
+        let mut all = Sample::all(groups);
+        all.retain(|sample| !sample.trajectory.tokens.is_empty());
+        forward_all(economy, mesh, &policy.decoder, Output::LogProbs(config.temperature), &mut all, |own| {
+            &mut own.old
+        })?;
+        let mut trained = trained.iter().peekable();
+        let details = |sample: Sample| {
+            let own = trained.next_if(|other| std::ptr::eq(other.trajectory, sample.trajectory));
+            TokenDetails { logprobs: sample.old, advantages: own.map(|own| own.advantages.clone()) }
+        };
+        Ok(all.into_iter().map(details).collect())
     }
 }
 
-/// Fills a `field` of every episode, on every rank, from forward passes that the ranks share out.
-pub(crate) fn forward_all<'a>(
-    config: &mut Config,
-    collective: &mut Collective,
+/// Fills a `field` of every sample, on every rank, from forward passes that the ranks share out.
+fn forward_all<'a>(
+    economy: &mut Economy,
+    mesh: &mut Mesh,
     decoder: &Decoder,
     output: Output,
-    episodes: &mut [Episode<'a>],
-    field: for<'e> fn(&'e mut Episode<'a>) -> &'e mut Vec<f32>,
+    samples: &mut [Sample<'a>],
+    field: for<'s> fn(&'s mut Sample<'a>) -> &'s mut Vec<f32>,
 ) -> Result<()> {
-    let all = examples(episodes);
-    let starts: Vec<usize> =
-        all.iter().scan(0, |end, e| Some(std::mem::replace(end, *end + e.trajectory.trained_len()))).collect();
-    let total = all.iter().map(|example| example.trajectory.trained_len()).sum::<usize>().max(1);
-    let whole = Tensor::zeros([total as i64], (Kind::Float, decoder.compute().device));
-    within_memory(config, collective, |config, collective| {
-        let own = divide(&all, collective, config.micro_batch_tokens());
-        let make = |index: usize| (pack(own[index], decoder.compute().device), output);
-        decoder.measure_each(collective, own.len(), make, |index, values| {
-            whole.narrow(0, starts[own[index][0].index] as i64, values.numel() as i64).copy_(&values);
+    let device = decoder.compute().device;
+    let mut starts = vec![0];
+    for (index, sample) in samples.iter().enumerate() {
+        starts.push(starts[index] + sample.trajectory.trained_len());
+    }
+    let whole = Tensor::zeros([starts[samples.len()].max(1) as i64], (Kind::Float, device));
+    economy.fit(mesh, |economy, mesh| {
+        let own = divide(samples, mesh.partition(), economy.micro_batch_tokens);
+        let make = |index: usize| (pack(&samples[own[index].clone()], device), output);
+        decoder.measure_each(mesh, own.len(), make, |index, values| {
+            whole.narrow(0, starts[own[index].start] as i64, values.numel() as i64).copy_(&values);
         })
     })?;
-    collective.sum_tensor(&whole)?;
+    mesh.sum_tensor(&whole)?;
     let whole = download::<f32>(&whole);
-    for (episode, start) in episodes.iter_mut().zip(starts) {
-        *field(episode) = whole[start..start + episode.trajectory.trained_len()].to_vec();
+    for (index, sample) in samples.iter_mut().enumerate() {
+        *field(sample) = whole[starts[index]..starts[index + 1]].to_vec();
     }
     Ok(())
 }

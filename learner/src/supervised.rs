@@ -2,19 +2,19 @@
 
 use anyhow::Result;
 use prost::Message;
+use stagger_common::TrajectoryGroup;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, TrajectoryGroup};
 use stagger_coordinator::HeldOut;
-use stagger_model::{Collective, Output, download};
+use stagger_model::{Output, Partition, download};
 use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
 use crate::Trainer;
-use crate::economy::within_memory;
-use crate::micro_batch::{Example, divide, divide_whole_groups, pack};
+use crate::micro_batch::{divide, divide_whole_groups, pack};
 use crate::objective::{margins, ranking_loss};
 use crate::optimizer::schedule;
+use crate::sample::Sample;
 use crate::tally::Sums;
 use crate::trainable::Pass;
 
@@ -28,48 +28,49 @@ pub(crate) struct SupervisedPasses {
 }
 
 impl SupervisedPasses {
-    pub fn new(config: &Config, ranks: &Collective, groups: &[TrajectoryGroup], device: Device) -> Self {
-        let mut examples = Vec::new();
-        for (group, TrajectoryGroup { prompt, samples, .. }) in groups.iter().enumerate() {
-            for trajectory in samples {
-                examples.push(Example { index: examples.len(), group, prompt, trajectory });
-            }
-        }
-        let (mut passes, mut sizes) = (Vec::new(), Vec::new());
-        if config.algo == Algo::RewardModel {
-            for own in divide_whole_groups(&examples, ranks, config.micro_batch_tokens()) {
+    pub fn new(algo: Algo, groups: &[TrajectoryGroup], partition: Partition, budget: usize, device: Device) -> Self {
+        let samples = Sample::all(groups);
+        let mut passes = Vec::new();
+        let mut sizes = Vec::new();
+        if algo == Algo::RewardModel {
+            for own in divide_whole_groups(&samples, partition, budget).into_iter().map(|own| &samples[own]) {
                 passes.push((pack(own, device), Output::Values));
-                sizes.push(own.chunk_by(|a, b| a.group == b.group).map(|ranking| ranking.len() as i64).collect());
+                sizes.push(own.chunk_by(Sample::same_group).map(|ranking| ranking.len() as i64).collect());
             }
             return Self { passes, sizes, count: groups.len() as f64 };
         }
-        for own in divide(&examples, ranks, config.micro_batch_tokens()) {
+        for own in divide(&samples, partition, budget).into_iter().map(|own| &samples[own]) {
             passes.push((pack(own, device), Output::LogProbs(1.0)));
-            let spans = own.iter().flat_map(|example| example.trajectory.trained_spans());
+            let spans = own.iter().flat_map(|sample| sample.trajectory.trained_spans());
             sizes.push(spans.map(|span| span.len() as i64).collect());
         }
-        let tokens: usize = examples.iter().map(|example| example.trajectory.trained_len()).sum();
+        let tokens: usize = samples.iter().map(|sample| sample.trajectory.trained_len()).sum();
         Self { passes, sizes, count: tokens as f64 }
     }
 }
 
 impl Trainer {
     pub(crate) fn supervised_step(&mut self, groups: &[TrajectoryGroup]) -> Result<StepMetrics> {
-        let Self { config, policy, collective, version, .. } = self;
-        let (total, rows) = within_memory(config, collective, |config, collective| {
-            let SupervisedPasses { passes, sizes, count } =
-                SupervisedPasses::new(config, collective, groups, policy.device());
+        let Self { config, policy, mesh, economy, version, .. } = self;
+        let (total, rows) = economy.fit(mesh, |economy, mesh| {
+            let SupervisedPasses { passes, sizes, count } = SupervisedPasses::new(
+                config.algo,
+                groups,
+                mesh.partition(),
+                economy.micro_batch_tokens,
+                policy.device(),
+            );
             let mut total = Sums::<1>::default();
-            policy.accumulate(config, collective, &passes, |index, output| {
+            policy.accumulate(economy.keep, mesh, &passes, |index, output| {
                 let loss = summed_loss(config.algo, output, &sizes[index]) / count;
                 total.add([&loss]);
                 loss
             })?;
             Ok((total, passes.iter().map(|(packed, _)| packed.rows() as f64).sum()))
         })?;
-        let lr = config.lr * schedule(config, version.0);
-        let grad_norm = policy.update(config, collective, lr)?;
-        let [loss, rows] = collective.sum([total.read()[0], rows])?;
+        let lr = config.lr * schedule(&config.optimizer, version.0, 0..config.steps);
+        let grad_norm = policy.update(&config.optimizer, mesh, lr)?;
+        let [loss, rows] = mesh.sum([total.read()[0], rows])?;
         Ok(StepMetrics {
             loss: Some(loss),
             grad_norm,
@@ -82,23 +83,31 @@ impl Trainer {
 
     /// This rank's passes, and the output of each on the host, in fp64.
     fn outputs(&mut self, groups: &[TrajectoryGroup]) -> Result<(SupervisedPasses, Vec<Tensor>)> {
-        let Self { config, policy, collective, .. } = self;
-        within_memory(config, collective, |config, collective| {
-            let (own, mut outputs) = (SupervisedPasses::new(config, collective, groups, policy.device()), Vec::new());
+        let Self { config, policy, mesh, economy, .. } = self;
+        economy.fit(mesh, |economy, mesh| {
+            let (own, mut outputs) = (
+                SupervisedPasses::new(
+                    config.algo,
+                    groups,
+                    mesh.partition(),
+                    economy.micro_batch_tokens,
+                    policy.device(),
+                ),
+                Vec::new(),
+            );
             let make = |index: usize| (&own.passes[index].0, own.passes[index].1);
             let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
-            policy.decoder.measure_each(collective, own.passes.len(), make, take)?;
+            policy.decoder.measure_each(mesh, own.passes.len(), make, take)?;
             Ok((own, outputs))
         })
     }
 
     /// A reward model's mean score for the texts that rank 0 brings. Every rank must call this.
-    #[doc(hidden)]
     pub fn mean_score(&mut self, supervised: Vec<TrajectoryGroup>) -> Result<f64> {
-        let bytes = self.collective.broadcast(Batch { supervised, ..Batch::default() }.encode_to_vec())?;
+        let bytes = self.mesh.broadcast(Batch { supervised, ..Batch::default() }.encode_to_vec())?;
         let (_, outputs) = self.outputs(&Batch::decode(&bytes[..])?.supervised)?;
         let scores: Vec<f64> = outputs.iter().flat_map(download::<f64>).collect();
-        let [sum, count] = self.collective.sum([scores.iter().sum(), scores.len() as f64])?;
+        let [sum, count] = self.mesh.sum([scores.iter().sum(), scores.len() as f64])?;
         Ok(sum / count)
     }
 
@@ -117,7 +126,7 @@ impl Trainer {
                 tried += chances.numel() as f64;
             }
         }
-        let [loss, right, tried] = self.collective.sum([loss, right, tried])?;
+        let [loss, right, tried] = self.mesh.sum([loss, right, tried])?;
         Ok(HeldOut { loss: loss / count, accuracy: right / tried })
     }
 }

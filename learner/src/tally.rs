@@ -7,10 +7,10 @@ use anyhow::Result;
 use stagger_common::Config;
 use stagger_common::config::Tis;
 use stagger_common::records::StepMetrics;
-use stagger_model::{Collective, download};
+use stagger_model::{Mesh, download};
 use tch::{Kind, Tensor};
 
-use crate::objective::{Importance, Loss, Tokens, outside_trust_region, trust_step_scale};
+use crate::objective::{Correction, Importance, Loss, LossSettings, Tokens, outside_trust_region, trust_step_scale};
 use crate::trainable::Pass;
 
 /// The old probabilities below which a token is rare, and above which it is common.
@@ -67,16 +67,16 @@ fn read<const N: usize>(values: Option<&Tensor>) -> [f64; N] {
 
 impl Tally {
     /// Counts an update's tokens against the trust region, on all ranks, and returns what its rate is multiplied by.
-    pub fn add_trust(&mut self, config: &Config, collective: &mut Collective, update: &[Tokens]) -> Result<f64> {
-        if config.tis != Tis::Trust {
+    pub fn add_trust(&mut self, settings: &LossSettings, mesh: &mut Mesh, update: &[Tokens]) -> Result<f64> {
+        if settings.correction.tis != Tis::Trust {
             return Ok(1.0);
         }
         let mut counts = Sums::default();
         for tokens in update {
-            counts.add([&outside_trust_region(config, tokens), &tokens.advantage.ne(0.0)]);
+            counts.add([&outside_trust_region(settings, tokens), &tokens.advantage.ne(0.0)]);
         }
-        let [masked, with_advantage] = collective.sum(counts.read())?;
-        let scale = trust_step_scale(config, masked / with_advantage.max(1.0));
+        let [masked, with_advantage] = mesh.sum(counts.read())?;
+        let scale = trust_step_scale(settings, masked / with_advantage.max(1.0));
         self.trust.masked += masked;
         self.trust.with_advantage += with_advantage;
         self.trust.scales += scale;
@@ -101,15 +101,16 @@ impl Tally {
         self.teacher_kl.add([kl]);
     }
 
-    pub fn add(&mut self, config: &Config, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
+    pub fn add(&mut self, correction: Correction, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
         self.policy_loss.add([&loss.total]);
-        let ([low, high], rising) = (&loss.clipped, tokens.advantage.gt(0.0));
+        let Loss { clipped_low: low, clipped_high: high, .. } = loss;
+        let rising = tokens.advantage.gt(0.0);
         let [rare, common] =
             [tokens.old.lt(RARE.ln()), tokens.old.gt(COMMON.ln())].map(|kind| kind.logical_and(&rising));
         self.clips.add([low, high, &high.logical_and(&rare), &rare, &high.logical_and(&common), &common]);
         if first_epoch {
             let log_ratio = &tokens.old - &tokens.sampler;
-            let (importance, gap) = (Importance::new(config, &log_ratio, &tokens.sequence), log_ratio.abs());
+            let (importance, gap) = (Importance::new(correction, &log_ratio, &tokens.sequence), log_ratio.abs());
             let (ratio, none) = (&importance.ratio, gap.zeros_like());
             let kl = loss.kl.as_ref().unwrap_or(&none);
             self.mismatch.add([
@@ -118,21 +119,21 @@ impl Tally {
                 &gap,
                 ratio,
                 &ratio.square(),
-                &importance.is_truncated(config.tis),
+                &importance.is_truncated(correction.tis),
             ]);
             let largest = Tensor::stack(&[gap.max(), ratio.max()], 0);
             self.largest = Some(self.largest.iter().fold(largest, |largest, earlier| largest.fmax(earlier)).into());
         }
     }
 
-    pub fn reduce(self, config: &Config, collective: &mut Collective) -> Result<StepMetrics> {
+    pub fn reduce(self, config: &Config, mesh: &mut Mesh) -> Result<StepMetrics> {
         let [[loss], [value_loss], [pretraining_loss], [teacher_kl]] =
             [&self.policy_loss, &self.value_loss, &self.pretraining_loss, &self.teacher_kl].map(Sums::read);
         let [rows, loss, value_loss, pretraining_loss, teacher_kl] =
-            collective.sum([self.rows, loss, value_loss, pretraining_loss, teacher_kl])?;
-        let [low, high, rare_clipped, rare, common_clipped, common] = collective.sum(self.clips.read())?;
-        let [tokens, kl, gap, ratio, ratio_squared, truncated] = collective.sum(self.mismatch.read())?;
-        let [largest_gap, largest_ratio] = collective.max(read(self.largest.as_deref()))?;
+            mesh.sum([self.rows, loss, value_loss, pretraining_loss, teacher_kl])?;
+        let [low, high, rare_clipped, rare, common_clipped, common] = mesh.sum(self.clips.read())?;
+        let [tokens, kl, gap, ratio, ratio_squared, truncated] = mesh.sum(self.mismatch.read())?;
+        let [largest_gap, largest_ratio] = mesh.max(read(self.largest.as_deref()))?;
         let finite = |value: f64| value.is_finite().then_some(value);
         let measured = |value: f64| finite(value).filter(|_| tokens > 0.0);
         // What the user's own loss clips is not known.

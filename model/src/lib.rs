@@ -1,35 +1,39 @@
 //! The network: the libtorch bridge, the decoder and its kernels, and model files.
+//!
+//! This crate is internal to Stagger, and any of its items may change.
 
 mod architecture;
 mod bridge;
 mod check;
-mod compat;
 mod decoder;
 mod device;
 mod family;
 mod files;
 mod layers;
+mod mesh;
 mod ops;
 mod python;
 pub mod runtime;
 mod weights;
 
 pub use architecture::Architecture;
-pub use bridge::{AdamStep, Collective, Meeting, Rendezvous, adamw};
+pub use bridge::{AdamStep, Meeting, Moments, Rendezvous, adamw};
 pub use check::{KernelCheck, check_kernels};
-pub use compat::*;
 pub use decoder::{
-    CHUNK_LOGITS, CacheShape, Carried, Decoder, Draw, Drawing, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, KvCache,
-    OutOfMemory, Output, PassMemory, Prefill, REFEED_TOKENS, Scorer, Tape, load_rewards,
+    CHUNK_LOGITS, CacheShape, Carried, Decoder, Draw, Drawing, Drawn, Feed, Graphs, Keep, KvCache, OutOfMemory, Output,
+    PassMemory, Prefill, REFEED_TOKENS, Reach, Scorer, Tape, load_rewards,
 };
 pub use device::{
     Arriving, HostBuffer, HostBuffers, Mark, Peak, copy_in, copy_out, download, lasting_zeros, simulated, upload,
 };
-pub use files::export::{export, export_over};
+pub use files::export::export;
 pub use files::source::{ModelFiles, Source};
+pub use mesh::{Mesh, Partition};
+pub use ops::cuda::is_built as has_gpu_kernels;
+pub use ops::is_batch_invariant;
 pub use ops::packing::{Packed, SharedPrompt};
 pub use runtime::{Compute, trace};
-pub use weights::Weights;
 pub use weights::buckets::Buckets;
-pub use weights::lora::Lora;
-pub use weights::publisher::Published;
+pub use weights::lora::{Frozen, Lora};
+pub use weights::publisher::Publisher;
+pub use weights::{Holding, Training, Values, Weights};

@@ -1,16 +1,17 @@
 //! Each model in tests/fixtures/pytorch/families against what transformers computes for it.
 
+mod support;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_common::Config;
 use stagger_common::config::Kernels;
 use stagger_model::{
-    Architecture, Compute, Continuations, Decoder, Draw, Feed, Graphs, Output, Packed, Prefill, Source, Weights,
-    download,
+    Architecture, Compute, Decoder, Draw, Feed, Graphs, Keep, Output, Prefill, Source, Values, download,
 };
+use support::{load, pack, to_train};
 use tch::{Device, Kind, Tensor};
 
 const FAMILIES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/families");
@@ -46,12 +47,11 @@ fn each_case(check: impl Fn(&str, &Source, &Expected, Kernels, Compute)) {
 #[test]
 fn greedy_tokens_are_those_of_transformers() {
     each_case(|name, source, Expected { groups, greedy, .. }, kernels, compute| {
-        let decoder =
-            Decoder::with_kernels(&source.architecture, Weights::load(source, compute).unwrap(), kernels).unwrap();
+        let decoder = Decoder::load(source, compute, kernels).unwrap();
         let rows: Vec<Vec<u32>> =
             (0..).zip(groups).map(|(at, (prompt, _))| (100 * at..).take(prompt.len()).collect()).collect();
         let prompts: Vec<_> = groups.iter().zip(&rows).map(|((tokens, _), rows)| Prefill { tokens, rows }).collect();
-        let mut cache = decoder.new_cache(200);
+        let mut cache = decoder.new_cache(200, 200);
         let draws = [Draw { temperature: 0.0, uniform: 0.0 }; 2];
         let logits = decoder.prefill_rows(&mut cache, &prompts);
         let (mut drawn, mut graphs) = (decoder.sample(&logits, &draws), Graphs::new(&decoder));
@@ -77,21 +77,17 @@ fn greedy_tokens_are_those_of_transformers() {
 #[test]
 fn log_probabilities_and_gradients_are_those_of_pytorch() {
     each_case(|name, source, expected, kernels, compute| {
-        let weights = Weights::to_train(source, &Config::default(), compute, 1).unwrap();
-        weights.gradients.iter().flat_map(|all| all.iter()).for_each(|bucket| drop(bucket.shallow_clone().zero_()));
-        let decoder = Decoder::with_kernels(&source.architecture, weights, kernels).unwrap();
-        let groups = expected.groups.iter();
-        let groups =
-            groups.map(|(prompt, all)| Continuations { prompt, completions: all.iter().map(|c| &c[..]).collect() });
-        let packed = Packed::new(&groups.collect::<Vec<_>>(), compute.device);
-        let (log_probs, tape) = decoder.forward(&packed, Output::LogProbs(1.0), kernels != Kernels::Portable);
+        let decoder = Decoder::new(to_train(Values::Stored(source), compute, 0), kernels).unwrap();
+        let packed = pack(&expected.groups, compute.device);
+        let keep = if kernels == Kernels::Portable { Keep::Input } else { Keep::Activations };
+        let (log_probs, tape) = decoder.forward(&packed, Output::LogProbs(1.0), keep, &mut |_| Ok(())).unwrap();
         assert_eq!(log_probs.numel(), expected.log_probs.len());
         for (ours, theirs) in download::<f32>(&log_probs).iter().zip(&expected.log_probs) {
             assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}");
         }
         let wave = |length: usize| Tensor::arange(length as i64, (Kind::Double, compute.device)).cos();
         let upstream = wave(log_probs.numel()).to_kind(Kind::Float);
-        decoder.backward(tape, &upstream, |_| Ok(())).unwrap();
+        decoder.backward(tape, &upstream, &mut |_| Ok(())).unwrap();
         let ours = decoder.weights.gradients.as_ref().unwrap().named();
         let stored = BTreeMap::from_iter(
             expected.gradients.iter().map(|(name, own)| (name.replace("language_model.", ""), own)),
@@ -116,16 +112,16 @@ fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its
         let source = Source::open(origin).unwrap();
         let read =
             |folder: PathBuf| BTreeMap::from_iter(Tensor::read_safetensors(folder.join("model.safetensors")).unwrap());
-        stagger_model::export(&source.files, &Weights::load(&source, compute).unwrap(), origin, run.path()).unwrap();
+        stagger_model::export(&source, &load(&source, compute), origin, run.path()).unwrap();
         assert!(read(run.path().join("model")) == read(folder.clone()), "{origin}");
 
-        let adapted = Weights::to_train(&source, &Config { lora_rank: 2, ..Config::default() }, compute, 1).unwrap();
-        adapted.trained.iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(0.125)));
-        stagger_model::export(&source.files, &adapted, origin, run.path()).unwrap();
+        let adapted = to_train(Values::Stored(&source), compute, 2);
+        adapted.trained.kept().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(0.125)));
+        stagger_model::export(&source, &adapted, origin, run.path()).unwrap();
         let [merged, over_base, base] =
             [run.path().join("model"), run.path().join("adapter"), folder.clone()].map(|folder| {
                 let source = Source::open(folder.to_str().unwrap()).unwrap();
-                Weights::load(&source, Compute { kind: Kind::Float, ..compute }).unwrap().trained.to_bytes(Kind::Float)
+                load(&source, Compute { kind: Kind::Float, ..compute }).trained.kept()
             });
         assert!(merged == over_base && merged != base, "{origin}");
     }

@@ -1,10 +1,13 @@
 //! Models as other libraries save them, and exports as those will read them.
 
+mod support;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use stagger_common::Config;
-use stagger_model::{Compute, Decoder, Source, Weights, export};
+use stagger_common::config::Kernels;
+use stagger_model::{Buckets, Compute, Decoder, Source, Values, export};
+use support::{load, to_train};
 use tch::{Device, Kind, Tensor};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch");
@@ -34,9 +37,7 @@ fn on_cpu(kind: Kind) -> Compute {
 }
 
 fn logits(folder: &Path) -> Tensor {
-    let source = open(folder).unwrap();
-    let decoder = Decoder::new(&source.architecture, Weights::load(&source, on_cpu(Kind::Float)).unwrap());
-    decoder.prefill(&mut decoder.new_cache(3), &[(&[7, 8, 9], 0)]).get(0)
+    support::logits(&Decoder::load(&open(folder).unwrap(), on_cpu(Kind::Float), Kernels::Auto).unwrap())
 }
 
 #[test]
@@ -74,7 +75,7 @@ fn a_stored_head_wins_over_a_config_that_says_tied() {
 fn an_export_lists_every_stop_token_for_transformers() {
     let folder = copy(&["qwen2"], "generation_config.json", json!({"eos_token_id": 5, "top_k": 7}));
     let source = open(folder.path()).unwrap();
-    export(&source.files, &Weights::load(&source, on_cpu(Kind::Float)).unwrap(), "", folder.path()).unwrap();
+    export(&source, &load(&source, on_cpu(Kind::Float)), "", folder.path()).unwrap();
     let written = read(folder.path().join("model/generation_config.json"));
     assert_eq!((&written["eos_token_id"], &written["top_k"]), (&json!([1, 5]), &json!(7)));
 }
@@ -82,19 +83,16 @@ fn an_export_lists_every_stop_token_for_transformers() {
 #[test]
 fn a_small_adapter_on_a_bf16_base_survives_the_export_and_a_load_in_bf16() {
     let (source, run) = (Source::open("tiny").unwrap(), tempfile::tempdir().unwrap());
-    let config = Config::from_toml("lora_rank = 2").unwrap();
-    let weights = Weights::to_train(&source, &config, on_cpu(Kind::BFloat16), 1).unwrap();
-    for (_, up) in weights.trained.named().iter().filter(|(name, _)| name.contains("lora_B")) {
+    let weights = to_train(Values::Stored(&source), on_cpu(Kind::BFloat16), 2);
+    for (_, up) in weights.trained.named().filter(|(name, _)| name.contains("lora_B")) {
         let _ = up.shallow_clone().fill_(2e-5);
     }
-    export(&source.files, &weights, "tiny", run.path()).unwrap();
-    let flat = |all: &[(String, Tensor)]| {
-        Tensor::cat(&Vec::from_iter(all.iter().map(|(_, tensor)| tensor.flatten(0, -1).to_kind(Kind::Double))), 0)
+    export(&source, &weights, "tiny", run.path()).unwrap();
+    let flat = |all: &Buckets| {
+        Tensor::cat(&Vec::from_iter(all.named().map(|(_, tensor)| tensor.flatten(0, -1).to_kind(Kind::Double))), 0)
     };
-    let base = flat(weights.frozen.as_ref().unwrap().1.named());
-    let change = |kind| {
-        flat(Weights::load(&open(&run.path().join("model")).unwrap(), on_cpu(kind)).unwrap().trained.named()) - &base
-    };
+    let base = flat(&weights.frozen.as_ref().unwrap().base);
+    let change = |kind| flat(&load(&open(&run.path().join("model")).unwrap(), on_cpu(kind)).trained) - &base;
     let exact = change(Kind::Float);
     let kept = |change: Tensor| (change.dot(&exact) / exact.dot(&exact)).double_value(&[]);
     let nearest = (&base + &exact).to_kind(Kind::BFloat16).to_kind(Kind::Double) - &base;

@@ -1,14 +1,16 @@
 //! Each family against what transformers computes for it. scripts/make_fixtures.py makes the answers.
 
+mod support;
+
 use std::collections::HashMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_common::Config;
 use stagger_common::config::Kernels;
-use stagger_model::{
-    Architecture, Compute, Continuations, Decoder, Lane, Output, Packed, Prompt, Source, Tokenizer, Weights,
-};
+use stagger_common::{Snapshot, Version};
+use stagger_model::{Architecture, Compute, Decoder, Feed, Keep, Mesh, Output, Prefill, Publisher, Source, Values};
+use stagger_task::{Prompt, Tokenizer};
+use support::{logits, pack, to_train};
 use tch::{Device, Kind, Tensor};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch");
@@ -38,7 +40,7 @@ fn cases() -> Vec<Case> {
         let source = Source::open(&format!("{FIXTURES}/{family}")).unwrap();
         Case {
             name: format!("{family} on {compute:?}"),
-            decoder: Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap()),
+            decoder: Decoder::load(&source, compute, Kernels::Auto).unwrap(),
             inputs: serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/{family}.json")).unwrap()).unwrap(),
             expected: Tensor::read_safetensors(format!("{FIXTURES}/{family}.safetensors"))
                 .unwrap()
@@ -55,7 +57,7 @@ fn cases() -> Vec<Case> {
 fn cases_in_every_form() -> Vec<Case> {
     let with = |kernels: Kernels, case: Case| Case {
         name: format!("{} with {kernels} kernels", case.name),
-        decoder: Decoder::with_kernels(&case.source.architecture, case.decoder.weights, kernels).unwrap(),
+        decoder: Decoder::new(case.decoder.weights, kernels).unwrap(),
         ..case
     };
     let on_gpu = |case: &Case| case.decoder.compute().device.is_cuda();
@@ -78,13 +80,6 @@ impl Case {
         let error = ((ours - expected).norm() / expected.norm()).double_value(&[]);
         assert!(error < self.tolerance, "{what} of {} is off by {error}", self.name);
     }
-
-    fn packed(&self) -> Packed {
-        let groups = self.inputs.groups.iter();
-        let groups =
-            groups.map(|(prompt, all)| Continuations { prompt, completions: all.iter().map(|c| &c[..]).collect() });
-        Packed::new(&groups.collect::<Vec<_>>(), self.decoder.compute().device)
-    }
 }
 
 #[test]
@@ -92,15 +87,24 @@ fn logits_match_with_the_cache_and_without() {
     for case in cases_in_every_form() {
         let (decoder, (prompt, completions)) = (&case.decoder, &case.inputs.groups[0]);
         let whole = [&prompt[..], &completions[2]].concat();
-        let mut cache = decoder.new_cache(1000);
-        let prefixes: Vec<_> = (0..8).map(|extra| (&whole[..prompt.len() + extra], 100 * extra)).collect();
-        case.check("logits", &decoder.prefill(&mut cache, &prefixes));
+        let mut cache = decoder.new_cache(1000, 1000);
+        let rows_from = |start: u32, count: usize| Vec::from_iter((start..).take(count));
+        let rows = Vec::from_iter((0..8).map(|extra| rows_from(100 * extra, prompt.len() + extra as usize)));
+        let prefixes = Vec::from_iter(rows.iter().map(|rows| Prefill { tokens: &whole[..rows.len()], rows }));
+        case.check("logits", &decoder.prefill_rows(&mut cache, &prefixes));
 
-        let mut logits = vec![decoder.prefill(&mut cache, &[(prompt, 905)])];
+        let rows = &rows_from(905, prompt.len())[..];
+        let mut logits = vec![decoder.prefill_rows(&mut cache, &[Prefill { tokens: prompt, rows }])];
+        cache.reserve_tables(2, prompt.len() + 7);
+        decoder.set_tables(&mut cache, &[(0, rows), (1, rows)]);
         for (index, &token) in completions[2][..7].iter().enumerate() {
-            let lane =
-                |token, start: usize| Lane { token, prompt: 905..905 + prompt.len(), own: start..start + index + 1 };
-            logits.push(decoder.decode(&mut cache, &[lane(5, 30), lane(token, 3)]).narrow(0, 1, 1));
+            let feed = |table, token, start: u32| Feed {
+                token,
+                position: prompt.len() + index,
+                table,
+                row: start + index as u32,
+            };
+            logits.push(decoder.feed(&mut cache, &[feed(0, 5, 30), feed(1, token, 3)]).narrow(0, 1, 1));
         }
         case.check("logits", &Tensor::cat(&logits, 0));
     }
@@ -109,25 +113,25 @@ fn logits_match_with_the_cache_and_without() {
 #[test]
 fn packed_gradients_match_whether_chunked_recomputed_or_neither() {
     for mut case in cases_in_every_form() {
-        for (keep_activations, rows_in_a_chunk) in [(true, 1000), (false, 7)] {
-            let weights = Weights::to_train(&case.source, &Config::default(), case.decoder.compute(), 3).unwrap();
-            weights.gradients.iter().flat_map(|all| all.iter()).for_each(|bucket| drop(bucket.shallow_clone().zero_()));
-            case.decoder.weights = weights;
+        for (keep, rows_in_a_chunk) in [(Keep::Activations, 1000), (Keep::Input, 7)] {
+            case.decoder.weights = to_train(Values::Stored(&case.source), case.decoder.compute(), 0);
             case.decoder.chunk_logits = rows_in_a_chunk * case.source.architecture.vocabulary;
-            let (packed, compute) = (case.packed(), Compute { kind: Kind::Float, ..case.decoder.compute() });
+            let device = case.decoder.compute().device;
+            let packed = pack(&case.inputs.groups, device);
             assert_eq!(packed.rows(), 40 + 2 + 36 + 1 + 16, "each prompt is computed once");
-            let (log_probs, tape) = case.decoder.forward(&packed, Output::LogProbs(TEMPERATURE), keep_activations);
+            let (log_probs, tape) =
+                case.decoder.forward(&packed, Output::LogProbs(TEMPERATURE), keep, &mut |_| Ok(())).unwrap();
             case.check("log_probs", &log_probs);
             let gradients = case.decoder.weights.gradients.as_ref().unwrap();
-            let upstream = case.expected["upstream"].to_device(compute.device);
+            let upstream = case.expected["upstream"].to_device(device);
             let mut sent = Vec::new();
-            let finished = |bucket: &Tensor| {
-                sent.insert(0, bucket.copy());
+            let mut finished = |bucket: usize| {
+                sent.insert(0, gradients.kept()[bucket].copy());
                 Ok(())
             };
-            case.decoder.backward(tape, &upstream, finished).unwrap();
-            gradients.named().iter().for_each(|(name, gradient)| case.check(name, gradient));
-            assert!(gradients.iter().zip(&sent).all(|(bucket, sent)| bucket.equal(sent)), "a bucket was sent early");
+            case.decoder.backward(tape, &upstream, &mut finished).unwrap();
+            gradients.named().for_each(|(name, gradient)| case.check(name, &gradient));
+            assert!(gradients.kept() == sent, "a bucket was sent early, or not at all");
         }
     }
 }
@@ -152,22 +156,21 @@ fn prompts_get_the_same_ids_with_one_bos_or_none() {
 fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
     for case in cases() {
         let (architecture, compute) = (&case.source.architecture, case.decoder.compute());
-        let logits =
-            |decoder: &Decoder| decoder.prefill(&mut decoder.new_cache(3), &[(&[7, 8, 9], 0)]).to_kind(Kind::Float);
-        let (before, random) = (logits(&case.decoder), Config::from_toml("sft.from_scratch = true").unwrap());
-        let learner = Weights::to_train(&case.source, &random, compute, 3).unwrap();
-        case.decoder.weights.trained.set_bytes(&learner.trained.to_bytes(compute.kind));
+        let before = logits(&case.decoder);
+        let learner = to_train(Values::Random(architecture, 0), compute, 0);
+        let version = Publisher::new(&learner.trained, compute.kind).publish(Version(1), &mut Mesh::alone());
+        case.decoder.weights.trained.set(&Snapshot::new(Version(1), version.unwrap().unwrap().bytes().to_vec()));
         let folder = tempfile::tempdir().unwrap();
-        stagger_model::export(&case.source.files, &learner, "", folder.path()).unwrap();
+        stagger_model::export(&case.source, &learner, "", folder.path()).unwrap();
         let exported = Source::open(folder.path().join("model").to_str().unwrap()).unwrap();
         assert_eq!(&exported.architecture, architecture);
         assert_eq!(exported.files.0["tokenizer.json"], case.source.files.0["tokenizer.json"]);
 
-        let expected = logits(&Decoder::new(architecture, learner));
+        let expected = logits(&Decoder::new(learner, Kernels::Auto).unwrap());
         assert!(
             logits(&case.decoder).allclose(&expected, 0.0, 1e-6, false) && !before.allclose(&expected, 0.0, 0.1, false)
         );
-        let reloaded = Decoder::new(architecture, Weights::load(&exported, compute).unwrap());
+        let reloaded = Decoder::load(&exported, compute, Kernels::Auto).unwrap();
         assert!(logits(&reloaded).allclose(&expected, 0.0, 1e-6, false));
     }
 }

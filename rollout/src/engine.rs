@@ -83,7 +83,7 @@ impl<Id> Engine<Id> {
         Self {
             sampler: Sampler(sender),
             turns,
-            cache: decoder.new_cache_with(size.rows, size.recent),
+            cache: decoder.new_cache(size.rows, size.recent),
             graphs: Graphs::new(&decoder).filter(|_| limits.replay.is_some() && limits.nucleus.is_none()),
             queued: None,
             peak: Peak::of(decoder.compute()),

@@ -1,7 +1,7 @@
 //! How much an engine may hold, and how it decodes.
 
 use stagger_common::Config;
-use stagger_model::{Architecture, CacheShape, Compute, runtime};
+use stagger_model::{Architecture, CacheShape, Compute, is_batch_invariant};
 
 use crate::Nucleus;
 
@@ -23,7 +23,7 @@ impl Limits {
     pub fn new(config: &Config, architecture: &Architecture, compute: Compute) -> Self {
         let lanes = config.lanes();
         let prompt = config.prompts.max_tokens.min(architecture.context);
-        let alone = config.deterministic && !runtime::is_batch_invariant(config.kernels, architecture, compute);
+        let alone = config.deterministic && !is_batch_invariant(config.kernels, architecture, compute);
         let usable = if config.has_episodes() {
             config.episodes_in_flight() * (prompt + config.longest_sample())
         } else {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Trajectory, Version, pulse};
-use stagger_model::{Compute, Decoder, ModelFiles, Weights, load_rewards};
+use stagger_model::{Compute, Decoder, Holding, Lora, ModelFiles, Reach, Values, Weights, load_rewards};
 use stagger_task::{Case, Rewards, Tokenizer};
 use tracing::warn;
 
@@ -50,17 +50,18 @@ impl Server {
     ) -> Result<Self> {
         let (architecture, tokenizer) = (files.architecture()?, Tokenizer::new(files)?);
         let (rewards, compute) = (load_rewards(config, compute)?, compute.with(config.rollout.precision));
-        let weights = Weights::zeros_for(config, &architecture, compute);
-        if let Some((_, frozen)) = &weights.frozen {
-            frozen.set(&base(frozen.byte_len())?);
+        let lora = Lora::new(config.lora_rank, &config.lora);
+        let weights = Weights::load(Values::Zeros(&architecture), Holding { lora, ..Holding::plain(compute) })?;
+        if let Some(frozen) = &weights.frozen {
+            frozen.base.set(&base(frozen.base.byte_len(compute.kind))?);
         }
         metrics::describe_counter!("stagger_sampled_tokens_total", "Tokens that this server has decoded");
         metrics::describe_counter!("stagger_paused_sequences_total", "Times that a full cache has paused a sequence");
         metrics::describe_gauge!("stagger_weights_version", "The version of the weights that this server samples with");
         metrics::describe_gauge!("stagger_free_lanes", "Sequences that this server has room for");
         let limits = Limits::new(config, &architecture, compute);
-        let weight_bytes = weights.trained.byte_len();
-        let decoder = Decoder::with_kernels(&architecture, weights, config.kernels)?.for_run(config);
+        let weight_bytes = weights.trained.byte_len(compute.kind);
+        let decoder = Decoder::new(weights, config.kernels)?.reaching(Reach::of(config));
         let engine = Engine::new(decoder, tokenizer.stop_ids(), limits).stopping_at(config, files)?;
         let episodes = || {
             let tokenizer = Tokenizer::new(files)?.with_variables(&config.prompts.variables)?;

@@ -4,7 +4,7 @@ use stagger_common::config::Kernels;
 use stagger_common::messages::Effort;
 use stagger_common::random::Stream;
 use stagger_common::{Snapshot, Trajectory, Version};
-use stagger_model::{Compute, Decoder, Output, Packed, SharedPrompt, Source, Weights};
+use stagger_model::{Compute, Decoder, Output, Packed, SharedPrompt, Source};
 use stagger_rollout::{Engine, Limits, Request};
 use tch::{Device, Kind};
 
@@ -42,8 +42,7 @@ fn generate_with(
     limits: Limits,
 ) -> anyhow::Result<Outcome> {
     let source = source(model);
-    let weights = Weights::load(&source, Compute { device: Device::Cpu, kind })?;
-    let decoder = Decoder::with_kernels(&source.architecture, weights, kernels)?;
+    let decoder = Decoder::load(&source, Compute { device: Device::Cpu, kind }, kernels)?;
     let mut engine = Engine::new(decoder, stops, limits);
     for id in 0..groups {
         engine.submit(
@@ -115,9 +114,8 @@ fn the_gpu_s_kernels_draw_the_same_tokens_through_stops_and_pauses_and_keep_thei
 #[test]
 fn a_token_has_the_version_that_its_step_was_queued_with() {
     let (source, compute) = (source("qwen3"), Compute { device: Device::Cpu, kind: Kind::Float });
-    let weights = Weights::load(&source, compute).unwrap();
-    let zeros = Snapshot::new(Version(1), vec![0; weights.trained.byte_len()]);
-    let decoder = Decoder::with_kernels(&source.architecture, weights, Kernels::Interpreted).unwrap();
+    let decoder = Decoder::load(&source, compute, Kernels::Interpreted).unwrap();
+    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(compute.kind)]);
     let mut engine = Engine::new(decoder, &[], limits(1, 100, 4));
     engine.submit(0, Request { prompt: prompt(0), samples: 1, temperature: 1.0, stream: Stream::new(0) });
     // The prefill, and a decode step whose token is still on the device.
@@ -144,8 +142,7 @@ fn windows_states_and_experts_survive_pauses_and_agree_with_a_training_pass() {
         assert!(roomy.pauses == 0 && tight.pauses > 0, "{model}");
         assert!(roomy.samples == tight.samples, "{model}");
         let (source, compute) = (source(&model), Compute { device: Device::Cpu, kind: Kind::Float });
-        let decoder =
-            Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap()).replaying_experts(true);
+        let decoder = Decoder::load(&source, compute, Kernels::Auto).unwrap().replaying_experts(true);
         for (index, sample) in [tight, portable].iter().flat_map(|outcome| outcome.samples.iter().enumerate()) {
             assert_eq!(sample.experts_per_token(), source.architecture.experts_per_token());
             let packed =
@@ -175,7 +172,7 @@ fn a_teacher_with_other_experts_ignores_those_that_the_sampler_chose() {
         let recorded = sampled.unwrap().samples.remove(0);
         let plain = Trajectory { experts: Default::default(), prompt_experts: Default::default(), ..recorded.clone() };
         let source = source(&format!("families/{teacher}"));
-        let decoder = Decoder::new(&source.architecture, Weights::load(&source, compute).unwrap());
+        let decoder = Decoder::load(&source, compute, Kernels::Auto).unwrap();
         let [ours, expected] = [&recorded, &plain].map(|sample| {
             let packed = Packed::of(&[SharedPrompt { prompt: &prompt(0), trajectories: vec![sample] }], Device::Cpu);
             decoder.measure(&packed, Output::LogProbs(1.0))

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use stagger_common::config::Kernels;
 use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
-use stagger_model::{Compute, Continuations, Decoder, Output, Packed, Source, Tokenizer, Weights};
+use stagger_model::{Compute, Decoder, Mesh, Output, Packed, Prefill, Publisher, SharedPrompt, Source};
 use stagger_rollout::{Engine, Limits, Request, Server};
+use stagger_task::Tokenizer;
 use tch::{Device, Kind};
 
 const CPU: Compute = Compute { device: Device::Cpu, kind: Kind::Float };
@@ -18,13 +20,15 @@ fn source() -> Source {
 
 /// The fixture, with its weights scaled so that each version is very different.
 fn decoder(version: u64) -> Decoder {
-    let weights = Weights::load(&source(), CPU).unwrap();
-    weights.trained.iter().for_each(|bucket| drop(bucket.shallow_clone().g_mul_scalar_(1.0 - 0.2 * version as f64)));
-    Decoder::new(&source().architecture, weights)
+    let decoder = Decoder::load(&source(), CPU, Kernels::Auto).unwrap();
+    decoder.weights.trained.kept().iter_mut().for_each(|bucket| drop(bucket.g_mul_scalar_(1.0 - 0.2 * version as f64)));
+    decoder
 }
 
 fn snapshot(version: u64) -> Arc<Snapshot> {
-    Arc::new(Snapshot::new(Version(version), decoder(version).weights.trained.to_bytes(CPU.kind)))
+    let published =
+        Publisher::new(&decoder(version).weights.trained, CPU.kind).publish(Version(version), &mut Mesh::alone());
+    Arc::new(Snapshot::new(Version(version), published.unwrap().unwrap().bytes().to_vec()))
 }
 
 fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Trajectory> {
@@ -45,10 +49,9 @@ fn roomy() -> Limits {
 }
 
 fn largest_gap(decoder: &Decoder, samples: &[Trajectory], temperature: f64) -> f32 {
-    let group =
-        Continuations { prompt: &PROMPT, completions: samples.iter().map(|sample| &sample.tokens[..]).collect() };
+    let group = SharedPrompt { prompt: &PROMPT, trajectories: samples.iter().collect() };
     let learner =
-        Vec::<f32>::try_from(decoder.measure(&Packed::new(&[group], Device::Cpu), Output::LogProbs(temperature)))
+        Vec::<f32>::try_from(decoder.measure(&Packed::of(&[group], Device::Cpu), Output::LogProbs(temperature)))
             .unwrap();
     let sampler: Vec<f32> = samples.iter().flat_map(|sample| sample.logprobs.clone()).collect();
     assert_eq!(learner.len(), sampler.len());
@@ -95,7 +98,11 @@ fn greedy_decoding_is_finite_and_the_same_in_every_lane() {
 fn broken_weights_are_an_error_and_logits_carry_no_gradient_on_any_thread() {
     let work = || {
         let decoder = decoder(0);
-        assert!(!decoder.prefill(&mut decoder.new_cache(4), &[(&PROMPT, 0)]).requires_grad());
+        assert!(
+            !decoder
+                .prefill_rows(&mut decoder.new_cache(4, 4), &[Prefill { tokens: &PROMPT, rows: &[0, 1, 2, 3] }])
+                .requires_grad()
+        );
         let mut engine = Engine::new(decoder, &[1], roomy());
         engine.swap(&Snapshot::new(Version(3), vec![0xff; snapshot(0).bytes().len()]));
         engine.submit((), Request { prompt: PROMPT.into(), samples: 1, temperature: 1.0, stream: Stream::new(0) });

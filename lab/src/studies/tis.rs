@@ -6,7 +6,7 @@ use serde_json::json;
 use stagger_common::Config;
 use stagger_common::config::{Overrides, Tis};
 use stagger_common::random::Stream;
-use stagger_learner::objective::Importance;
+use stagger_learner::objective::{Correction, Importance};
 use tch::{Device, Kind, Tensor};
 
 use super::{Analysis, Calculation, Method, Study};
@@ -78,8 +78,12 @@ fn enumerate(config: &Config, seed: u32) -> Vec<Row> {
     let row = |(tenths, mode): (u8, Tis)| {
         let mismatch = f64::from(tenths) / 10.0;
         let sampler = log_p(&(&theta + &noise * mismatch));
-        let weight =
-            Importance::new(&Config { tis: mode, ..config.clone() }, &(&learner - &sampler).view(-1), &sequence).weight;
+        let weight = Importance::new(
+            Correction { tis: mode, ..Correction::of(config) },
+            &(&learner - &sampler).view(-1),
+            &sequence,
+        )
+        .weight;
         let (each, chances) = (estimates(&weight.view_as(&learner)), chances(&sampler));
         let mean = chances.matmul(&each);
         let (variance, bias) =

@@ -10,7 +10,7 @@ use stagger_common::Config;
 use stagger_common::config::Overrides;
 use stagger_common::records::CONFIG_FILE;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Collective, Compute, Source, runtime};
+use stagger_model::{Compute, Mesh, Source, runtime};
 
 use super::World;
 use crate::failure::{preflight, with_memory_advice};
@@ -88,7 +88,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     train::end(ending, &folder.path, arguments.json)
 }
 
-fn follow(world: &World, mut collective: Collective) -> Result<()> {
+fn follow(world: &World, mut collective: Mesh) -> Result<()> {
     let briefing = collective.broadcast(Vec::new()).context("learner 0 did not start the run; see its output")?;
     if briefing.is_empty() {
         return Ok(());
@@ -102,7 +102,7 @@ fn follow(world: &World, mut collective: Collective) -> Result<()> {
         ensure!(release == own, "learner 0 runs Stagger {release}, and this is {own}; use one release for all");
         let config = Config::from_file(&out.join(CONFIG_FILE))
             .context("learners must share the run's folder, for its checkpoints")?;
-        let (source, compute) = (Source::open_for(&config, &config.model)?, world.compute(&config)?);
+        let (source, compute) = (Source::open(&config.model)?, world.compute(&config)?);
         let job = Job::new(config, source, compute)?;
         let ours = Source::identity(&job.source.files, job.source.fingerprint()?);
         if let Some(((part, _), _)) = identity.iter().zip(ours).find(|((_, theirs), (_, ours))| theirs != ours) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
-use stagger_model::{Collective, Compute, Meeting, Rendezvous};
+use stagger_model::{Compute, Meeting, Mesh, Rendezvous};
 use tch::{Cuda, Device};
 
 use crate::train::placement;
@@ -106,9 +106,9 @@ impl World {
     }
 
     /// Blocks until all ranks have joined, in any order.
-    pub fn join(&self, device: Device, timeout: Duration) -> Result<Collective> {
+    pub fn join(&self, device: Device, timeout: Duration) -> Result<Mesh> {
         if self.size == 1 {
-            return Ok(Collective::alone());
+            return Ok(Mesh::alone());
         }
         let (host, port) = self.master.clone().context("several learners need MASTER_ADDR, the host of rank 0")?;
         say!("rank {} of {}: waiting for the others at {host}:{port}", self.rank, self.size);
@@ -130,7 +130,7 @@ impl World {
         }
         let (prefix, own_address) = ("stagger".to_owned(), route.local_addr()?.ip());
         let meeting = Meeting::Network { host: master.ip().to_string(), port, prefix, own_address, listener };
-        Collective::join(Rendezvous {
+        Mesh::join(Rendezvous {
             meeting,
             rank: self.rank,
             size: self.size,

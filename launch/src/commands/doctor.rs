@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use stagger_common::config::Kernels;
 use stagger_common::records::Role;
-use stagger_model::{Collective, Meeting, Rendezvous, Source, runtime};
+use stagger_model::{Meeting, Mesh, Rendezvous, Source, runtime};
 use tch::{Cuda, Device, Kind, Tensor};
 
 use crate::cluster::World;
@@ -36,8 +36,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if let Some(rank) = &arguments.rank {
         let (file, rank, size, nccl): (PathBuf, usize, usize, bool) = serde_json::from_str(rank)?;
         let (meeting, device) = (Meeting::File(file), if nccl { Device::Cuda(rank) } else { Device::Cpu });
-        let collective =
-            Collective::join(Rendezvous { meeting, rank, size, device, timeout: Duration::from_secs(60) })?;
+        let collective = Mesh::join(Rendezvous { meeting, rank, size, device, timeout: Duration::from_secs(60) })?;
         return output::line(exercise(collective, device)?);
     }
     let (config, world, compute, source) = preflight(|| {
@@ -70,7 +69,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "cpu_has_bf16": runtime::cpu_has_bf16(),
         "device": if compute.device.is_cuda() { "cuda" } else { "cpu" },
         "precision": compute.precision(),
-        "build_has_gpu_kernels": runtime::has_gpu_kernels(),
+        "build_has_gpu_kernels": stagger_model::has_gpu_kernels(),
         "kernels": if findings.fallback == Some(runtime::Fallback::PortableKernels) { Kernels::Portable } else { probe.kernels },
         "kernel_checks_passed": findings.passed.join(", "),
         "kernel_problem": findings.problem,
@@ -107,7 +106,7 @@ fn on_this_host(ranks: usize, nccl: bool) -> Result<f64> {
 }
 
 /// Reduces and gathers as a training step does, and checks every value. Returns the seconds taken.
-fn exercise(mut collective: Collective, device: Device) -> Result<f64> {
+fn exercise(mut collective: Mesh, device: Device) -> Result<f64> {
     runtime::start(1, false);
     let (rank, size) = (collective.rank(), collective.size());
     let pattern = Tensor::arange(VALUES / size as i64 * size as i64, (Kind::Float, device)).remainder(1000);

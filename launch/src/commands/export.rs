@@ -10,7 +10,7 @@ use stagger_common::records::{ADAPTER_FOLDER, CONFIG_FILE, MODEL_FOLDER};
 use stagger_coordinator::Standings;
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Collective, Compute, Source, Weights, export_over};
+use stagger_model::{Compute, Holding, Lora, Mesh, Source, Values, Weights, export};
 use tch::{Device, Kind};
 
 use crate::failure::preflight;
@@ -41,7 +41,7 @@ pub fn run(Arguments { run, step, out, json }: &Arguments) -> Result<()> {
         ensure!(is_free, "{} is not empty; give `--out` a new folder", out.display());
         let config = resume::stored(run, &Overrides::default())?.resolve()?;
         let checkpoint = Checkpoint::find(run, &config, step)?.checked()?;
-        let source = Source::open_for(&config, &config.model)?;
+        let source = Source::open(&config.model)?;
         let compute = Compute { device: Device::Cpu, kind: Kind::Float }.with(config.precision);
         let job = Job::new(config, source, compute)?;
         ensure!(
@@ -85,11 +85,13 @@ fn write(job: &Job, checkpoint: &Checkpoint, folder: &Path) -> Result<()> {
         config.learner.shard = Shard::Optimizer;
         let data = job.training_data()?;
         resume::check_data(job, &data, Some(checkpoint))?;
-        let mut trainer = Trainer::new(&config, source, *compute, Collective::alone())?;
+        let mut trainer = Trainer::new(&config, source, *compute, Mesh::alone())?;
         trainer.restore(checkpoint)?;
         return learner::export(job, &mut trainer, learner::centring_rows(&data), folder);
     }
-    let weights = Weights::to_restore(source, config, *compute)?;
+    let lora = Lora::new(config.lora_rank, &config.lora);
+    let values = if lora.is_some() { Values::Stored(source) } else { Values::Zeros(&source.architecture) };
+    let weights = Weights::load(values, Holding { lora, ..Holding::plain(*compute) })?;
     checkpoint.read_weights(&weights.trained)?;
-    export_over(Some(source), &source.files, &weights, &config.model, folder)
+    export(source, &weights, &config.model, folder)
 }

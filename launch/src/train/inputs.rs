@@ -81,7 +81,7 @@ impl Inputs {
     pub fn of(Plan { job, reward_code, .. }: &Plan, run: &Path) -> Result<Self> {
         let mut models = BTreeMap::new();
         for (role, name) in paths::models(&job.config)? {
-            let source = if role == "model" { job.source.clone() } else { Source::open_for(&job.config, &name)? };
+            let source = if role == "model" { job.source.clone() } else { Source::open(&name)? };
             models.insert(role, Model::of(name, &source)?);
         }
         Ok(Self { folder: std::path::absolute(run)?, models, rewards: reward_code.clone() })
@@ -122,7 +122,7 @@ impl Inputs {
     pub fn has_models_of(&self, config: &Config, hashes: &mut BTreeMap<String, String>) -> Result<bool> {
         for (role, name) in paths::models(config)? {
             if !hashes.contains_key(&name) {
-                hashes.insert(name.clone(), Model::of(name.clone(), &Source::open_for(config, &name)?)?.hash);
+                hashes.insert(name.clone(), Model::of(name.clone(), &Source::open(&name)?)?.hash);
             }
             if self.models.get(&role).is_none_or(|model| model.hash != hashes[&name]) {
                 return Ok(false);

@@ -14,7 +14,7 @@ use stagger_common::{Snapshot, TrajectoryGroup};
 use stagger_coordinator::{Coordinator, Ending, RlOrchestrator, ServedModel, Service, SupervisedOrchestrator};
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Collective, Scorer, export_over, runtime};
+use stagger_model::{Mesh, Scorer, runtime};
 use stagger_proto::Access;
 use stagger_rollout::Server;
 use stagger_task::Tokenizer;
@@ -65,7 +65,7 @@ pub enum Rollouts<'a> {
 
 impl Learner<'_> {
     /// Rank 0, and no other, brings the `head`.
-    pub fn run(&self, mut collective: Collective, head: Option<Head>) -> Result<Ending> {
+    pub fn run(&self, mut collective: Mesh, head: Option<Head>) -> Result<Ending> {
         let config = &self.job.config;
         prometheus::serve(config, "learner", collective.rank(), self.local_rank, Some(self.out))?;
         runtime::start(self.threads, config.deterministic);
@@ -95,7 +95,7 @@ impl Learner<'_> {
         Ok(ending)
     }
 
-    fn tune(&self, collective: &mut Collective) -> Result<Tuning> {
+    fn tune(&self, collective: &mut Mesh) -> Result<Tuning> {
         let Job { config, source, compute, .. } = self.job;
         let mut tuning = match self.sizes {
             Sizes::Given(tuning) => tuning,
@@ -108,7 +108,7 @@ impl Learner<'_> {
         Ok(tuning)
     }
 
-    fn load(&self, tuning: &Tuning, collective: Collective) -> Result<Trainer> {
+    fn load(&self, tuning: &Tuning, collective: Mesh) -> Result<Trainer> {
         let Job { config, source, compute, .. } = self.job;
         info!("{}", tuning::describe(Role::Learner, tuning));
         let tuned = tuning.adopt(config, compute.device)?;
@@ -155,8 +155,8 @@ impl Learner<'_> {
 
     fn train_alone(&self, trainer: &mut Trainer, data: Data, tuning: &Tuning) -> Result<Ending> {
         let Job { config, source, compute, .. } = self.job;
-        let coordinator = self.coordinator(data, trainer.snapshot_in_place())?;
-        let base = |_| trainer.frozen_in_place().context("the learner has no frozen weights");
+        let coordinator = self.coordinator(data, trainer.publish()?.context("only learner 0 samples")?)?;
+        let base = |_| trainer.publish_base()?.context("the learner has no frozen weights");
         info!("{}", tuning::describe(Role::Rollout, tuning));
         let mut server = Server::new(&tuning.adopt(config, compute.device)?, &source.files, *compute, 0, base)?;
         let (id, mut orders) = coordinator.join();
@@ -186,17 +186,14 @@ pub fn centring_rows(data: &Data) -> Vec<TrajectoryGroup> {
 /// Every rank takes part, and rank 0 writes. A reward model gets the offset that centres its scores on `centring`.
 pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, out: &Path) -> Result<()> {
     let Job { config, source, .. } = job;
-    let mut files = source.files.clone();
-    trainer.collective.stay();
+    let mut source = source.clone();
+    trainer.mesh.stay();
     if config.algo == Algo::RewardModel {
-        files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
+        source.files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
     }
     // Training is over, and the gathered weights take the room of the moments.
     trainer.policy.optimizer.moments.clear();
-    let gathered = trainer.gathered_weights()?;
-    trainer.collective.part();
-    if trainer.collective.rank() > 0 {
-        return Ok(());
-    }
-    export_over(Some(source), &files, gathered.as_ref().unwrap_or(&trainer.policy.decoder.weights), &config.model, out)
+    let gathered = trainer.policy.decoder.weights.gather(&mut trainer.mesh)?;
+    trainer.mesh.part();
+    gathered.map_or(Ok(()), |weights| stagger_model::export(&source, &weights, &config.model, out))
 }

@@ -27,7 +27,7 @@ use stagger_common::{Config, Slot, Task};
 use stagger_coordinator::Ending;
 use stagger_lab::{Run, report};
 use stagger_learner::checkpoint::{self, Checkpoint};
-use stagger_model::{Collective, runtime};
+use stagger_model::{Mesh, runtime};
 use stagger_task::{Following, Wandb};
 
 use crate::failure::{Failure, preflight, with_memory_advice};
@@ -114,7 +114,7 @@ fn single_node(
     let (threads, sizes) = (job.threads(), Sizes::Given(tuning));
     let learner = Learner { job: &job, local_rank: 0, threads, sizes, out, checkpoint, interrupted };
     let head = Head { data, rollouts: Rollouts::Local };
-    progress::watch(out, job.config.steps, || learner.run(Collective::alone(), Some(head)))
+    progress::watch(out, job.config.steps, || learner.run(Mesh::alone(), Some(head)))
 }
 
 /// Nothing, if the command is already done: by a dry run, or because the run had finished.

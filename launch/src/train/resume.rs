@@ -153,9 +153,9 @@ fn check_unrecorded_inputs(before: &Config, now: &Config) -> Result<()> {
         }
     }
     for ((_, old), (_, new)) in paths::models(before)?.into_iter().zip(paths::models(now)?).filter(|(a, b)| a != b) {
-        match Source::open_for(before, &old) {
+        match Source::open(&old) {
             Ok(source) => ensure!(
-                source.content_hash()? == Source::open_for(now, &new)?.content_hash()?,
+                source.content_hash()? == Source::open(&new)?.content_hash()?,
                 "the model was `{old}` and cannot become `{new}` in a resumed run; leave it out, or start a new run"
             ),
             Err(_) => say!("warning: the run has no record of `{old}`, so `{new}` is taken to be the same model"),

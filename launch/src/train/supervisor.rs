@@ -11,7 +11,7 @@ use stagger_common::files::write_atomically;
 use stagger_common::records::{Role, WORKERS_FILE};
 use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
-use stagger_model::Collective;
+use stagger_model::Mesh;
 
 use super::placement::{Placement, Seat};
 use super::process::{Fate, Process};
@@ -153,7 +153,7 @@ impl<'a> Crew<'a> {
         }
         let guilt = |learner: &&Process| match &learner.fate {
             Some(Fate::Lost(_)) => 0,
-            Some(Fate::Failed(error)) if !error.contains(Collective::LOST) => 1,
+            Some(Fate::Failed(error)) if !error.contains(Mesh::LOST) => 1,
             Some(Fate::Failed(_) | Fate::Interrupted) => 2,
             Some(Fate::Done) | None => 3,
         };

@@ -11,7 +11,7 @@ use stagger_common::records::{CONFIG_FILE, Role};
 use stagger_common::{Config, pulse};
 use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source, runtime};
+use stagger_model::{Compute, Meeting, Mesh, Rendezvous, Source, runtime};
 use stagger_proto::Access;
 use tch::Device;
 
@@ -71,16 +71,16 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
     // NCCL must know of a deterministic run as it joins.
     runtime::start(seat.threads, config.deterministic);
     let collective = match config.learners {
-        1 => Collective::alone(),
+        1 => Mesh::alone(),
         size => {
             let (meeting, device) =
                 (Meeting::File(private.join("store")), if *nccl { seat.device() } else { Device::Cpu });
             let timeout = Duration::from_secs_f64(config.learner.timeout_s);
-            Collective::join(Rendezvous { meeting, rank: seat.rank, size, device, timeout })?
+            Mesh::join(Rendezvous { meeting, rank: seat.rank, size, device, timeout })?
         }
     };
     let compute = Compute { device: seat.device(), ..Compute::choose(config.device, config.precision)? };
-    let source = Source::open_for(&config, model)?;
+    let source = Source::open(model)?;
     let job = Job::new(config, source, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let listen = Box::new(|| {

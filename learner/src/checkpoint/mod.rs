@@ -19,10 +19,11 @@ use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleReco
 use stagger_common::{Snapshot, Version, pulse};
 use stagger_coordinator::ResumeState;
 use stagger_coordinator::ledger::Position;
+use stagger_model::Mesh;
 use xxhash_rust::xxh3::Xxh3;
 
 pub(crate) use self::saving::Saving;
-use crate::Trainer;
+use crate::Trainable;
 
 const FORMAT: u32 = 1;
 const STATE_FILE: &str = "state.json";
@@ -104,14 +105,14 @@ impl Checkpoint {
         Ok(ResumeState { position: self.state.ledger.clone(), time_s: self.state.time_s, served })
     }
 
-    pub(crate) fn restore(&self, trainer: &mut Trainer) -> Result<()> {
+    /// `models` are the policy, and then any critic.
+    pub(crate) fn restore(&self, models: &mut [&mut Trainable], mesh: &mut Mesh) -> Result<()> {
         let State { learners, slices, updates, critic_updates, .. } = &self.state;
-        shard::read(&self.folder, *learners, slices, trainer)
+        shard::read(&self.folder, *learners, slices, models, mesh.rank())
             .with_context(|| format!("cannot read {}", self.folder.display()))?;
-        let models = [&mut trainer.policy].into_iter().chain(&mut trainer.critic);
-        models.zip([updates, critic_updates]).try_for_each(|(model, updates)| {
+        models.iter_mut().zip([updates, critic_updates]).try_for_each(|(model, updates)| {
             model.optimizer.updates = *updates;
-            model.spread_masters(&mut trainer.collective)
+            model.spread_masters(mesh)
         })
     }
 

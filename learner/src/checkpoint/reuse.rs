@@ -13,7 +13,6 @@ use super::{Checkpoint, STATE_FILE, State, list, remove, served_file, shard};
 
 impl Checkpoint {
     /// A kept checkpoint of a run, by its step's number, or as `best` or `last`. It is not yet verified.
-    #[doc(hidden)]
     pub fn find(run: &Path, config: &Config, which: &str) -> Result<Self> {
         let (all, name) = (list(run)?, run.display());
         ensure!(!all.is_empty(), "{name} has no checkpoint; a run keeps none under `--checkpoint-every 0`");
@@ -40,7 +39,6 @@ impl Checkpoint {
     }
 
     /// Fails unless every byte is as it was written.
-    #[doc(hidden)]
     pub fn checked(self) -> Result<Self> {
         let name = self.folder.display().to_string();
         ensure!(self.state.format <= super::FORMAT, "{name} has format {}; upgrade Stagger", self.state.format);
@@ -48,14 +46,12 @@ impl Checkpoint {
     }
 
     /// Fills the policy's buckets with its master weights, one at a time.
-    #[doc(hidden)]
     pub fn read_weights(&self, buckets: &Buckets) -> Result<()> {
         shard::read_weights(&self.folder, self.state.learners, &self.state.slices, buckets)
             .with_context(|| format!("cannot read {}", self.folder.display()))
     }
 
     /// Makes it the first checkpoint of the new run in `run`, whose parent had the settings `before`.
-    #[doc(hidden)]
     pub fn branch(self, run: &Path, before: &Config, config: &Config, data_fingerprint: u64) -> Result<Self> {
         let (Self { folder: from, mut state }, all) = (self, run.join(CHECKPOINTS_FOLDER));
         let version = state.ledger.version.0;

@@ -14,13 +14,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use stagger_common::files::{read_text, write_atomically};
 use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
-use stagger_common::{Config, pulse};
+use stagger_common::{Config, Version, pulse};
 use stagger_coordinator::ResumeState;
-use stagger_model::{Mark, runtime};
+use stagger_model::{Mark, Mesh, runtime};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{FORMAT, STATE_FILE, State, remove, retention, served_file, shard};
-use crate::Trainer;
+use crate::Trainable;
 
 const POLL: Duration = Duration::from_millis(5);
 /// How long rank 0 still waits for the others' files once its own training has failed. They may be why.
@@ -41,28 +41,49 @@ struct Head {
 }
 
 impl Saving {
-    /// Every rank calls this, once its last checkpoint is done. Rank 0 brings the orchestrator's state and its data's
-    /// fingerprint.
-    pub fn start(run: &Path, trainer: &mut Trainer, head: Option<(ResumeState, u64)>) -> Result<Self> {
+    /// Every rank calls this, once its last checkpoint is done, with the policy and then any critic. Rank 0 brings the
+    /// orchestrator's state and its data's fingerprint.
+    pub fn start(
+        run: &Path,
+        version: Version,
+        models: &mut [&mut Trainable],
+        mesh: &mut Mesh,
+        config: &Config,
+        head: Option<(ResumeState, u64)>,
+    ) -> Result<Self> {
         let all = run.join(CHECKPOINTS_FOLDER);
-        let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", trainer.version.0)));
+        let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", version.0)));
         let failure = format!("cannot write the checkpoint {}", whole.display());
         if head.is_some() {
             remove(&partial).and_then(|()| std::fs::create_dir_all(&partial)).context(failure.clone())?;
         }
         // No rank writes before the folder is there.
-        trainer.collective.sum([0.0])?;
-        let head = head.map(|(resumed, fingerprint)| Head::new(run, trainer, resumed, fingerprint));
-        let (tensors, own) =
-            (shard::tensors(trainer).map(tch::Tensor::shallow_clone).collect(), shard::file(trainer.collective.rank()));
+        mesh.sum([0.0])?;
+        let head = head.map(|(resumed, data_fingerprint)| {
+            let state = State {
+                format: FORMAT,
+                ledger: resumed.position.clone(),
+                time_s: resumed.time_s,
+                updates: models[0].optimizer.updates,
+                critic_updates: models.get(1).map_or(0, |critic| critic.optimizer.updates),
+                learners: mesh.size(),
+                slices: models.iter().flat_map(|model| &model.optimizer.weights).map(|slice| slice.numel()).collect(),
+                data_fingerprint,
+                served: resumed.served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
+                checksums: BTreeMap::new(),
+            };
+            Head { run: run.into(), state, resumed, config: config.clone() }
+        });
+        let tensors = shard::tensors(models);
+        let own = shard::file(mesh.rank());
         let mut readers = Vec::new();
-        for model in [&mut trainer.policy].into_iter().chain(&mut trainer.critic) {
+        for model in models.iter_mut() {
             let (reader, being_saved) = mpsc::channel();
             model.being_saved = Some(being_saved);
             readers.push(reader);
         }
         let (wanted, abandoned) = mpsc::channel();
-        let updated = Mark::after_queued_work(trainer.policy.device());
+        let updated = Mark::after_queued_work(models[0].device());
         let write = move || {
             let checksum = updated.then(|| shard::write(&partial.join(&own), tensors))?;
             drop(readers);
@@ -90,22 +111,6 @@ impl Drop for Saving {
 }
 
 impl Head {
-    fn new(run: &Path, trainer: &Trainer, resumed: ResumeState, data_fingerprint: u64) -> Self {
-        let state = State {
-            format: FORMAT,
-            ledger: resumed.position.clone(),
-            time_s: resumed.time_s,
-            updates: trainer.policy.optimizer.updates,
-            critic_updates: trainer.critic.as_ref().map_or(0, |critic| critic.optimizer.updates),
-            learners: trainer.collective.size(),
-            slices: trainer.models().flat_map(|model| &model.optimizer.weights).map(|slice| slice.numel()).collect(),
-            data_fingerprint,
-            served: resumed.served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
-            checksums: BTreeMap::new(),
-        };
-        Self { run: run.into(), state, resumed, config: trainer.config.clone() }
-    }
-
     fn complete(mut self, partial: &Path, whole: &Path, abandoned: &Receiver<()>) -> Result<()> {
         for (version, (snapshot, _)) in &self.resumed.served {
             let mut file = File::create(partial.join(served_file(version.0)))?;

@@ -1,6 +1,5 @@
 //! One rank's optimizer state as a file of little-endian fp32: for each bucket of the policy and then of any
-//! critic, its slice of the master weights,
-//! of the first moments and of the second moments.
+//! critic, its slice of the master weights, of the first moments and of the second moments.
 
 use std::fs::File;
 use std::io::Write;
@@ -9,21 +8,19 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use stagger_common::pulse;
-use stagger_model::{Buckets, copy_in, copy_out};
+use stagger_model::{Buckets, Moments, copy_in, copy_out};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{AdamW, Trainer};
+use crate::Trainable;
 
 pub fn file(rank: usize) -> String {
     format!("optimizer-{rank}.bin")
 }
 
-pub fn tensors(trainer: &Trainer) -> impl Iterator<Item = &Tensor> {
-    let optimizers = trainer.models().map(|model| &model.optimizer);
-    optimizers
-        .flat_map(|AdamW { weights, moments, .. }| weights.iter().zip(moments))
-        .flat_map(|(weights, [first, second])| [weights, first, second])
+pub fn tensors(models: &[&mut Trainable]) -> Vec<Tensor> {
+    let all = models.iter().flat_map(|model| model.optimizer.weights.iter().zip(&model.optimizer.moments));
+    all.flat_map(|(weights, Moments { first, second })| [weights, first, second]).map(Tensor::shallow_clone).collect()
 }
 
 /// libtorch copies so few numbers on the calling thread alone. A second team of threads would spin against training's.
@@ -47,10 +44,10 @@ pub fn write(path: &Path, tensors: Vec<Tensor>) -> Result<u64> {
 
 /// Fills this rank's slices from the files of `savers` ranks, whose own slices had the lengths `saved`. A branch may have a
 /// critic that its parent lacked, or lack its parent's.
-pub fn read(folder: &Path, savers: usize, saved: &[usize], trainer: &Trainer) -> Result<()> {
-    let mut files = Files::open(folder, savers, saved, trainer.policy.optimizer.weights.len())?;
-    for (tensor, saved) in tensors(trainer).zip(saved.iter().flat_map(|len| [4 * len; 3])) {
-        files.read(tensor, trainer.collective.rank(), saved)?;
+pub fn read(folder: &Path, savers: usize, saved: &[usize], models: &[&mut Trainable], rank: usize) -> Result<()> {
+    let mut files = Files::open(folder, savers, saved, models[0].optimizer.weights.len())?;
+    for (tensor, saved) in tensors(models).iter().zip(saved.iter().flat_map(|len| [4 * len; 3])) {
+        files.read(tensor, rank, saved)?;
         files.offset += saved;
     }
     Ok(())
@@ -58,8 +55,8 @@ pub fn read(folder: &Path, savers: usize, saved: &[usize], trainer: &Trainer) ->
 
 /// As [`read`], for the policy's whole master weights alone.
 pub fn read_weights(folder: &Path, savers: usize, saved: &[usize], buckets: &Buckets) -> Result<()> {
-    let mut files = Files::open(folder, savers, saved, buckets.iter().count())?;
-    for (bucket, len) in buckets.iter().zip(saved) {
+    let mut files = Files::open(folder, savers, saved, buckets.kept().len())?;
+    for (bucket, len) in buckets.kept().iter().zip(saved) {
         files.read(bucket, 0, 4 * len)?;
         files.offset += 3 * 4 * len;
     }

@@ -1,6 +1,6 @@
 //! The learner's tests, as one binary so that libtorch is linked once.
 
-mod collective;
+mod mesh;
 mod objective;
 mod step;
 
@@ -18,5 +18,6 @@ fn tensor(numbers: &Value) -> Tensor {
 }
 
 fn distance(a: &Tensor, b: &Tensor) -> f64 {
+    assert_eq!(a.size(), b.size());
     (a - b).abs().max().double_value(&[])
 }

@@ -1,14 +1,14 @@
 use stagger_common::Config;
 use stagger_common::config::{Aggregation, Tis};
 use stagger_learner::AdamW;
-use stagger_learner::objective::{Importance, Tokens, loss};
+use stagger_learner::objective::{Correction, Importance, LossSettings, Tokens, loss};
 use tch::{Kind, Tensor};
 
 use crate::{distance, fixture, tensor};
 
 fn value_and_gradient(config: &str, policy: Tensor, tokens: &Tokens) -> (f64, Tensor) {
     let policy = policy.set_requires_grad(true);
-    let total = loss(&Config::from_toml(config).unwrap(), &policy, None, tokens).total;
+    let total = loss(&LossSettings::of(&Config::from_toml(config).unwrap()), &policy, None, tokens).total;
     (total.double_value(&[]), Tensor::run_backward(&[total], &[&policy], false, false).remove(0))
 }
 
@@ -63,9 +63,14 @@ fn clipping_against_the_sampler_silences_a_stale_token_that_the_old_policy_would
 #[test]
 fn the_cap_changes_weights_but_not_the_reported_ratios() {
     let ratios = Tensor::from_slice(&[0.5f32, 1.0, 12.0]);
-    let importance = Importance::new(&Config::default(), &ratios.log(), &Tensor::from_slice(&[0i64; 3]));
+    let importance = Importance::new(
+        Correction { tis: Tis::TokenTis, cap: 2.0, masks: false },
+        &ratios.log(),
+        &Tensor::from_slice(&[0i64; 3]),
+    );
     assert!(distance(&importance.weight, &Tensor::from_slice(&[0.5f32, 1.0, 2.0])) < 1e-6);
-    assert!(distance(&importance.ratio, &ratios) < 1e-5 && importance.truncated(Tis::TokenTis) == 1.0);
+    assert!(distance(&importance.ratio, &ratios) < 1e-5);
+    assert!(importance.is_truncated(Tis::TokenTis).equal(&Tensor::from_slice(&[false, false, true])));
 }
 
 #[test]

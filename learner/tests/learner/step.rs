@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Config, Trajectory, TrajectoryGroup};
+use stagger_common::{Config, Snapshot, Trajectory, TrajectoryGroup};
 use stagger_learner::Trainer;
-use stagger_model::{Collective, Compute, Meeting, Rendezvous, Source, Weights, runtime, simulated, trace};
+use stagger_model::{
+    Buckets, Compute, Holding, Meeting, Mesh, Rendezvous, Source, Values, Weights, copy_out, runtime, simulated, trace,
+};
 use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
@@ -40,21 +42,15 @@ fn on_ranks<T: Send>(
     let (device, timeout) = (Device::Cpu, Duration::from_secs(60));
     let rank = |rank| {
         let join = || {
-            Collective::join(Rendezvous {
-                meeting: Meeting::File(folder.path().join("store")),
-                rank,
-                size,
-                device,
-                timeout,
-            })
+            Mesh::join(Rendezvous { meeting: Meeting::File(folder.path().join("store")), rank, size, device, timeout })
         };
-        let collective = if size == 1 { Collective::alone() } else { join().unwrap() };
+        let mesh = if size == 1 { Mesh::alone() } else { join().unwrap() };
         let model = if config.model == Source::TINY { "qwen2" } else { &config.model };
         let source = Source::open(&format!("{FIXTURES}/{model}")).unwrap();
         let source = if config.algo == Algo::RewardModel { source.into_scorer().unwrap() } else { source };
-        let mut trainer = Trainer::new(&config, &source, Compute { device, kind }, collective).unwrap();
+        let mut trainer = Trainer::new(&config, &source, Compute { device, kind }, mesh).unwrap();
         let result = work(&mut trainer, &config);
-        trainer.collective.sum([0.0]).unwrap();
+        trainer.mesh.sum([0.0]).unwrap();
         result
     };
     std::thread::scope(|scope| {
@@ -63,9 +59,24 @@ fn on_ranks<T: Send>(
     })
 }
 
+fn joined(buckets: &Buckets) -> Tensor {
+    Tensor::cat(&Vec::from_iter(buckets.named().map(|(_, parameter)| parameter.view(-1))), 0)
+}
+
 fn weights(trainer: &Trainer) -> Tensor {
-    let parameters = trainer.policy.decoder.weights.trained.named().iter();
-    Tensor::cat(&parameters.map(|(_, parameter)| parameter.view(-1)).collect::<Vec<_>>(), 0)
+    joined(&trainer.policy.decoder.weights.trained)
+}
+
+/// What a version must hold: the named tensors, end to end.
+fn bytes(buckets: &Buckets, kind: Kind) -> Vec<u8> {
+    let values = joined(buckets).to_kind(kind);
+    let mut bytes = vec![0; values.numel() * kind.elt_size_in_bytes()];
+    copy_out(&values, &mut bytes);
+    bytes
+}
+
+fn publish(trainer: &mut Trainer) -> Snapshot {
+    trainer.publish().unwrap().unwrap()
 }
 
 /// The weights and the metrics after one step, which must be the same on every rank.
@@ -122,9 +133,9 @@ fn match_pytorch(cases: &serde_json::Value, batch: &Batch) {
         let settings = case["settings"].as_str().unwrap();
         on_ranks(2, &format!("{settings}\n{common}"), Kind::Float, |trainer, config| {
             for (_, adapter) in
-                trainer.policy.decoder.weights.trained.named().iter().filter(|(name, _)| name.contains("lora_A"))
+                trainer.policy.decoder.weights.trained.named().filter(|(name, _)| name.contains("lora_A"))
             {
-                adapter.shallow_clone().copy_(&(wave(adapter).view_as(adapter) * 0.2));
+                adapter.shallow_clone().copy_(&(wave(&adapter).view_as(&adapter) * 0.2));
             }
             let taught = config.algo.is_supervised() || !config.pretrain.data.is_empty();
             let batch =
@@ -143,11 +154,12 @@ fn match_pytorch(cases: &serde_json::Value, batch: &Batch) {
                     .iter()
                     .for_each(|(name, theirs)| check(name, metrics[name].as_f64().unwrap(), theirs));
             }
+            assert_eq!(case["models"].as_array().unwrap().len(), 1 + trainer.critic.iter().count(), "{settings}");
             for (index, model) in [&trainer.policy].into_iter().chain(&trainer.critic).enumerate() {
                 for (name, ours) in model.decoder.weights.trained.named() {
                     check(
                         name,
-                        ours.to_kind(Kind::Double).view(-1).dot(&wave(ours)).double_value(&[]),
+                        ours.to_kind(Kind::Double).view(-1).dot(&wave(&ours)).double_value(&[]),
                         &case["models"][index][name],
                     );
                 }
@@ -174,10 +186,10 @@ fn every_sharding_gives_the_whole_weights_even_where_a_rank_has_no_samples_or_fe
                     let supervised = if config.algo.is_supervised() { batch.groups.clone() } else { Vec::new() };
                     trainer.step(&Batch { supervised, ..batch }).unwrap();
                 }
-                let gathered = trainer.gathered_weights().unwrap();
-                let whole = gathered.as_ref().unwrap_or(&trainer.policy.decoder.weights);
-                (trainer.collective.rank() == 0)
-                    .then(|| Tensor::cat(&Vec::from_iter(whole.trained.named().iter().map(|(_, own)| own.view(-1))), 0))
+                let gathered = trainer.policy.decoder.weights.gather(&mut trainer.mesh).unwrap();
+                let published = trainer.publish().unwrap().map(|snapshot| snapshot.bytes().to_vec());
+                assert!(published == gathered.as_ref().map(|whole| bytes(&whole.trained, Kind::Float)));
+                gathered.map(|whole| joined(&whole.trained))
             });
             results.remove(0).unwrap()
         };
@@ -315,13 +327,21 @@ fn a_step_whose_samples_are_all_masked_moves_nothing_even_with_momentum() {
 fn a_nan_gradient_on_one_rank_makes_every_rank_skip_the_update() {
     on_ranks(3, "", Kind::Float, |trainer, _| {
         let before = weights(trainer);
-        if trainer.collective.rank() == 1 {
-            let _ = trainer.policy.gradients().named()[5].1.shallow_clone().fill_(f64::NAN);
+        if trainer.mesh.rank() == 1 {
+            let _ = trainer.policy.gradients().named().nth(5).unwrap().1.fill_(f64::NAN);
         }
         let metrics = trainer.step(&batch()).unwrap();
         assert_eq!((metrics.skipped_updates, metrics.grad_norm, trainer.policy.optimizer.updates), (1, None, 0));
         assert!(weights(trainer).equal(&before));
-        assert!(trainer.policy.optimizer.moments.iter().flatten().all(|moment| moment.equal(&moment.zeros_like())));
+        assert!(
+            trainer
+                .policy
+                .optimizer
+                .moments
+                .iter()
+                .flat_map(|own| [&own.first, &own.second])
+                .all(|moment| moment.equal(&moment.zeros_like()))
+        );
         assert!(trainer.step(&batch()).unwrap().grad_norm.is_some());
     });
 }
@@ -332,10 +352,12 @@ fn updates_too_small_for_bf16_add_up_in_a_sharded_master_copy() {
         let policy = &mut trainer.policy;
         policy.optimizer.weights.iter_mut().for_each(|master| drop(master.fill_(1.0)));
         for _ in 0..100 {
-            policy.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
-            policy.update(config, &mut trainer.collective, 1e-6).unwrap();
+            policy.gradients().kept().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
+            policy.update(&config.optimizer, &mut trainer.mesh, 1e-6).unwrap();
         }
-        for (master, bucket) in policy.optimizer.weights.iter().zip(policy.decoder.weights.trained.iter()) {
+        let buckets = policy.decoder.weights.trained.kept();
+        assert_eq!(policy.optimizer.weights.len(), buckets.len());
+        for (master, bucket) in policy.optimizer.weights.iter().zip(buckets) {
             assert_eq!(2 * master.numel(), bucket.numel());
             assert!(distance(master, &(master.ones_like() - 1e-4)) < 5e-6 && bucket.equal(&bucket.ones_like()));
         }
@@ -348,8 +370,8 @@ fn pure_bf16_loses_those_updates() {
         let policy = &mut trainer.policy;
         policy.optimizer.weights.iter_mut().for_each(|weights| drop(weights.fill_(1.0)));
         for (lr, expected) in [(1e-4, 1.0), (0.5, 0.5)] {
-            policy.gradients().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
-            policy.update(config, &mut trainer.collective, lr).unwrap();
+            policy.gradients().kept().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(100.0)));
+            policy.update(&config.optimizer, &mut trainer.mesh, lr).unwrap();
             assert!(
                 policy
                     .optimizer
@@ -381,20 +403,20 @@ fn the_host_waits_for_the_device_no_more_often_with_many_micro_batches_than_with
 #[test]
 fn a_snapshot_in_place_gives_its_own_version_or_nothing() {
     on_ranks(1, "rollout.precision = 'bf16'", Kind::Float, |trainer, _| {
-        let architecture = trainer.policy.decoder.architecture.clone();
-        let sampler =
-            Weights::zeros(&architecture, None, Compute { device: Device::Cpu, kind: Kind::BFloat16 }).trained;
-        let (expected, started) = (trainer.snapshot(), trainer.start_snapshot());
-        let [kept, given_up] = [(); 2].map(|()| trainer.snapshot_in_place());
+        let holding = Holding::plain(Compute { device: Device::Cpu, kind: Kind::BFloat16 });
+        let sampler = Weights::load(Values::Zeros(&trainer.policy.decoder.architecture), holding).unwrap().trained;
+        let expected = bytes(&trainer.policy.decoder.weights.trained, Kind::BFloat16);
+        let [started, kept, given_up] = [(); 3].map(|()| publish(trainer));
+        started.keep();
         sampler.set(&given_up);
-        assert!(sampler.to_bytes(Kind::BFloat16) == expected.bytes());
+        assert!(bytes(&sampler, Kind::BFloat16) == expected);
 
         kept.keep();
         // Had setting the sampler made bytes of it, those would outlive this.
         given_up.give_up();
         trainer.step(&batch()).unwrap();
-        assert!(trainer.snapshot().bytes() != expected.bytes());
-        assert!(kept.bytes() == expected.bytes() && started.bytes() == expected.bytes());
+        assert!(publish(trainer).bytes() != expected);
+        assert!(kept.bytes() == expected && started.bytes() == expected);
         assert!(std::panic::catch_unwind(|| given_up.bytes().len()).is_err());
     });
 }
@@ -403,20 +425,22 @@ fn a_snapshot_in_place_gives_its_own_version_or_nothing() {
 fn an_update_waits_for_the_copy_of_the_version_before_it() {
     simulated::start();
     on_ranks(1, "", Kind::Float, |trainer, _| {
-        let (expected, started) = (trainer.snapshot(), trainer.start_snapshot());
+        let expected = bytes(&trainer.policy.decoder.weights.trained, Kind::Float);
+        let started = publish(trainer);
+        started.keep();
         trainer.step(&batch()).unwrap();
-        assert!(started.bytes() == expected.bytes() && trainer.snapshot().bytes() != expected.bytes());
+        assert!(started.bytes() == expected && publish(trainer).bytes() != expected);
     });
 }
 
 #[test]
 fn commands_and_single_numbers_never_go_between_devices() {
     on_ranks(2, "", Kind::Float, |trainer, _| {
-        let collective = &mut trainer.collective;
+        let mesh = &mut trainer.mesh;
         let on_devices = |calls: Vec<String>| calls.contains(&trace::COLLECTIVE.into());
-        assert!(!on_devices(trace::calls(|| assert_eq!(collective.broadcast(vec![7; 3]).unwrap(), [7; 3]))));
-        assert!(!on_devices(trace::calls(|| assert_eq!(collective.sum([2.0]).unwrap(), [4.0]))));
-        assert!(on_devices(trace::calls(|| collective.sum_tensor(&Tensor::from_slice(&[1f32])).unwrap())));
+        assert!(!on_devices(trace::calls(|| assert_eq!(mesh.broadcast(vec![7; 3]).unwrap(), [7; 3]))));
+        assert!(!on_devices(trace::calls(|| assert_eq!(mesh.sum([2.0]).unwrap(), [4.0]))));
+        assert!(on_devices(trace::calls(|| mesh.sum_tensor(&Tensor::from_slice(&[1f32])).unwrap())));
     });
 }
 
@@ -431,7 +455,7 @@ fn train_within(settings: &str, share: Option<f64>) -> Vec<anyhow::Result<(StepM
         let _ = simulated::memory();
         trainer.step(&batch)?;
         let simulated::Memory { live, peak } = simulated::memory();
-        if let Some(share) = share.filter(|_| trainer.collective.rank() == 1) {
+        if let Some(share) = share.filter(|_| trainer.mesh.rank() == 1) {
             runtime::limit_memory(Device::Cpu, live as u64 + (share * (peak - live) as f64) as u64)?;
         }
         let metrics = trainer.step(&batch);

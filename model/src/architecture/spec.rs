@@ -2,10 +2,12 @@
 //! weights, the cache and every pass are made from this.
 
 use crate::architecture::rope::Rope;
-use crate::ops::{Activation, Heads};
 
 /// A tensor's name and its shape.
 pub type Named = (String, Vec<i64>);
+
+/// The tensors in each bucket.
+pub type Layout = Vec<Vec<Named>>;
 
 /// A layer reads the residual stream, and adds its result to the stream.
 #[derive(Clone, Debug, PartialEq)]
@@ -83,6 +85,49 @@ pub struct ExpertsSpec {
     pub is_normalized: bool,
 }
 
+/// How a token's row of queries, keys and values divides, and how those attend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Heads {
+    pub queries: i64,
+    /// There are as many value heads.
+    pub keys: i64,
+    pub size: i64,
+    /// Multiplies each score.
+    pub scale: f64,
+    /// How many tokens a token sees, itself included, if not all.
+    pub window: Option<i64>,
+}
+
+/// What opens an MLP's gate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+}
+
+impl Activation {
+    /// Each is `x sigmoid(a x + b x^3)`. These are `a` and `b`.
+    pub fn coefficients(self) -> (f64, f64) {
+        let slope = (8.0 / std::f64::consts::PI).sqrt();
+        if self == Self::Silu { (1.0, 0.0) } else { (slope, slope * 0.044_715) }
+    }
+}
+
+/// The constant factors that some families put around their layers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scales {
+    pub embedding: f64,
+    /// Of each layer's result.
+    pub residual: f64,
+    pub logits: f64,
+    /// Added to the weights of each norm, which are then stored around 0.
+    pub norm_offset: f64,
+}
+
+impl Scales {
+    pub const NONE: Self = Self { embedding: 1.0, residual: 1.0, logits: 1.0, norm_offset: 0.0 };
+}
+
 /// Modules that have one input, and are multiplied as one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Projection {
@@ -151,6 +196,17 @@ impl LayerSpec {
     }
 }
 
+impl Heads {
+    pub fn query_width(self) -> i64 {
+        self.queries * self.size
+    }
+
+    /// Also that of the values.
+    pub fn key_width(self) -> i64 {
+        self.keys * self.size
+    }
+}
+
 impl Projection {
     /// `[out, in]`.
     pub fn shape(&self) -> [i64; 2] {
@@ -172,4 +228,9 @@ impl DeltaShape {
     pub fn value_width(self) -> i64 {
         self.value_heads * self.value_size
     }
+}
+
+/// How many numbers these hold in all.
+pub fn numbers(tensors: &[Named]) -> i64 {
+    tensors.iter().map(|(_, shape)| shape.iter().product::<i64>()).sum()
 }

@@ -4,6 +4,7 @@
 //! exceptions, and writes its outputs only when it succeeds.
 #![allow(unsafe_code)]
 
+mod attention;
 mod collective;
 mod function;
 mod gpu;
@@ -11,11 +12,12 @@ pub mod simulated;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
-pub use collective::{Collective, Meeting, Rendezvous};
+pub use attention::{dense_attention, dense_attention_backward, flash_attention};
+pub use collective::{Group, Meeting, Operation, Rendezvous};
 pub use function::GpuFunction;
 pub use gpu::{
     Attribute, CudaGraph, Event, gpu_attribute, gpu_bytes, gpu_free_bytes, gpu_has_bf16, gpu_has_grouped_product,
@@ -24,8 +26,6 @@ pub use gpu::{
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use crate::ops::Heads;
-use crate::ops::packing::Spans;
 use crate::trace;
 
 type In = *const C_tensor;
@@ -44,29 +44,13 @@ pub struct AdamStep {
     pub eps: f64,
 }
 
-#[repr(C)]
-struct FlashSpans {
-    query_starts: In,
-    key_starts: In,
-    key_lengths: In,
-    longest_query: i64,
-    longest_key: i64,
-    /// The earlier keys that a query sees, or -1 for all.
-    window: i64,
-    scale: f64,
-}
-
-#[repr(C)]
-struct Dense {
-    q: In,
-    k: In,
-    v: In,
-    scale: f64,
+/// AdamW's running means: of the gradient, and of its square.
+pub struct Moments {
+    pub first: Tensor,
+    pub second: Tensor,
 }
 
 unsafe extern "C" {
-    fn stagger_dense_attention(inputs: Dense, out: Out, logsumexp: Out) -> Error;
-    fn stagger_dense_attention_backward(inputs: Dense, dy: In, out: In, lse: In, dq: Out, dk: Out, dv: Out) -> Error;
     fn stagger_set_allocator(
         obtain: unsafe extern "C" fn(usize, usize) -> *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
@@ -82,7 +66,6 @@ unsafe extern "C" {
     safe fn stagger_stop_observing(handle: u64);
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
     -> Error;
-    fn stagger_flash(q: In, k: In, v: In, spans: FlashSpans, causal: bool, out: Out, logsumexp: Out) -> Error;
 }
 
 fn check(error: Error) -> Result<()> {
@@ -183,61 +166,11 @@ pub fn begin_spare_team() {
 }
 
 /// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.
-pub fn adamw(
-    weights: &Tensor,
-    gradient: &Tensor,
-    moments: &[Tensor; 2],
-    [count, divisor]: [&Tensor; 2],
-    step: AdamStep,
-) {
-    let [first, second] = moments.each_ref().map(Tensor::as_ptr);
+pub fn adamw(weights: &Tensor, gradient: &Tensor, moments: &Moments, count: &Tensor, divisor: &Tensor, step: AdamStep) {
+    let [weights, gradient, first, second, count, divisor] =
+        [weights, gradient, &moments.first, &moments.second, count, divisor].map(Tensor::as_ptr);
     // SAFETY: see the module's note.
-    let [] = tensors(|[]| unsafe {
-        stagger_adamw(weights.as_ptr(), gradient.as_ptr(), first, second, count.as_ptr(), divisor.as_ptr(), step)
-    });
-}
-
-/// CUDA's flash attention of `q` `[queries, heads, size]` over `k` and `v` `[keys, kv heads, size]`. Returns the
-/// output and its logsumexp `[heads, queries]`. Causal key spans must tile `k`; others may lie anywhere in it.
-pub fn flash_attention(
-    [q, k, v]: [&Tensor; 3],
-    heads: Heads,
-    queries: &Spans,
-    keys: &Spans,
-    causal: bool,
-) -> [Tensor; 2] {
-    let spans = FlashSpans {
-        query_starts: queries.starts.as_ptr(),
-        key_starts: keys.starts.as_ptr(),
-        key_lengths: if causal { null() } else { keys.lengths.as_ptr() },
-        longest_query: queries.longest,
-        longest_key: keys.longest,
-        window: heads.window.map_or(-1, |window| window - 1),
-        scale: heads.scale,
-    };
-    // SAFETY: see the module's note; the lengths may be null.
-    tensors(|[out, lse]| unsafe { stagger_flash(q.as_ptr(), k.as_ptr(), v.as_ptr(), spans, causal, out, lse) })
-}
-
-/// cuDNN's causal attention over one sequence, with each tensor as `[1, heads, length, size]`. Returns the output and
-/// its logsumexp.
-pub fn dense_attention([q, k, v]: &[Tensor; 3], scale: f64) -> [Tensor; 2] {
-    let inputs = Dense { q: q.as_ptr(), k: k.as_ptr(), v: v.as_ptr(), scale };
-    // SAFETY: see the module's note.
-    tensors(|[out, logsumexp]| unsafe { stagger_dense_attention(inputs, out, logsumexp) })
-}
-
-/// The gradients of the three inputs, given that of the output and the two results of [`dense_attention`].
-pub fn dense_attention_backward(
-    dy: &Tensor,
-    [q, k, v]: &[Tensor; 3],
-    scale: f64,
-    results: [&Tensor; 2],
-) -> [Tensor; 3] {
-    let inputs = Dense { q: q.as_ptr(), k: k.as_ptr(), v: v.as_ptr(), scale };
-    let [out, logsumexp] = results.map(Tensor::as_ptr);
-    // SAFETY: see the module's note.
-    tensors(|[dq, dk, dv]| unsafe { stagger_dense_attention_backward(inputs, dy.as_ptr(), out, logsumexp, dq, dk, dv) })
+    let [] = tensors(|[]| unsafe { stagger_adamw(weights, gradient, first, second, count, divisor, step) });
 }
 
 /// Maps a weights file, so that a model far larger than one tensor is never read into memory whole.

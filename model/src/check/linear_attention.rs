@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use super::Bench;
 use crate::architecture::spec::DeltaShape;
-use crate::layers::linear::Parameter;
+use crate::ops::Parameter;
 use crate::ops::packing::Spans;
 use crate::ops::{Delta, DeltaStates, Lanes, Ops, Purpose, Sequences};
 use crate::{Packed, SharedPrompt};

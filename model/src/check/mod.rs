@@ -12,7 +12,7 @@ use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};
 
 use crate::architecture::spec::{KindSpec, LayerSpec};
-use crate::layers::linear::Parameter;
+use crate::ops::Parameter;
 use crate::ops::packing::{Gather, Spans, indices};
 use crate::ops::{
     Activation, Angles, CacheWrite, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation,
@@ -143,7 +143,7 @@ impl Bench {
     }
 
     fn norm_with<'a>(&self, weight: &'a Parameter) -> Norm<'a> {
-        Norm { weight, eps: 0.01, offset: self.model.design.scales.norm_offset }
+        Norm { weight, eps: 0.01, offset: self.model.scales.norm_offset }
     }
 
     /// With the model's own scale, and no window.
@@ -172,11 +172,13 @@ impl Bench {
 
     fn rotation(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let (heads, rows) = (self.model.attention_heads(), self.rows);
-        let angles = self.floats(0, &[rows, self.model.frequencies.len().max(1) as i64]) * 3.0;
+        let first = self.model.specs().find_map(LayerSpec::attention);
+        let angles = self.floats(0, &[rows, first.map_or(1, |spec| spec.rope.frequencies.len()) as i64]) * 3.0;
         let angles = Angles { cos: angles.cos(), sin: angles.sin() };
         let (queries, keys) = (self.parameter(1, heads.size), self.parameter(3, heads.size));
         let [query_norm, key_norm] = [&queries, &keys].map(|weight| self.norm_with(weight));
-        let head_norms = self.model.qk_norm.then_some(HeadNorms { queries: query_norm, keys: key_norm });
+        let has_head_norms = first.and_then(|spec| spec.qk_norms.as_ref()).is_some_and(|norms| norms.by_head);
+        let head_norms = has_head_norms.then_some(HeadNorms { queries: query_norm, keys: key_norm });
         let rotation = Rotation { heads, angles: &angles, head_norms };
 
         let (pool, cache_rows) = (self.kv(5, 2 * rows), self.indices((0..rows).rev().map(|row| 2 * row + 1)));

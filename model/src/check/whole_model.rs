@@ -12,7 +12,7 @@ use tch::{Kind, Tensor};
 
 use crate::architecture::spec::LayerSpec;
 use crate::decoder::{Carried, Decoder, Draw, Drawing, Drawn, Feed, Graphs, KvCache, Output, Prefill};
-use crate::{Architecture, Compute, Packed, SharedPrompt, Weights, download, upload};
+use crate::{Architecture, Compute, Holding, Packed, SharedPrompt, Values, Weights, download, upload};
 
 /// The cases for single operations have the whole vocabulary.
 const VOCABULARY: i64 = 512;
@@ -26,22 +26,22 @@ pub fn with_random_weights(model: &Architecture, kernels: Kernels, compute: Comp
         let attention = |layer: &LayerSpec| layer.attention().map(|spec| (spec.heads, spec.rope.clone()));
         Vec::from_iter(block.iter().map(|layer| (discriminant(&layer.kind), attention(layer))))
     };
-    for block in std::mem::take(&mut model.design.blocks) {
-        if model.design.blocks.iter().all(|other| kind(other) != kind(&block)) {
-            model.design.blocks.push(block);
+    for block in std::mem::take(&mut model.blocks) {
+        if model.blocks.iter().all(|other| kind(other) != kind(&block)) {
+            model.blocks.push(block);
         }
     }
-    model.layers = model.design.blocks.len();
+    model.layers = model.blocks.len();
     model.vocabulary = model.vocabulary.min(VOCABULARY);
     // With random weights, a tied output layer would be sure of each token's own repetition.
     model.tied = false;
     model.scorer = false;
-    model.design.scales.logits = 1.0;
+    model.scales.logits = 1.0;
 
-    let weights = Weights::zeros(&model, None, compute);
+    let weights = Weights::load(Values::Zeros(&model), Holding::plain(compute))?;
     tch::manual_seed(0);
-    weights.trained.fill(None, |name, tensor| randomize(name, tensor, model.design.scales.norm_offset));
-    let decoder = Decoder::with_kernels(&model, weights, kernels)?.replaying_experts(true);
+    weights.trained.fill(|name, tensor| randomize(name, tensor, model.scales.norm_offset));
+    let decoder = Decoder::new(weights, kernels)?.replaying_experts(true);
     // Lengths beyond 1,024 have another graph, and the interpreter would take minutes to reach them.
     let gap = largest_gap(&decoder, if compute.device.is_cuda() { 1021 } else { 5 })?;
     let limit = if compute.kind == Kind::Float { 2e-3 } else { 0.12 };
@@ -83,7 +83,7 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
 
     let rows = longest_prompt + 2 + LANES.iter().sum::<usize>();
     let is_recurrent = decoder.architecture.delta_shape().is_some();
-    let mut cache = decoder.new_cache_with(rows, if is_recurrent { LANES[0] + 2 } else { rows });
+    let mut cache = decoder.new_cache(rows, if is_recurrent { LANES[0] + 2 } else { rows });
     for (prompt, rows) in prompt_rows.iter().enumerate().filter(|_| is_recurrent) {
         rows.iter().for_each(|row| cache.set_recent_row(*row, None));
         cache.set_recent_row(rows[rows.len() - 1], Some((LANES[0] + prompt) as u32));

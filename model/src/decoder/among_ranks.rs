@@ -1,4 +1,4 @@
-//! Training's passes on several ranks, whose weights may be whole or [sharded](crate::weights::shards).
+//! Training's passes on several ranks, whose weights may be whole or sharded.
 //!
 //! Each method takes all of this rank's passes. With sharded weights, a rank that has fewer than another goes through the
 //! motions of the rest. So does one that has run out of memory, and all then end with [`OutOfMemory`].
@@ -11,7 +11,7 @@ use tch::Tensor;
 
 use super::train::Keep;
 use super::{Decoder, Output};
-use crate::{Collective, Packed, runtime};
+use crate::{Mesh, Packed, Weights, runtime};
 
 /// Some rank had too little memory for a pass. All ranks get this error together, so they can go on with smaller passes.
 /// Their gradients are then incomplete.
@@ -31,8 +31,8 @@ impl std::error::Error for OutOfMemory {}
 
 /// One rank's calls to the others in one pass, which it must all make whether or not it computes anything.
 struct Motions<'a> {
-    decoder: &'a Decoder,
-    collective: &'a mut Collective,
+    weights: &'a Weights,
+    mesh: &'a mut Mesh,
     is_last_pass: bool,
     /// How many buckets it has entered, and left.
     entered: usize,
@@ -42,13 +42,13 @@ struct Motions<'a> {
 }
 
 impl<'a> Motions<'a> {
-    fn new(decoder: &'a Decoder, collective: &'a mut Collective, is_last_pass: bool) -> Self {
-        Self { decoder, collective, is_last_pass, entered: 0, left: 0, is_in_call: false }
+    fn new(weights: &'a Weights, mesh: &'a mut Mesh, is_last_pass: bool) -> Self {
+        Self { weights, mesh, is_last_pass, entered: 0, left: 0, is_in_call: false }
     }
 
     fn enter(&mut self, bucket: usize) -> Result<()> {
         self.is_in_call = true;
-        self.decoder.enter(self.collective, bucket)?;
+        self.weights.of_model().enter(self.mesh, bucket)?;
         self.is_in_call = false;
         self.entered += 1;
         Ok(())
@@ -56,7 +56,9 @@ impl<'a> Motions<'a> {
 
     fn leave(&mut self, bucket: usize) -> Result<()> {
         self.is_in_call = true;
-        self.decoder.leave(self.collective, bucket, self.is_last_pass)?;
+        self.weights.of_model().enter_below(self.mesh, bucket)?;
+        let gradients = self.weights.gradients.as_ref().expect("the weights were loaded to be trained");
+        gradients.reduce(self.mesh, bucket, self.is_last_pass)?;
         self.is_in_call = false;
         self.left += 1;
         Ok(())
@@ -70,18 +72,23 @@ impl<'a> Motions<'a> {
         }
     }
 
+    /// One for each block, the embedding's and the output's.
+    fn buckets(&self) -> usize {
+        self.weights.blocks.len() + 2
+    }
+
     fn finish_forward(&mut self) -> Result<()> {
-        (self.entered..=self.decoder.last_bucket()).try_for_each(|bucket| self.enter(bucket))
+        (self.entered..self.buckets()).try_for_each(|bucket| self.enter(bucket))
     }
 
     fn finish_backward(&mut self) -> Result<()> {
-        (0..self.decoder.last_bucket() + 1 - self.left).rev().try_for_each(|bucket| self.leave(bucket))
+        (0..self.buckets() - self.left).rev().try_for_each(|bucket| self.leave(bucket))
     }
 }
 
 /// `failed` has the rows of this rank's pass that ran out of memory.
-fn agree_on_memory(collective: &mut Collective, failed: Option<usize>) -> Result<()> {
-    match collective.max([failed.unwrap_or(0) as f64])? {
+fn agree_on_memory(mesh: &mut Mesh, failed: Option<usize>) -> Result<()> {
+    match mesh.max([failed.unwrap_or(0) as f64])? {
         [0.0] => Ok(()),
         [rows] => Err(OutOfMemory { rows: rows as usize }.into()),
     }
@@ -91,90 +98,55 @@ impl Decoder {
     /// As [`Self::measure`], for each of `count` passes that `make` gives. `take` gets each result.
     pub fn measure_each<P: Borrow<Packed>>(
         &self,
-        collective: &mut Collective,
+        mesh: &mut Mesh,
         count: usize,
         make: impl Fn(usize) -> (P, Output),
         mut take: impl FnMut(usize, Tensor),
     ) -> Result<()> {
         let mut failed = None;
-        for index in 0..self.rounds(collective, count)? {
+        for index in 0..self.weights.of_model().rounds(mesh, count)? {
             pulse::beat();
-            let mut motions = Motions::new(self, collective, false);
+            let mut motions = Motions::new(&self.weights, mesh, false);
             if index < count && failed.is_none() {
                 let (packed, output) = make(index);
                 let packed: &Packed = packed.borrow();
                 let pass = |motions: &mut Motions| {
-                    take(index, self.forward_by_bucket(packed, output, Keep::Nothing, &mut |at| motions.enter(at))?.0);
+                    take(index, self.forward(packed, output, Keep::Nothing, &mut |at| motions.enter(at))?.0);
                     Ok(())
                 };
                 failed = motions.runs_out(pass)?.then(|| packed.rows());
             }
             motions.finish_forward()?;
         }
-        agree_on_memory(collective, failed)
+        agree_on_memory(mesh, failed)
     }
 
     /// Leaves in this rank's slices the sum of all ranks' gradients. `differentiate` gets a pass's index, its output and its
     /// tape's `routing`, and gives the gradient of that output.
     pub fn accumulate_each(
         &self,
-        collective: &mut Collective,
+        mesh: &mut Mesh,
         passes: &[(Packed, Output)],
-        keep_activations: bool,
+        keep: Keep,
         mut differentiate: impl FnMut(usize, Tensor, Option<&Tensor>) -> Tensor,
     ) -> Result<()> {
-        let (rounds, keep) = (self.rounds(collective, passes.len())?.max(1), Keep::for_backward(keep_activations));
+        let rounds = self.weights.of_model().rounds(mesh, passes.len())?.max(1);
         let mut failed = None;
         for index in 0..rounds {
             pulse::beat();
-            let mut motions = Motions::new(self, collective, index + 1 == rounds);
+            let mut motions = Motions::new(&self.weights, mesh, index + 1 == rounds);
             if let Some((packed, output)) = passes.get(index).filter(|_| failed.is_none()) {
                 let pass = |motions: &mut Motions| {
-                    let (result, tape) = self.forward_by_bucket(packed, *output, keep, &mut |at| motions.enter(at))?;
+                    let (result, tape) = self.forward(packed, *output, keep, &mut |at| motions.enter(at))?;
                     let gradient = differentiate(index, result, tape.routing.as_ref());
-                    self.backward_by_bucket(tape, &gradient, &mut |at| motions.leave(at))
+                    self.backward(tape, &gradient, &mut |at| motions.leave(at))
                 };
                 failed = motions.runs_out(pass)?.then(|| packed.rows());
             }
             motions.finish_forward()?;
             motions.finish_backward()?;
         }
-        collective.wait()?;
-        agree_on_memory(collective, failed)
-    }
-
-    fn last_bucket(&self) -> usize {
-        self.weights.blocks.len() + 1
-    }
-
-    fn rounds(&self, collective: &mut Collective, own: usize) -> Result<usize> {
-        if self.weights.of_model().is_sharded() { Ok(collective.max([own as f64])?[0] as usize) } else { Ok(own) }
-    }
-
-    /// Before a forward pass reads a bucket.
-    fn enter(&self, collective: &mut Collective, bucket: usize) -> Result<()> {
-        let Some(shards) = &self.weights.of_model().shards else { return Ok(()) };
-        shards.lock().enter(collective, bucket, Some(bucket + 1).filter(|next| *next <= self.last_bucket()))
-    }
-
-    /// Once a backward pass is done with a bucket, and before it reads the one below. The embedding's own weights play no
-    /// part in its gradient.
-    fn leave(&self, collective: &mut Collective, bucket: usize, is_last_pass: bool) -> Result<()> {
-        let gradients = self.weights.gradients.as_ref().expect("the weights were loaded to be trained");
-        let block_below = |bucket: usize| bucket.checked_sub(1).filter(|below| *below > 0);
-        if let Some(shards) = &self.weights.of_model().shards {
-            match block_below(bucket) {
-                Some(below) => shards.lock().enter(collective, below, block_below(below))?,
-                None => collective.wait()?,
-            }
-        }
-        match &gradients.shards {
-            Some(shards) => shards.lock().reduce(collective, bucket),
-            // Whole gradients add up over the passes. The last sends each bucket off while it works on the next.
-            None if is_last_pass => {
-                collective.start_sum_slices(gradients.iter().nth(bucket).expect("each bucket has a gradient"))
-            }
-            None => Ok(()),
-        }
+        mesh.wait()?;
+        agree_on_memory(mesh, failed)
     }
 }

@@ -15,11 +15,9 @@ use crate::ops::{DeltaStates, Lanes};
 use crate::{Architecture, Arriving, upload};
 
 /// The most tokens of one sequence that [`Decoder::refeed`] takes at once.
-#[doc(hidden)]
 pub const REFEED_TOKENS: usize = 256;
 
 /// What a model keeps in its cache.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CacheShape {
     pub row_bytes: usize,
@@ -89,14 +87,8 @@ pub(super) struct Recent {
 }
 
 impl Decoder {
-    /// Each row has a recent row of its own.
-    pub fn new_cache(&self, rows: usize) -> KvCache {
-        self.new_cache_with(rows, rows)
-    }
-
-    /// With fewer recent rows, each row must be [given one](KvCache::set_recent_row) before it is used.
-    #[doc(hidden)]
-    pub fn new_cache_with(&self, rows: usize, recent_rows: usize) -> KvCache {
+    /// With fewer recent rows than rows, each row must be [given one](KvCache::set_recent_row) before it is used.
+    pub fn new_cache(&self, rows: usize, recent_rows: usize) -> KvCache {
         let (compute, spare_row, recent_spare) = (self.compute(), rows as i64, recent_rows as i64);
         let choices =
             Tensor::empty([spare_row + 1, self.architecture.experts_per_token() as i64], (Kind::Uint8, compute.device));
@@ -132,7 +124,6 @@ impl Decoder {
         }
     }
 
-    #[doc(hidden)]
     pub fn cache_shape(&self) -> CacheShape {
         CacheShape::new(&self.architecture, self.compute().kind.elt_size_in_bytes())
     }
@@ -178,7 +169,6 @@ impl KvCache {
     }
 
     /// `None` is for a token that no later one will see.
-    #[doc(hidden)]
     pub fn set_recent_row(&mut self, row: u32, recent_row: Option<u32>) {
         if let Some(Recent { stand_ins, spare_row, .. }) = &mut self.recent {
             assert!(recent_row.is_none_or(|own| own < *spare_row), "a recent row is outside the cache");

@@ -3,7 +3,6 @@
 use tch::{Kind, Tensor};
 
 use super::Decoder;
-use super::train::Keep;
 use crate::Packed;
 use crate::ops::Purpose;
 
@@ -59,9 +58,8 @@ impl Decoder {
 
     /// The KL from this model's distribution to `other`'s at each completion token, over the whole vocabulary.
     pub fn divergence(&self, other: &Self, packed: &Packed) -> Tensor {
-        let [ours, theirs] = [self, other].map(|model| {
-            self.chunks(&model.forward_alone(packed, Output::LogProbs(1.0), Keep::Nothing).1.predictors.output)
-        });
+        let [ours, theirs] = [self, other]
+            .map(|model| self.chunks(&model.forward_alone(packed, Output::LogProbs(1.0)).1.predictors.output));
         let log_p = |model: &Self, rows| model.chunk_of_logits(rows).log_softmax(1, Kind::Float);
         let chunk = |(ours, theirs)| {
             let (ours, theirs) = (log_p(self, ours), log_p(other, theirs));

@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::{Decoder, KvCache};
 use crate::device::{download, upload};
-use crate::layers::{Cache, CachedLanes, Context, Order, Pass, Stream};
+use crate::layers::{Cache, CachedLanes, Context, Hidden, Order, Pass};
 use crate::ops::packing::{Spans, indices};
 use crate::ops::{Lanes, Purpose};
 use crate::{Packed, SharedPrompt};
@@ -150,7 +150,7 @@ impl Decoder {
 
     /// Takes everything that varies from `inputs`, and reads nothing back, so that a graph can record it. Without
     /// `runs`, each lane is of another sequence.
-    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize, runs: Option<Spans>) -> Stream {
+    pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize, runs: Option<Spans>) -> Hidden {
         let (rows, recent_rows) = (inputs.field(Inputs::ROWS), inputs.field(Inputs::RECENT_ROWS));
         let extended = |tables: &Tensor, rows: &Tensor| {
             let (lane_tables, positions) = (inputs.field(Inputs::TABLES), inputs.field(Inputs::POSITIONS));
@@ -168,7 +168,7 @@ impl Decoder {
         self.through_blocks(pass, cache, &inputs.tokens(), &rows, &recent_rows)
     }
 
-    pub(super) fn logits(&self, stream: &Stream, rows: Option<&Tensor>) -> Tensor {
+    pub(super) fn logits(&self, stream: &Hidden, rows: Option<&Tensor>) -> Tensor {
         self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling)
     }
 
@@ -180,7 +180,7 @@ impl Decoder {
         tokens: &Tensor,
         rows: &Tensor,
         recent_rows: &Tensor,
-    ) -> Stream {
+    ) -> Hidden {
         let mut stream = self.embed(tokens);
         for (layer, store) in self.weights.blocks.iter().flatten().zip(&cache.stores) {
             layer.forward(pass, &mut stream, Some(Cache { store, rows, recent_rows }));

@@ -22,7 +22,7 @@ pub struct PassMemory {
 
 /// The bytes of the two types that a pass uses.
 #[derive(Clone, Copy)]
-struct Sizes {
+struct ValueBytes {
     value: i64,
     /// That of a value that is cheap to compute again: 0 where it is not kept.
     cheap: i64,
@@ -37,8 +37,8 @@ impl PassMemory {
     pub fn new(model: &Architecture, kernels: Kernels, compute: Compute) -> Self {
         let (form, hidden) = (Form::of(kernels, compute.device), model.hidden);
         let value = if compute.kind == Kind::Float { FLOAT } else { 2 };
-        let sizes = Sizes { value, cheap: if form == Form::Cpu { 0 } else { value } };
-        let of_block = |block: &Vec<LayerSpec>| block.iter().map(|layer| kept(layer, hidden, sizes)).sum::<i64>();
+        let bytes = ValueBytes { value, cheap: if form == Form::Cpu { 0 } else { value } };
+        let of_block = |block: &Vec<LayerSpec>| block.iter().map(|layer| kept(layer, hidden, bytes)).sum::<i64>();
         let in_layer = model.specs().map(|layer| working(layer, hidden, value, form)).max().unwrap_or(0);
         // The rows that predict a token, before the final norm and after it; their gradients; and the stream's.
         let around = 4 * (FLOAT + value) * hidden + SCALARS;
@@ -62,7 +62,7 @@ impl PassMemory {
 }
 
 /// As each layer's `Activations` list it.
-fn kept(layer: &LayerSpec, hidden: i64, Sizes { value, cheap }: Sizes) -> i64 {
+fn kept(layer: &LayerSpec, hidden: i64, ValueBytes { value, cheap }: ValueBytes) -> i64 {
     let own = match &layer.kind {
         KindSpec::Attention(spec) => {
             let (queries, qkv) = (spec.heads.query_width(), spec.heads.query_width() + 2 * spec.heads.key_width());

@@ -23,21 +23,21 @@ pub use graphs::{Carried, Drawing, Graphs};
 pub use head::Output;
 pub use infer::{Draw, Drawn, Feed, Prefill};
 pub use memory::PassMemory;
+pub use positions::Reach;
 use positions::Rotary;
 pub use scorer::{Scorer, load_rewards};
-use stagger_common::Config;
 use stagger_common::config::Kernels;
 use tch::{Kind, Tensor};
-pub use train::Tape;
+pub use train::{Keep, Tape};
 
-use crate::layers::{Context, Order, Pass, Stream, scaled};
+use crate::layers::{Context, Hidden, Order, Pass, scaled};
 use crate::ops::{Form, Norm, Normed, Ops, Purpose, Sequences};
-use crate::{Architecture, Compute, Packed, Weights};
+use crate::{Architecture, Compute, Holding, Packed, Source, Values, Weights};
 
 pub const CHUNK_LOGITS: i64 = 1 << 26;
 /// With a GPU's fused kernels, which need no fp32 copy of a chunk. A micro-batch's logits then usually make one chunk,
 /// and are not computed twice.
-pub const FUSED_CHUNK_LOGITS: i64 = i32::MAX as i64;
+const FUSED_CHUNK_LOGITS: i64 = i32::MAX as i64;
 
 pub struct Decoder {
     pub architecture: Architecture,
@@ -52,40 +52,39 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// With the fused kernels on a CPU, and the portable ones on a GPU.
-    pub fn new(architecture: &Architecture, weights: Weights) -> Self {
-        Self::with_kernels(architecture, weights, Kernels::Auto).expect("every build has these kernels")
-    }
-
     /// On a GPU, `auto` means `portable`. Ask for `fused` once [`check_kernels`](crate::check_kernels) has passed.
-    pub fn with_kernels(architecture: &Architecture, weights: Weights, kernels: Kernels) -> Result<Self> {
+    pub fn new(weights: Weights, kernels: Kernels) -> Result<Self> {
+        let architecture = weights.architecture.clone();
         let device = weights.trained.compute().device;
         let form = Form::of(kernels, device);
         Ok(Self {
-            architecture: architecture.clone(),
-            weights,
             chunk_logits: if matches!(form, Form::Cuda | Form::Interpreted) {
                 FUSED_CHUNK_LOGITS
             } else {
                 CHUNK_LOGITS
             },
             form,
-            ops: form.ops(architecture, device)?,
-            rotary: Rotary::new(architecture, device),
+            ops: form.ops(&architecture, device)?,
+            rotary: Rotary::new(&architecture, device),
             replays_experts: false,
             flops: Cell::default(),
+            architecture,
+            weights,
         })
     }
 
-    /// For a model that samples as this run does, or that scores those samples. It tells LongRoPE how long they may grow.
-    #[doc(hidden)]
-    pub fn for_run(mut self, config: &Config) -> Self {
-        self.rotary.expect(config);
+    /// A stored model, whole in this process, and not to be trained.
+    pub fn load(source: &Source, compute: Compute, kernels: Kernels) -> Result<Self> {
+        Self::new(Weights::load(Values::Stored(source), Holding::plain(compute))?, kernels)
+    }
+
+    /// For a model that draws such samples, or that scores them.
+    pub fn reaching(mut self, reach: Reach) -> Self {
+        self.rotary.reach = reach;
         self
     }
 
     /// Training then takes each token through the experts that its sampler chose, where a pass has those.
-    #[doc(hidden)]
     pub fn replaying_experts(self, replays_experts: bool) -> Self {
         Self { replays_experts, ..self }
     }
@@ -101,13 +100,13 @@ impl Decoder {
         }
     }
 
-    fn embed(&self, tokens: &Tensor) -> Stream {
+    fn embed(&self, tokens: &Tensor) -> Hidden {
         let embedded = self.weights.embedding.value.index_select(0, tokens).to_kind(Kind::Float);
-        Stream { residual: scaled(embedded, self.architecture.design.scales.embedding), change: None }
+        Hidden { residual: scaled(embedded, self.architecture.scales.embedding), change: None }
     }
 
     fn pass<'a>(&self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
-        let (norm_eps, scales) = (self.architecture.norm_eps, self.architecture.design.scales);
+        let (norm_eps, scales) = (self.architecture.norm_eps, self.architecture.scales);
         Pass { ops: self.ops, purpose, norm_eps, scales, order, context, replays_experts: self.replays_experts }
     }
 
@@ -117,17 +116,17 @@ impl Decoder {
     }
 
     fn final_norm(&self) -> Norm<'_> {
-        let offset = self.architecture.design.scales.norm_offset;
+        let offset = self.architecture.scales.norm_offset;
         Norm { weight: &self.weights.norm, eps: self.architecture.norm_eps, offset }
     }
 
     /// The output layer is linear, so the logits' factor goes onto its narrow input, or that input's gradient.
     fn scale_for_logits(&self, rows: Tensor) -> Tensor {
-        scaled(rows, if self.architecture.scorer { 1.0 } else { self.architecture.design.scales.logits })
+        scaled(rows, if self.architecture.scorer { 1.0 } else { self.architecture.scales.logits })
     }
 
     /// The stream after the final norm: all of it, or only some `rows`.
-    fn finish(&self, stream: &Stream, rows: Option<&Tensor>) -> Normed {
+    fn finish(&self, stream: &Hidden, rows: Option<&Tensor>) -> Normed {
         let pick = |all: &Tensor| rows.map_or_else(|| all.shallow_clone(), |rows| all.index_select(0, rows));
         let normed =
             self.ops.add_norm(&pick(&stream.residual), stream.change.as_ref().map(pick).as_ref(), self.final_norm());

@@ -13,12 +13,33 @@ use crate::layers::scaled;
 use crate::ops::Angles;
 use crate::{Architecture, Packed, upload};
 
+/// How long a sequence may grow.
+#[derive(Clone, Copy, Debug)]
+pub enum Reach {
+    /// No longer than it is.
+    Known,
+    /// By so many tokens after its prompt.
+    NewTokens(usize),
+    /// To so many tokens in all. The sampler and the learner divide an episode into prompt and rest differently, so all
+    /// episodes take one set of frequencies.
+    Total(usize),
+}
+
+impl Reach {
+    pub fn of(config: &Config) -> Self {
+        match config {
+            _ if config.algo.is_supervised() => Self::Known,
+            _ if config.has_episodes() => Self::Total(config.prompts.max_tokens + config.longest_sample()),
+            _ => Self::NewTokens(config.max_new_tokens),
+        }
+    }
+}
+
 pub struct Rotary {
     ropes: Vec<Frequencies>,
     /// Under LongRoPE.
     short_context: Option<usize>,
-    /// The most tokens that may follow a prompt.
-    reach: usize,
+    pub reach: Reach,
 }
 
 struct Frequencies {
@@ -35,23 +56,17 @@ impl Rotary {
             long: rope.long.as_ref().map(|(_, long)| tensor(long)),
             gain: rope.gain,
         });
-        Self { ropes: ropes.collect(), short_context: architecture.short_context(), reach: 0 }
-    }
-
-    pub fn expect(&mut self, config: &Config) {
-        let short = self.short_context.unwrap_or(0);
-        self.reach = match config {
-            _ if config.algo.is_supervised() => 0,
-            _ if !config.has_episodes() => config.max_new_tokens,
-            // The sampler and the learner divide an episode into prompt and rest differently, so all take one set.
-            _ if config.prompts.max_tokens + config.longest_sample() > short => short + 1,
-            _ => 0,
-        };
+        Self { ropes: ropes.collect(), short_context: architecture.short_context(), reach: Reach::Known }
     }
 
     /// For a prompt of this length, after which so many tokens are known to come. Nothing, unless under LongRoPE.
     pub fn is_long(&self, prompt: usize, rest: usize) -> Option<bool> {
-        self.short_context.map(|short| prompt + rest.max(self.reach) > short)
+        let longest = match self.reach {
+            Reach::Known => prompt + rest,
+            Reach::NewTokens(most) => prompt + rest.max(most),
+            Reach::Total(most) => most.max(prompt + rest),
+        };
+        self.short_context.map(|short| longest > short)
     }
 
     pub fn of_packed(&self, packed: &Packed) -> Vec<Angles> {

@@ -5,14 +5,14 @@ use stagger_common::config::Kernels;
 use stagger_common::{Config, Trajectory, pulse};
 use stagger_task::{ModelFolder, Prompt, RewardModel, Rewards, Tokenizer, Variables};
 
-use crate::{Compute, Decoder, Output, Packed, SharedPrompt, Source, Weights};
+use crate::{Compute, Decoder, Output, Packed, SharedPrompt, Source};
 
 /// No more texts join a pass once it has this many tokens.
 const PASS_TOKENS: usize = 1024;
 
 /// The rewards of `config`, with any reward model among them on `compute`.
 pub fn load_rewards<Id>(config: &Config, compute: Compute) -> Result<Rewards<Id>> {
-    Rewards::new(config, |model| Ok(Box::new(Scorer::with_kernels(model, compute, config.kernels)?)))
+    Rewards::new(config, |model| Ok(Box::new(Scorer::load(model, compute, config.kernels)?)))
 }
 
 pub struct Scorer {
@@ -32,22 +32,13 @@ impl Scorer {
         Ok(source)
     }
 
-    pub fn load(model: &str, compute: Compute) -> Result<Self> {
-        Self::with_kernels(model, compute, Kernels::Auto)
-    }
-
-    pub fn with_kernels(model: &str, compute: Compute, kernels: Kernels) -> Result<Self> {
+    fn load(model: &str, compute: Compute, kernels: Kernels) -> Result<Self> {
         let source = Self::find(model)?;
         Ok(Self {
-            decoder: Decoder::with_kernels(&source.architecture, Weights::load(&source, compute)?, kernels)?,
+            decoder: Decoder::load(&source, compute, kernels)?,
             tokenizer: Tokenizer::new(&source.files)?,
             offset: source.files.json("config.json")?[Self::OFFSET].as_f64().unwrap_or_default(),
         })
-    }
-
-    /// The score of each finished text or conversation, or why it cannot be read.
-    pub fn score(&self, wholes: &[Prompt]) -> Vec<Result<f64>> {
-        RewardModel::score(self, wholes, &Variables::new())
     }
 }
 
@@ -70,7 +61,7 @@ impl RewardModel for Scorer {
 
 impl Decoder {
     /// A scorer's output at the end of each text.
-    pub fn scores<'a>(&self, texts: impl Iterator<Item = &'a [u32]>) -> Vec<f64> {
+    fn scores<'a>(&self, texts: impl Iterator<Item = &'a [u32]>) -> Vec<f64> {
         let (mut texts, mut scores) = (texts.peekable(), Vec::new());
         while texts.peek().is_some() {
             pulse::beat();

@@ -10,7 +10,7 @@ use tch::{Device, Kind};
 
 use super::*;
 use crate::ops::cuda::{Backend, Fused, Launch, Variant};
-use crate::{SharedPrompt, Source, simulated, trace};
+use crate::{SharedPrompt, Training, simulated, trace};
 
 const BF16: Compute = Compute { device: Device::Cpu, kind: Kind::BFloat16 };
 
@@ -43,14 +43,13 @@ fn shape(family: &str, changes: Value) -> Architecture {
 /// In bf16. The GPU's kernels are only counted, and not run.
 fn to_train(model: &Architecture, kernels: Kernels) -> Decoder {
     simulated::start();
-    let mut config = Config::default();
-    config.sft.from_scratch = true;
-    let mut source = Source::open(Source::TINY).unwrap();
-    source.architecture = model.clone();
-    let weights = Weights::to_train(&source, &config, BF16, 1).unwrap();
+    let training = Some(Training { seed: 0, slices: Kind::Float });
+    let weights = Weights::load(Values::Random(model, 0), Holding { training, ..Holding::plain(BF16) }).unwrap();
     match kernels {
-        Kernels::Interpreted => Decoder { ops: &Fused(Idle), form: Form::Interpreted, ..Decoder::new(model, weights) },
-        _ => Decoder::with_kernels(model, weights, kernels).unwrap(),
+        Kernels::Interpreted => {
+            Decoder { ops: &Fused(Idle), form: Form::Interpreted, ..Decoder::new(weights, Kernels::Auto).unwrap() }
+        }
+        _ => Decoder::new(weights, kernels).unwrap(),
     }
 }
 
@@ -61,8 +60,9 @@ fn packed(groups: usize, prompt: usize, completion: usize) -> Packed {
 }
 
 fn train(decoder: &Decoder, packed: &Packed, keeps_activations: bool) {
-    let (log_probs, tape) = decoder.forward(packed, Output::LogProbs(1.0), keeps_activations);
-    decoder.backward(tape, &log_probs, |_| Ok(())).unwrap();
+    let keep = if keeps_activations { Keep::Activations } else { Keep::Input };
+    let (log_probs, tape) = decoder.forward(packed, Output::LogProbs(1.0), keep, &mut |_| Ok(())).unwrap();
+    decoder.backward(tape, &log_probs, &mut |_| Ok(())).unwrap();
 }
 
 fn waits(calls: &[String]) -> usize {
@@ -85,7 +85,7 @@ fn calls_for_a_block(family: &str, changes: Value, work: impl Fn(&Decoder)) -> u
 const FEED: Feed = Feed { token: 1, position: 0, table: 0, row: 3 };
 
 fn cache_for_one(decoder: &Decoder) -> KvCache {
-    let mut cache = decoder.new_cache(10);
+    let mut cache = decoder.new_cache(10, 10);
     cache.reserve_tables(1, 10);
     cache
 }
@@ -212,9 +212,8 @@ fn graphs_of_libtorch_s_own_calls_draw_what_plain_steps_do() {
     for source in ["qwen3", "families/qwen3.5"].map(fixture) {
         let prompts = [Prefill { tokens: &[9, 1, 40], rows: &[199, 120, 150] }, Prefill { tokens: &[5], rows: &[198] }];
         let [(plain, mut plain_cache), (decoder, mut cache)] = [Kernels::Auto, Kernels::Portable].map(|kernels| {
-            let weights = Weights::load(&source, Compute { kind: Kind::Float, ..BF16 }).unwrap();
-            let decoder = Decoder::with_kernels(&source.architecture, weights, kernels).unwrap();
-            let mut cache = decoder.new_cache(200);
+            let decoder = Decoder::load(&source, Compute { kind: Kind::Float, ..BF16 }, kernels).unwrap();
+            let mut cache = decoder.new_cache(200, 200);
             let _ = decoder.prefill_rows(&mut cache, &prompts);
             cache.reserve_tables(11, 4);
             decoder.set_tables(&mut cache, &Vec::from_iter((0..11).map(|table| (table, prompts[table % 2].rows))));

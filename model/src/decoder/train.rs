@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::{Decoder, Output};
 use crate::Packed;
-use crate::layers::{Activations, Context, Layer, Order, Pass, Stream, StreamGradient, scaled};
+use crate::layers::{Activations, Context, Hidden, HiddenGradient, Layer, Order, Pass, scaled};
 use crate::ops::{Normed, Purpose};
 
 /// What a forward pass leaves for its backward pass.
@@ -20,23 +20,17 @@ pub struct Tape<'a> {
     last_logits: Option<Tensor>,
     /// With experts, `[their layers, experts + 1]`: the rows that each expert took, and then the rows for which the
     /// model would have chosen other experts than their sampler.
-    #[doc(hidden)]
     pub routing: Option<Tensor>,
 }
 
 /// What a forward pass keeps of each block.
-#[derive(Clone, Copy)]
-pub(super) enum Keep {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Keep {
     Activations,
+    /// Only its input, from which the backward pass computes it again.
     Input,
     /// No backward pass follows.
     Nothing,
-}
-
-impl Keep {
-    pub fn for_backward(keep_activations: bool) -> Self {
-        if keep_activations { Self::Activations } else { Self::Input }
-    }
 }
 
 /// Of one block.
@@ -46,28 +40,24 @@ enum Kept {
     Input(Tensor),
 }
 
-fn through_block(block: &[Layer], pass: Pass, stream: &mut Stream) -> Vec<Activations> {
+fn through_block(block: &[Layer], pass: Pass, stream: &mut Hidden) -> Vec<Activations> {
     block.iter().map(|layer| layer.forward(pass, stream, None)).collect()
 }
 
 impl Decoder {
     /// A forward pass with no backward pass to follow.
     pub fn measure(&self, packed: &Packed, output: Output) -> Tensor {
-        self.forward_alone(packed, output, Keep::Nothing).0
+        self.forward_alone(packed, output).0
     }
 
-    /// The `output` for each completion token, and the tape for [`Self::backward`].
-    pub fn forward<'a>(&self, packed: &'a Packed, output: Output, keep_activations: bool) -> (Tensor, Tape<'a>) {
-        self.forward_alone(packed, output, Keep::for_backward(keep_activations))
+    pub(super) fn forward_alone<'a>(&self, packed: &'a Packed, output: Output) -> (Tensor, Tape<'a>) {
+        assert!(self.weights.of_model().is_whole(), "a pass over sharded weights needs the other ranks");
+        self.forward(packed, output, Keep::Nothing, &mut |_| Ok(())).expect("nothing here fails")
     }
 
-    pub(super) fn forward_alone<'a>(&self, packed: &'a Packed, output: Output, keep: Keep) -> (Tensor, Tape<'a>) {
-        assert!(!self.weights.of_model().is_sharded(), "a pass over sharded weights needs the other ranks");
-        self.forward_by_bucket(packed, output, keep, &mut |_| Ok(())).expect("nothing here fails")
-    }
-
-    /// Calls `enter` with the index of each bucket before it reads that one's weights.
-    pub(super) fn forward_by_bucket<'a>(
+    /// The `output` for each completion token, and the tape for [`Self::backward`]. Calls `enter` with the index of each
+    /// bucket before it reads that one's weights.
+    pub fn forward<'a>(
         &self,
         packed: &'a Packed,
         output: Output,
@@ -97,22 +87,9 @@ impl Decoder {
         Ok((result, Tape { packed, output, order, blocks, predictors, last_logits, routing }))
     }
 
-    /// Adds to the weights' gradients, given that of the output. Calls `finished` with each of their buckets once
-    /// this pass is done with it, from the last to the first.
-    pub fn backward(&self, tape: Tape, dy: &Tensor, mut finished: impl FnMut(&Tensor) -> Result<()>) -> Result<()> {
-        let mut buckets = self.weights.gradients.iter().flat_map(|all| all.iter());
-        self.backward_by_bucket(tape, dy, &mut |_| {
-            finished(buckets.next_back().expect("the weights were loaded to be trained"))
-        })
-    }
-
-    /// Calls `leave` with the index of each bucket once it is done with that one, before it reads the one below.
-    pub(super) fn backward_by_bucket(
-        &self,
-        tape: Tape,
-        dy: &Tensor,
-        leave: &mut dyn FnMut(usize) -> Result<()>,
-    ) -> Result<()> {
+    /// Adds to the weights' gradients, given that of the output. Calls `leave` with the index of each bucket once it is
+    /// done with that one, before it reads the one below.
+    pub fn backward(&self, tape: Tape, dy: &Tensor, leave: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
         let Tape { packed, output, order, blocks, predictors, last_logits, .. } = tape;
         let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
 
@@ -126,13 +103,13 @@ impl Decoder {
         );
         let exact = Tensor::zeros([packed.rows() as i64, self.architecture.hidden], (Kind::Float, dy.device()));
         self.ops.add_rows(&exact, &packed.sources, &d_predictors);
-        let mut gradient = StreamGradient { rounded: exact.to_kind(self.compute().kind), exact };
+        let mut gradient = HiddenGradient { rounded: exact.to_kind(self.compute().kind), exact };
         leave(blocks.len() + 1)?;
 
         for (index, (block, kept)) in self.weights.blocks.iter().zip(blocks).enumerate().rev() {
             let activations = match kept {
                 Kept::Activations(activations) => activations,
-                Kept::Input(residual) => through_block(block, pass, &mut Stream { residual, change: None }),
+                Kept::Input(residual) => through_block(block, pass, &mut Hidden { residual, change: None }),
             };
             for (layer, activations) in block.iter().zip(activations).rev() {
                 layer.backward(pass, activations, &mut gradient);
@@ -140,11 +117,7 @@ impl Decoder {
             leave(index + 1)?;
         }
         if let Some(total) = &self.weights.embedding.gradient {
-            self.ops.add_rows(
-                total,
-                &packed.tokens,
-                &scaled(gradient.exact, self.architecture.design.scales.embedding),
-            );
+            self.ops.add_rows(total, &packed.tokens, &scaled(gradient.exact, self.architecture.scales.embedding));
         }
         leave(0)
     }

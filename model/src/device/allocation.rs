@@ -6,7 +6,6 @@ use tch::{Device, Kind, Tensor};
 ///
 /// On a CPU they share one allocation. The allocator rounds each one's size up, and huge pages make those gaps take
 /// real memory.
-#[doc(hidden)]
 pub fn lasting_zeros(lengths: &[i64], options: (Kind, Device)) -> Vec<Tensor> {
     match options {
         (_, Device::Cpu) => Tensor::zeros([lengths.iter().sum::<i64>()], options).split_with_sizes(lengths, 0),

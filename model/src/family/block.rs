@@ -1,15 +1,27 @@
 //! The parts from which a family's file puts a block together. They have Llama's names, as most families do.
 
 use anyhow::{Result, bail, ensure};
+use serde_json::Value;
 
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
 use crate::architecture::rope::Rope;
-use crate::architecture::spec::{AttentionSpec, ExpertsSpec, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms, Stack};
-use crate::ops::Activation;
+use crate::architecture::spec::{
+    Activation, AttentionSpec, ExpertsSpec, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms, Scales, Stack,
+};
 
 /// A sampler records each expert in a byte.
 const MOST_EXPERTS: i64 = 256;
+
+pub struct Family {
+    pub model_type: &'static str,
+    /// How the name of its classifier starts in transformers.
+    pub class: &'static str,
+    /// What transformers takes for the keys that a config leaves out.
+    pub defaults: fn() -> Value,
+    pub scales: fn(&Keys) -> Result<Scales>,
+    pub block: fn(&Block) -> Result<Vec<LayerSpec>>,
+}
 
 pub struct Block<'a> {
     /// Its widths are known by now.
@@ -50,10 +62,13 @@ impl Block<'_> {
     }
 
     pub fn attention_with(&self, bias: bool, rope: Rope) -> AttentionSpec {
-        let (hidden, (queries, keys)) = (self.model.hidden, self.model.attention_widths());
+        let hidden = self.model.hidden;
+        let heads = self.model.attention_heads();
+        let queries = heads.query_width();
+        let keys = heads.key_width();
         let qkv = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
         AttentionSpec {
-            heads: self.model.attention_heads(),
+            heads,
             rope,
             qkv: self.projection(&qkv, hidden, bias),
             out: self.projection(&[("self_attn.o_proj", hidden)], queries, bias),

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Block, Family, Scales};
+use super::block::{Block, Family};
 use crate::architecture::config_file::Keys;
-use crate::architecture::spec::{KindSpec, LayerSpec, MlpSpec};
+use crate::architecture::spec::{KindSpec, LayerSpec, MlpSpec, Scales};
 
 pub const FAMILY: Family = Family {
     model_type: "gemma3_text",

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Block, Family, Scales};
+use super::block::{Block, Family};
 use crate::architecture::config_file::Keys;
-use crate::architecture::spec::{KindSpec, LayerSpec, Stack};
+use crate::architecture::spec::{KindSpec, LayerSpec, Scales, Stack};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoe",

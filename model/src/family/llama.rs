@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Block, Family, Scales};
-use crate::architecture::spec::{KindSpec, LayerSpec};
+use super::block::{Block, Family};
+use crate::architecture::spec::{KindSpec, LayerSpec, Scales};
 
 pub const FAMILY: Family = Family {
     model_type: "llama",

@@ -1,10 +1,10 @@
-//! Mistral: Llama, with a sliding window in its first release.
+//! Mistral: Llama, with a sliding window where its config has one.
 
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Block, Family, Scales};
-use crate::architecture::spec::{KindSpec, LayerSpec};
+use super::block::{Block, Family};
+use crate::architecture::spec::{KindSpec, LayerSpec, Scales};
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",

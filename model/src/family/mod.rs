@@ -13,12 +13,12 @@ mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
 
-use anyhow::{Context, Result};
-pub use block::Block;
-use serde_json::Value;
+use anyhow::{Context, Result, ensure};
+use block::{Block, Family};
+use serde_json::{Value, json};
 
+use crate::Architecture;
 use crate::architecture::config_file::Keys;
-use crate::architecture::spec::LayerSpec;
 
 const FAMILIES: [Family; 11] = [
     gemma3::FAMILY,
@@ -34,33 +34,78 @@ const FAMILIES: [Family; 11] = [
     smollm3::FAMILY,
 ];
 
-pub struct Family {
-    pub model_type: &'static str,
-    /// How the name of its classifier starts in transformers.
-    pub class: &'static str,
-    /// What transformers takes for the keys that a config leaves out.
-    pub defaults: fn() -> Value,
-    pub scales: fn(&Keys) -> Result<Scales>,
-    pub block: fn(&Block) -> Result<Vec<LayerSpec>>,
+/// Keys that would change the arithmetic, in ways that no layer here has. Each must be absent, null or empty.
+const UNSUPPORTED: [&str; 5] = [
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "clip_qkv",
+    "per_layer_config",
+];
+
+/// How the name of a sequence classifier's class ends in transformers.
+pub(crate) const CLASSIFIER: &str = "ForSequenceClassification";
+
+/// The text model's own keys, with those that hold for the whole checkpoint.
+pub(crate) fn text_config(whole: &Keys) -> Result<Keys> {
+    let mut text = if whole.0.contains_key("text_config") { whole.section("text_config")? } else { whole.clone() };
+    for key in ["architectures", "tie_word_embeddings", "quantization_config", "eos_token_id", "pad_token_id"] {
+        text.0.extend(whole.get::<Value>(key)?.map(|value| (key.to_owned(), value)));
+    }
+    Ok(text)
 }
 
-/// The constant factors that some families put around their layers.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Scales {
-    pub embedding: f64,
-    /// Of each layer's result.
-    pub residual: f64,
-    pub logits: f64,
-    /// Added to the weights of each norm, which are then stored around 0.
-    pub norm_offset: f64,
-}
+impl Architecture {
+    /// Reads a `config.json` as transformers 4 or 5 writes it.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let whole = Keys(serde_json::from_slice(json)?);
+        let family = find(&whole.need::<String>("model_type")?)?;
+        let config = text_config(&whole)?.over((family.defaults)());
+        ensure!(
+            config.get::<Value>("quantization_config")?.is_none(),
+            "a quantized model cannot be trained; use its original weights"
+        );
+        ensure!(config.get("is_causal")? != Some(false), "`is_causal` is false, and only causal models are supported");
+        for key in UNSUPPORTED {
+            let is_off = config.get::<Value>(key)?.is_none_or(|value| value == false || value == json!({}));
+            ensure!(is_off, "the option `{key}` is not supported");
+        }
 
-impl Scales {
-    pub const NONE: Self = Self { embedding: 1.0, residual: 1.0, logits: 1.0, norm_offset: 0.0 };
+        let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let kv_heads = config.get::<u16>("num_key_value_heads")?.map_or(heads, i64::from);
+        ensure!(
+            kv_heads > 0 && heads % kv_heads == 0,
+            "{heads} attention heads cannot share {kv_heads} key-value heads"
+        );
+        let head_size = config.get::<u16>("head_dim")?.map_or(hidden / heads, i64::from);
+        ensure!(head_size > 0 && head_size % 2 == 0, "the head size is {head_size}, and must be even");
+        let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        let mut model = Self {
+            vocabulary: config.size("vocab_size")?,
+            hidden,
+            intermediate: config.size("intermediate_size")?,
+            layers: config.need::<u16>("num_hidden_layers")?.into(),
+            heads,
+            kv_heads,
+            head_size,
+            context: config.need("max_position_embeddings")?,
+            norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
+            tied: config.is_on("tie_word_embeddings")?,
+            scorer: classes.iter().any(|class| class.ends_with(CLASSIFIER)),
+            blocks: Vec::new(),
+            scales: (family.scales)(&config)?,
+            class: family.class,
+            is_nested: whole.0.contains_key("text_config"),
+        };
+        let block = |index| (family.block)(&Block { model: &model, config: &config, index });
+        model.blocks = (0..model.layers).map(block).collect::<Result<_>>()?;
+        model.context = model.ropes().iter().map(|rope| rope.context).fold(model.context, usize::max);
+        Ok(model)
+    }
 }
 
 /// The type of a model with a vision tower is that of its text model, less `_text`.
-pub fn find(model_type: &str) -> Result<Family> {
+fn find(model_type: &str) -> Result<Family> {
     let bare = |name: &'static str| name.trim_end_matches("_text");
     let known = FAMILIES.map(|family| bare(family.model_type)).join(", ");
     let found = FAMILIES.into_iter().find(|family| [family.model_type, bare(family.model_type)].contains(&model_type));

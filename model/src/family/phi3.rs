@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Block, Family, Scales};
+use super::block::{Block, Family};
 use crate::architecture::rope::Rope;
-use crate::architecture::spec::{KindSpec, LayerSpec};
+use crate::architecture::spec::{KindSpec, LayerSpec, Scales};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 

@@ -3,10 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{Block, Family, Scales};
+use super::block::{Block, Family};
 use crate::architecture::rope::Rope;
-use crate::architecture::spec::{DeltaShape, KindSpec, LayerSpec, LinearAttentionSpec};
-use crate::ops::Activation;
+use crate::architecture::spec::{Activation, DeltaShape, KindSpec, LayerSpec, LinearAttentionSpec, Scales};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",

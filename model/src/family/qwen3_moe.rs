@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Block, Family, Scales};
-use crate::architecture::spec::{KindSpec, LayerSpec, Stack};
+use super::block::{Block, Family};
+use crate::architecture::spec::{KindSpec, LayerSpec, Scales, Stack};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_moe",

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Block, Family, Scales};
+use super::block::{Block, Family};
 use crate::architecture::rope::Rope;
-use crate::architecture::spec::{KindSpec, LayerSpec};
+use crate::architecture::spec::{KindSpec, LayerSpec, Scales};
 
 pub const FAMILY: Family = Family {
     model_type: "smollm3",

@@ -17,7 +17,7 @@ use crate::files::peft;
 use crate::files::source::{HEAD, INDEX_FILE, MERGED, WEIGHTS_FILE};
 use crate::files::stored::text_name;
 use crate::weights::lora;
-use crate::{Buckets, Lora, ModelFiles, Source, Weights, device};
+use crate::{Buckets, Frozen, Lora, ModelFiles, Source, Weights, device};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";
@@ -25,25 +25,31 @@ const GENERATION_FILE: &str = "generation_config.json";
 struct Stored<'a> {
     shape: Vec<usize>,
     dtype: Dtype,
-    values: Values<'a>,
+    values: Contents<'a>,
 }
 
-enum Values<'a> {
-    /// Worked out, and fetched from the device, only as they are written. An adapter has two halves and a scale.
-    Trained { tensor: &'a Tensor, adapter: Option<(Tensor, Tensor, f64)> },
+enum Contents<'a> {
+    /// Worked out, and fetched from the device, only as they are written.
+    Trained { tensor: Tensor, adapter: Option<Adapter> },
     /// Of another tower, as its base has them.
     Untouched(&'a [u8]),
 }
 
+struct Adapter {
+    down: Tensor,
+    up: Tensor,
+    scale: f64,
+}
+
 impl<'a> Stored<'a> {
-    fn new(tensor: &'a Tensor, kind: Kind, adapter: Option<(Tensor, Tensor, f64)>) -> Self {
+    fn new(tensor: Tensor, kind: Kind, adapter: Option<Adapter>) -> Self {
         let shape = tensor.size().iter().map(|&size| size as usize).collect();
         let dtype = if kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
-        Self { shape, dtype, values: Values::Trained { tensor, adapter } }
+        Self { shape, dtype, values: Contents::Trained { tensor, adapter } }
     }
 
     fn untouched(view: &TensorView<'a>) -> Self {
-        Self { shape: view.shape().to_vec(), dtype: view.dtype(), values: Values::Untouched(view.data()) }
+        Self { shape: view.shape().to_vec(), dtype: view.dtype(), values: Contents::Untouched(view.data()) }
     }
 }
 
@@ -58,9 +64,11 @@ impl View for Stored<'_> {
 
     fn data(&self) -> Cow<'_, [u8]> {
         let values = match &self.values {
-            Values::Untouched(bytes) => return (*bytes).into(),
-            Values::Trained { tensor, adapter: Some((down, up, scale)) } => lora::merged(tensor, down, up, *scale),
-            Values::Trained { tensor, .. } => {
+            Contents::Untouched(bytes) => return (*bytes).into(),
+            Contents::Trained { tensor, adapter: Some(Adapter { down, up, scale }) } => {
+                lora::merged(tensor, down, up, *scale)
+            }
+            Contents::Trained { tensor, .. } => {
                 tensor.to_kind(if self.dtype == Dtype::BF16 { Kind::BFloat16 } else { Kind::Float })
             }
         };
@@ -76,37 +84,25 @@ impl View for Stored<'_> {
 
 /// Writes the model into `run`. Under LoRA it also writes the adapter, whose base is `origin`. The model is then the sum
 /// of the two in fp32, since bf16 would round most of the adapter away.
-pub fn export(files: &ModelFiles, weights: &Weights, origin: &str, run: &Path) -> Result<()> {
-    let base = files.architecture()?.design.is_nested.then(|| Source::open(origin)).transpose()?;
-    export_over(base.as_ref(), files, weights, origin, run)
-}
-
-/// As [`export`], with the model that `origin` named, whose other towers go into the export as they are.
-#[doc(hidden)]
-pub fn export_over(
-    base: Option<&Source>,
-    files: &ModelFiles,
-    weights: &Weights,
-    origin: &str,
-    run: &Path,
-) -> Result<()> {
-    let (mut files, base) = (files.clone(), base.filter(|base| base.architecture.design.is_nested));
-    if let Some((lora, _)) = &weights.frozen {
-        replace(&run.join(ADAPTER_FOLDER), |folder| {
-            write_adapter(&weights.trained, *lora, origin, base.is_some(), folder)
-        })?;
+///
+/// `source` is the model that `origin` named. Its small files and its other towers go into the export as they are.
+pub fn export(source: &Source, weights: &Weights, origin: &str, run: &Path) -> Result<()> {
+    let mut files = source.files.clone();
+    let is_nested = source.architecture.is_nested;
+    if let Some(Frozen { lora, .. }) = &weights.frozen {
+        replace(&run.join(ADAPTER_FOLDER), |folder| write_adapter(&weights.trained, lora, origin, is_nested, folder))?;
         files.amend(json!({MERGED: true}))?;
     }
     let mut parameters = parameters(weights);
     let dtype = if parameters[0].1.dtype == Dtype::BF16 { "bfloat16" } else { "float32" };
     // Transformers 5 reads the first, and 4 the second.
     files.amend(json!({"dtype": dtype, "torch_dtype": dtype}))?;
-    if let Some(base) = base {
+    if is_nested {
         let mut text = files.json("config.json")?["text_config"].take();
         text["dtype"] = dtype.into();
         text["torch_dtype"] = dtype.into();
         files.amend(json!({"text_config": text}))?;
-        parameters = among_towers(parameters, base)?;
+        parameters = among_towers(parameters, source)?;
     }
     list_stop_tokens(&mut files)?;
     replace(&run.join(MODEL_FOLDER), |folder| {
@@ -135,23 +131,19 @@ fn among_towers<'a>(trained: Vec<(String, Stored<'a>)>, base: &'a Source) -> Res
     lost.map_or(Ok(whole), |name| anyhow::bail!("the base model has no place for {name}"))
 }
 
-fn parameters(weights: &Weights) -> Vec<(String, Stored<'_>)> {
-    let Some((lora, base)) = &weights.frozen else {
-        return weights
-            .trained
-            .named()
-            .iter()
-            .map(|(name, tensor)| (name.clone(), Stored::new(tensor, tensor.kind(), None)))
-            .collect();
-    };
+fn parameters<'a>(weights: &Weights) -> Vec<(String, Stored<'a>)> {
+    let kind = if weights.frozen.is_some() { Kind::Float } else { weights.trained.compute().kind };
     let adapter = |name: &str| {
         let module = name.strip_suffix(".weight")?;
         let halves = ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"));
         let [down, up] = halves.map(|half| weights.trained.stacked(&half, &half));
-        Some((down?, up?, lora.scale()))
+        Some(Adapter { down: down?, up: up?, scale: weights.frozen.as_ref()?.lora.scale() })
     };
-    let merged = |name: &str, tensor| Stored::new(tensor, Kind::Float, adapter(name));
-    base.named().iter().map(|(name, tensor)| (name.clone(), merged(name, tensor))).collect()
+    weights
+        .of_model()
+        .named()
+        .map(|(name, tensor)| (name.to_owned(), Stored::new(tensor, kind, adapter(name))))
+        .collect()
 }
 
 /// Training stops at the stop token of the tokenizer and of both configs, and transformers at those of one config alone.
@@ -195,11 +187,11 @@ fn write_file<'a>(tensors: impl IntoIterator<Item = (String, Stored<'a>)>, path:
     Ok(safetensors::serialize_to_file(tensors, Some([("format".into(), "pt".into())].into()), path)?)
 }
 
-fn write_adapter(adapters: &Buckets, lora: Lora, origin: &str, is_nested: bool, folder: &Path) -> Result<()> {
+fn write_adapter(adapters: &Buckets, lora: &Lora, origin: &str, is_nested: bool, folder: &Path) -> Result<()> {
     let (mut tensors, mut modules) = (Vec::new(), Vec::new());
     for (name, tensor) in adapters.named() {
-        let path = if is_nested { name.replacen("model.", "model.language_model.", 1) } else { name.clone() };
-        tensors.push((format!("base_model.model.{path}"), Stored::new(tensor, tensor.kind(), None)));
+        let path = if is_nested { name.replacen("model.", "model.language_model.", 1) } else { name.to_owned() };
+        tensors.push((format!("base_model.model.{path}"), Stored::new(tensor, adapters.compute().kind, None)));
         modules.extend(name.rsplit('.').nth(2).filter(|module| !modules.contains(module)));
     }
     write_file(tensors, &folder.join(peft::WEIGHTS_FILE))?;
@@ -221,13 +213,13 @@ fn write_adapter(adapters: &Buckets, lora: Lora, origin: &str, is_nested: bool, 
 
 fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: usize) -> Result<()> {
     let total_size: usize = parameters.iter().map(|(_, stored)| stored.data_len()).sum();
-    let (mut shards, mut room) = (Vec::<Vec<(String, Stored)>>::new(), 0);
+    let (mut shards, mut left) = (Vec::<Vec<(String, Stored)>>::new(), 0);
     for (name, stored) in parameters {
-        if stored.data_len() > room {
+        if stored.data_len() > left {
             shards.push(Vec::new());
-            room = shard_bytes;
+            left = shard_bytes;
         }
-        room = room.saturating_sub(stored.data_len());
+        left = left.saturating_sub(stored.data_len());
         shards.last_mut().expect("a shard was just begun").push((name, stored));
     }
     let (count, mut weight_map) = (shards.len(), BTreeMap::new());
@@ -247,17 +239,18 @@ fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Compute, Source};
+    use crate::{Compute, Holding, Values};
 
     #[test]
     fn a_sharded_export_loads_again() {
         let (tiny, folder) = (Source::open("tiny").unwrap(), tempfile::tempdir().unwrap());
         let compute = Compute { device: tch::Device::Cpu, kind: Kind::Float };
-        let weights = Weights::load(&tiny, compute).unwrap();
+        let load = |source| Weights::load(Values::Stored(source), Holding::plain(compute)).unwrap();
+        let weights = load(&tiny);
         write_weights(parameters(&weights), folder.path(), 100_000).unwrap();
         std::fs::write(folder.path().join("config.json"), &tiny.files.0["config.json"]).unwrap();
         assert!(folder.path().join("model-00004-of-00004.safetensors").exists());
-        let again = Weights::load(&Source::open(folder.path().to_str().unwrap()).unwrap(), compute).unwrap();
-        assert!(again.trained.to_bytes(Kind::Float) == weights.trained.to_bytes(Kind::Float));
+        let again = Source::open(folder.path().to_str().unwrap()).unwrap();
+        assert!(load(&again).trained.kept() == weights.trained.kept());
     }
 }

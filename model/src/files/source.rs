@@ -8,14 +8,14 @@ use bytes::Bytes;
 use safetensors::{SafeTensors, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_common::{Config, pulse, terminal};
+use stagger_common::{pulse, terminal};
 use stagger_task::ModelFolder;
 use stagger_task::hub::Repository;
 use tch::Tensor;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::architecture::config_file::Keys;
-use crate::architecture::{CLASSIFIER, text_config};
+use crate::family::{CLASSIFIER, text_config};
 use crate::files::peft::{self, Adapter};
 use crate::files::stored::{StoredTensor, text_name};
 use crate::{Architecture, bridge};
@@ -66,7 +66,6 @@ impl ModelFolder for ModelFiles {
 impl ModelFiles {
     /// Those of a folder or a Hub id, which needs no more than a config.json. No weights are fetched. Nothing, for a model that
     /// is built in or an adapter.
-    #[doc(hidden)]
     pub fn without_weights(model: &str) -> Result<Option<Self>> {
         let folder = match Repository::parse(model) {
             _ if model != Source::TINY && Path::new(model).is_dir() => model.into(),
@@ -113,26 +112,19 @@ pub struct Source {
 
 impl Source {
     pub const TINY: &str = "tiny";
-    #[doc(hidden)]
     pub const TINY_CALCULATOR: &str = "tiny-calculator";
 
     /// Opens `tiny`, a folder or a Hub id, which is downloaded into the cache that Python shares.
     pub fn open(model: &str) -> Result<Self> {
-        Self::open_within(model, 0, false)
-    }
-
-    /// As the run with these settings reads it.
-    #[doc(hidden)]
-    pub fn open_for(config: &Config, model: &str) -> Result<Self> {
-        Self::open_within(model, 0, config.legacy.inputs)
+        Self::open_within(model, 0)
     }
 
     /// `depth` counts the adapters that lie over it.
-    fn open_within(model: &str, depth: usize, is_legacy: bool) -> Result<Self> {
+    fn open_within(model: &str, depth: usize) -> Result<Self> {
         let open = || {
             let folder = match Repository::parse(model) {
                 _ if model == Self::TINY => return Self::built_in(embedded!("tiny")),
-                // A folder of this name was a model of the user's before this one was built in.
+                // The user's own folder of this name wins.
                 _ if model == Self::TINY_CALCULATOR && !Path::new(model).is_dir() => {
                     return Self::built_in(embedded!("tiny-calculator"));
                 }
@@ -142,12 +134,10 @@ impl Source {
                 _ => bail!("there is no such folder; give `tiny`, a folder, or a Hub id such as owner/name"),
             };
             let mut source = match folder.join(peft::CONFIG_FILE).exists() {
-                true if !is_legacy => Self::from_adapter(&folder, depth)?,
-                _ => Self::from_folder(&folder)?,
+                true => Self::from_adapter(&folder, depth)?,
+                false => Self::from_folder(&folder)?,
             };
-            if !is_legacy {
-                source.untie_a_stored_head()?;
-            }
+            source.untie_a_stored_head()?;
             let _ = source.parameters()?;
             Ok(source)
         };
@@ -161,7 +151,7 @@ impl Source {
         let mut source = if [WEIGHTS_FILE, INDEX_FILE].iter().any(|name| folder.join(name).exists()) {
             Self::from_folder(folder)?
         } else {
-            Self::open_within(&adapter.base, depth + 1, false).context("it is an adapter, and needs its base")?
+            Self::open_within(&adapter.base, depth + 1).context("it is an adapter, and needs its base")?
         };
         let own = small_files(folder)?.0.into_iter().filter(|(name, _)| name != "config.json");
         source.files.0.extend(own);
@@ -189,13 +179,13 @@ impl Source {
     /// The same model as a sequence classifier with one output, if it is not one already.
     pub fn into_scorer(mut self) -> Result<Self> {
         if !self.architecture.scorer {
-            if self.architecture.design.is_nested {
+            if self.architecture.is_nested {
                 // A scorer is a new model, and leaves the other towers behind.
                 let text = text_config(&Keys(serde_json::from_slice(self.files.required("config.json")?)?))?;
                 self.files.0.insert("config.json".into(), Value::from(text.0).to_string().into());
-                self.architecture.design.is_nested = false;
+                self.architecture.is_nested = false;
             }
-            let class = format!("{}{CLASSIFIER}", self.architecture.design.class);
+            let class = format!("{}{CLASSIFIER}", self.architecture.class);
             self.files
                 .amend(json!({"architectures": [class], "id2label": {"0": "score"}, "label2id": {"score": 0}}))?;
             (self.architecture.scorer, self.lacks_head) = (true, true);
@@ -265,7 +255,6 @@ impl Source {
     }
 
     /// Differs if any weight does, or config.json.
-    #[doc(hidden)]
     pub fn content_hash(&self) -> Result<u64> {
         self.hash(usize::MAX, self.config_hash)
     }

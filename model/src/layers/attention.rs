@@ -2,12 +2,11 @@
 
 use tch::Tensor;
 
-use super::{Cache, Context, Pass, Store};
+use super::linear::Linear;
+use super::{Cache, Context, Finder, Pass, Store};
 use crate::Packed;
 use crate::architecture::spec::AttentionSpec;
-use crate::layers::linear::{Linear, Parameter};
-use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Qkv, Rotation, Saved};
-use crate::weights::Finder;
+use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Parameter, Qkv, Rotation, Saved};
 
 pub struct Attention {
     heads: Heads,
@@ -15,10 +14,15 @@ pub struct Attention {
     rope: usize,
     pub qkv: Linear,
     pub out: Linear,
-    /// For the queries and for the keys: of each head, or of all of a token's together.
-    head_norms: Option<[Parameter; 2]>,
-    whole_norms: Option<[Parameter; 2]>,
+    /// Of each head, or of all of a token's together.
+    head_norms: Option<QkWeights>,
+    whole_norms: Option<QkWeights>,
     is_gated: bool,
+}
+
+struct QkWeights {
+    queries: Parameter,
+    keys: Parameter,
 }
 
 pub struct Activations {
@@ -34,7 +38,7 @@ impl Attention {
     pub fn new(spec: &AttentionSpec, find: &Finder) -> Self {
         let norms = |by_head: bool| {
             let names = spec.qk_norms.as_ref().filter(|names| names.by_head == by_head)?;
-            Some([&names.queries, &names.keys].map(|module| find.weight(module)))
+            Some(QkWeights { queries: find.weight(&names.queries), keys: find.weight(&names.keys) })
         };
         Self {
             heads: spec.heads,
@@ -110,14 +114,16 @@ impl Attention {
 
     /// `qkv` with its queries and its keys each put through `change`, which also gets their first column and their norm.
     fn with_whole_norms(&self, qkv: &Tensor, change: impl Fn(&Tensor, i64, &Parameter) -> Tensor) -> Tensor {
-        let Some([of_queries, of_keys]) = &self.whole_norms else { return qkv.shallow_clone() };
+        let Some(norms) = &self.whole_norms else { return qkv.shallow_clone() };
         let Qkv { q, k, v, .. } = self.heads.split(qkv, &self.heads.keys_and_values(qkv));
-        Tensor::cat(&[change(&q, 0, of_queries), change(&k, self.heads.query_width(), of_keys), v], 1)
+        Tensor::cat(&[change(&q, 0, &norms.queries), change(&k, self.heads.query_width(), &norms.keys), v], 1)
     }
 
     fn rotation<'a>(&'a self, pass: Pass<'a>) -> Rotation<'a> {
-        let norms =
-            |[queries, keys]: &'a [Parameter; 2]| HeadNorms { queries: pass.norm(queries), keys: pass.norm(keys) };
+        let norms = |QkWeights { queries, keys }: &'a QkWeights| HeadNorms {
+            queries: pass.norm(queries),
+            keys: pass.norm(keys),
+        };
         Rotation {
             heads: self.heads,
             angles: &pass.order.angles[self.rope],

@@ -5,11 +5,10 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Cache, Context, Pass, Store};
+use super::linear::{GroupedLinear, Linear};
+use super::{Cache, Context, Finder, Pass, Store};
 use crate::architecture::spec::ExpertsSpec;
-use crate::layers::linear::{GroupedLinear, Linear};
 use crate::ops::{Activation, CacheWrite, Routed, Router, Sorted, gradients};
-use crate::weights::Finder;
 
 pub struct Experts {
     router: Linear,

@@ -2,13 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ops::{Ops, PackedWeight, Products, Purpose, groups};
-
-pub(crate) struct Parameter {
-    pub value: Tensor,
-    /// In fp32. Absent when the parameter is not being trained.
-    pub gradient: Option<Tensor>,
-}
+use crate::ops::{Ops, PackedWeight, Parameter, Products, Purpose, groups};
 
 /// `y = x weight^T + bias`, with `weight` `[out, in]`.
 pub(crate) struct Linear {
@@ -27,15 +21,6 @@ pub(crate) struct Adapter {
     pub scale: f64,
     /// Where its projection starts in the fused output.
     pub first_column: i64,
-}
-
-impl Parameter {
-    /// `gradient` is computed only if the parameter is being trained.
-    pub fn add_gradient(&self, gradient: impl FnOnce() -> Tensor) {
-        if let Some(total) = &self.gradient {
-            let _ = total.shallow_clone().g_add_(&gradient());
-        }
-    }
 }
 
 impl Linear {

@@ -4,12 +4,11 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Cache, CachedLanes, Context, Pass, Store};
+use super::linear::Linear;
+use super::{Cache, CachedLanes, Context, Finder, Pass, Store};
 use crate::architecture::spec::LinearAttentionSpec;
-use crate::layers::linear::Linear;
 use crate::ops::packing::indices;
 use crate::ops::{Delta, DeltaStates, Scanned, Sequences};
-use crate::weights::Finder;
 
 pub struct LinearAttention {
     pub inputs: Linear,

@@ -2,11 +2,10 @@
 
 use tch::Tensor;
 
-use super::Pass;
+use super::linear::Linear;
+use super::{Finder, Pass};
 use crate::architecture::spec::MlpSpec;
-use crate::layers::linear::Linear;
 use crate::ops::Activation;
-use crate::weights::Finder;
 
 pub struct Mlp {
     pub gate_up: Linear,

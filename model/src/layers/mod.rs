@@ -2,93 +2,33 @@
 
 mod attention;
 mod experts;
+mod finder;
 pub mod linear;
 mod linear_attention;
 mod mlp;
+mod pass;
 
 use attention::Attention;
 use experts::Experts;
+pub(crate) use finder::Finder;
+use linear::Linear;
 use linear_attention::LinearAttention;
 use mlp::Mlp;
+pub(crate) use pass::{Cache, CachedLanes, Context, Order, Pass, Store};
 use tch::Tensor;
 
-use crate::Packed;
 use crate::architecture::spec::{KindSpec, LayerSpec};
-use crate::family::Scales;
-use crate::layers::linear::{Linear, Parameter};
-use crate::ops::packing::Spans;
-use crate::ops::{Angles, DeltaStates, Lanes, Norm, Normed, Ops, Purpose, Sequences};
-use crate::weights::Finder;
-
-/// What all layers of one pass share.
-#[derive(Clone, Copy)]
-pub(crate) struct Pass<'a> {
-    pub ops: &'a dyn Ops,
-    pub purpose: Purpose,
-    pub norm_eps: f64,
-    pub scales: Scales,
-    pub order: &'a Order,
-    pub context: Context<'a>,
-    /// Whether rows go through the experts that their sampler chose, where the pass has those.
-    pub replays_experts: bool,
-}
-
-/// What follows from the order of a pass's tokens.
-pub(crate) struct Order {
-    /// For each of the architecture's ropes.
-    pub angles: Vec<Angles>,
-    /// In a packed pass through linear attention.
-    pub sequences: Option<Sequences>,
-}
-
-/// What a token attends to.
-#[derive(Clone, Copy)]
-pub(crate) enum Context<'a> {
-    /// Tokens of this pass.
-    Packed(&'a Packed),
-    /// Rows of the cache.
-    Cached(&'a CachedLanes),
-}
-
-pub(crate) struct CachedLanes {
-    pub all: Lanes,
-    /// The same lanes over the cache's recent rows, if it has any.
-    pub recent: Option<Lanes>,
-    /// For linear attention: the lanes of each sequence, which follow each other.
-    pub runs: Option<Spans>,
-}
-
-/// One layer's part of the cache. Each tensor's last row is spare.
-pub(crate) enum Store {
-    Nothing,
-    /// `[rows, keys and values]`.
-    Everything(Tensor),
-    /// `[recent rows, keys and values]`.
-    Window(Tensor),
-    /// With a row for each recent row.
-    States(DeltaStates),
-    /// `[rows, active experts]`, as bytes.
-    Choices(Tensor),
-}
-
-/// Where a pass's tokens go in a layer's store.
-#[derive(Clone, Copy)]
-pub(crate) struct Cache<'a> {
-    pub store: &'a Store,
-    /// `[tokens]` each.
-    pub rows: &'a Tensor,
-    pub recent_rows: &'a Tensor,
-}
+use crate::ops::{Normed, Parameter};
 
 /// The residual stream `[rows, hidden]`. A layer's result is added by the norm that next reads it, in one kernel.
-pub(crate) struct Stream {
+pub(crate) struct Hidden {
     /// In fp32.
     pub residual: Tensor,
     pub change: Option<Tensor>,
 }
 
 /// The stream's gradient.
-pub(crate) struct StreamGradient {
+pub(crate) struct HiddenGradient {
     /// In fp32. Each layer adds to it in place.
     pub exact: Tensor,
     /// In the model's type, for the next product.
@@ -128,36 +68,6 @@ enum Own {
     Experts(experts::Activations),
 }
 
-impl Pass<'_> {
-    pub fn norm<'w>(&self, weight: &'w Parameter) -> Norm<'w> {
-        Norm { weight, eps: self.norm_eps, offset: self.scales.norm_offset }
-    }
-
-    /// Normalises rows of the model's type, apart from the stream.
-    pub fn normalize(&self, x: &Tensor, weight: &Parameter) -> Tensor {
-        self.ops.add_norm(&x.to_kind(tch::Kind::Float).contiguous(), None, self.norm(weight)).output
-    }
-
-    pub fn normalize_backward(&self, dy: &Tensor, x: &Tensor, weight: &Parameter) -> Tensor {
-        let x = x.to_kind(tch::Kind::Float).contiguous();
-        self.ops.norm_backward(&dy.contiguous(), &x, self.norm(weight), &x.zeros_like())
-    }
-
-    /// The result of a norm or of an activation, unless the backward pass is to compute it again.
-    pub fn keep(&self, cheap_result: Tensor) -> Option<Tensor> {
-        (!self.ops.recomputes_cheap_results()).then_some(cheap_result)
-    }
-
-    pub fn sequences(&self) -> &Sequences {
-        self.order.sequences.as_ref().expect("a packed pass through linear attention has them")
-    }
-
-    pub fn packed(&self) -> &Packed {
-        let Context::Packed(packed) = self.context else { unreachable!("training has no cache") };
-        packed
-    }
-}
-
 /// Spares a kernel where the factor is 1, as it is in most families.
 pub(crate) fn scaled(x: Tensor, factor: f64) -> Tensor {
     if factor == 1.0 { x } else { x * factor }
@@ -195,7 +105,7 @@ impl Layer {
     }
 
     /// Takes the stream through this layer.
-    pub fn forward(&self, pass: Pass, stream: &mut Stream, cache: Option<Cache>) -> Activations {
+    pub fn forward(&self, pass: Pass, stream: &mut Hidden, cache: Option<Cache>) -> Activations {
         let normed = self.normed(pass, &stream.residual, stream.change.as_ref());
         fn kept<T>((result, activations): (Tensor, T), wrap: fn(T) -> Own) -> (Tensor, Own) {
             (result, wrap(activations))
@@ -211,7 +121,7 @@ impl Layer {
             let normalized = pass.normalize(&change, weight);
             std::mem::replace(&mut change, normalized)
         });
-        *stream = Stream { residual: normed.input.shallow_clone(), change: Some(scaled(change, pass.scales.residual)) };
+        *stream = Hidden { residual: normed.input.shallow_clone(), change: Some(scaled(change, pass.scales.residual)) };
         Activations { input: normed.input, normed: pass.keep(normed.output), own, result }
     }
 
@@ -220,7 +130,7 @@ impl Layer {
         &self,
         pass: Pass,
         Activations { input, normed, own, result }: Activations,
-        gradient: &mut StreamGradient,
+        gradient: &mut HiddenGradient,
     ) {
         let x = &normed.unwrap_or_else(|| self.normed(pass, &input, None).output);
         let mut dy = scaled(gradient.rounded.shallow_clone(), pass.scales.residual);

@@ -5,9 +5,9 @@ use tch::{Kind, Tensor};
 use super::{CacheWrite, Gated, Heads, Norm, Ops, Rotation};
 
 /// Turns each head of a matrix in place, given their size, by the angles with these cosines and sines.
-type Turn = fn(&Tensor, i64, &Tensor, &Tensor);
+type Rotate = fn(&Tensor, i64, &Tensor, &Tensor);
 
-pub fn rotate(ops: &dyn Ops, turn: Turn, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
+pub fn rotate(ops: &dyn Ops, turn: Rotate, qkv: &Tensor, rotation: Rotation, cache: Option<CacheWrite>) -> Tensor {
     let Rotation { heads, angles, head_norms } = rotation;
     let rotated = if head_norms.is_some() { qkv.copy() } else { qkv.shallow_clone() };
     for (mut columns, norm) in normed_columns(&rotated, rotation) {
@@ -21,7 +21,7 @@ pub fn rotate(ops: &dyn Ops, turn: Turn, qkv: &Tensor, rotation: Rotation, cache
     rotated
 }
 
-pub fn rotate_backward(ops: &dyn Ops, turn: Turn, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
+pub fn rotate_backward(ops: &dyn Ops, turn: Rotate, d_qkv: &Tensor, qkv: &Tensor, rotation: Rotation) {
     turn(&queries_and_keys(d_qkv, rotation), rotation.heads.size, &rotation.angles.cos, &-&rotation.angles.sin);
     for ((mut dy, norm), (x, _)) in normed_columns(d_qkv, rotation).into_iter().zip(normed_columns(qkv, rotation)) {
         let x = by_head(&x, rotation).to_kind(Kind::Float);

@@ -9,142 +9,23 @@ mod cpu;
 pub mod cuda;
 mod delta;
 mod experts;
+mod form;
+mod operands;
 pub mod packing;
 mod portable;
 #[cfg(test)]
 mod tests;
 
-use anyhow::Result;
 pub use cpu::{PackedWeight, Products};
 pub use delta::{Delta, DeltaStates, Scanned, Sequences};
 pub use experts::{Mixed, Routed, Router, Sorted, groups};
-pub use portable::{Portable, gradients};
-use stagger_common::config::Kernels;
-use tch::{Device, Kind, Tensor};
+pub use form::{Form, is_batch_invariant};
+pub use operands::*;
+use packing::{Gather, Spans};
+pub use portable::Portable;
+use tch::{Kind, Tensor};
 
-use crate::layers::linear::Parameter;
-use crate::ops::packing::{Gather, Spans};
-use crate::runtime::{self, Fallback};
-use crate::{Architecture, Compute};
-
-/// What a product is for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    /// A row's result should not depend on the other rows.
-    Sampling,
-    Training,
-}
-
-#[derive(Clone, Copy)]
-pub struct Norm<'a> {
-    pub weight: &'a Parameter,
-    pub eps: f64,
-    /// Added to each weight.
-    pub offset: f64,
-}
-
-/// What opens an MLP's gate.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Silu,
-    GeluTanh,
-}
-
-impl Activation {
-    /// Each is `x sigmoid(a x + b x^3)`. These are `a` and `b`.
-    pub fn coefficients(self) -> (f64, f64) {
-        let slope = (8.0 / std::f64::consts::PI).sqrt();
-        if self == Self::Silu { (1.0, 0.0) } else { (slope, slope * 0.044_715) }
-    }
-}
-
-pub struct Normed {
-    /// The fp32 rows that were normalised.
-    pub input: Tensor,
-    /// In the type of the norm's weight.
-    pub output: Tensor,
-}
-
-/// How a token's row of queries, keys and values divides, and how those attend.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Heads {
-    pub queries: i64,
-    /// There are as many value heads.
-    pub keys: i64,
-    pub size: i64,
-    /// Multiplies each score.
-    pub scale: f64,
-    /// How many tokens a token sees, itself included, if not all.
-    pub window: Option<i64>,
-}
-
-/// The angle by which each row's heads turn, `[rows, pairs]`. Value `i` turns with value `i + pairs`, and any after
-/// the last pair stay as they are.
-pub struct Angles {
-    pub cos: Tensor,
-    pub sin: Tensor,
-}
-
-#[derive(Clone, Copy)]
-pub struct Rotation<'a> {
-    pub heads: Heads,
-    pub angles: &'a Angles,
-    pub head_norms: Option<HeadNorms<'a>>,
-}
-
-/// Applied to each head before it turns.
-#[derive(Clone, Copy)]
-pub struct HeadNorms<'a> {
-    pub queries: Norm<'a>,
-    pub keys: Norm<'a>,
-}
-
-/// Where a pass stores its keys and values.
-#[derive(Clone, Copy)]
-pub struct CacheWrite<'a> {
-    /// One layer's pool, `[cache rows, keys and values]`.
-    pub pool: &'a Tensor,
-    /// `[rows]`: the cache row of each.
-    pub rows: &'a Tensor,
-}
-
-/// Which cache rows each lane of a decode step attends to.
-pub struct Lanes {
-    /// `[tables, width]` of int32: the cache rows of each sequence, by position.
-    pub tables: Tensor,
-    /// `[lanes]`: each one's table, and the position of its token, which is the last that it sees.
-    pub lane_tables: Tensor,
-    pub positions: Tensor,
-    /// Above every position, and at most the tables' width.
-    pub longest: i64,
-}
-
-/// Queries `[rows, heads * size]`, and keys and values `[key rows, kv heads * size]`; or their gradients.
-pub struct Qkv {
-    pub q: Tensor,
-    pub k: Tensor,
-    pub v: Tensor,
-    pub heads: Heads,
-}
-
-/// The projection of gated attention, taken apart.
-pub struct Gated {
-    pub qkv: Tensor,
-    /// From 0 to 1, for each value of attention's result.
-    pub gates: Tensor,
-}
-
-pub struct Attended {
-    pub output: Tensor,
-    pub saved: Saved,
-}
-
-/// What attention's backward pass needs besides the inputs and the output.
-pub enum Saved {
-    Nothing,
-    LogSumExp(Tensor),
-    Runs(Vec<cuda::Run>),
-}
+pub use crate::architecture::spec::{Activation, Heads};
 
 pub trait Ops: Sync {
     /// Whether a backward pass computes the results of norms and of [`Self::swiglu`] again, so that they need not be kept.
@@ -287,68 +168,4 @@ pub trait Ops: Sync {
     /// `[rows, 3]`: the token, its log-probability and the entropy. Temperature 0 takes the likeliest token, and
     /// reports on temperature 1.
     fn sample(&self, logits: &Tensor, draws: &Tensor) -> Tensor;
-}
-
-impl Heads {
-    pub fn query_width(self) -> i64 {
-        self.queries * self.size
-    }
-
-    /// Also that of the values.
-    pub fn key_width(self) -> i64 {
-        self.keys * self.size
-    }
-
-    pub fn keys_and_values(self, qkv: &Tensor) -> Tensor {
-        qkv.narrow(1, self.query_width(), 2 * self.key_width())
-    }
-
-    /// Views of the queries in `qkv`, and of the two halves of `kv`.
-    pub fn split(self, qkv: &Tensor, kv: &Tensor) -> Qkv {
-        Qkv {
-            q: qkv.narrow(1, 0, self.query_width()),
-            k: kv.narrow(1, 0, self.key_width()),
-            v: kv.narrow(1, self.key_width(), self.key_width()),
-            heads: self,
-        }
-    }
-}
-
-/// What the setting `kernels` comes to on a device.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Form {
-    Portable,
-    Cpu,
-    Cuda,
-    Interpreted,
-}
-
-impl Form {
-    /// On a GPU, `auto` stays portable until its user has checked the kernels and asks for `fused`.
-    pub fn of(kernels: Kernels, device: Device) -> Self {
-        match kernels {
-            Kernels::Auto | Kernels::Fused if device == Device::Cpu => Self::Cpu,
-            Kernels::Auto | Kernels::Portable => Self::Portable,
-            Kernels::Fused => Self::Cuda,
-            Kernels::Interpreted => Self::Interpreted,
-        }
-    }
-
-    pub fn ops(self, architecture: &Architecture, device: Device) -> Result<&'static dyn Ops> {
-        Ok(match self {
-            Self::Portable => &Portable,
-            Self::Cpu => &cpu::Cpu,
-            Self::Cuda => cuda::on_gpu(architecture)?,
-            Self::Interpreted => cuda::interpreted(architecture, device)?,
-        })
-    }
-}
-
-/// Whether, in a deterministic process, a sampled token has the same bits whatever else is in its batch.
-pub fn is_batch_invariant(kernels: Kernels, architecture: &Architecture, compute: Compute) -> bool {
-    match Form::of(kernels, compute.device) {
-        Form::Cpu | Form::Interpreted => true,
-        Form::Cuda => compute.has_flash(architecture.head_size) && !runtime::has_fallen_back(Fallback::GroupsAlone),
-        Form::Portable => false,
-    }
 }

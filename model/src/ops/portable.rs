@@ -4,6 +4,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::{
     Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed,
+    gradients,
 };
 use crate::ops::packing::Spans;
 use crate::{Compute, bridge, runtime};
@@ -197,17 +198,6 @@ fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {
 /// Each as `[rows, heads, size]`.
 pub(super) fn by_head(Qkv { q, k, v, heads }: &Qkv) -> [Tensor; 3] {
     [q, k, v].map(|x| x.unflatten(1, [-1, heads.size]))
-}
-
-/// The gradient of each input of `forward`, given that of its output.
-pub fn gradients<const N: usize>(
-    dy: &Tensor,
-    inputs: [&Tensor; N],
-    forward: impl Fn([&Tensor; N]) -> Tensor,
-) -> [Tensor; N] {
-    let inputs = inputs.map(|input| input.detach().set_requires_grad(true));
-    let product = (forward(inputs.each_ref()) * dy).sum(Kind::Float);
-    Tensor::run_backward(&[product], &inputs, false, false).try_into().expect("each input has a gradient")
 }
 
 fn has_flash(q: &Tensor) -> bool {

@@ -15,8 +15,6 @@ use tch::{Cuda, Device, Kind};
 use crate::bridge;
 use crate::bridge::gpu_has_bf16;
 pub use crate::bridge::{gpu_bytes, gpu_free_bytes, libtorch_instructions};
-pub use crate::ops::cuda::is_built as has_gpu_kernels;
-pub use crate::ops::is_batch_invariant;
 use crate::runtime::instructions::Isa;
 pub use crate::runtime::instructions::cap_instructions;
 

@@ -3,55 +3,61 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use stagger_common::Config;
+use stagger_common::config;
 use stagger_common::random::Stream;
 use tch::{Kind, Tensor};
 
-use crate::architecture::spec::{LayerSpec, Projection};
-use crate::weights::buckets::Layout;
+use crate::architecture::spec::{LayerSpec, Layout, Projection, numbers};
 use crate::{Architecture, Buckets};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Lora {
     pub rank: i64,
     pub alpha: f64,
+    /// The last part of each adapted module's name. None at all means every one, like PEFT's `all-linear`.
+    targets: Vec<String>,
+}
+
+/// The model beneath the adapters.
+#[derive(Clone)]
+pub struct Frozen {
+    pub lora: Lora,
+    pub base: Buckets,
 }
 
 impl Lora {
-    pub fn of(config: &Config) -> Option<Self> {
-        (config.lora_rank > 0).then_some(Self { rank: config.lora_rank as i64, alpha: config.lora.alpha })
+    /// Nothing, at rank 0.
+    pub fn new(rank: usize, settings: &config::Lora) -> Option<Self> {
+        let targets = settings.targets.split([',', ' ']).filter(|target| !["", "all-linear"].contains(target));
+        (rank > 0).then(|| Self {
+            rank: rank as i64,
+            alpha: settings.alpha,
+            targets: targets.map(Into::into).collect(),
+        })
     }
 
-    pub fn parameters(self, architecture: &Architecture) -> u64 {
-        self.parameters_on(architecture, "")
-    }
-
-    /// With adapters on the modules of `lora.targets` alone.
-    #[doc(hidden)]
-    pub fn parameters_on(self, architecture: &Architecture, targets: &str) -> u64 {
-        let layout = self.layout(architecture, targets);
-        layout.iter().flatten().map(|(_, shape)| shape.iter().product::<i64>() as u64).sum()
+    pub fn parameters(&self, architecture: &Architecture) -> u64 {
+        numbers(&self.layout(architecture).concat()) as u64
     }
 
     /// Refuses a target that names no module which could have an adapter.
-    #[doc(hidden)]
-    pub fn check_targets(self, architecture: &Architecture, targets: &str) -> Result<()> {
-        let all = self.layout(architecture, "").concat();
+    pub fn check_targets(&self, architecture: &Architecture) -> Result<()> {
+        let all = Self { targets: Vec::new(), ..*self }.layout(architecture).concat();
         let known = BTreeSet::from_iter(all.iter().filter_map(|(name, _)| name.rsplit('.').nth(2)));
-        let unknown = split(targets).find(|target| !known.contains(target));
+        let unknown = self.targets.iter().find(|target| !known.contains(target.as_str()));
         unknown.map_or(Ok(()), |target| bail!("`lora.targets` names `{target}`, and this model has {known:?}"))
     }
 
-    pub(crate) fn scale(self) -> f64 {
+    pub(crate) fn scale(&self) -> f64 {
         self.alpha / self.rank as f64
     }
 
     /// As many buckets as the model has, of which the first and the last are empty.
-    pub(crate) fn layout(self, architecture: &Architecture, targets: &str) -> Layout {
+    pub(crate) fn layout(&self, architecture: &Architecture) -> Layout {
         // PEFT has no common form for adapters on experts, so in such a model only attention has them.
         let is_dense = architecture.experts_per_token() == 0;
         let is_target = |module: &str| {
-            split(targets).next().is_none() || split(targets).any(|target| module.rsplit('.').next() == Some(target))
+            self.targets.is_empty() || self.targets.iter().any(|target| module.rsplit('.').next() == Some(target))
         };
         let of_block = |block: &Vec<LayerSpec>| {
             let mut tensors = Vec::new();
@@ -69,21 +75,16 @@ impl Lora {
 
     /// Draws each `A` uniformly within `1 / sqrt(inputs)`. Each `B` stays 0, so training starts from the base.
     pub(crate) fn initialize(adapters: &Buckets, seed: u64) {
-        for (name, down) in adapters.named().iter().filter(|(name, _)| name.ends_with("lora_A.weight")) {
+        for (name, mut down) in adapters.named().filter(|(name, _)| name.ends_with("lora_A.weight")) {
             let (stream, bound) = (Stream::new(seed).named(name), (down.size()[1] as f64).sqrt().recip());
             let values: Vec<f64> = (0..down.numel() as u64).map(|i| bound * (2.0 * stream.uniform(i) - 1.0)).collect();
-            down.shallow_clone().copy_(&Tensor::from_slice(&values).view_as(down));
+            down.copy_(&Tensor::from_slice(&values).view_as(&down));
         }
     }
 }
 
-/// PEFT's `all-linear` is what no target at all means.
-fn split(targets: &str) -> impl Iterator<Item = &str> {
-    targets.split([',', ' ']).filter(|target| !target.is_empty() && *target != "all-linear")
-}
-
-/// A matrix with its adapter's product added, in fp32.
+/// A matrix with its adapter's product added, in fp32 and on the matrix's device.
 pub(crate) fn merged(weight: &Tensor, down: &Tensor, up: &Tensor, scale: f64) -> Tensor {
-    let [weight, down, up] = [weight, down, up].map(|tensor| tensor.to_kind(Kind::Float));
+    let [weight, down, up] = [weight, down, up].map(|tensor| tensor.to_device(weight.device()).to_kind(Kind::Float));
     weight + up.mm(&down) * scale
 }

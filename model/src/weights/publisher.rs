@@ -1,25 +1,35 @@
-//! A version of the learner's weights as a [`Snapshot`] that costs the training thread next to nothing.
+//! Versions of the weights, from a learner to a sampler. A version's bytes are its named tensors, end to end.
 //!
-//! It starts as a view of the learner's own tensors, which a sampler in the same process copies from. Before they
-//! change, it must be [kept](Snapshot::keep) or [given up](Snapshot::give_up). A GPU's weights that are kept go to the
-//! host on a thread of their own, beside the next step's passes. That step's update [waits](Buckets::await_copies) for it.
+//! A version of whole weights costs the training thread next to nothing. It starts as a view of the learner's own
+//! tensors, which a sampler in the same process copies from. Before they change, it must be [kept](Snapshot::keep) or
+//! [given up](Snapshot::give_up). A GPU's weights that are kept go to the host on a thread of their own, beside the next
+//! step's passes. That step's update [waits](Publisher::await_copies) for it.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::Result;
 use bytes::Bytes;
 use stagger_common::weights::Deferred;
 use stagger_common::{Snapshot, Version};
-use tch::Kind;
+use tch::{Kind, Tensor};
 
 use crate::device::{self, HostBuffer, HostBuffers, Mark};
-use crate::{Buckets, Collective};
+use crate::{Buckets, Mesh};
 
-pub struct Published(Arc<Shared>);
+pub struct Publisher {
+    weights: Buckets,
+    /// The type of the bytes, which is the sampler's.
+    kind: Kind,
+    buffers: HostBuffers,
+    /// The versions that may still be reading the weights.
+    versions: Vec<Weak<Shared>>,
+}
 
-pub(crate) struct Shared {
-    /// The type of its bytes, which is the sampler's.
+struct InPlace(Arc<Shared>);
+
+struct Shared {
     kind: Kind,
     buffers: HostBuffers,
     is_kept: AtomicBool,
@@ -34,43 +44,69 @@ enum Place {
     Gone,
 }
 
-impl Published {
-    /// `buffers` have the length of `weights` as `kind`.
-    pub fn snapshot(version: Version, weights: &Buckets, kind: Kind, buffers: &HostBuffers) -> Snapshot {
-        let place = Mutex::new(Place::Learner(weights.share()));
-        let shared = Shared { kind, buffers: buffers.clone(), is_kept: AtomicBool::new(false), place };
-        Snapshot::deferred(version, Self(Arc::new(shared)))
+impl Publisher {
+    pub fn new(weights: &Buckets, kind: Kind) -> Self {
+        Self { weights: weights.clone(), kind, buffers: HostBuffers::new(weights.byte_len(kind)), versions: Vec::new() }
     }
 
-    /// Of sharded weights, which go to rank 0's host a bucket at a time. Every rank must call this, and only that one
-    /// gets the snapshot.
-    pub fn gathered(
-        version: Version,
-        weights: &Buckets,
-        kind: Kind,
-        buffers: &HostBuffers,
-        collective: &mut Collective,
-    ) -> Result<Option<Snapshot>> {
-        let (mut buffer, mut start) = ((collective.rank() == 0).then(|| buffers.take()), 0);
-        weights.gather_each(collective, |_, bucket| {
-            let Some(buffer) = &mut buffer else { return };
-            let len = bucket.numel() * kind.elt_size_in_bytes();
-            device::copy_out(&bucket.to_kind(kind), &mut buffer.as_mut()[start..start + len]);
-            start += len;
+    /// The weights as they are now. Every rank must call this, and only rank 0 gets them. Sharded ones go to its host
+    /// at once, a bucket at a time.
+    pub fn publish(&mut self, version: Version, mesh: &mut Mesh) -> Result<Option<Snapshot>> {
+        let is_head = mesh.rank() == 0;
+        if self.weights.is_whole() {
+            return Ok(is_head.then(|| self.in_place(version)));
+        }
+        let places = self.weights.byte_ranges(self.kind);
+        let mut buffer = is_head.then(|| self.buffers.take());
+        self.weights.gather_each(mesh, |index, bucket| {
+            if let Some(buffer) = &mut buffer {
+                device::copy_out(&bucket.to_kind(self.kind), &mut buffer.as_mut()[places[index].1.clone()]);
+            }
         })?;
         Ok(buffer.map(|buffer| Snapshot::new(version, Bytes::from_owner(buffer))))
     }
 
-    /// Nothing for a snapshot that came as bytes.
-    pub fn of(snapshot: &Snapshot) -> Option<&Self> {
-        snapshot.source()
+    fn in_place(&mut self, version: Version) -> Snapshot {
+        let place = Mutex::new(Place::Learner(self.weights.clone()));
+        let shared = Arc::new(Shared { kind: self.kind, buffers: self.buffers.clone(), is_kept: false.into(), place });
+        self.versions.push(Arc::downgrade(&shared));
+        Snapshot::deferred(version, InPlace(shared))
     }
 
-    /// Sets `weights` from the learner's tensors, and returns false if it has left those.
-    pub(crate) fn copy_in_place(&self, weights: &Buckets) -> bool {
-        let Place::Learner(learner) = &*self.0.lock() else { return false };
-        weights.copy_from(learner);
-        true
+    /// Must come before any change to the weights.
+    pub fn await_copies(&mut self) {
+        self.versions.drain(..).filter_map(|version| version.upgrade()).for_each(|version| version.finish_leaving());
+    }
+}
+
+impl Buckets {
+    /// Of a version in this type.
+    pub fn byte_len(&self, kind: Kind) -> usize {
+        self.byte_ranges(kind).last().map_or(0, |(_, range)| range.end)
+    }
+
+    /// Takes on a version's values, in place: from the learner's tensors if it is still in those.
+    pub fn set(&self, snapshot: &Snapshot) {
+        if let Some(InPlace(shared)) = snapshot.source()
+            && let Place::Learner(learner) = &*shared.lock()
+        {
+            return self.unpadded().iter_mut().zip(learner.unpadded()).for_each(|(own, theirs)| own.copy_(&theirs));
+        }
+        for (bucket, range) in self.byte_ranges(self.compute().kind).into_iter().filter(|(_, range)| !range.is_empty())
+        {
+            device::copy_in(&bucket, &snapshot.bytes()[range]);
+        }
+    }
+
+    /// Each bucket, and where it lies in a version. A bucket's tensors move in one copy, which keeps a GPU's bus full.
+    fn byte_ranges(&self, kind: Kind) -> Vec<(Tensor, Range<usize>)> {
+        let mut end = 0;
+        let place = |bucket: Tensor| {
+            let start = end;
+            end += bucket.numel() * kind.elt_size_in_bytes();
+            (bucket, start..end)
+        };
+        self.unpadded().into_iter().map(place).collect()
     }
 }
 
@@ -85,12 +121,18 @@ impl Shared {
     }
 
     /// Makes the copy that is due, or waits for the thread that is making it.
-    pub fn finish_leaving(&self) {
+    fn finish_leaving(&self) {
         let mut place = self.lock();
         *place = match std::mem::replace(&mut *place, Place::Gone) {
             Place::Leaving(weights, mark) => {
                 let mut buffer = self.buffers.take();
-                mark.then(|| weights.write_bytes(self.kind, buffer.as_mut()));
+                mark.then(|| {
+                    for (bucket, range) in
+                        weights.byte_ranges(self.kind).into_iter().filter(|(_, range)| !range.is_empty())
+                    {
+                        device::copy_out(&bucket.to_kind(self.kind), &mut buffer.as_mut()[range]);
+                    }
+                });
                 Place::Host(buffer)
             }
             other => other,
@@ -98,13 +140,12 @@ impl Shared {
     }
 }
 
-impl Deferred for Published {
+impl Deferred for InPlace {
     fn keep(&self) {
         let Some(mut place) = self.0.lock_unless_kept() else { return };
         let Place::Learner(weights) = &*place else { return };
         let device = weights.compute().device;
-        weights.note_copy(Arc::downgrade(&self.0));
-        *place = Place::Leaving(weights.share(), Mark::after_queued_work(device));
+        *place = Place::Leaving(weights.clone(), Mark::after_queued_work(device));
         self.0.is_kept.store(true, Ordering::Release);
         drop(place);
         // The simulated device leaves the copy to whoever first waits for it. A CPU has no time in which to hide it.

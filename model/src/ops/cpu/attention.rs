@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::empty;
 use super::panels::{Layout, Operand};
-use super::rows::{Rows, parallel};
+use super::rows::{Rows, empty, parallel};
 use super::tile::{Format, Kernel, Left, Panel, Sums};
 use super::vector::{dot, softmax, zip};
 use crate::ops::Qkv;

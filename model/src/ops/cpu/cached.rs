@@ -4,10 +4,9 @@
 use tch::{Kind, Tensor};
 
 use super::attention::Heads;
-use super::rows::{Rows, int32s, parallel};
+use super::rows::{Rows, empty, int32s, integers, parallel};
 use super::simd::Vector;
 use super::vector::softmax;
-use super::{empty, integers};
 use crate::ops::{Lanes, Qkv};
 use crate::runtime::instructions::Isa;
 

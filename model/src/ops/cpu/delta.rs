@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use tch::{Device, Tensor};
 
-use super::rows::{Rows, int32s, parallel};
+use super::rows::{Rows, empty, floats, int32s, integers, parallel};
 use super::vector::{dot, map, zip};
-use super::{empty, floats, integers, inverse_rms, openness};
+use super::{inverse_rms, openness};
 use crate::architecture::spec::DeltaShape;
 use crate::ops::delta::UNIT_EPS;
 use crate::ops::packing::Spans;

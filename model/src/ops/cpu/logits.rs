@@ -2,9 +2,8 @@
 
 use tch::{Kind, Tensor};
 
-use super::rows::{Rows, parallel};
+use super::rows::{Rows, empty, floats, integers, parallel};
 use super::vector::{dot, exp, map, max, softmax, sum};
-use super::{empty, floats, integers};
 
 /// Long sums go by blocks of this many values, which keeps fp32's rounding small.
 const BLOCK: usize = 512;

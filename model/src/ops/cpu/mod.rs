@@ -17,7 +17,7 @@ mod tile;
 mod vector;
 
 pub use product::{PackedWeight, Products};
-use rows::{Rows, parallel};
+use rows::{Rows, empty, floats, integers, parallel};
 use tch::{Device, Kind, Tensor};
 use vector::{dot, exp, zip};
 
@@ -29,16 +29,6 @@ use crate::ops::packing::Spans;
 
 pub struct Cpu;
 
-fn empty(rows: usize, width: usize, kind: Kind) -> Tensor {
-    Tensor::empty([rows as i64, width as i64], (kind, Device::Cpu))
-}
-
-fn floats(vector: &Tensor) -> Vec<f32> {
-    let mut values = vec![0.0; vector.numel()];
-    Rows::new(&vector.contiguous().view([1, -1])).read(0, 0, &mut values);
-    values
-}
-
 fn offset_floats(vector: &Tensor, offset: f64) -> Vec<f32> {
     floats(vector).into_iter().map(|value| value + offset as f32).collect()
 }
@@ -46,10 +36,6 @@ fn offset_floats(vector: &Tensor, offset: f64) -> Vec<f32> {
 fn coefficients(activation: Activation) -> (f32, f32) {
     let (slope, cubic) = activation.coefficients();
     (slope as f32, cubic as f32)
-}
-
-fn integers(vector: &Tensor) -> Vec<i64> {
-    vector.try_into().expect("indices are a vector")
 }
 
 #[inline(always)]

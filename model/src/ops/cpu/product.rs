@@ -13,11 +13,10 @@ use std::sync::LazyLock;
 use tch::{Kind, Tensor};
 
 use super::panels::{Layout, Operand};
-use super::rows::{Rows, in_turns};
+use super::rows::{Rows, empty, floats, in_turns};
 use super::stretches::Stretch;
 use super::tile::{Format, Kernel, Left, Panel, Sums, TILE};
 use super::vector::zip;
-use super::{empty, floats};
 use crate::runtime::instructions::Isa;
 
 const SLAB_INPUTS: usize = 1536;

@@ -206,3 +206,17 @@ pub fn in_turns<const N: usize>(
     };
     if count <= turn { work() } else { bridge::on_each_thread(&work) }
 }
+
+pub fn empty(rows: usize, width: usize, kind: Kind) -> Tensor {
+    Tensor::empty([rows as i64, width as i64], (kind, Device::Cpu))
+}
+
+pub fn floats(vector: &Tensor) -> Vec<f32> {
+    let mut values = vec![0.0; vector.numel()];
+    Rows::new(&vector.contiguous().view([1, -1])).read(0, 0, &mut values);
+    values
+}
+
+pub fn integers(vector: &Tensor) -> Vec<i64> {
+    vector.try_into().expect("indices are a vector")
+}

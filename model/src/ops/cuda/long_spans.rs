@@ -11,7 +11,7 @@ use tch::Tensor;
 use super::libraries;
 use crate::ops::packing::Spans;
 use crate::ops::portable::by_head;
-use crate::ops::{Attended, Qkv, Saved};
+use crate::ops::{Attended, Call, Qkv, Run, Saved};
 use crate::runtime::Fallback;
 use crate::{bridge, runtime};
 
@@ -20,26 +20,6 @@ const FEWEST_KEYS: usize = 2048;
 const MOST_PADDING: f64 = 1.4;
 /// libtorch's number for cuDNN among its ways to compute attention.
 const CUDNN: i64 = 3;
-
-/// Spans that lie next to each other and are computed in one call, with what its backward pass needs.
-pub struct Run {
-    query_rows: Range<usize>,
-    key_rows: Range<usize>,
-    call: Call,
-}
-
-enum Call {
-    Short {
-        queries: Spans,
-        keys: Spans,
-        logsumexp: Option<Tensor>,
-    },
-    /// One span. Its padded copies are made again in the backward pass, since they are as large as all else that
-    /// attention keeps.
-    Long {
-        logsumexp: Tensor,
-    },
-}
 
 fn padded_length(keys: usize) -> usize {
     keys.next_multiple_of((keys.next_power_of_two() / 16).max(512))

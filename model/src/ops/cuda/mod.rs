@@ -17,7 +17,6 @@ use anyhow::{Result, ensure};
 pub use interpreter::Interpreter;
 pub use launch::{Backend, Launch};
 pub use libraries::fewest_rows;
-pub use long_spans::Run;
 use tch::{Device, Kind, Tensor};
 #[cfg(test)]
 pub use variants::Variant;

@@ -12,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::{Lanes, gradients};
 use crate::architecture::spec::DeltaShape;
-use crate::layers::linear::Parameter;
+use crate::ops::Parameter;
 use crate::ops::packing::{Spans, indices};
 
 /// Added to the squared length of a query or a key.

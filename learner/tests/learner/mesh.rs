@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use stagger_model::{Collective, Meeting, Rendezvous};
+use stagger_model::{Meeting, Mesh, Rendezvous};
 use tch::Device;
 
 #[test]
@@ -13,9 +13,9 @@ fn groups_that_begin_at_the_same_moment_each_get_their_own_sum() {
     let sum = |round: usize, group: usize, rank: usize| {
         let meeting = Meeting::File(folder.path().join(format!("{round}-{group}")));
         let rendezvous = Rendezvous { meeting, rank, size: 2, device: Device::Cpu, timeout: Duration::from_secs(60) };
-        let collective = Collective::join(rendezvous);
+        let mesh = Mesh::join(rendezvous);
         joined.wait();
-        assert_eq!(collective.unwrap().sum([(10 * group + rank) as f64]).unwrap(), [(20 * group + 1) as f64]);
+        assert_eq!(mesh.unwrap().sum([(10 * group + rank) as f64]).unwrap(), [(20 * group + 1) as f64]);
     };
     for round in 0..100 {
         std::thread::scope(|scope| {

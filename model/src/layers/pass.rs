@@ -1,0 +1,98 @@
+//! What a layer is told of the pass that goes through it.
+
+use tch::{Kind, Tensor};
+
+use crate::Packed;
+use crate::architecture::spec::Scales;
+use crate::ops::packing::Spans;
+use crate::ops::{Angles, DeltaStates, Lanes, Norm, Ops, Parameter, Purpose, Sequences};
+
+/// What all layers of one pass share.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass<'a> {
+    pub ops: &'a dyn Ops,
+    pub purpose: Purpose,
+    pub norm_eps: f64,
+    pub scales: Scales,
+    pub order: &'a Order,
+    pub context: Context<'a>,
+    /// Whether rows go through the experts that their sampler chose, where the pass has those.
+    pub replays_experts: bool,
+}
+
+/// What follows from the order of a pass's tokens.
+pub(crate) struct Order {
+    /// For each of the architecture's ropes.
+    pub angles: Vec<Angles>,
+    /// In a packed pass through linear attention.
+    pub sequences: Option<Sequences>,
+}
+
+/// What a token attends to.
+#[derive(Clone, Copy)]
+pub(crate) enum Context<'a> {
+    /// Tokens of this pass.
+    Packed(&'a Packed),
+    /// Rows of the cache.
+    Cached(&'a CachedLanes),
+}
+
+pub(crate) struct CachedLanes {
+    pub all: Lanes,
+    /// The same lanes over the cache's recent rows, if it has any.
+    pub recent: Option<Lanes>,
+    /// For linear attention: the lanes of each sequence, which follow each other.
+    pub runs: Option<Spans>,
+}
+
+/// One layer's part of the cache. Each tensor's last row is spare.
+pub(crate) enum Store {
+    Nothing,
+    /// `[rows, keys and values]`.
+    Everything(Tensor),
+    /// `[recent rows, keys and values]`.
+    Window(Tensor),
+    /// With a row for each recent row.
+    States(DeltaStates),
+    /// `[rows, active experts]`, as bytes.
+    Choices(Tensor),
+}
+
+/// Where a pass's tokens go in a layer's store.
+#[derive(Clone, Copy)]
+pub(crate) struct Cache<'a> {
+    pub store: &'a Store,
+    /// `[tokens]` each.
+    pub rows: &'a Tensor,
+    pub recent_rows: &'a Tensor,
+}
+
+impl Pass<'_> {
+    pub fn norm<'w>(&self, weight: &'w Parameter) -> Norm<'w> {
+        Norm { weight, eps: self.norm_eps, offset: self.scales.norm_offset }
+    }
+
+    /// Normalises rows of the model's type, apart from the stream.
+    pub fn normalize(&self, x: &Tensor, weight: &Parameter) -> Tensor {
+        self.ops.add_norm(&x.to_kind(Kind::Float).contiguous(), None, self.norm(weight)).output
+    }
+
+    pub fn normalize_backward(&self, dy: &Tensor, x: &Tensor, weight: &Parameter) -> Tensor {
+        let x = x.to_kind(Kind::Float).contiguous();
+        self.ops.norm_backward(&dy.contiguous(), &x, self.norm(weight), &x.zeros_like())
+    }
+
+    /// The result of a norm or of an activation, unless the backward pass is to compute it again.
+    pub fn keep(&self, cheap_result: Tensor) -> Option<Tensor> {
+        (!self.ops.recomputes_cheap_results()).then_some(cheap_result)
+    }
+
+    pub fn sequences(&self) -> &Sequences {
+        self.order.sequences.as_ref().expect("a packed pass through linear attention has them")
+    }
+
+    pub fn packed(&self) -> &Packed {
+        let Context::Packed(packed) = self.context else { unreachable!("training has no cache") };
+        packed
+    }
+}
