@@ -28,7 +28,8 @@ impl AdamW {
         self.updates += 1;
         let &Optimizer { beta1, beta2, eps, weight_decay, max_grad_norm, .. } = settings;
         let scalar = |value: f64| Tensor::scalar_tensor(value, (Kind::Float, self.weights[0].device()));
-        let (count, divisor) = (scalar(self.updates as f64), scalar(((norm + 1e-6) / max_grad_norm).max(1.0)));
+        let count = scalar(self.updates as f64);
+        let divisor = scalar(((norm + 1e-6) / max_grad_norm).max(1.0));
         for ((weights, moments), gradient) in self.weights.iter().zip(&self.moments).zip(gradients) {
             stagger_common::pulse::beat();
             adamw(

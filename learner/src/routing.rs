@@ -29,12 +29,15 @@ impl Routing {
     pub fn report(&self, mesh: &mut Mesh, mut metrics: StepMetrics) -> Result<StepMetrics> {
         let Some(sums) = &self.sums else { return Ok(metrics) };
         mesh.sum_tensor(&sums.view(-1))?;
-        let (all, experts) = (download::<f64>(&sums.to_kind(Kind::Double)), sums.size()[1] as usize - 1);
+        let all = download::<f64>(&sums.to_kind(Kind::Double));
+        let experts = sums.size()[1] as usize - 1;
         let _ = sums.shallow_clone().zero_();
         let loads: Vec<f64> = all.chunks(experts + 1).flat_map(|layer| &layer[..experts]).copied().collect();
-        let (total, flips) = (loads.iter().sum::<f64>(), all.chunks(experts + 1).map(|layer| layer[experts]));
+        let total = loads.iter().sum::<f64>();
+        let flips = all.chunks(experts + 1).map(|layer| layer[experts]);
         if total > 0.0 {
-            let (count, tokens) = (loads.len() as f64, total / self.per_token);
+            let count = loads.len() as f64;
+            let tokens = total / self.per_token;
             metrics.expert_flip_share = Some(flips.sum::<f64>() / (tokens * count / experts as f64));
             metrics.expert_load_max = Some(loads.iter().copied().fold(0.0, f64::max) * count / total);
             metrics.idle_expert_share = Some(loads.iter().filter(|load| **load == 0.0).count() as f64 / count);

@@ -85,16 +85,14 @@ impl Trainer {
     fn outputs(&mut self, groups: &[TrajectoryGroup]) -> Result<(SupervisedPasses, Vec<Tensor>)> {
         let Self { config, policy, mesh, economy, .. } = self;
         economy.fit(mesh, |economy, mesh| {
-            let (own, mut outputs) = (
-                SupervisedPasses::new(
-                    config.algo,
-                    groups,
-                    mesh.partition(),
-                    economy.micro_batch_tokens,
-                    policy.device(),
-                ),
-                Vec::new(),
+            let own = SupervisedPasses::new(
+                config.algo,
+                groups,
+                mesh.partition(),
+                economy.micro_batch_tokens,
+                policy.device(),
             );
+            let mut outputs = Vec::new();
             let make = |index: usize| (&own.passes[index].0, own.passes[index].1);
             let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
             policy.decoder.measure_each(mesh, own.passes.len(), make, take)?;
@@ -113,7 +111,9 @@ impl Trainer {
 
     pub(crate) fn evaluate(&mut self, groups: &[TrajectoryGroup]) -> Result<HeldOut> {
         let (SupervisedPasses { sizes, count, .. }, outputs) = self.outputs(groups)?;
-        let (mut loss, mut right, mut tried) = (0.0, 0.0, 0.0);
+        let mut loss = 0.0;
+        let mut right = 0.0;
+        let mut tried = 0.0;
         for (output, sizes) in outputs.into_iter().zip(sizes) {
             loss += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
             for part in output.split_with_sizes(&sizes, 0) {

@@ -110,8 +110,10 @@ impl Tally {
         self.clips.add([low, high, &high.logical_and(&rare), &rare, &high.logical_and(&common), &common]);
         if first_epoch {
             let log_ratio = &tokens.old - &tokens.sampler;
-            let (importance, gap) = (Importance::new(correction, &log_ratio, &tokens.sequence), log_ratio.abs());
-            let (ratio, none) = (&importance.ratio, gap.zeros_like());
+            let importance = Importance::new(correction, &log_ratio, &tokens.sequence);
+            let gap = log_ratio.abs();
+            let ratio = &importance.ratio;
+            let none = gap.zeros_like();
             let kl = loss.kl.as_ref().unwrap_or(&none);
             self.mismatch.add([
                 &gap.ones_like(),
@@ -138,7 +140,8 @@ impl Tally {
         let measured = |value: f64| finite(value).filter(|_| tokens > 0.0);
         // What the user's own loss clips is not known.
         let clipped = |share: f64| measured(share).filter(|_| config.loss.function.is_empty());
-        let (updates, seen) = (self.norms.len() as f64, tokens * config.learner.epochs as f64);
+        let updates = self.norms.len() as f64;
+        let seen = tokens * config.learner.epochs as f64;
         let applied: Vec<f64> = self.norms.iter().flatten().copied().collect();
         Ok(StepMetrics {
             loss: measured(loss / updates),

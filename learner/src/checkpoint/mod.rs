@@ -149,7 +149,8 @@ pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
 
 /// A run's checkpoint folders, by step.
 fn list(run: &Path) -> Result<BTreeMap<u64, PathBuf>> {
-    let (all, mut folders) = (run.join(CHECKPOINTS_FOLDER), BTreeMap::new());
+    let all = run.join(CHECKPOINTS_FOLDER);
+    let mut folders = BTreeMap::new();
     for entry in all.exists().then(|| all.read_dir()).transpose()?.into_iter().flatten() {
         let path = entry?.path();
         let step = path.file_name().and_then(|name| name.to_str()?.strip_prefix("step-")?.parse::<u64>().ok());

@@ -14,7 +14,8 @@ use super::{Checkpoint, STATE_FILE, State, list, remove, served_file, shard};
 impl Checkpoint {
     /// A kept checkpoint of a run, by its step's number, or as `best` or `last`. It is not yet verified.
     pub fn find(run: &Path, config: &Config, which: &str) -> Result<Self> {
-        let (all, name) = (list(run)?, run.display());
+        let all = list(run)?;
+        let name = run.display();
         ensure!(!all.is_empty(), "{name} has no checkpoint; a run keeps none under `--checkpoint-every 0`");
         let kept = Vec::from_iter(all.keys().copied());
         let step = match which {
@@ -53,7 +54,8 @@ impl Checkpoint {
 
     /// Makes it the first checkpoint of the new run in `run`, whose parent had the settings `before`.
     pub fn branch(self, run: &Path, before: &Config, config: &Config, data_fingerprint: u64) -> Result<Self> {
-        let (Self { folder: from, mut state }, all) = (self, run.join(CHECKPOINTS_FOLDER));
+        let Self { folder: from, mut state } = self;
+        let all = run.join(CHECKPOINTS_FOLDER);
         let version = state.ledger.version.0;
         // Older versions are stored in the sampler's precision, and only a deterministic run asks for them.
         let precisions = |config: &Config| (config.precision, config.rollout.precision);
@@ -67,12 +69,14 @@ impl Checkpoint {
         let ledger = state.ledger.branch(config, Version(earliest), state.data_fingerprint == data_fingerprint);
         let state = State { ledger, time_s: 0.0, data_fingerprint, ..state };
 
-        let (partial, folder) = (all.join("partial"), all.join(format!("step-{version:08}")));
+        let partial = all.join("partial");
+        let folder = all.join(format!("step-{version:08}"));
         let write = || -> Result<()> {
             remove(&partial).and_then(|()| std::fs::create_dir_all(&partial))?;
             for name in state.checksums.keys() {
                 // A checkpoint's files never change, so on one file system two runs can share them.
-                let (theirs, own) = (from.join(name), partial.join(name));
+                let theirs = from.join(name);
+                let own = partial.join(name);
                 std::fs::hard_link(&theirs, &own).or_else(|_| std::fs::copy(&theirs, &own).map(drop))?;
             }
             write_atomically(&partial.join(STATE_FILE), serde_json::to_vec(&state)?)?;

@@ -52,7 +52,8 @@ impl Saving {
         head: Option<(ResumeState, u64)>,
     ) -> Result<Self> {
         let all = run.join(CHECKPOINTS_FOLDER);
-        let (partial, whole) = (all.join("partial"), all.join(format!("step-{:08}", version.0)));
+        let partial = all.join("partial");
+        let whole = all.join(format!("step-{:08}", version.0));
         let failure = format!("cannot write the checkpoint {}", whole.display());
         if head.is_some() {
             remove(&partial).and_then(|()| std::fs::create_dir_all(&partial)).context(failure.clone())?;

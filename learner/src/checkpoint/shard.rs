@@ -30,7 +30,9 @@ fn piece(tensor: &Tensor) -> i64 {
 
 /// Returns the file's checksum.
 pub fn write(path: &Path, tensors: Vec<Tensor>) -> Result<u64> {
-    let (mut out, mut bytes, mut hash) = (File::create(path)?, Vec::new(), Xxh3::new());
+    let mut out = File::create(path)?;
+    let mut bytes = Vec::new();
+    let mut hash = Xxh3::new();
     for part in tensors.iter().flat_map(|tensor| tensor.split(piece(tensor), 0)) {
         bytes.resize(4 * part.numel(), 0);
         copy_out(&part.to_kind(Kind::Float), &mut bytes);
@@ -82,7 +84,8 @@ impl Files {
         let mut bytes = vec![0; 4 * tensor.numel()];
         let own = rank * bytes.len()..(rank + 1) * bytes.len();
         for (saver, file) in self.files.iter().enumerate() {
-            let (start, end) = (own.start.max(saver * saved), own.end.min((saver + 1) * saved));
+            let start = own.start.max(saver * saved);
+            let end = own.end.min((saver + 1) * saved);
             if start < end {
                 let place = self.offset + start - saver * saved;
                 file.read_exact_at(&mut bytes[start - own.start..end - own.start], place as u64)?;

@@ -63,7 +63,9 @@ impl Rope {
             "linear" => rope.frequencies = given("factor").map(|_| blend(&|_, _| 0.0))?,
             "llama3" => {
                 // Pairs that turn often within the original context keep their speed.
-                let (low, high, _) = (given("low_freq_factor")?, given("high_freq_factor")?, given("factor")?);
+                let low = given("low_freq_factor")?;
+                let high = given("high_freq_factor")?;
+                let _ = given("factor")?;
                 rope.frequencies = blend(&|_, speed| (original * speed / TAU - low) / (high - low));
             }
             "yarn" => {
@@ -106,10 +108,12 @@ fn yarn_ramp(settings: &Keys, width: f64, theta: f64, original: f64) -> Result<[
         let turns = settings.get::<f64>(key)?.filter(|turns| *turns != 0.0).unwrap_or(usual);
         Ok(width * (original / (turns * TAU)).ln() / (2.0 * theta.ln()))
     };
-    let (mut first, mut last) = (pair("beta_fast", 32.0)?, pair("beta_slow", 1.0)?);
+    let mut first = pair("beta_fast", 32.0)?;
+    let mut last = pair("beta_slow", 1.0)?;
     if settings.get("truncate")? != Some(false) {
         (first, last) = (first.floor(), last.ceil());
     }
-    let (first, last) = (first.max(0.0), last.min(width - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(width - 1.0);
     Ok([first, if first == last { last + 0.001 } else { last }])
 }

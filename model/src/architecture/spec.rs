@@ -149,7 +149,9 @@ pub struct Stack {
 /// within layers.
 pub fn tensors(block: &[LayerSpec], hidden: i64) -> Vec<Named> {
     let weight = |module: &String, size: i64| (format!("{module}.weight"), vec![size]);
-    let (mut matrices, mut norms, mut vectors) = (Vec::new(), Vec::new(), Vec::new());
+    let mut matrices = Vec::new();
+    let mut norms = Vec::new();
+    let mut vectors = Vec::new();
     for layer in block {
         for Projection { parts, inputs, bias } in layer.projections() {
             matrices

@@ -89,7 +89,8 @@ impl Group {
         let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
         let meeting = RawMeeting { place, prefix, own_address, port: port.into(), listener };
         let mut gpu = if let Device::Cuda(index) = device { index as i32 } else { -1 };
-        let (mut group, ms) = (null_mut(), timeout.as_millis() as i64);
+        let mut group = null_mut();
+        let ms = timeout.as_millis() as i64;
         // SAFETY: the C strings outlive the call, the store takes the socket over, and `group` is written only on success.
         check(unsafe { stagger_group_join(&meeting, rank as i32, size as i32, &mut gpu, ms, &mut group) })
             .context("cannot join the other learners")?;

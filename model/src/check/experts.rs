@@ -10,13 +10,16 @@ impl Bench {
     /// With the experts that the logits choose, and with others that are given.
     pub(super) fn routing(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let Some(spec) = self.model.specs().find_map(LayerSpec::experts) else { return Vec::new() };
-        let (rows, experts, active) = (self.rows, spec.down.shape[0], spec.active);
+        let rows = self.rows;
+        let experts = spec.down.shape[0];
+        let active = spec.active;
         // No two of a row are equal, even in bf16, since libtorch breaks ties in no stated way.
         let shuffled = |seed| self.floats(seed, &[rows, experts]).argsort(1, false);
         let logits = (shuffled(0).to_kind(Kind::Float) / 16.0).to_kind(self.compute.kind);
         let given = shuffled(1).narrow(1, 0, active).contiguous();
         let record = Tensor::zeros([2 * rows, active + 3], (Kind::Uint8, self.compute.device));
-        let (pool, cache_rows) = (record.narrow(1, 2, active), self.indices((0..rows).rev().map(|row| 2 * row)));
+        let pool = record.narrow(1, 2, active);
+        let cache_rows = self.indices((0..rows).rev().map(|row| 2 * row));
 
         let router = Router { active, is_normalized: spec.is_normalized };
         let own = ops.route(&logits, router, None, Some(CacheWrite { pool: &pool, rows: &cache_rows }));
@@ -32,11 +35,14 @@ impl Bench {
     /// Six of them. Two have no rows, and one has more than any tile.
     pub(super) fn experts(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let Some(spec) = self.model.specs().find_map(LayerSpec::experts) else { return Vec::new() };
-        let (rows, ends) = (166, self.indices([3, 3, 35, 165, 166, 166]).to_kind(Kind::Int));
+        let rows = 166;
+        let ends = self.indices([3, 3, 35, 165, 166, 166]).to_kind(Kind::Int);
         let products = [&spec.gate_up, &spec.down].map(|stack| {
             let [_, outputs, inputs] = stack.shape;
-            let (x, dy) = (self.random(0, &[rows, inputs]), self.random(1, &[rows, outputs]));
-            let (weights, total) = (self.random(2, &[6, outputs, inputs]), self.floats(3, &[6, outputs, inputs]));
+            let x = self.random(0, &[rows, inputs]);
+            let dy = self.random(1, &[rows, outputs]);
+            let weights = self.random(2, &[6, outputs, inputs]);
+            let total = self.floats(3, &[6, outputs, inputs]);
             ops.add_grouped_weight_gradient(&total, &dy, &x, &ends);
             [
                 ops.grouped_linear(&x, &weights, &ends, Purpose::Sampling),

@@ -48,7 +48,8 @@ impl Bench {
     /// Sequences that are shorter than the convolution, that fill their chunks, and that do not.
     pub(super) fn linear_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let Some(shape) = self.model.delta_shape() else { return Vec::new() };
-        let (layer, chunk) = (self.delta(shape), if self.compute.kind == Kind::Float { 16 } else { 64 });
+        let layer = self.delta(shape);
+        let chunk = if self.compute.kind == Kind::Float { 16 } else { 64 };
         let longest = if self.compute.device.is_cuda() { 700 } else { chunk + 3 };
         let (sequences, projected) = self.sequences(shape, &[(chunk + 6, &[1, longest]), (3, &[]), (1, &[chunk])]);
         let scanned = ops.delta_scan(&layer, &projected, &sequences, Purpose::Training);
@@ -70,7 +71,8 @@ impl Bench {
     /// some take several tokens.
     pub(super) fn linear_attention_steps(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let Some(shape) = self.model.delta_shape() else { return Vec::new() };
-        let (layer, device) = (self.delta(shape), self.compute.device);
+        let layer = self.delta(shape);
+        let device = self.compute.device;
         let blank = DeltaStates::empty(shape, 5, device);
         let states = DeltaStates {
             histories: self.floats(4, &blank.histories.size()),

@@ -104,7 +104,8 @@ impl Bench {
         let tolerance = if self.compute.kind == Kind::Float { 1e-5 } else { 2e-2 };
         // A GPU's exponentials are approximate, and its long sums go in another order.
         let tolerance = if self.compute.device.is_cuda() { f64::max(tolerance, 2e-4) } else { tolerance };
-        let (all_ours, all_expected) = (case(self, ops), case(self, &Portable));
+        let all_ours = case(self, ops);
+        let all_expected = case(self, &Portable);
         assert_eq!(all_ours.len(), all_expected.len());
         for (index, (ours, expected)) in all_ours.iter().zip(all_expected).enumerate() {
             ensure!(ours.size() == expected.size(), "result {index} is {:?}, not {:?}", ours.size(), expected.size());
@@ -112,7 +113,8 @@ impl Bench {
                 ensure!(ours.equal(&expected), "result {index} has other integers than libtorch's");
                 continue;
             }
-            let (ours, expected) = (ours.to_kind(Kind::Float), expected.to_kind(Kind::Float));
+            let ours = ours.to_kind(Kind::Float);
+            let expected = expected.to_kind(Kind::Float);
             let error = ((ours - &expected).abs().max() / (expected.abs().max() + 1e-30)).double_value(&[]);
             ensure!(error < tolerance, "result {index} differs from libtorch's by {error:.1e} of its largest value");
         }
@@ -163,33 +165,41 @@ impl Bench {
 
     fn norm(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let shape = [self.rows, self.model.hidden];
-        let (weight, x, dx) = (self.parameter(0, shape[1]), self.floats(2, &shape), self.floats(3, &shape));
+        let weight = self.parameter(0, shape[1]);
+        let x = self.floats(2, &shape);
+        let dx = self.floats(3, &shape);
         let norm = self.norm_with(&weight);
-        let (alone, added) = (ops.add_norm(&x, None, norm), ops.add_norm(&x, Some(&self.random(4, &shape)), norm));
+        let alone = ops.add_norm(&x, None, norm);
+        let added = ops.add_norm(&x, Some(&self.random(4, &shape)), norm);
         let rounded = ops.norm_backward(&self.random(5, &shape), &x, norm, &dx);
         [alone.input, alone.output, added.input, added.output, rounded, dx].into_iter().chain(weight.gradient).collect()
     }
 
     fn rotation(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (heads, rows) = (self.model.attention_heads(), self.rows);
+        let heads = self.model.attention_heads();
+        let rows = self.rows;
         let first = self.model.specs().find_map(LayerSpec::attention);
         let angles = self.floats(0, &[rows, first.map_or(1, |spec| spec.rope.frequencies.len()) as i64]) * 3.0;
         let angles = Angles { cos: angles.cos(), sin: angles.sin() };
-        let (queries, keys) = (self.parameter(1, heads.size), self.parameter(3, heads.size));
+        let queries = self.parameter(1, heads.size);
+        let keys = self.parameter(3, heads.size);
         let [query_norm, key_norm] = [&queries, &keys].map(|weight| self.norm_with(weight));
         let has_head_norms = first.and_then(|spec| spec.qk_norms.as_ref()).is_some_and(|norms| norms.by_head);
         let head_norms = has_head_norms.then_some(HeadNorms { queries: query_norm, keys: key_norm });
         let rotation = Rotation { heads, angles: &angles, head_norms };
 
-        let (pool, cache_rows) = (self.kv(5, 2 * rows), self.indices((0..rows).rev().map(|row| 2 * row + 1)));
+        let pool = self.kv(5, 2 * rows);
+        let cache_rows = self.indices((0..rows).rev().map(|row| 2 * row + 1));
         let cached = ops.rotate(&self.qkv(6, rows), rotation, Some(CacheWrite { pool: &pool, rows: &cache_rows }));
-        let (plain, gradient) = (ops.rotate(&self.qkv(7, rows), rotation, None), self.qkv(8, rows));
+        let plain = ops.rotate(&self.qkv(7, rows), rotation, None);
+        let gradient = self.qkv(8, rows);
         ops.rotate_backward(&gradient, &self.qkv(7, rows), rotation);
         [cached, pool, plain, gradient].into_iter().chain(queries.gradient).chain(keys.gradient).collect()
     }
 
     fn swiglu(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (rows, width) = (self.rows.min(64), self.model.intermediate);
+        let rows = self.rows.min(64);
+        let width = self.model.intermediate;
         let is_gelu =
             |layer: &LayerSpec| matches!(&layer.kind, KindSpec::Mlp(mlp) if mlp.activation == Activation::GeluTanh);
         let activation = if self.model.specs().any(is_gelu) { Activation::GeluTanh } else { Activation::Silu };
@@ -207,7 +217,8 @@ impl Bench {
     /// Sequences of these lengths, whose rows lie scattered over a pool.
     pub fn attend_over(&self, ops: &dyn Ops, heads: Heads, lengths: &[i64]) -> Vec<Tensor> {
         const POOL_ROWS: i64 = 701;
-        let (count, longest) = (lengths.len() as i64, lengths.iter().copied().max().unwrap_or(1));
+        let count = lengths.len() as i64;
+        let longest = lengths.iter().copied().max().unwrap_or(1);
         let tables = self.indices((0..(count + 1) * (longest + 3)).map(|cell| cell * 37 % POOL_ROWS));
         let lanes = Lanes {
             tables: tables.to_kind(Kind::Int).view([count + 1, -1]),
@@ -227,7 +238,8 @@ impl Bench {
     }
 
     fn sampling(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (rows, width) = (self.rows.min(12), self.model.vocabulary);
+        let rows = self.rows.min(12);
+        let width = self.model.vocabulary;
         let temperatures = [1.0f32, 0.0, 0.6, 1.3].into_iter().cycle().take(rows as usize).collect::<Vec<_>>();
         let temperatures = Tensor::from_slice(&temperatures).to_device(self.compute.device);
         // Among a great many equal masses, rounding alone would decide the draw. So a few dozen stand out.
@@ -239,7 +251,8 @@ impl Bench {
     }
 
     fn log_probs(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (rows, width) = (self.rows.min(12), self.model.vocabulary);
+        let rows = self.rows.min(12);
+        let width = self.model.vocabulary;
         let logits = || self.random(0, &[rows, width]) * 4.0;
         let targets = self.indices((0..rows).map(|row| (width - 1 + row * 7919) % width));
         let with_entropy = ops.log_probs(&logits(), &targets, 0.7, true);
@@ -252,18 +265,24 @@ impl Bench {
     }
 
     fn row_sums(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (rows, width) = (self.rows as usize, self.model.attention_heads().key_width());
+        let rows = self.rows as usize;
+        let width = self.model.attention_heads().key_width();
         let gather = Gather::new((0..rows).rev().chain((0..rows).map(|row| row / 3)).collect(), self.compute.device);
-        let (total, out) = (self.floats(0, &[self.rows + 1, self.model.hidden]), self.qkv(1, self.rows));
+        let total = self.floats(0, &[self.rows + 1, self.model.hidden]);
+        let out = self.qkv(1, self.rows);
         ops.add_rows(&total, &gather, &self.floats(2, &[2 * self.rows, self.model.hidden]));
         ops.sum_rows(&out.narrow(1, width, width), &gather, &self.random(3, &[2 * self.rows, width]));
         vec![total, out]
     }
 
     fn products(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let (rows, inputs, outputs) = (self.rows, self.model.hidden, self.model.attention_heads().query_width());
-        let (x, dy) = (self.random(0, &[rows, inputs]), self.random(1, &[rows, outputs]));
-        let (weight, bias) = (self.random(2, &[outputs, inputs]), self.random(3, &[outputs]));
+        let rows = self.rows;
+        let inputs = self.model.hidden;
+        let outputs = self.model.attention_heads().query_width();
+        let x = self.random(0, &[rows, inputs]);
+        let dy = self.random(1, &[rows, outputs]);
+        let weight = self.random(2, &[outputs, inputs]);
+        let bias = self.random(3, &[outputs]);
         let total = self.floats(4, &[outputs, inputs]) * (rows as f64).sqrt();
         ops.add_weight_gradient(&total, &dy, &x);
         let [sampling, training] =
@@ -315,7 +334,8 @@ impl Bench {
 
     /// The sampler's calls into libraries give a row the same bits wherever it stands, in a batch of any size.
     pub fn invariance(&self, ops: &dyn Ops, lora_rank: i64) -> Result<()> {
-        let (options, on_gpu) = (self.compute.options(), self.compute.device.is_cuda());
+        let options = self.compute.options();
+        let on_gpu = self.compute.device.is_cuda();
         // cuBLAS chooses its kernel by the number of rows. These are all that a graph has, and some of a prefill's.
         let of_graphs = (1..=1024).map(|lanes| crate::decoder::padded(lanes) as i64);
         let mut counts = BTreeSet::from([1, 7, 16, 25, 70]);
@@ -329,7 +349,8 @@ impl Bench {
             }
         }
         for (shape, has_bias) in products {
-            let (weight, bias) = (Tensor::randn(shape, options), has_bias.then(|| Tensor::randn([shape[0]], options)));
+            let weight = Tensor::randn(shape, options);
+            let bias = has_bias.then(|| Tensor::randn([shape[0]], options));
             let x = Tensor::randn([most + 9, shape[1]], options);
             let product = |x: &Tensor| ops.linear(&x.copy(), &weight, bias.as_ref(), Purpose::Sampling);
             let whole = product(&x);
@@ -338,7 +359,8 @@ impl Bench {
                 ensure!(same, "a product with weights {shape:?} gives other bits in a batch of {count}");
             }
         }
-        let (heads, qkv) = (self.model.attention_heads(), self.qkv(0, 900));
+        let heads = self.model.attention_heads();
+        let qkv = self.qkv(0, 900);
         let prefill = |qkv: &Tensor, lengths: &[usize]| {
             let spans = Spans::of_lengths(lengths.iter().copied(), self.compute.device);
             ops.attend(&heads.split(qkv, &heads.keys_and_values(qkv).contiguous()), &spans, &spans).output

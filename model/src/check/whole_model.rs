@@ -96,7 +96,8 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
     cache.reserve_tables(LANES[0], longest_prompt + LANES.len());
     decoder.set_tables(&mut cache, &Vec::from_iter(sequences.iter().map(|own| &own.rows[..]).enumerate()));
 
-    let (mut graphs, mut queued) = (Graphs::new(decoder), None::<Drawing>);
+    let mut graphs = Graphs::new(decoder);
+    let mut queued = None::<Drawing>;
     for (step, lanes) in LANES.into_iter().enumerate() {
         let mut feeds = Vec::new();
         for (table, Sequence { rows, sample, .. }) in sequences[..lanes].iter_mut().enumerate() {
@@ -128,7 +129,8 @@ fn extend(sequences: &mut [Sequence], drawn: Vec<Drawn>) {
 
 /// NaN, if either side has one.
 fn gap_to_learner(decoder: &Decoder, cache: &KvCache, prompts: &[Vec<u32>], mut sequences: Vec<Sequence>) -> f32 {
-    let (width, device) = (decoder.architecture.experts_per_token(), decoder.compute().device);
+    let width = decoder.architecture.experts_per_token();
+    let device = decoder.compute().device;
     for Sequence { prompt, rows, sample } in sequences.iter_mut().filter(|_| width > 0) {
         let mut experts: Vec<u8> = cache.experts_of(rows.iter().copied()).wait();
         // The last token was never fed.

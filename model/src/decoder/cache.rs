@@ -89,7 +89,9 @@ pub(super) struct Recent {
 impl Decoder {
     /// With fewer recent rows than rows, each row must be [given one](KvCache::set_recent_row) before it is used.
     pub fn new_cache(&self, rows: usize, recent_rows: usize) -> KvCache {
-        let (compute, spare_row, recent_spare) = (self.compute(), rows as i64, recent_rows as i64);
+        let compute = self.compute();
+        let spare_row = rows as i64;
+        let recent_spare = recent_rows as i64;
         let choices =
             Tensor::empty([spare_row + 1, self.architecture.experts_per_token() as i64], (Kind::Uint8, compute.device));
         let mut choices_used = 0;
@@ -130,7 +132,8 @@ impl Decoder {
 
     /// Begins each of these reserved tables with the rows of a sequence's first tokens. Each decode step adds its own.
     pub fn set_tables(&self, cache: &mut KvCache, tables: &[(usize, &[u32])]) {
-        let ((count, width), device) = (cache.tables.size2().expect("tables are a matrix"), cache.tables.device());
+        let (count, width) = cache.tables.size2().expect("tables are a matrix");
+        let device = cache.tables.device();
         let fits = |(table, rows): &(usize, &[u32])| *table + 1 < count as usize && rows.len() <= width as usize;
         assert!(tables.iter().all(fits), "a table was not reserved");
         let entries = Lanes {

@@ -23,7 +23,8 @@ impl Decoder {
         let (Output::LogProbs(temperature) | Output::WithEntropy(temperature)) = output else {
             return (rows.to_kind(Kind::Float).mv(&self.score_weights()), None);
         };
-        let (mut results, mut last) = (Vec::new(), None);
+        let mut results = Vec::new();
+        let mut last = None;
         for (rows, targets) in self.chunks(rows).iter().zip(self.chunks(targets)) {
             drop(last.take());
             let logits = last.insert(self.chunk_of_logits(rows));
@@ -62,7 +63,8 @@ impl Decoder {
             .map(|model| self.chunks(&model.forward_alone(packed, Output::LogProbs(1.0)).1.predictors.output));
         let log_p = |model: &Self, rows| model.chunk_of_logits(rows).log_softmax(1, Kind::Float);
         let chunk = |(ours, theirs)| {
-            let (ours, theirs) = (log_p(self, ours), log_p(other, theirs));
+            let ours = log_p(self, ours);
+            let theirs = log_p(other, theirs);
             (ours.exp() * (&ours - theirs)).sum_dim_intlist(1, false, Kind::Float)
         };
         Tensor::cat(&ours.iter().zip(&theirs).map(chunk).collect::<Vec<_>>(), 0)

@@ -106,7 +106,8 @@ impl Decoder {
     }
 
     fn pass<'a>(&self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
-        let (norm_eps, scales) = (self.architecture.norm_eps, self.architecture.scales);
+        let norm_eps = self.architecture.norm_eps;
+        let scales = self.architecture.scales;
         Pass { ops: self.ops, purpose, norm_eps, scales, order, context, replays_experts: self.replays_experts }
     }
 

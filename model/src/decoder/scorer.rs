@@ -45,8 +45,8 @@ impl Scorer {
 impl RewardModel for Scorer {
     fn score(&self, wholes: &[Prompt], variables: &Variables) -> Vec<Result<f64>> {
         let encode = |whole| {
-            let (ids, context) =
-                (self.tokenizer.encode_finished_with(whole, variables)?, self.decoder.architecture.context);
+            let ids = self.tokenizer.encode_finished_with(whole, variables)?;
+            let context = self.decoder.architecture.context;
             ensure!(ids.len() <= context, "the text has {} tokens, and the model holds {context}", ids.len());
             Ok(ids)
         };
@@ -62,7 +62,8 @@ impl RewardModel for Scorer {
 impl Decoder {
     /// A scorer's output at the end of each text.
     fn scores<'a>(&self, texts: impl Iterator<Item = &'a [u32]>) -> Vec<f64> {
-        let (mut texts, mut scores) = (texts.peekable(), Vec::new());
+        let mut texts = texts.peekable();
+        let mut scores = Vec::new();
         while texts.peek().is_some() {
             pulse::beat();
             let mut tokens = 0;

@@ -69,7 +69,8 @@ impl Decoder {
         let order = self.order_of(packed);
         let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
         let mut stream = self.embed(&packed.tokens.rows);
-        let (mut blocks, mut routing) = (Vec::new(), Vec::new());
+        let mut blocks = Vec::new();
+        let mut routing = Vec::new();
         for (index, block) in self.weights.blocks.iter().enumerate() {
             enter(index + 1)?;
             let activations = through_block(block, pass, &mut stream);

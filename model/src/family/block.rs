@@ -132,10 +132,11 @@ impl Block<'_> {
     }
 
     pub fn experts(&self, router: &str, gate_up: Stack, down: Stack, is_normalized: bool) -> Result<KindSpec> {
-        let (count, active) = (gate_up.shape[0], self.config.size("num_experts_per_tok")?);
+        let count = gate_up.shape[0];
+        let active = self.config.size("num_experts_per_tok")?;
         ensure!(active <= count, "`num_experts_per_tok` is {active}, and there are {count} experts");
-        let (router, activation) =
-            (self.projection(&[(router, count)], self.model.hidden, false), self.activation("hidden_act")?);
+        let router = self.projection(&[(router, count)], self.model.hidden, false);
+        let activation = self.activation("hidden_act")?;
         Ok(KindSpec::Experts(ExpertsSpec { router, gate_up, down, activation, active, is_normalized }))
     }
 }

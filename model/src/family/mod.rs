@@ -71,7 +71,8 @@ impl Architecture {
             ensure!(is_off, "the option `{key}` is not supported");
         }
 
-        let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let hidden = config.size("hidden_size")?;
+        let heads = config.size("num_attention_heads")?;
         let kv_heads = config.get::<u16>("num_key_value_heads")?.map_or(heads, i64::from);
         ensure!(
             kv_heads > 0 && heads % kv_heads == 0,

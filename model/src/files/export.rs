@@ -118,7 +118,8 @@ pub fn export(source: &Source, weights: &Weights, origin: &str, run: &Path) -> R
 
 /// Every tensor that `base` has, under its own name, with the trained values wherever there are some.
 fn among_towers<'a>(trained: Vec<(String, Stored<'a>)>, base: &'a Source) -> Result<Vec<(String, Stored<'a>)>> {
-    let (mut trained, mut whole) = (BTreeMap::from_iter(trained), Vec::new());
+    let mut trained = BTreeMap::from_iter(trained);
+    let mut whole = Vec::new();
     for (name, view) in base.stored()? {
         match trained.remove(&text_name(&name)) {
             Some(values) => whole.push((name, values)),
@@ -188,7 +189,8 @@ fn write_file<'a>(tensors: impl IntoIterator<Item = (String, Stored<'a>)>, path:
 }
 
 fn write_adapter(adapters: &Buckets, lora: &Lora, origin: &str, is_nested: bool, folder: &Path) -> Result<()> {
-    let (mut tensors, mut modules) = (Vec::new(), Vec::new());
+    let mut tensors = Vec::new();
+    let mut modules = Vec::new();
     for (name, tensor) in adapters.named() {
         let path = if is_nested { name.replacen("model.", "model.language_model.", 1) } else { name.to_owned() };
         tensors.push((format!("base_model.model.{path}"), Stored::new(tensor, adapters.compute().kind, None)));
@@ -213,7 +215,8 @@ fn write_adapter(adapters: &Buckets, lora: &Lora, origin: &str, is_nested: bool,
 
 fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: usize) -> Result<()> {
     let total_size: usize = parameters.iter().map(|(_, stored)| stored.data_len()).sum();
-    let (mut shards, mut left) = (Vec::<Vec<(String, Stored)>>::new(), 0);
+    let mut shards = Vec::<Vec<(String, Stored)>>::new();
+    let mut left = 0;
     for (name, stored) in parameters {
         if stored.data_len() > left {
             shards.push(Vec::new());
@@ -222,7 +225,8 @@ fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: 
         left = left.saturating_sub(stored.data_len());
         shards.last_mut().expect("a shard was just begun").push((name, stored));
     }
-    let (count, mut weight_map) = (shards.len(), BTreeMap::new());
+    let count = shards.len();
+    let mut weight_map = BTreeMap::new();
     for (index, shard) in shards.into_iter().enumerate() {
         let numbered = format!("model-{:05}-of-{count:05}.safetensors", index + 1);
         let file = if count == 1 { WEIGHTS_FILE.to_owned() } else { numbered };
@@ -243,7 +247,8 @@ mod tests {
 
     #[test]
     fn a_sharded_export_loads_again() {
-        let (tiny, folder) = (Source::open("tiny").unwrap(), tempfile::tempdir().unwrap());
+        let tiny = Source::open("tiny").unwrap();
+        let folder = tempfile::tempdir().unwrap();
         let compute = Compute { device: tch::Device::Cpu, kind: Kind::Float };
         let load = |source| Weights::load(Values::Stored(source), Holding::plain(compute)).unwrap();
         let weights = load(&tiny);

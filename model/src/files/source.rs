@@ -199,7 +199,8 @@ impl Source {
     }
 
     fn new(files: ModelFiles, folder: Option<PathBuf>, shards: Vec<(String, Bytes)>) -> Result<Self> {
-        let (architecture, config_hash) = (files.architecture()?, xxh3_64(files.required("config.json")?));
+        let architecture = files.architecture()?;
+        let config_hash = xxh3_64(files.required("config.json")?);
         Ok(Self {
             files,
             architecture,
@@ -280,7 +281,8 @@ impl Source {
 
     /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
     pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
-        let (stored, mut wanted) = (self.by_text_name()?, self.architecture.buckets().concat());
+        let stored = self.by_text_name()?;
+        let mut wanted = self.architecture.buckets().concat();
         wanted.pop_if(|_| self.lacks_head);
         let find = |(name, shape): &(String, Vec<i64>)| {
             // A model saved without its output layer has no `model.` prefix, and a tied pair may be stored as either.

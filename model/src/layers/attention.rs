@@ -54,7 +54,8 @@ impl Attention {
     /// From `x` `[rows, hidden]`.
     pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, context, .. } = pass;
-        let (mut qkv, mut gates) = (self.qkv.forward(ops, x, purpose), None);
+        let mut qkv = self.qkv.forward(ops, x, purpose);
+        let mut gates = None;
         if self.is_gated {
             let parts = ops.take_gates(&qkv, self.heads);
             qkv = parts.qkv;
@@ -82,7 +83,9 @@ impl Attention {
 
     /// Returns the gradient of `x`.
     pub fn backward(&self, pass: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
-        let (ops, packed, gates) = (pass.ops, pass.packed(), kept.gates.as_ref());
+        let ops = pass.ops;
+        let packed = pass.packed();
+        let gates = kept.gates.as_ref();
         let d_gated = self.out.backward(ops, &gated(&kept.attended.output, gates), dy);
         let qkv = self.by_span(&kept.rotated, packed);
         let by_span = ops.attend_backward(&gated(&d_gated, gates), &qkv, &packed.queries, &packed.keys, &kept.attended);

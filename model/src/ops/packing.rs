@@ -76,7 +76,8 @@ impl Gather {
 
     pub fn copies(&self) -> &Copies {
         self.copies.get_or_init(|| {
-            let (rows, device) = (&self.on_host, self.rows.device());
+            let rows = &self.on_host;
+            let device = self.rows.device();
             let mut places = Vec::from_iter(0..rows.len());
             places.sort_by_key(|place| rows[*place]);
             let is_first = |at: &usize| *at == 0 || rows[places[*at - 1]] != rows[places[*at]];
@@ -118,8 +119,13 @@ pub(crate) struct GroupSize {
 
 impl Packed {
     pub fn of(groups: &[SharedPrompt], device: Device) -> Self {
-        let (mut tokens, mut positions, mut key_rows) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut queries, mut keys, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut positions = Vec::new();
+        let mut key_rows = Vec::new();
+        let mut queries = Vec::new();
+        let mut keys = Vec::new();
+        let mut sources = Vec::new();
+        let mut targets = Vec::new();
         let mut append = |ids: &[u32], prefix: Range<usize>| {
             let rows = tokens.len()..tokens.len() + ids.len();
             if !ids.is_empty() {
@@ -131,7 +137,8 @@ impl Packed {
             }
             rows
         };
-        let (mut sizes, mut experts) = (Vec::new(), Vec::<u8>::new());
+        let mut sizes = Vec::new();
+        let mut experts = Vec::<u8>::new();
         let choices =
             groups.iter().flat_map(|group| &group.trajectories).map(|own| own.experts_per_token()).min().unwrap_or(0);
         for group in groups {

@@ -22,7 +22,9 @@ const CALM_PERIODS: usize = 10;
 pub fn watch() {
     let preemptions = || getrusage(UsageWho::RUSAGE_SELF).map_or(0, |usage| usage.involuntary_context_switches());
     std::thread::spawn(move || {
-        let (mut before, mut calm, mut team) = (preemptions(), 0, None);
+        let mut before = preemptions();
+        let mut calm = 0;
+        let mut team = None;
         loop {
             std::thread::sleep(PERIOD);
             let now = preemptions();
