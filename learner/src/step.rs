@@ -65,7 +65,9 @@ impl Trainer {
             let mut tally = tally.clone();
             let Share { critic_passes, targets, .. } = minibatch.share(economy);
             critic.accumulate(economy.keep, mesh, critic_passes, |index, values| {
-                tally.add_value_loss(objective::critic_loss(config.critic.clip, values, &targets[index]))
+                let loss = objective::critic_loss(config.critic.clip, values, &targets[index]);
+                tally.value_loss.add([&loss]);
+                loss
             })?;
             Ok(tally)
         })?;
@@ -87,13 +89,14 @@ impl Trainer {
         *tally = economy.fit(mesh, |economy, mesh| {
             let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(economy);
             let mut tally = tally.clone();
-            tally.add_passes(passes);
+            tally.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>();
             // The passes go on after a failure, so that the other ranks are not left in the middle of one.
             let mut failure = None;
             policy.accumulate(economy.keep, mesh, passes, |index, output| {
                 let Some(tokens) = tokens.get_mut(index) else {
                     let loss = -output.sum(Kind::Float) / *pretraining_tokens;
-                    return tally.add_pretraining_loss(loss) * config.pretrain.weight;
+                    tally.pretraining_loss.add([&loss]);
+                    return loss * config.pretrain.weight;
                 };
                 let columns = if output.dim() == 2 { output.unbind(1) } else { vec![output.shallow_clone()] };
                 if !tokens.old.defined() {
@@ -102,7 +105,7 @@ impl Trainer {
                 if let Some(teacher) = teacher[index].take() {
                     let kl = objective::distill(&config.distill, tokens, &teacher);
                     if is_first_epoch {
-                        tally.add_teacher_kl(&kl);
+                        tally.teacher_kl.add([&kl]);
                     }
                 }
                 let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {

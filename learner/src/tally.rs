@@ -11,7 +11,6 @@ use stagger_model::{Mesh, download};
 use tch::{Kind, Tensor};
 
 use crate::objective::{Correction, Importance, Loss, LossSettings, Tokens, outside_trust_region, trust_step_scale};
-use crate::trainable::Pass;
 
 /// The old probabilities below which a token is rare, and above which it is common.
 const RARE: f64 = 0.2;
@@ -22,11 +21,11 @@ pub struct Tally {
     /// Of each update's gradient; absent where it was skipped.
     pub norms: Vec<Option<f64>>,
     pub critic_norms: Vec<Option<f64>>,
-    rows: f64,
+    pub rows: usize,
     policy_loss: Sums<1>,
-    value_loss: Sums<1>,
-    pretraining_loss: Sums<1>,
-    teacher_kl: Sums<1>,
+    pub value_loss: Sums<1>,
+    pub pretraining_loss: Sums<1>,
+    pub teacher_kl: Sums<1>,
     /// Tokens clipped from below and from above; then for rare and for common tokens with a positive advantage,
     /// how many were clipped from above and how many there were.
     clips: Sums<6>,
@@ -83,24 +82,6 @@ impl Tally {
         Ok(scale)
     }
 
-    pub fn add_passes(&mut self, passes: &[Pass]) {
-        self.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>() as f64;
-    }
-
-    pub fn add_value_loss(&mut self, loss: Tensor) -> Tensor {
-        self.value_loss.add([&loss]);
-        loss
-    }
-
-    pub fn add_pretraining_loss(&mut self, loss: Tensor) -> Tensor {
-        self.pretraining_loss.add([&loss]);
-        loss
-    }
-
-    pub fn add_teacher_kl(&mut self, kl: &Tensor) {
-        self.teacher_kl.add([kl]);
-    }
-
     pub fn add(&mut self, correction: Correction, tokens: &Tokens, loss: &Loss, first_epoch: bool) {
         self.policy_loss.add([&loss.total]);
         let Loss { clipped_low: low, clipped_high: high, .. } = loss;
@@ -132,7 +113,7 @@ impl Tally {
         let [[loss], [value_loss], [pretraining_loss], [teacher_kl]] =
             [&self.policy_loss, &self.value_loss, &self.pretraining_loss, &self.teacher_kl].map(Sums::read);
         let [rows, loss, value_loss, pretraining_loss, teacher_kl] =
-            mesh.sum([self.rows, loss, value_loss, pretraining_loss, teacher_kl])?;
+            mesh.sum([self.rows as f64, loss, value_loss, pretraining_loss, teacher_kl])?;
         let [low, high, rare_clipped, rare, common_clipped, common] = mesh.sum(self.clips.read())?;
         let [tokens, kl, gap, ratio, ratio_squared, truncated] = mesh.sum(self.mismatch.read())?;
         let [largest_gap, largest_ratio] = mesh.max(read(self.largest.as_deref()))?;

@@ -130,6 +130,10 @@ fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its
 #[test]
 fn an_option_that_changes_the_arithmetic_and_is_not_implemented_is_refused_by_name() {
     for (family, key, value, expected) in [
+        ("../qwen2", "model_type", json!("gpt2"), "`gpt2` is not supported"),
+        ("../qwen2", "rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "`dynamic` is not supported"),
+        ("../qwen2", "quantization_config", json!({}), "quantized"),
+        ("../qwen2", "num_key_value_heads", json!(3), "cannot share"),
         ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
         ("gemma3", "attn_logit_softcapping", json!(50.0), "attn_logit_softcapping"),
         ("gemma3", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),

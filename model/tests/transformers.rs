@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::config::Kernels;
 use stagger_common::{Snapshot, Version};
-use stagger_model::{Architecture, Compute, Decoder, Feed, Keep, Mesh, Output, Prefill, Publisher, Source, Values};
+use stagger_model::{Compute, Decoder, Feed, Keep, Mesh, Output, Prefill, Publisher, Source, Values};
 use stagger_task::{Prompt, Tokenizer};
 use support::{logits, pack, to_train};
 use tch::{Device, Kind, Tensor};
@@ -172,22 +172,6 @@ fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
         );
         let reloaded = Decoder::load(&exported, compute, Kernels::Auto).unwrap();
         assert!(logits(&reloaded).allclose(&expected, 0.0, 1e-6, false));
-    }
-}
-
-#[test]
-fn a_model_that_would_be_computed_wrongly_is_refused() {
-    let config: Value =
-        serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/qwen2/config.json")).unwrap()).unwrap();
-    for (key, value, expected) in [
-        ("model_type", json!("gpt2"), "`gpt2` is not supported"),
-        ("rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "`dynamic` is not supported"),
-        ("quantization_config", json!({}), "quantized"),
-        ("num_key_value_heads", json!(3), "cannot share"),
-    ] {
-        let mut config = config.clone();
-        config[key] = value;
-        assert!(Architecture::from_json(config.to_string().as_bytes()).unwrap_err().to_string().contains(expected));
     }
 }
 

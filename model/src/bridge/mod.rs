@@ -59,9 +59,10 @@ unsafe extern "C" {
     safe fn stagger_library() -> *const c_char;
     safe fn stagger_cpu_capability() -> *const c_char;
     safe fn stagger_load_nvrtc();
-    safe fn stagger_begin_spare_team();
+    /// Gives this thread an idle OpenMP team that has more threads than the process has cores.
+    pub safe fn stagger_begin_spare_team();
     safe fn mi_option_set(option: i32, value: std::ffi::c_long);
-    safe fn stagger_prefer_deterministic_kernels();
+    pub safe fn stagger_prefer_deterministic_kernels();
     safe fn stagger_observe_calls(enter: extern "C" fn(*const c_char), leave: extern "C" fn()) -> u64;
     safe fn stagger_stop_observing(handle: u64);
     fn stagger_adamw(weights: In, gradient: In, first: In, second: In, count: In, divisor: In, step: AdamStep)
@@ -117,10 +118,6 @@ pub fn libtorch_instructions() -> String {
     unsafe { CStr::from_ptr(stagger_cpu_capability()) }.to_string_lossy().to_lowercase()
 }
 
-pub fn prefer_deterministic_kernels() {
-    stagger_prefer_deterministic_kernels();
-}
-
 /// Runs `work`, and tells [`trace`] of the start and the end of each libtorch call on this thread.
 pub fn observe_calls(work: impl FnOnce()) {
     extern "C" fn enter(name: *const c_char) {
@@ -160,11 +157,6 @@ pub fn on_each_thread(work: &(dyn Fn() + Sync)) {
     with_callback(work, |call, context| unsafe { stagger_on_each_thread(call, context) });
 }
 
-/// Gives this thread an idle OpenMP team that has more threads than the process has cores.
-pub fn begin_spare_team() {
-    stagger_begin_spare_team();
-}
-
 /// One fused AdamW update, in place, with `gradient / divisor`. `count` includes this update. Both are scalars.
 pub fn adamw(weights: &Tensor, gradient: &Tensor, moments: &Moments, count: &Tensor, divisor: &Tensor, step: AdamStep) {
     let [weights, gradient, first, second, count, divisor] =
@@ -173,20 +165,15 @@ pub fn adamw(weights: &Tensor, gradient: &Tensor, moments: &Moments, count: &Ten
     let [] = tensors(|[]| unsafe { stagger_adamw(weights, gradient, first, second, count, divisor, step) });
 }
 
-/// Maps a weights file, so that a model far larger than one tensor is never read into memory whole.
-pub fn map_file(path: &std::path::Path) -> std::io::Result<memmap2::Mmap> {
-    // SAFETY: the map is read only while loading. Stagger replaces model files by renaming, as the Hub client does,
-    // and never changes one in place.
-    unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }
-}
-
-/// The result of [`map_file`], to be shared.
+/// A weights file, so that a model far larger than one tensor is never read into memory whole.
 #[derive(Clone)]
 pub struct MappedFile(Arc<memmap2::Mmap>);
 
 impl MappedFile {
-    pub fn new(map: memmap2::Mmap) -> Self {
-        Self(Arc::new(map))
+    pub fn open(path: &std::path::Path) -> std::io::Result<Self> {
+        // SAFETY: the map is read only while loading. Stagger replaces model files by renaming, as the Hub client does,
+        // and never changes one in place.
+        Ok(Self(Arc::new(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?)))
     }
 
     /// What has been read stops counting as this process's memory. It can still be read again.

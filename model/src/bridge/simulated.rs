@@ -9,7 +9,8 @@ use tch::Tensor;
 use super::{Error, In, Out, check};
 
 unsafe extern "C" {
-    safe fn stagger_simulate_device();
+    /// Call it once.
+    pub safe fn stagger_simulate_device();
     safe fn stagger_simulated_memory(live: &mut i64, peak: &mut i64);
     safe fn stagger_simulated_limit(bytes: i64);
     safe fn stagger_record_begin() -> *mut c_void;
@@ -20,11 +21,6 @@ unsafe extern "C" {
     fn stagger_record_run(record: *const c_void, call: usize) -> Error;
     fn stagger_record_poison_scratch(record: *const c_void);
     fn stagger_record_free(record: *mut c_void);
-}
-
-/// Call it once.
-pub fn start() {
-    stagger_simulate_device();
 }
 
 /// The bytes of the tensors that this thread has made on the simulated device.

@@ -91,15 +91,23 @@ fn cache_for_one(decoder: &Decoder) -> KvCache {
 }
 
 #[test]
-fn no_block_launches_more_than_twice_the_kernels_of_qwen3_s_in_a_decode_step() {
+fn a_block_launches_one_kernel_for_each_of_its_operations_in_a_decode_step() {
+    // Each layer has a norm and two products around its own kernels.
+    let layer = |own: &[&str]| 3 + own.len();
+    let mlp = layer(&["swiglu"]);
+    let attention = layer(&["rotate", "attend_stretches", "merge_stretches"]);
+    let gates = ["take_gates", "their product with the result"].len();
+    let linear_attention = layer(&["the delta rule"]);
+    let experts = layer(&["the router's product", "route", "sort", "the copies of each token", "swiglu", "mix"]);
+    let multipliers = ["of attention's result", "of the experts'"].len();
     let step = |decoder: &Decoder| drop(decoder.feed(&mut cache_for_one(decoder), &[FEED]));
     for (family, changes, expected) in [
-        ("qwen2", json!({}), 10),
-        ("qwen3", json!({}), 10),
-        ("qwen3_5_text", json!({"full_attention_interval": 9}), 8),
-        ("qwen3_5_text", json!({"full_attention_interval": 1}), 12),
-        ("qwen3_moe", json!({}), 15),
-        ("granitemoe", json!({}), 17),
+        ("qwen2", json!({}), attention + mlp),
+        ("qwen3", json!({}), attention + mlp),
+        ("qwen3_5_text", json!({"full_attention_interval": 9}), linear_attention + mlp),
+        ("qwen3_5_text", json!({"full_attention_interval": 1}), attention + gates + mlp),
+        ("qwen3_moe", json!({}), attention + experts),
+        ("granitemoe", json!({}), attention + experts + multipliers),
     ] {
         assert_eq!(calls_for_a_block(family, changes, step), expected, "{family}");
     }
@@ -122,8 +130,14 @@ fn a_decode_step_is_one_graph_and_the_host_waits_only_for_its_tokens() {
 
 #[test]
 fn training_launches_thirty_one_kernels_for_a_block_and_never_waits() {
+    // Two norms, four products, the rotation, the copies of the prompt's keys, attention and SwiGLU.
+    let forward = 2 + 4 + 1 + 1 + 1 + 1;
+    // A norm has its gradient and its weight's. So has a product, and the one bias has a sum and an addition.
+    let of_weights = 2 * 2 + 4 * 2 + 2;
+    // The keys' copies again, attention, the gradients of queries, keys and values, the rotation and SwiGLU.
+    let backward = of_weights + 1 + 1 + 3 + 1 + 1;
     let packed = packed(1, 3, 3);
-    assert_eq!(calls_for_a_block("qwen2", json!({}), |decoder| train(decoder, &packed, true)), 31);
+    assert_eq!(calls_for_a_block("qwen2", json!({}), |decoder| train(decoder, &packed, true)), forward + backward);
 }
 
 #[test]

@@ -19,7 +19,7 @@ static STARTED: Once = Once::new();
 
 /// The rules hold for the rest of the process.
 pub fn start() {
-    STARTED.call_once(simulated::start);
+    STARTED.call_once(|| simulated::stagger_simulate_device());
 }
 
 pub(crate) fn is_on() -> bool {

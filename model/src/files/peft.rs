@@ -48,8 +48,8 @@ impl Adapter {
         if let Some(option) = option.or(changes_base.then_some("init_lora_weights")) {
             anyhow::bail!("the adapter's `{option}` is not supported; merge it with PEFT's `merge_and_unload` first");
         }
-        let weights =
-            bridge::map_file(&folder.join(WEIGHTS_FILE)).with_context(|| format!("cannot read {WEIGHTS_FILE}"))?;
+        let weights = bridge::MappedFile::open(&folder.join(WEIGHTS_FILE))
+            .with_context(|| format!("cannot read {WEIGHTS_FILE}"))?;
         let revision = config["revision"].as_str().map(|revision| format!("@{revision}")).unwrap_or_default();
         Ok(Self {
             base: format!("{}{revision}", config["base_model_name_or_path"].as_str().unwrap_or_default()),

@@ -14,11 +14,12 @@ use stagger_task::hub::Repository;
 use tch::Tensor;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use crate::Architecture;
 use crate::architecture::config_file::Keys;
+use crate::bridge::MappedFile;
 use crate::family::{CLASSIFIER, text_config};
 use crate::files::peft::{self, Adapter};
 use crate::files::stored::{StoredTensor, text_name};
-use crate::{Architecture, bridge};
 
 /// The field of config.json which says that the weights are a base and an adapter, added up in fp32.
 pub(crate) const MERGED: &str = "has_merged_adapter";
@@ -101,7 +102,7 @@ pub struct Source {
     pub folder: Option<PathBuf>,
     shards: Vec<(String, Bytes)>,
     /// Those of the shards that are files.
-    maps: Vec<bridge::MappedFile>,
+    maps: Vec<MappedFile>,
     /// Added to the shards' weights, in this order.
     adapters: Vec<Adapter>,
     /// Of config.json as it is stored.
@@ -227,10 +228,7 @@ impl Source {
                 .map_err(|_| anyhow!("there is no {WEIGHTS_FILE}; save the model with safetensors weights"))?;
             serde_json::from_slice::<Index>(&index).context(INDEX_FILE)?.weight_map.into_values().collect()
         };
-        let map = |name: &String| {
-            let map = bridge::map_file(&folder.join(name)).with_context(|| format!("cannot read {name}"))?;
-            Ok(bridge::MappedFile::new(map))
-        };
+        let map = |name: &String| MappedFile::open(&folder.join(name)).with_context(|| format!("cannot read {name}"));
         let maps = names.iter().map(map).collect::<Result<Vec<_>>>()?;
         let shards = names.into_iter().zip(maps.iter().cloned().map(Bytes::from_owner)).collect();
         Ok(Self { maps, ..Self::new(files, Some(folder.to_owned()), shards)? })
@@ -300,7 +298,7 @@ impl Source {
         Ok(found.into_iter().map(move |(name, tensor)| {
             let own = changes.iter().filter_map(|changes| changes.get(&name));
             let parameter = own.fold(tensor.read(), |parameter, change| change.apply(parameter));
-            self.maps.iter().for_each(bridge::MappedFile::release_pages);
+            self.maps.iter().for_each(MappedFile::release_pages);
             (name, parameter)
         }))
     }

@@ -34,19 +34,13 @@ pub trait Ops: Sync {
     }
 
     /// `x weight^T + bias`, with `weight` `[out, in]`.
-    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, _: Purpose) -> Tensor {
-        x.linear(weight, bias)
-    }
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, purpose: Purpose) -> Tensor;
 
     /// The gradient of a product's input.
-    fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor {
-        dy.mm(weight)
-    }
+    fn linear_backward(&self, dy: &Tensor, weight: &Tensor) -> Tensor;
 
     /// `total += dy^T x`, where `total` is fp32.
-    fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
-        portable::add_product(total, dy, x);
-    }
+    fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor);
 
     /// As [`Self::linear`], for rows in groups that each have a matrix in `weights` `[groups, out, in]`. `ends`
     /// `[groups]`, of int32, is where each group's rows end.
@@ -59,17 +53,30 @@ pub trait Ops: Sync {
     }
 
     fn add_grouped_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor, ends: &Tensor) {
-        experts::add_each(self, total, dy, x, ends);
+        for (group, start, count) in groups(ends) {
+            self.add_weight_gradient(&total.get(group), &dy.narrow(0, start, count), &x.narrow(0, start, count));
+        }
     }
 
     /// Chooses each row's experts by its `logits` `[rows, experts]`, unless they are `given`. The `record` is of bytes.
     fn route(&self, logits: &Tensor, router: Router, given: Option<&Tensor>, record: Option<CacheWrite>) -> Routed {
-        experts::route(logits, router, given, record)
+        let logits = logits.to_kind(Kind::Float);
+        let (_, best) = logits.topk(router.active, 1, true, true);
+        let chosen = given.unwrap_or(&best);
+        if let Some(CacheWrite { pool, rows }) = record {
+            let _ = pool.shallow_clone().index_copy_(0, rows, &chosen.to_kind(Kind::Uint8));
+        }
+        Routed { weights: router.weights(&logits, chosen), best }
     }
 
     /// `chosen` is `[rows, active]`.
     fn sort_choices(&self, chosen: &Tensor, experts: i64) -> Sorted {
-        experts::sort(chosen, experts)
+        let (by_expert, order) = chosen.reshape(-1).sort_stable(true, 0, false);
+        Sorted {
+            rows: order.floor_divide_scalar(chosen.size()[1]),
+            places: order.argsort(0, false).view_as(chosen),
+            ends: Tensor::arange(experts, (Kind::Int64, chosen.device())).bucketize(&by_expert, true, true),
+        }
     }
 
     /// For each row of `places` `[rows, count]`, the sum of those rows of `x`, each times its fp32 `weights`.
@@ -78,8 +85,19 @@ pub trait Ops: Sync {
         (chosen * weights.unsqueeze(2)).sum_dim_intlist(1, false, Kind::Float).to_kind(x.kind())
     }
 
-    fn mix_rows_backward(&self, dy: &Tensor, x: &Tensor, sorted: &Sorted, weights: &Tensor) -> Mixed {
-        experts::mix_backward(dy, x, sorted, weights)
+    fn mix_rows_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        Sorted { rows, places, .. }: &Sorted,
+        weights: &Tensor,
+    ) -> Mixed {
+        let dy = dy.index_select(0, rows);
+        let sorted_weights = weights.take(&places.view(-1).argsort(0, false));
+        Mixed {
+            x: (&dy * sorted_weights.unsqueeze(1)).to_kind(dy.kind()),
+            weights: (dy.to_kind(Kind::Float) * x).sum_dim_intlist(1, false, Kind::Float).take(places),
+        }
     }
 
     /// All of linear attention between its projections. A completion starts from the state that its prompt left.

@@ -21,7 +21,9 @@ impl Ops for Portable {
     }
 
     fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
-        add_product(total, &for_product(dy), &for_product(x));
+        let [dy, x] = [dy, x].map(for_product);
+        let mut total = total.shallow_clone();
+        let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), &x) } else { total.g_add_(&dy.tr().mm(&x)) };
     }
 
     fn add_norm(&self, residual: &Tensor, change: Option<&Tensor>, Norm { weight, eps, offset }: Norm) -> Normed {
@@ -147,12 +149,6 @@ impl Ops for Portable {
 /// On a processor with no bf16 arithmetic, libtorch multiplies bf16 hundreds of times more slowly than fp32.
 fn for_product(operand: &Tensor) -> Tensor {
     if operand.device() == Device::Cpu && !runtime::cpu_has_bf16() { float(operand) } else { operand.shallow_clone() }
-}
-
-/// `total += dy^T x`, where `total` is fp32.
-pub(super) fn add_product(total: &Tensor, dy: &Tensor, x: &Tensor) {
-    let mut total = total.shallow_clone();
-    let _ = if x.kind() == Kind::Float { total.addmm_(&dy.tr(), x) } else { total.g_add_(&dy.tr().mm(x)) };
 }
 
 fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {

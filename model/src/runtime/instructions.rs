@@ -25,16 +25,17 @@ pub enum Isa {
 }
 
 impl Isa {
-    const ALL: &[(Self, &str)] = &[
-        (Self::Plain, "plain"),
+    /// In the order declared, each with its name, and the caps that hold libtorch's own kernels, oneDNN and MKL to it.
+    const ALL: &[(Self, &str, [&str; 3])] = &[
+        (Self::Plain, "plain", ["default", "SSE41", "SSE4_2"]),
         #[cfg(target_arch = "aarch64")]
-        (Self::Neon, "neon"),
+        (Self::Neon, "neon", ["default", "ADVANCED_SIMD", ""]),
         #[cfg(target_arch = "x86_64")]
-        (Self::Avx2, "avx2"),
+        (Self::Avx2, "avx2", ["avx2", "AVX2", "AVX2"]),
         #[cfg(target_arch = "x86_64")]
-        (Self::Avx512, "avx512"),
+        (Self::Avx512, "avx512", ["avx512", "AVX512_CORE", "AVX512"]),
         #[cfg(target_arch = "x86_64")]
-        (Self::Avx512Bf16, "avx512-bf16"),
+        (Self::Avx512Bf16, "avx512-bf16", ["avx512", "AVX512_CORE_BF16", "AVX512_E3"]),
     ];
 
     /// The best that this processor has, within the cap.
@@ -58,11 +59,11 @@ impl Isa {
 
     /// All that this processor can run.
     pub fn at_hand() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().map(|(isa, _)| *isa).take_while(|isa| isa.is_detected())
+        Self::ALL.iter().map(|(isa, ..)| *isa).take_while(|isa| isa.is_detected())
     }
 
     pub fn name(self) -> &'static str {
-        Self::ALL.iter().find(|(isa, _)| *isa == self).expect("the list is whole").1
+        Self::ALL[self as usize].1
     }
 
     /// The best up to this one whose panels do not leave most of so many columns empty.
@@ -95,21 +96,6 @@ impl Isa {
             Self::Avx512Bf16 => is_x86_feature_detected!("avx512bf16"),
         }
     }
-
-    /// The caps that hold libtorch's own kernels, oneDNN and MKL to this.
-    fn libtorch_caps(self) -> [&'static str; 3] {
-        match self {
-            Self::Plain => ["default", "SSE41", "SSE4_2"],
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon => ["default", "ADVANCED_SIMD", ""],
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => ["avx2", "AVX2", "AVX2"],
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => ["avx512", "AVX512_CORE", "AVX512"],
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16 => ["avx512", "AVX512_CORE_BF16", "AVX512_E3"],
-        }
-    }
 }
 
 /// Intel's cores since Sapphire Rapids, the first with fp16 arithmetic, multiply bf16 at half the rate of fp32, and
@@ -126,8 +112,8 @@ fn has_slow_bf16() -> bool {
 
 fn cap() -> Result<Option<Isa>> {
     let Some(wanted) = std::env::var_os(CAP).filter(|name| !name.is_empty()) else { return Ok(None) };
-    let Some((isa, _)) = Isa::ALL.iter().find(|(_, name)| wanted.eq_ignore_ascii_case(name)) else {
-        let names: Vec<&str> = Isa::ALL.iter().map(|(_, name)| *name).collect();
+    let Some((isa, ..)) = Isa::ALL.iter().find(|(_, name, _)| wanted.eq_ignore_ascii_case(name)) else {
+        let names: Vec<&str> = Isa::ALL.iter().map(|(_, name, _)| *name).collect();
         bail!("{CAP} is {wanted:?}, and on this kind of processor it must be one of {}", names.join(", "))
     };
     Ok(Some(*isa))
@@ -138,7 +124,7 @@ pub fn cap_instructions() -> Result<()> {
     if cap()?.is_some() {
         // Not the cap itself: libtorch would use instructions that it is told of, even if the processor lacks them.
         let variables = ["ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"];
-        for (variable, value) in variables.into_iter().zip(Isa::current().libtorch_caps()) {
+        for (variable, value) in variables.into_iter().zip(Isa::ALL[Isa::current() as usize].2) {
             bridge::set_variable(variable, value);
         }
     }

@@ -42,14 +42,9 @@ impl Compute {
             }
             DeviceChoice::Cuda => bail!("`--device cuda` needs a libtorch built with CUDA; use `--device cpu`"),
         };
-        let kind = match precision {
-            Precision::Bf16 | Precision::Bf16Pure => Kind::BFloat16,
-            Precision::Auto if gpu_has_bf16(device) || (device == Device::Cpu && Isa::current() != Isa::Plain) => {
-                Kind::BFloat16
-            }
-            Precision::Auto | Precision::Fp32 => Kind::Float,
-        };
-        Ok(Self { device, kind })
+        let is_faster = || gpu_has_bf16(device) || (device == Device::Cpu && Isa::current() != Isa::Plain);
+        let kind = if precision == Precision::Auto && is_faster() { Kind::BFloat16 } else { Kind::Float };
+        Ok(Self { device, kind }.with(precision))
     }
 
     /// For planning, on a machine that need not have that device.
@@ -128,7 +123,7 @@ pub fn start(threads: usize, deterministic: bool) {
     }
     if deterministic {
         DETERMINISTIC.store(true, Ordering::Relaxed);
-        bridge::prefer_deterministic_kernels();
+        bridge::stagger_prefer_deterministic_kernels();
     }
 }
 

@@ -42,7 +42,7 @@ pub fn watch() {
 fn spare_team() -> Sender<()> {
     let (team, ended) = mpsc::channel();
     std::thread::spawn(move || {
-        bridge::begin_spare_team();
+        bridge::stagger_begin_spare_team();
         let _ = ended.recv();
     });
     team
