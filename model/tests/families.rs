@@ -59,8 +59,9 @@ fn greedy_tokens_are_those_of_transformers() {
         cache.reserve_tables(2, 100);
         decoder.set_tables(&mut cache, &[(0, &rows[0]), (1, &rows[1])]);
         let steps = if kernels == Kernels::Interpreted { 3 } else { greedy[0].len() - 1 };
+        let expected = |step: usize| [greedy[0][step], greedy[1][step]];
         for step in 0..=steps {
-            assert_eq!([0, 1].map(|lane| drawn[lane].token), [0, 1].map(|lane| greedy[lane][step]), "token {step} of {name}");
+            assert_eq!([drawn[0].token, drawn[1].token], expected(step), "token {step} of {name}");
             let feeds = [0, 1].map(|table| {
                 let position = rows[table].len() + step;
                 Feed { token: drawn[table].token, position, table, row: (100 * table + position) as u32 }

@@ -8,6 +8,12 @@ use super::{Error, In, Out, tensors};
 use crate::architecture::spec::Heads;
 use crate::ops::packing::Spans;
 
+/// Attention's output, and the logsumexp of its scores.
+pub struct Softmaxed {
+    pub output: Tensor,
+    pub logsumexp: Tensor,
+}
+
 #[repr(C)]
 struct FlashSpans {
     query_starts: In,
@@ -42,7 +48,7 @@ pub fn flash_attention(
     queries: &Spans,
     keys: &Spans,
     causal: bool,
-) -> [Tensor; 2] {
+) -> Softmaxed {
     let spans = FlashSpans {
         query_starts: queries.starts.as_ptr(),
         key_starts: keys.starts.as_ptr(),
@@ -53,15 +59,18 @@ pub fn flash_attention(
         scale: heads.scale,
     };
     // SAFETY: see the parent module's note; the lengths may be null.
-    tensors(|[out, lse]| unsafe { stagger_flash(q.as_ptr(), k.as_ptr(), v.as_ptr(), spans, causal, out, lse) })
+    let [output, logsumexp] =
+        tensors(|[out, lse]| unsafe { stagger_flash(q.as_ptr(), k.as_ptr(), v.as_ptr(), spans, causal, out, lse) });
+    Softmaxed { output, logsumexp }
 }
 
 /// cuDNN's causal attention over one sequence, with each tensor as `[1, heads, length, size]`. Returns the output and
 /// its logsumexp.
-pub fn dense_attention([q, k, v]: &[Tensor; 3], scale: f64) -> [Tensor; 2] {
+pub fn dense_attention([q, k, v]: &[Tensor; 3], scale: f64) -> Softmaxed {
     let inputs = Dense { q: q.as_ptr(), k: k.as_ptr(), v: v.as_ptr(), scale };
     // SAFETY: see the parent module's note.
-    tensors(|[out, logsumexp]| unsafe { stagger_dense_attention(inputs, out, logsumexp) })
+    let [output, logsumexp] = tensors(|[out, logsumexp]| unsafe { stagger_dense_attention(inputs, out, logsumexp) });
+    Softmaxed { output, logsumexp }
 }
 
 /// The gradients of the three inputs, given that of the output and the two results of [`dense_attention`].
@@ -69,10 +78,11 @@ pub fn dense_attention_backward(
     dy: &Tensor,
     [q, k, v]: &[Tensor; 3],
     scale: f64,
-    results: [&Tensor; 2],
+    output: &Tensor,
+    logsumexp: &Tensor,
 ) -> [Tensor; 3] {
     let inputs = Dense { q: q.as_ptr(), k: k.as_ptr(), v: v.as_ptr(), scale };
-    let [out, logsumexp] = results.map(Tensor::as_ptr);
+    let [out, logsumexp] = [output, logsumexp].map(Tensor::as_ptr);
     // SAFETY: see the parent module's note.
     tensors(|[dq, dk, dv]| unsafe { stagger_dense_attention_backward(inputs, dy.as_ptr(), out, logsumexp, dq, dk, dv) })
 }

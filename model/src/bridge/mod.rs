@@ -16,7 +16,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
-pub use attention::{dense_attention, dense_attention_backward, flash_attention};
+pub use attention::{Softmaxed, dense_attention, dense_attention_backward, flash_attention};
 pub use collective::{Group, Meeting, Operation, Rendezvous};
 pub use function::GpuFunction;
 pub use gpu::{

@@ -6,6 +6,7 @@ use super::{
     Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed,
     gradients,
 };
+use crate::bridge::Softmaxed;
 use crate::ops::packing::Spans;
 use crate::{Compute, bridge, runtime};
 
@@ -61,7 +62,7 @@ impl Ops for Portable {
     }
 
     fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
-        let [output, logsumexp] = attention(by_head(qkv).each_ref(), qkv.heads, queries, keys, true);
+        let Softmaxed { output, logsumexp } = attention(by_head(qkv).each_ref(), qkv.heads, queries, keys, true);
         Attended { output: output.flatten(1, 2), saved: Saved::LogSumExp(logsumexp) }
     }
 
@@ -93,10 +94,7 @@ impl Ops for Portable {
                 )
                 .into()
             }
-            _ => gradients(&dy, [q, k, v], |qkv| {
-                let [output, _] = plain_attention(qkv, heads, queries, keys, true);
-                output
-            }),
+            _ => gradients(&dy, [q, k, v], |qkv| plain_attention(qkv, heads, queries, keys, true).output),
         };
         let [q, k, v] = by_head.map(|gradient: Tensor| gradient.flatten(1, 2).contiguous());
         Qkv { q, k, v, heads }
@@ -168,7 +166,8 @@ fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Te
     let q = q.unflatten(1, [heads.keys, shared]).transpose(1, 2).flatten(0, 1);
     let (lengths, heads) = (lengths.to_kind(Kind::Int), Heads { window: None, ..heads });
     let queries = Spans::evenly_spaced(shared, lengths.full_like(shared));
-    let [output, _] = attention([&q, &k, &v], heads, &queries, &Spans::evenly_spaced(longest, lengths), false);
+    let Softmaxed { output, .. } =
+        attention([&q, &k, &v], heads, &queries, &Spans::evenly_spaced(longest, lengths), false);
     output.unflatten(0, [count, shared]).transpose(1, 2).flatten(1, 3)
 }
 
@@ -201,13 +200,13 @@ fn has_flash(q: &Tensor) -> bool {
 }
 
 /// The output `[rows, heads, size]` and its logsumexp `[heads, rows]`.
-fn attention(qkv: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+fn attention(qkv: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> Softmaxed {
     let attend = if has_flash(qkv[0]) { bridge::flash_attention } else { plain_attention };
     attend(qkv, heads, queries, keys, causal)
 }
 
 /// The reference: pads every span to the longest, and masks.
-fn plain_attention([q, k, v]: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> [Tensor; 2] {
+fn plain_attention([q, k, v]: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> Softmaxed {
     // Each span's rows `[spans, longest]`, repeating its last, and which of them are real.
     let pad = |spans: &Spans| {
         let offsets = Tensor::arange(spans.longest, (Kind::Int64, q.device())).unsqueeze(0);
@@ -233,5 +232,5 @@ fn plain_attention([q, k, v]: [&Tensor; 3], heads: Heads, queries: &Spans, keys:
         false => x.transpose(1, 2).index(&[Some(&real_queries)]),
     };
     let out = scores.softmax(3, Kind::Float).matmul(&gather(v, &key_rows));
-    [unpad(out).to_kind(q.kind()), unpad(scores.logsumexp(3, false)).tr()]
+    Softmaxed { output: unpad(out).to_kind(q.kind()), logsumexp: unpad(scores.logsumexp(3, false)).tr() }
 }

@@ -18,7 +18,7 @@ mod vector;
 
 pub use product::{PackedWeight, Products};
 use rows::{Rows, empty, floats, integers, parallel};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 use vector::{dot, exp, zip};
 
 use super::{

@@ -78,7 +78,7 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
         let own = part(qkv, &query_rows, &key_rows);
         let call = if long[first] {
             let inputs = by_head(&own).map(|x| pad(&x, key_rows.len()));
-            let [output, logsumexp] = bridge::dense_attention(&inputs, qkv.heads.scale);
+            let bridge::Softmaxed { output, logsumexp } = bridge::dense_attention(&inputs, qkv.heads.scale);
             outputs.push(unpad(&output, query_rows.len(), key_rows.len()));
             Call::Long { logsumexp }
         } else {
@@ -114,7 +114,7 @@ pub fn attend_backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, at
                 let (count, keys) = (query_rows.len(), key_rows.len());
                 let [dy, output] = [dy, output].map(|x| pad(&x.unflatten(1, [-1, heads.size]), keys));
                 let inputs = by_head(&own).map(|x| pad(&x, keys));
-                let [q, k, v] = bridge::dense_attention_backward(&dy, &inputs, heads.scale, [&output, logsumexp]);
+                let [q, k, v] = bridge::dense_attention_backward(&dy, &inputs, heads.scale, &output, logsumexp);
                 Qkv { q: unpad(&q, count, keys), k: unpad(&k, keys, keys), v: unpad(&v, keys, keys), heads }
             }
         }
