@@ -13,7 +13,6 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 /// As [`read_text`], for the contents of `path`.
-#[doc(hidden)]
 pub fn decode_text(bytes: &[u8], path: &Path) -> Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let line = || text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();

@@ -1,19 +1,19 @@
 //! The words that both roles share, with no libtorch: settings, messages, the weight codec and the run's records.
+//!
+//! This crate is internal to Stagger. Its items may change in any release.
 
-mod compat;
 pub mod config;
 pub mod files;
 pub mod messages;
+pub mod migrate;
 pub mod pulse;
 pub mod random;
 pub mod records;
 pub mod sheet;
-#[doc(hidden)]
 pub mod terminal;
 mod trajectory;
 pub mod weights;
 
-pub use compat::Sample;
 pub use config::Config;
 pub use messages::{Group, Lease, Order, Report, Slot, Status, Task, Version};
 pub use trajectory::{Trajectory, TrajectoryGroup};

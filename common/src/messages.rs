@@ -7,8 +7,6 @@ use serde::{Deserialize, Serialize};
 use stagger_proto::wire;
 pub use stagger_proto::wire::Effort;
 
-pub use crate::compat::Sample;
-use crate::config::Term;
 use crate::{Config, Snapshot, Trajectory};
 
 /// The longest text of a reward's error in a sample.
@@ -149,7 +147,7 @@ impl Checker {
             let plausible = |logprob: &f32| logprob.is_finite() && *logprob < 1e-3;
             require!(sample.logprobs.iter().all(plausible), "a log-probability is positive or not finite");
             require!(sample.reward.is_finite() && sample.entropy.is_finite(), "a reward or an entropy is not finite");
-            let terms = self.config.reward.split(Term::JOINT).count();
+            let terms = self.config.reward.terms.len();
             require!(
                 sample.scores.len() <= terms && !sample.scores.iter().any(|score| score.is_infinite()),
                 "a sample has an infinite score, or more than {terms}"

@@ -15,6 +15,8 @@ pub const CONFIG_FILE: &str = "config.toml";
 pub const WORKERS_FILE: &str = "workers.json";
 pub const MODEL_FOLDER: &str = "model";
 pub const ADAPTER_FOLDER: &str = "adapter";
+/// In each checkpoint.
+pub const STATE_FILE: &str = "state.json";
 pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
 pub const TENSORBOARD_FOLDER: &str = "tensorboard";
 pub const LOGS_FOLDER: &str = "logs";

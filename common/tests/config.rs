@@ -31,7 +31,7 @@ fn a_bad_setting_is_named_with_its_fix() {
         ("staleness = 1.5", "`staleness` cannot be 1.5"),
         ("lr = nan", "`lr` is NaN, and must be from 0 to 1"),
         ("seed = 1\nlr = = 2", "line 2"),
-        ("format = 2", "upgrade Stagger"),
+        ("format = 3", "upgrade Stagger"),
         ("temperature = 0", "greedy samples have no gradient"),
         ("top_k = 2", "would bias every importance ratio"),
         ("deterministic = true\nlate = 'drop'", "needs `--late wait`"),

@@ -98,8 +98,7 @@ impl State {
 
 impl Coordinator {
     /// `latest` is version 0, or the version of `resumed`.
-    pub fn new(config: &Config, data: impl Into<Data>, latest: Snapshot, resumed: Option<ResumeState>) -> Self {
-        let data: Data = data.into();
+    pub fn new(config: &Config, data: Data, latest: Snapshot, resumed: Option<ResumeState>) -> Self {
         let mut rules = Rules::new(config, data.held_out.len());
         if config.single_node {
             // The one server pauses whenever the learner works, and cannot be lost without it.
@@ -221,7 +220,7 @@ impl Coordinator {
             reward: mean(|sample| sample.reward),
             length: mean(|sample| sample.trained_len() as f64),
             prompts: groups.len(),
-            scores: mean_scores(&self.config, samples()),
+            scores: mean_scores(&self.config.reward, samples()),
             rewards_by_source: mean_by_source(by_row.flat_map(|(row, samples)| rewards_of(row, samples))),
         })
     }

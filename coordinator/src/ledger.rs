@@ -123,7 +123,6 @@ impl Position {
     }
 
     /// Where a run with other settings begins. It has the versions from `earliest` on, and evaluates the one that it starts from.
-    #[doc(hidden)]
     pub fn branch(self, config: &Config, earliest: Version, has_same_rows: bool) -> Self {
         Self {
             version: self.version,

@@ -253,7 +253,7 @@ fn describe(
     let reward = total(|sample| if sample.unscored { 0.0 } else { sample.reward }) + filtered_reward;
     StepMetrics {
         reward: reward / (samples - unscored + size * filtered as f64),
-        scores: mean_scores(config, all.iter().map(|(_, sample)| *sample)),
+        scores: mean_scores(&config.reward, all.iter().map(|(_, sample)| *sample)),
         filtered_groups: filtered as u64,
         unscored_samples: unscored as u64 + refusals.iter().map(|refusal| refusal.unscored as u64).sum::<u64>(),
         reward_failures: rewards.failures,

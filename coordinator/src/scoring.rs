@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use stagger_common::config::Reward;
 use stagger_common::{Config, Trajectory};
 use stagger_task::data::Row;
 
@@ -62,8 +63,8 @@ pub fn flat_reward(samples: &[Trajectory]) -> Option<f64> {
 }
 
 /// The mean of each named score, where there are several.
-pub fn mean_scores<'a>(config: &Config, samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<String, f64> {
-    let (terms, mut sums) = (config.reward_terms().unwrap_or_default(), BTreeMap::<&str, [f64; 2]>::new());
+pub fn mean_scores<'a>(Reward { terms }: &Reward, samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<String, f64> {
+    let mut sums = BTreeMap::<&str, [f64; 2]>::new();
     for (term, score) in samples.flat_map(|sample| terms.iter().zip(&sample.scores)) {
         if terms.len() > 1 && !score.is_nan() {
             let [sum, count] = sums.entry(&term.name).or_default();

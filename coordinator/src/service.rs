@@ -8,7 +8,6 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
-use stagger_common::config::Judge;
 use stagger_common::files::read_text;
 use stagger_common::messages::{Checker, Invalid};
 use stagger_common::{Order, Report, Snapshot, Version};
@@ -68,12 +67,7 @@ impl Service {
             weights_fingerprint: fingerprint,
             ..wire::Run::default()
         };
-        for term in checker.config.reward_terms()? {
-            if let Judge::Python { file, .. } = term.judge {
-                run.reward_files.insert(file.clone(), read_text(file.as_ref())?);
-            }
-        }
-        for (_, item) in checker.config.python_items()? {
+        for item in checker.config.reward.functions().chain(checker.config.programs().into_iter().map(|(_, item)| item)) {
             run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
         }
         let frozen = frozen.map(Arc::new);

@@ -47,12 +47,12 @@ pub struct SupervisedOrchestrator<'a> {
 
 impl<'a> SupervisedOrchestrator<'a> {
     /// Goes on after the last step in the folder's records.
-    pub fn new(config: &'a Config, data: impl Into<Data>, folder: &Path, interrupted: &'a AtomicBool) -> Result<Self> {
+    pub fn new(config: &'a Config, data: Data, folder: &Path, interrupted: &'a AtomicBool) -> Result<Self> {
         let last = SupervisedMetrics::read_all(folder)?.pop().unwrap_or_default();
         let dashboard = Dashboard::new::<SupervisedMetrics>(folder, last.time_s)?;
         Ok(Self {
             config,
-            data: data.into(),
+            data,
             dashboard,
             folder: folder.to_owned(),
             interrupted,

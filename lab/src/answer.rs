@@ -188,7 +188,7 @@ fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
         let free = ["staleness", "tis", "tis_cap", "loss.tis_mask", "loss.clip_against", "late"];
         let mut pairs = arm.config.values().into_iter().zip(other.config.values());
         let is_free = |key: &str| free.contains(&key) || key.starts_with("loss.trust_");
-        pairs.all(|((key, ours), (_, theirs))| ours == theirs || is_free(key))
+        pairs.all(|((setting, ours), (_, theirs))| ours == theirs || is_free(&setting.key))
     };
     synchronous().find(|other| other.family == arm.family).or_else(|| synchronous().find(is_like))
 }

@@ -1,8 +1,9 @@
 //! Runs to conclusions: summaries, the simulator, the memory plan, reports and studies.
+//!
+//! This crate is internal to Stagger. Its items may change in any release.
 
 pub mod answer;
 pub mod compare;
-mod compat;
 pub mod evaluation;
 mod health;
 pub mod memory;
@@ -15,7 +16,5 @@ pub mod studies;
 pub mod sweep;
 pub mod workload;
 
-#[allow(deprecated)]
-pub use compat::study;
 pub use health::Health;
 pub use run::{Run, Summary};

@@ -52,7 +52,6 @@ pub struct Need {
 }
 
 /// The shapes of a run's models. One that the settings call for, and that is not here, is taken to have the policy's.
-#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Models {
     pub policy: Architecture,
@@ -149,7 +148,6 @@ pub fn needs(config: &Config, model: &Architecture, longest_prompt: usize) -> [N
 }
 
 /// As [`needs`], with each model at its own size.
-#[doc(hidden)]
 pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Need; 3] {
     let model = &models.policy;
     let (size, parameters) = (value_bytes(config), model.parameters() as f64);
@@ -160,8 +158,7 @@ pub fn needs_of(config: &Config, models: &Models, longest_prompt: usize) -> [Nee
     let lora = Lora::new(config.lora_rank, &config.lora);
     let adapters = lora.as_ref().map(|lora| lora.parameters(model) as f64);
     let (trained, (learner, offloaded)) = (adapters.unwrap_or(parameters), learner_state(config, models, adapters));
-    let scorer = |term: Term| if let Judge::Model(name) = term.judge { models.named(&name).parameters() } else { 0 };
-    let scorers = size * config.reward_terms().into_iter().flatten().map(scorer).sum::<u64>() as f64;
+    let scorers = size * config.reward.models().map(|name| models.named(name).parameters()).sum::<u64>() as f64;
     let (samples, sent) = (!config.algo.is_supervised(), sampler_value_bytes(config) * trained);
     let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
     let tokens = config.micro_batch_tokens().min(own_share).max(group(1)) as f64;

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use stagger_common::Config;
-use stagger_common::config::Staleness;
+use stagger_common::config::{FORMAT, Staleness};
 use stagger_common::config::keys::{self, Keys};
 use stagger_common::files::{read_json, write_atomically, write_json};
+use stagger_common::{Config, migrate};
 
 use crate::answer::Answer;
 use crate::statistics::Spread;
@@ -16,7 +16,6 @@ use crate::{Run, Summary};
 
 pub const MANIFEST_FILE: &str = "sweep.json";
 pub const SUMMARY_FILE: &str = "summary.json";
-const FORMAT: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -35,6 +34,8 @@ pub struct Experiment {
     pub phase: String,
     /// The resolved `config.toml`.
     pub config: String,
+    /// Defaults that it keeps on a resume, where a new experiment would get others. As a config file.
+    pub kept_defaults: String,
     /// Of the rows, and of the files of any Python rewards.
     pub data_fingerprint: u64,
     pub status: Status,
@@ -95,15 +96,16 @@ impl Sweep {
 
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST_FILE);
-        let stored: Value = read_json(&path)?;
+        let mut stored: Value = read_json(&path)?;
+        migrate::sweep(&mut stored).with_context(|| path.display().to_string())?;
         let format = &stored["format"];
         ensure!(*format == FORMAT, "{} has format {format}, and this Stagger reads format {FORMAT}", path.display());
         let mut sweep: Self = serde_json::from_value(stored).with_context(|| path.display().to_string())?;
         let keys = Keys::of(folder);
         for experiment in sweep.experiments.iter_mut().filter(|experiment| experiment.config.contains(keys::MARK)) {
             let config = Config::from_toml(&experiment.config)?;
-            if let Some(reward) = keys.whole(&experiment.id, &config.reward) {
-                experiment.config = Config { reward, ..config }.to_toml();
+            if let Some(reward) = keys.whole(&experiment.id, &config.reward.to_string()) {
+                experiment.config = Config { reward: reward.parse()?, ..config }.to_toml();
             }
         }
         Ok(sweep)

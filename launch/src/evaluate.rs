@@ -31,7 +31,7 @@ impl Trial {
         rows.truncate(most_rows);
         job.check_programs()?;
         let base = base.map(|base| {
-            let mut given = Overrides::from_toml(&job.config.to_toml())?;
+            let mut given = job.config.to_overrides();
             given.insert("model", base)?;
             let other = Job::to_sample(&given)?;
             ensure!(job.shares_tokens_with(&other.source)?, "`{base}` has another tokenizer; evaluate it on its own");
@@ -46,7 +46,7 @@ impl Trial {
         let answers = answer(job, rows, rewards, nucleus)?;
         let theirs = base.as_ref().map(|base| answer(base, rows, rewards, nucleus)).transpose()?;
         let result = TaskResult {
-            task: job.config.data.clone(),
+            task: job.config.data.to_string(),
             on_task: *on_task,
             rows: rows.len(),
             scores: answers.scores(),

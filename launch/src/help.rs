@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use clap::{Arg, Command};
+use stagger_common::config::SETTINGS;
 
 /// The flags under each heading. Any other setting goes under the last.
 const GROUPS: [(&str, &str); 5] = [
@@ -76,8 +77,7 @@ pub fn settings() -> String {
         section are flags too. [Some defaults](training.md#defaults) adapt to the model, the data and the algorithm.\n\n\
         | Key | Default | Meaning |\n|---|---|---|".to_owned();
     page.extend(
-        crate::presets::settings()
-            .iter()
+        SETTINGS.iter()
             .map(|setting| format!("\n| `{}` | `{}` | {} |", setting.key, setting.default, setting.help)),
     );
     page

@@ -58,15 +58,14 @@ impl Job {
     }
 
     pub fn new(config: Config, source: Source, compute: Compute) -> Result<Self> {
-        let load = if config.legacy.inputs { Tokenizer::of_first_release } else { Tokenizer::new };
-        let tokenizer = load(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
+        let tokenizer = Tokenizer::new(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
         let source = if config.algo == Algo::RewardModel { source.into_scorer()? } else { source };
-        Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables)?, config, source, compute })
+        Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables), config, source, compute })
     }
 
     /// Another like the job's own, for a thread to keep.
     pub fn new_tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::new(&self.source.files)?.with_variables(&self.config.prompts.variables)
+        Ok(Tokenizer::new(&self.source.files)?.with_variables(&self.config.prompts.variables))
     }
 
     /// Loads the tools, the environment or the agent, so that a fault in one is found before any work.
@@ -121,7 +120,7 @@ pub fn settle(given: &Overrides, architecture: &Architecture, compute: Compute) 
     let mut config = presets(&given.resolve()?, architecture, gpu_gb).then(given).resolve()?;
     // As in TRL, an environment that gives a reward needs no other.
     if !config.env.is_empty() && !given.contains("reward") && Programs::load(&config)?.found.has_reward {
-        config.reward.clear();
+        config.reward.terms.clear();
     }
     if config.precision == Precision::Auto {
         config.precision = compute.with(Precision::Auto).precision();

@@ -1,4 +1,6 @@
 //! The `launch` binary: the command line, placement, and the supervision of a run's processes.
+//!
+//! This crate is internal to Stagger. Its items may change in any release.
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
 /// A line on standard error.

@@ -18,14 +18,14 @@ pub fn settle(given: &Overrides, gpu_gb: f64) -> Result<(Config, Models)> {
     let model = shapes::of_model(&plain.model)?;
     // The built-in task's short answers are no guide to a run whose data is yet to be named.
     if !given.contains("data") {
-        plain.data.clear();
+        plain.data = Default::default();
     }
     let mut config = presets(&plain, &model, Some(gpu_gb)).then(&given).resolve()?;
     config.device = DeviceChoice::Cuda;
     if config.precision == Precision::Auto {
         config.precision = Precision::Bf16;
     }
-    config.check_for_training()?;
+    config.check_for_training().and(config.check_sizes())?;
     let models = shapes::of_run(&config, &model);
     for name in shapes::other_names(&config).filter(|name| !models.others.contains_key(name)) {
         warn(format!("cannot read the config of `{name}`, so it is taken to be as large as the policy"));

@@ -2,24 +2,9 @@
 
 use anyhow::Result;
 use stagger_common::Config;
-use stagger_common::config::{Algo, CALCULATOR, Overrides, Setting, Tis};
+use stagger_common::config::{Algo, CALCULATOR, Overrides};
 use stagger_lab::workload::Workload;
 use stagger_model::{Architecture, Source};
-use stagger_task::data::is_built_in;
-
-/// The correction for new runs. `Config`'s own default stays what programs built on the crates were released with.
-const TIS: Tis = Tis::Trust;
-
-/// Every setting, with the default that a new run has before any preset.
-pub fn settings() -> Vec<Setting> {
-    let shown = |setting: Setting| match setting.key.as_str() {
-        "tis" => Setting { default: TIS.to_string().into(), ..setting },
-        "legacy.inputs" | "legacy.schedule" => Setting { default: false.into(), ..setting },
-        "eval.keep_best" => Setting { default: true.into(), ..setting },
-        _ => setting,
-    };
-    Config::settings().into_iter().map(shown).collect()
-}
 
 /// Models of the built-in one's size, whatever folder they come from.
 pub fn is_tiny(architecture: &Architecture) -> bool {
@@ -29,7 +14,7 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
 /// The built-in task that needs a tool brings it, and a model that can call it. A teacher needs no reward.
 pub fn of_data(given: &Overrides) -> Result<Overrides> {
     let (plain, mut brought) = (given.resolve()?, Overrides::default());
-    if plain.data == CALCULATOR {
+    if plain.data.as_str() == CALCULATOR {
         brought.insert("model", Source::TINY_CALCULATOR)?;
         if !plain.algo.is_supervised() && !plain.has_own_prompts() {
             brought.insert("tools", CALCULATOR)?;
@@ -38,7 +23,7 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
     if !plain.teacher.is_empty() && !given.contains("reward") && !plain.has_own_prompts() {
         brought.insert("distill.reward_weight", 0.0)?;
         // A built-in task has answers, so its reward is still watched.
-        if !is_built_in(&plain.data) {
+        if !plain.data.is_built_in() {
             brought.insert("reward", "")?;
         }
     }
@@ -47,9 +32,8 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
 
 /// `gpu_gb` is the memory of the GPU that the run is on, if it is on one.
 pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>) -> Overrides {
-    let (tiny, built_in, supervised) = (is_tiny(architecture), is_built_in(&plain.data), plain.algo.is_supervised());
+    let (tiny, built_in, supervised) = (is_tiny(architecture), plain.data.is_built_in(), plain.algo.is_supervised());
     let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
-    let correction = format!("tis = '{TIS}'");
     let on_gpu =
         gpu_gb.map(|gb| Workload::on_gpu(architecture, plain.prompts.max_tokens, gb)).filter(|_| !tiny && !built_in);
     let batch = on_gpu.map(|own| format!("prompts_per_step = {}", own.prompts_per_step)).unwrap_or_default();
@@ -58,8 +42,6 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         (!supervised, batch.as_str()),
         // In an episode, this is the length of one turn among many.
         (!supervised && !plain.has_episodes(), length.as_str()),
-        (true, "legacy = {inputs = false, schedule = false}\neval.keep_best = true"),
-        (!supervised, correction.as_str()),
         (tiny, "precision = 'fp32'\nlearner.micro_batch_tokens = 4096"),
         (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),
         (tiny != built_in && (tiny || !plain.has_episodes()), "max_new_tokens = 16"),
@@ -68,7 +50,7 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         (built_in && lora, "lr = 1e-4"),
         (tiny, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
         (tiny && plain.has_episodes(), "max_new_tokens = 24"),
-        (tiny && plain.data == CALCULATOR, "max_new_tokens = 24\nsteps = 100"),
+        (tiny && plain.data.as_str() == CALCULATOR, "max_new_tokens = 24\nsteps = 100"),
         (tiny && ppo, "critic.lr = 1e-3"),
         (supervised, "lr = 2e-5\nprompts_per_step = 16"),
         (supervised && lora, "lr = 2e-4"),

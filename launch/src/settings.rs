@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
-use stagger_common::config::{Overrides, Setting, Term};
-use stagger_task::data::files;
+use stagger_common::config::{Overrides, Rule, SETTINGS, Setting};
 
 /// `--config`, `--set`, and a flag for each top-level setting.
 #[derive(Clone, Default)]
@@ -40,7 +39,7 @@ impl Settings {
 fn flags() -> impl Iterator<Item = Setting> {
     // `--loss` and `--advantage` set their sections' functions.
     let shortened = |setting: Setting| Setting { key: setting.key.replace(".function", ""), ..setting };
-    crate::presets::settings().into_iter().map(shortened).filter(|setting| !setting.key.contains('.'))
+    SETTINGS.iter().cloned().map(shortened).filter(|setting| !setting.key.contains('.'))
 }
 
 impl Args for Settings {
@@ -72,25 +71,16 @@ impl Args for Settings {
 impl FromArgMatches for Settings {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut given = Vec::new();
-        for id in flags().map(|setting| setting.key).chain(["set".to_owned()]) {
-            let (places, values) = (matches.indices_of(&id), matches.get_many::<String>(&id));
-            for (place, value) in places.into_iter().flatten().zip(values.into_iter().flatten()) {
-                given.push((place, if id == "set" { value.clone() } else { format!("{id}={value}") }));
+        for setting in flags() {
+            let places = Vec::from_iter(matches.indices_of(&setting.key).into_iter().flatten());
+            let mut values = Vec::from_iter(matches.get_many::<String>(&setting.key).into_iter().flatten().cloned());
+            if setting.has(Rule::Repeats) {
+                values = vec![setting.joined(&values)];
             }
+            given.extend(places.into_iter().zip(values.iter().map(|value| format!("{}={value}", setting.key))));
         }
-        // These add up when they are repeated.
-        for id in ["reward", "tools", "data", "stop"] {
-            if let (Some(place), Some(parts)) = (matches.index_of(id), matches.get_many::<String>(id)) {
-                given.retain(|(at, _)| matches.indices_of(id).into_iter().flatten().all(|own| own != *at));
-                let parts = Vec::from_iter(parts.cloned());
-                let joined = match id {
-                    "stop" => serde_json::json!(parts).to_string(),
-                    "data" => parts.join(files::JOINT),
-                    _ => parts.join(Term::JOINT),
-                };
-                given.push((place, format!("{id}={joined}")));
-            }
-        }
+        let assignments = matches.get_many::<String>("set").into_iter().flatten().cloned();
+        given.extend(matches.indices_of("set").into_iter().flatten().zip(assignments));
         given.sort();
         Ok(Self {
             file: matches.get_one("config").cloned(),

@@ -17,7 +17,7 @@ pub fn of_model(name: &str) -> Result<Architecture> {
 
 /// The critic, the teacher and the reward models, as the settings name them.
 pub fn other_names(config: &Config) -> impl Iterator<Item = String> {
-    paths::models(config).into_iter().flatten().map(|(_, name)| name).filter(|name| *name != config.model)
+    paths::models(config).into_iter().map(|(_, name)| name).filter(|name| *name != config.model)
 }
 
 /// Leaves out any that cannot be read. A host need have only the models of its own roles, and loading those says what is wrong.

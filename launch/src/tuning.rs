@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
-use stagger_common::config::{Judge, Kernels, Shard};
+use stagger_common::config::{Kernels, Shard};
 use stagger_common::records::Role;
 use stagger_lab::sizes::{Room, Sizes};
 use stagger_model::runtime::Fallback;
@@ -126,10 +126,8 @@ pub fn kernel_probe(
     {
         others.push(Source::open(model)?.files);
     }
-    for term in config.reward_terms()? {
-        if let (Judge::Model(model), true) = (&term.judge, has(Role::Rollout)) {
-            others.push(Source::open(model)?.files);
-        }
+    for model in config.reward.models().filter(|_| has(Role::Rollout)) {
+        others.push(Source::open(model)?.files);
     }
     let models =
         others.iter().chain([files]).map(|files| String::from_utf8_lossy(&files.0["config.json"]).into_owned());

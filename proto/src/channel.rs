@@ -45,7 +45,6 @@ impl Access {
     }
 
     /// For a learner whose samples may bring each token's experts.
-    #[doc(hidden)]
     pub fn with_experts(self, has_experts: bool) -> Self {
         Self { largest_report: if has_experts { MAX_MESSAGE_BYTES_WITH_EXPERTS } else { MAX_MESSAGE_BYTES }, ..self }
     }

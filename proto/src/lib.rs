@@ -1,4 +1,6 @@
 //! The gRPC protocol between rollout servers and learner 0, and the set-up of both ends of a channel.
+//!
+//! This crate is internal to Stagger. Its items may change in any release.
 
 mod channel;
 mod trajectory;
@@ -15,5 +17,4 @@ pub const PROTOCOL: u32 = 2;
 
 /// Headers of `Describe`. With the first, a server offers to relay weights at an address. With the second, the learner
 /// names the server that it should get its own from.
-#[doc(hidden)]
 pub const RELAY_HEADERS: [&str; 2] = ["stagger-relay", "stagger-upstream"];

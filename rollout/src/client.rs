@@ -5,7 +5,6 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use stagger_common::config::{Judge, Term};
 use stagger_common::files::read_text;
 use stagger_common::messages::Checker;
 use stagger_common::weights::Download;
@@ -38,17 +37,12 @@ pub struct Host {
     pub python: Option<String>,
 }
 
-/// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
-/// unless the learner stays out of reach for `patience`.
-pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration) -> Result<()> {
-    serve_tuned(address, access, host, patience, &mut |config, _, _| Ok(config.clone()))
-}
-
 /// Fits the learner's settings to this server's device.
 type Tune<'a> = &'a mut dyn FnMut(&Config, &ModelFiles, Compute) -> Result<Config>;
 
-/// As [`serve`]. `tune` is called each time that it joins, before the model is loaded.
-pub fn serve_tuned(address: &str, access: &Access, host: &Host, patience: Duration, tune: Tune) -> Result<()> {
+/// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
+/// unless the learner stays out of reach for `patience`. `tune` is called each time, before the model is loaded.
+pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration, tune: Tune) -> Result<()> {
     loop {
         // Dropping the runtime ends whatever the last connection left running.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -179,26 +173,14 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
 /// copied into the folder that is returned.
 fn localize_files(config: &mut Config, sources: &HashMap<String, String>, host: &Host) -> Result<Option<TempDir>> {
     let mut copies = None;
-    let mut localize = |file: &str| {
-        let Some(index) = sources
-            .iter()
-            .position(|(own, source)| own == file && read_text(file.as_ref()).ok().as_ref() != Some(source))
-        else {
-            return Ok(file.to_owned());
-        };
+    for file in config.servers_files() {
+        let is_other = |(own, source): (&String, &String)| own == file && read_text(own.as_ref()).ok().as_ref() != Some(source);
+        let Some(index) = sources.iter().position(is_other) else { continue };
         let folder = copies.take().map_or_else(tempfile::tempdir, Ok)?;
         let copy = copies.insert(folder).path().join(format!("copy{index}.py"));
         std::fs::write(&copy, &sources[file])?;
-        anyhow::Ok(copy.to_string_lossy().into_owned())
-    };
-    let mut terms = config.reward_terms()?;
-    for term in &mut terms {
-        if let Judge::Python { file, .. } = &mut term.judge {
-            *file = localize(file)?;
-        }
+        *file = copy.to_string_lossy().into_owned();
     }
-    config.reward = Term::join(&terms);
-    config.move_python_items(localize)?;
     config.rewards.python = host.python.clone().unwrap_or(config.rewards.python.clone());
     Ok(copies)
 }

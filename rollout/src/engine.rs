@@ -98,9 +98,8 @@ impl<Id> Engine<Id> {
     }
 
     /// Completions then also end at the run's stop strings. A conversation's turns bring their own.
-    #[doc(hidden)]
     pub fn stopping_at(mut self, config: &Config, files: &ModelFiles) -> Result<Self> {
-        let texts = config.stop_strings();
+        let texts = config.stop.0.clone();
         if !texts.is_empty() {
             self.stop_strings = Some(StopStrings { texts, tokenizer: Tokenizer::new(files)? });
         }
@@ -121,7 +120,6 @@ impl<Id> Engine<Id> {
     }
 
     /// Takes in the turns that conversations have asked for. With nothing to do, it waits up to `patience` for one.
-    #[doc(hidden)]
     pub fn take_turns(&mut self, patience: Duration) {
         let first = self.is_idle().then(|| self.turns.recv_timeout(patience).ok()).flatten();
         let asked: Vec<_> = first.into_iter().chain(self.turns.try_iter()).collect();

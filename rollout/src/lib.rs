@@ -1,7 +1,8 @@
 //! Prompts to scored groups: the sampling engine, and the rollout server around it.
+//!
+//! This crate is internal to Stagger. Its items may change in any release.
 
 mod client;
-mod compat;
 mod endpoint;
 mod engine;
 mod episode;
@@ -18,8 +19,7 @@ mod serving;
 mod stop_strings;
 mod turn;
 
-pub use client::{Host, serve, serve_tuned};
-pub use compat::*;
+pub use client::{Host, serve};
 pub use engine::{Engine, Request};
 pub use episode::Episodes;
 pub use limits::Limits;

@@ -64,7 +64,7 @@ impl Server {
         let decoder = Decoder::new(weights, config.kernels)?.reaching(Reach::of(config));
         let engine = Engine::new(decoder, tokenizer.stop_ids(), limits).stopping_at(config, files)?;
         let episodes = || {
-            let tokenizer = Tokenizer::new(files)?.with_variables(&config.prompts.variables)?;
+            let tokenizer = Tokenizer::new(files)?.with_variables(&config.prompts.variables);
             Episodes::new(config, tokenizer, architecture.context, &engine)
         };
         Ok(Self {

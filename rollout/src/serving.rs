@@ -17,7 +17,6 @@ use crate::sampler::{Sampler, Turn};
 use crate::turn::{Answer, Reading};
 use crate::{Engine, Request};
 
-#[doc(hidden)]
 pub struct Serving {
     /// Its `temperature` and `max_new_tokens` are for requests that give none.
     config: Config,

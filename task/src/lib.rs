@@ -5,7 +5,6 @@
 mod chat;
 mod conversation;
 pub mod data;
-mod first_release;
 pub mod hub;
 mod model_folder;
 pub mod programs;
@@ -15,7 +14,6 @@ mod template;
 mod tokenizer;
 
 pub use chat::{CallFormat, Chat, Dialogue, Exchange, Said, ToolCall, before_possible};
-pub use first_release::lesson_of;
 pub use model_folder::ModelFolder;
 pub use python::{Following, GroupRewards, LossInputs, PythonAdvantage, PythonLoss, Wandb};
 pub use reward::{Case, RewardModel, Rewards};

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use stagger_common::Trajectory;
+use stagger_common::config::TemplateVariables;
 use tokenizers::AddedToken;
 
 use crate::template::{ChatTemplate, Rendered};
@@ -49,8 +50,6 @@ pub struct Tokenizer {
     stop_ids: Vec<u32>,
     pad_id: Option<u32>,
     context: usize,
-    /// It repeats the faults of the first release; see `first_release.rs`.
-    pub(crate) is_first_release: bool,
 }
 
 /// No less than the model holds. A family's default and a RoPE scaling are worked out only with its architecture.
@@ -61,25 +60,13 @@ fn most_context(model: &Value) -> usize {
 
 impl Tokenizer {
     pub fn new(files: &impl ModelFolder) -> Result<Self> {
-        Self::load(files, false)
-    }
-
-    /// Gives the ids that the first release gave, for a run that it began.
-    #[doc(hidden)]
-    pub fn of_first_release(files: &impl ModelFolder) -> Result<Self> {
-        Self::load(files, true)
-    }
-
-    fn load(files: &impl ModelFolder, is_first_release: bool) -> Result<Self> {
         let mut inner = tokenizers::Tokenizer::from_bytes(files.required("tokenizer.json")?)
             .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
         // A saved tokenizer may remember the padding and truncation of its last use.
         inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
 
         let config = files.json("tokenizer_config.json")?;
-        if !is_first_release {
-            add_listed_tokens(&mut inner, &config)?;
-        }
+        add_listed_tokens(&mut inner, &config)?;
         let mut special = Variables::new();
         for stored in [&files.json("special_tokens_map.json")?, &config] {
             for (name, token) in stored.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token")) {
@@ -105,20 +92,19 @@ impl Tokenizer {
         }
 
         Ok(Self {
-            template: if is_first_release { ChatTemplate::with_plain_jinja(files) } else { ChatTemplate::load(files) }?,
+            template: ChatTemplate::load(files)?,
             pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),
             context: most_context(&model),
             inner,
             special,
             stop_ids,
-            is_first_release,
         })
     }
 
-    /// Gives the chat template more variables, as a JSON object.
-    pub fn with_variables(mut self, json: &str) -> Result<Self> {
-        self.special.extend(serde_json::from_str::<Variables>(json)?);
-        Ok(self)
+    /// Gives the chat template more variables.
+    pub fn with_variables(mut self, TemplateVariables(more): &TemplateVariables) -> Self {
+        self.special.extend(more.clone());
+        self
     }
 
     pub fn has_chat_template(&self) -> bool {
@@ -154,11 +140,7 @@ impl Tokenizer {
 
     /// A finished text or conversation as a scorer reads it: text ends with the stop token, as in TRL, and padding
     /// at the end is left out, as transformers leaves it out.
-    pub fn encode_finished(&self, whole: &Prompt) -> Result<Vec<u32>> {
-        self.encode_finished_with(whole, &Variables::new())
-    }
-
-    pub fn encode_finished_with(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
+    pub fn encode_finished(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
         let mut ids = match whole {
             Prompt::Chat(messages) => self.ids(&self.render(messages, variables, false)?.text, false)?,
             Prompt::Text(_) => [self.encode(whole)?, self.encode_answer("")?].concat(),
@@ -177,9 +159,6 @@ impl Tokenizer {
     /// a SentencePiece model puts before every text.
     pub(crate) fn encode_answer_after(&self, prompt: &str, answer: &str) -> Result<Vec<u32>> {
         // Where a token would span the prompt's end, the model will still be given the prompt's own ids.
-        if self.is_first_release {
-            return self.encode_answer(answer);
-        }
         Ok([self.encode_after(prompt, answer)?, self.encode_answer("")?].concat())
     }
 
@@ -282,12 +261,10 @@ impl Tokenizer {
         let template = self.template.as_ref();
         let template = template.context("the model has no chat template; give text prompts, or use a chat model")?;
         let (mut messages, mut variables) = (messages.to_vec(), self.special.clone());
-        if !self.is_first_release {
-            variables.extend(of_row.clone());
-            // In a table every message has every field, and templates ask whether a message has `tool_calls`.
-            for message in messages.iter_mut().filter_map(Value::as_object_mut) {
-                message.retain(|name, value| name == "content" || !value.is_null());
-            }
+        variables.extend(of_row.clone());
+        // In a table every message has every field, and templates ask whether a message has `tool_calls`.
+        for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+            message.retain(|name, value| name == "content" || !value.is_null());
         }
         template.render(messages, variables, generation_prompt)
     }

@@ -1,6 +1,9 @@
 //! What follows from the settings.
 
-use super::{Algo, Config, FORMAT, Place, Shard};
+use super::{Algo, Config, FORMAT, Judge, Place, PythonItem, Shard, Tool};
+
+/// What `episodes.max_tokens = 0` leaves in each turn for a tool's reply and the template's own tokens.
+const OBSERVED_A_TURN: usize = 256;
 
 impl Algo {
     /// Whether it learns from stored rows, with no sampling and so no rollout server.
@@ -15,35 +18,72 @@ impl Config {
     }
 
     /// Whether each learner holds only its slice of the weights. `auto` is settled before a model is loaded.
-    #[doc(hidden)]
     pub fn shards_parameters(&self) -> bool {
         self.learner.shard == Shard::Parameters && self.learners > 1
     }
 
     /// For a branch, its parent's folder and the step after which it begins, once that is known by its number.
-    #[doc(hidden)]
     pub fn parent(&self) -> Option<(&str, u64)> {
         self.from.rsplit_once(':').and_then(|(folder, step)| Some((folder, step.parse().ok()?)))
     }
 
     /// The version that the run starts from.
-    #[doc(hidden)]
     pub fn first_version(&self) -> u64 {
         self.parent().map_or(0, |(_, step)| step)
     }
 
     /// Whether the weights after so many steps are evaluated.
-    #[doc(hidden)]
     pub fn evaluates(&self, version: u64) -> bool {
         self.eval.every > 0 && (version.is_multiple_of(self.eval.every) || version == self.steps)
     }
 
-    /// `stop` is one text, or a JSON list of them.
-    #[doc(hidden)]
-    pub fn stop_strings(&self) -> Vec<String> {
-        let mut all: Vec<String> = serde_json::from_str(&self.stop).unwrap_or_else(|_| vec![self.stop.clone()]);
-        all.retain(|text| !text.is_empty());
-        all
+    pub fn has_episodes(&self) -> bool {
+        !self.tools.is_empty() || self.has_own_prompts()
+    }
+
+    /// An environment or an agent writes its own prompts, so a row needs none.
+    pub fn has_own_prompts(&self) -> bool {
+        !self.env.is_empty() || !self.agent.is_empty()
+    }
+
+    /// Whether the run has only its teacher to learn from, and nothing scores its samples.
+    pub fn is_unrewarded(&self) -> bool {
+        self.reward.terms.is_empty() && !self.teacher.is_empty() && !self.has_own_prompts()
+    }
+
+    /// The Python that plays episodes, each with the key of its setting.
+    pub fn programs(&self) -> Vec<(&'static str, &PythonItem)> {
+        let tools = self.tools.0.iter().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
+        let env = self.env.0.iter().map(|item| ("env", item));
+        let agent = self.agent.0.iter().map(|item| ("agent", item));
+        tools.map(|item| ("tools", item)).chain(env).chain(agent).collect()
+    }
+
+    /// The files of the Python that a rollout server runs: the rewards', and then the programs'.
+    pub fn servers_files(&mut self) -> Vec<&mut String> {
+        let judges = self.reward.terms.iter_mut().map(|term| &mut term.judge);
+        let rewards = judges.filter_map(|judge| if let Judge::Python(item) = judge { Some(item) } else { None });
+        let tools = self.tools.0.iter_mut().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
+        rewards.chain(tools).chain(&mut self.env.0).chain(&mut self.agent.0).map(|item| &mut item.file).collect()
+    }
+
+    /// The most tokens that may follow a sample's prompt, sampled or observed.
+    pub fn longest_sample(&self) -> usize {
+        match self.episodes.max_tokens {
+            _ if !self.has_episodes() => self.max_new_tokens,
+            0 => self.max_turns * (self.max_new_tokens + OBSERVED_A_TURN),
+            limit => limit,
+        }
+    }
+
+    /// The most of those that the model itself may write.
+    pub fn most_sampled_tokens(&self) -> usize {
+        self.longest_sample().min(self.max_turns * self.max_new_tokens)
+    }
+
+    /// How many episodes a server keeps going at once. A group is never split.
+    pub fn episodes_in_flight(&self) -> usize {
+        self.episodes.in_flight.max(self.largest_group())
     }
 
     /// The weight of the KL in this place.
@@ -67,8 +107,6 @@ impl Config {
     pub fn lanes(&self) -> usize {
         match self.rollout.lanes {
             0 => self.useful_lanes().min(512).max(self.largest_group()),
-            // Deterministic runs of the first release ignored this setting, and may have stored a smaller one.
-            lanes if self.deterministic => lanes.max(self.largest_group()),
             lanes => lanes,
         }
     }

@@ -1,4 +1,4 @@
-//! Keeps the keys in a reward's URL out of what people pass around. Internal to Stagger.
+//! Keeps the keys in a reward's URL out of what people pass around.
 //!
 //! A stored config has a mark in each key's place. The whole `reward` setting lies beside it, in a file that only its
 //! owner can read.
@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::Config;
+use super::{Config, Judge};
 use crate::files::{read_json, write_atomically};
 use crate::records::CONFIG_FILE;
 
@@ -81,7 +81,8 @@ impl Keys {
 
     /// The config's text, with its keys taken out and kept here.
     pub fn take(&mut self, id: &str, config: &Config) -> String {
-        Config { reward: self.hide(id, &config.reward), ..config.clone() }.to_toml()
+        self.hide(id, &config.reward.to_string());
+        config.without_keys().to_toml()
     }
 
     /// The same, for a `reward` alone.
@@ -115,17 +116,22 @@ impl Keys {
 
 impl Config {
     /// For showing to people.
-    #[doc(hidden)]
     pub fn without_keys(&self) -> Self {
-        Self { reward: hidden(&self.reward), ..self.clone() }
+        let mut shown = self.clone();
+        for term in &mut shown.reward.terms {
+            if let Judge::Http(url) = &mut term.judge {
+                *url = hidden(url);
+            }
+        }
+        shown
     }
 
     /// Writes a run's `config.toml`.
-    #[doc(hidden)]
     pub fn store_in(&self, folder: &Path) -> Result<()> {
         let mut keys = Keys::default();
         let text = keys.take("", self);
         keys.save(folder)?;
+        crate::migrate::before_new_config(folder, self)?;
         write_atomically(&folder.join(CONFIG_FILE), text)
     }
 }

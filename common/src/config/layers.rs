@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use toml::{Table, Value};
 
-use super::keys::Keys;
-use super::{Config, FORMAT, Setting, our_name_for};
+use super::keys::{self, Keys};
+use super::{Config, Rule, SETTINGS, Setting, our_name_for};
 use crate::files::read_text;
-
-static SETTINGS: LazyLock<Vec<Setting>> = LazyLock::new(Config::settings);
+use crate::migrate;
 
 /// Where PPO's defaults differ from those declared, which are GRPO's.
 const PPO: &str = "advantage = {baseline = 'none', divide_by_std = false, whiten = true}
@@ -44,12 +42,7 @@ impl Overrides {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
             anyhow!("line {}: {}", before.split(|byte| *byte == b'\n').count(), error.message())
         })?;
-        if let Some(format) = table.remove("format") {
-            ensure!(
-                format.as_integer().is_some_and(|format| (1..=FORMAT.into()).contains(&format)),
-                "this Stagger reads format {FORMAT}, and the file has format {format}; upgrade Stagger"
-            );
-        }
+        migrate::settings(&mut table)?;
         let mut overrides = Self::default();
         table.into_iter().try_for_each(|(key, value)| overrides.insert_nested(&key, value))?;
         Ok(overrides)
@@ -102,9 +95,11 @@ impl Overrides {
 
     /// A recipe brings its settings into this layer, under those that the layer gives itself.
     pub fn insert(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
-        let (key, mut value) = (&Self::setting(key)?.key, value.into());
-        if key == "stop" && value.is_array() {
-            value = serde_json::to_string(&value)?.into();
+        let setting = Self::setting(key)?;
+        let key = &setting.key;
+        let mut value = value.into();
+        if let (true, Ok(several)) = (setting.has(Rule::Repeats), value.clone().try_into::<Vec<String>>()) {
+            value = setting.joined(&several).into();
         }
         if key == "recipe" {
             let mut recipe = Self::of_recipe(value.as_str().unwrap_or_default())?;
@@ -142,7 +137,6 @@ impl Overrides {
     }
 
     /// A setting of text, or nothing if it is not given.
-    #[doc(hidden)]
     pub fn text(&self, key: &str) -> &str {
         self.0.get(key).and_then(Value::as_str).unwrap_or_default()
     }
@@ -169,10 +163,14 @@ impl Overrides {
     }
 
     /// Without the settings that `is_left_out`.
-    #[doc(hidden)]
     pub fn without(mut self, is_left_out: impl Fn(&str) -> bool) -> Self {
         self.0.retain(|key, _| !is_left_out(key));
         self
+    }
+
+    /// Only the settings that have this rule.
+    pub fn with_rule(self, rule: Rule) -> Self {
+        self.without(|key| !Self::setting(key).is_ok_and(|setting| setting.has(rule)))
     }
 
     /// The defaults with these settings on top, each of the right type and in range.
@@ -196,7 +194,7 @@ impl Overrides {
             let message = error.inner().message();
             let expected = message.find("expected").map_or(message, |start| &message[start..]);
             let expected = expected.replace("usize", "u64").replace("u64", "a whole number from 0");
-            let given = self.0.get(&key).map(Value::to_string).unwrap_or_default();
+            let given = keys::hidden(&self.0.get(&key).map(Value::to_string).unwrap_or_default());
             anyhow!("`{key}` cannot be {given}: {}", expected.replace("f64", "a number"))
         })?;
         config.check_ranges()?;
@@ -215,18 +213,22 @@ impl Config {
     }
 
     /// As [`Self::values`], for people and other programs: without keys, and with `inf` as text, since JSON lacks it.
-    #[doc(hidden)]
     pub fn shown_values(&self) -> serde_json::Map<String, serde_json::Value> {
         let shown = |value: Value| {
             if value.as_float() == Some(f64::INFINITY) { "inf".into() } else { serde_json::json!(value) }
         };
-        self.without_keys().values().into_iter().map(|(key, value)| (key.to_owned(), shown(value))).collect()
+        self.without_keys().values().into_iter().map(|(setting, value)| (setting.key.clone(), shown(value))).collect()
     }
 
     /// Every setting with its value, in the order declared.
-    pub fn values(&self) -> Vec<(&'static str, Value)> {
+    pub fn values(&self) -> Vec<(&'static Setting, Value)> {
         let table = Value::try_from(self).expect("settings are plain values");
         let value = |key: &str| key.split('.').fold(&table, |value, part| &value[part]).clone();
-        SETTINGS.iter().map(|setting| (setting.key.as_str(), value(&setting.key))).collect()
+        SETTINGS.iter().map(|setting| (setting, value(&setting.key))).collect()
+    }
+
+    /// As if somebody had given every setting.
+    pub fn to_overrides(&self) -> Overrides {
+        Overrides(self.values().into_iter().map(|(setting, value)| (setting.key.clone(), value)).collect())
     }
 }

@@ -1,17 +1,18 @@
 //! The `reward` setting: terms joined by ` + `, each of them `[NAME=][WEIGHT*]JUDGE[ for SOURCE]`.
 
 use std::fmt;
+use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 
-use super::Config;
+use super::{JOINT, PythonItem};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Judge {
     Exact,
     Math,
     Model(String),
-    Python { file: String, function: String },
+    Python(PythonItem),
     Http(String),
 }
 
@@ -31,10 +32,7 @@ impl Judge {
             None if text.eq_ignore_ascii_case("exact") => Self::Exact,
             None if text.eq_ignore_ascii_case("math") => Self::Math,
             Some(("model", model)) => Self::Model(model.into()),
-            Some(("python", rest)) => {
-                let (file, function) = rest.rsplit_once(':').context("name the function too: python:FILE:FUNCTION")?;
-                Self::Python { file: file.into(), function: function.into() }
-            }
+            Some(("python", _)) => Self::Python(text.parse()?),
             Some(("http" | "https", _)) => Self::Http(text.into()),
             _ => {
                 bail!("there is no reward `{text}`; use `math`, `exact`, `model:DIR`, `python:FILE:FUNCTION` or a URL")
@@ -47,15 +45,18 @@ impl Judge {
             Self::Exact => "exact",
             Self::Math => "math",
             Self::Model(_) => "model",
-            Self::Python { function, .. } => function,
+            Self::Python(function) => &function.name,
             Self::Http(_) => "http",
         }
+    }
+
+    /// Whether it compares a completion with the row's answer, and reads nothing else.
+    pub fn is_rule(&self) -> bool {
+        !matches!(self, Self::Model(_) | Self::Python(_) | Self::Http(_))
     }
 }
 
 impl Term {
-    pub const JOINT: &str = " + ";
-
     fn parse(text: &str) -> Result<Self> {
         let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
         let named = text.split_once('=').filter(|(name, _)| is_name(name.trim()));
@@ -70,16 +71,6 @@ impl Term {
         let name = named.map_or(judge.name(), |(name, _)| name.trim()).to_owned();
         Ok(Self { name, weight, judge, source })
     }
-
-    /// The setting that has these terms.
-    pub fn join(terms: &[Self]) -> String {
-        terms.iter().map(Self::to_string).collect::<Vec<_>>().join(Self::JOINT)
-    }
-
-    /// Whether it reads more of a row than the answer.
-    pub fn reads_row(&self) -> bool {
-        self.source.is_some() || !matches!(self.judge, Judge::Exact | Judge::Math)
-    }
 }
 
 impl fmt::Display for Term {
@@ -92,7 +83,7 @@ impl fmt::Display for Term {
         }
         match &self.judge {
             Judge::Model(model) => write!(f, "model:{model}")?,
-            Judge::Python { file, function } => write!(f, "python:{file}:{function}")?,
+            Judge::Python(function) => function.fmt(f)?,
             Judge::Http(url) => f.write_str(url)?,
             judge => f.write_str(judge.name())?,
         }
@@ -100,23 +91,42 @@ impl fmt::Display for Term {
     }
 }
 
-impl Config {
-    /// Whether the run has only its teacher to learn from, and nothing scores its samples.
-    #[doc(hidden)]
-    pub fn is_unrewarded(&self) -> bool {
-        self.reward.is_empty() && !self.teacher.is_empty() && !self.has_own_prompts()
+/// It is empty only where an environment or an agent gives the reward, or a teacher needs none.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reward {
+    pub terms: Vec<Term>,
+}
+
+impl Reward {
+    /// Whether it reads more of a row than the answer.
+    pub fn reads_row(&self) -> bool {
+        self.terms.iter().any(|term| term.source.is_some() || !term.judge.is_rule())
     }
 
-    pub fn reward_terms(&self) -> Result<Vec<Term>> {
-        // An environment or an agent may give the only reward, and a teacher needs none.
-        if self.reward.is_empty() && (self.has_own_prompts() || !self.teacher.is_empty()) {
-            return Ok(Vec::new());
-        }
-        let terms: Vec<Term> = self.reward.split(Term::JOINT).map(Term::parse).collect::<Result<_>>()?;
+    pub fn models(&self) -> impl Iterator<Item = &String> {
+        self.terms.iter().filter_map(|term| if let Judge::Model(model) = &term.judge { Some(model) } else { None })
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = &PythonItem> {
+        self.terms.iter().filter_map(|term| if let Judge::Python(item) = &term.judge { Some(item) } else { None })
+    }
+}
+
+impl FromStr for Reward {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let terms: Vec<Term> = text.split(JOINT).filter(|_| !text.is_empty()).map(Term::parse).collect::<Result<_>>()?;
         for (index, Term { name, source, .. }) in terms.iter().enumerate() {
             let twin = terms[..index].iter().any(|other| other.name == *name && other.source == *source);
             ensure!(!twin, "two rewards are called `{name}`; name one, as in `other=...`");
         }
-        Ok(terms)
+        Ok(Self { terms })
+    }
+}
+
+impl fmt::Display for Reward {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.terms.iter().map(Term::to_string)).join(JOINT))
     }
 }

@@ -13,8 +13,6 @@ use stagger_common::files::write_atomically;
 use stagger_common::records::CONFIG_FILE;
 
 use crate::Run;
-#[allow(deprecated)]
-pub use crate::compat::write_exact;
 use crate::statistics::{Spread, mean};
 use crate::studies::Analysis;
 use crate::sweep::{MANIFEST_FILE, Sweep};

@@ -29,8 +29,8 @@ impl Calculation for BestOfN {
         if !given.contains("data") {
             return analyse(seeds.iter().flat_map(|seed| synthetic(*seed)).collect());
         }
-        let name = given.resolve()?.data;
-        analyse(vec![Pool { scores: numbers(&name, ["proxy", "gold"])?, name }])
+        let data = given.resolve()?.data;
+        analyse(vec![Pool { scores: numbers(&data, ["proxy", "gold"])?, name: data.to_string() }])
     }
 }
 

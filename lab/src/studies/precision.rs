@@ -10,7 +10,6 @@ use stagger_common::config::{Overrides, Precision};
 use stagger_common::files::{read_json, write_json};
 use stagger_common::records::MODEL_FOLDER;
 use stagger_model::Source;
-use stagger_task::data::is_built_in;
 use tch::Kind;
 
 use super::{Analysis, Evaluation, Method, Runner, Study, Training, plot, recipe, tabled};
@@ -45,7 +44,7 @@ impl Training for Precisions {
 
     fn check(&self, settings: &mut Overrides, _: &Path, runner: &dyn Runner) -> Result<()> {
         let config = runner.inspect(settings)?.config;
-        if config.eval.every == 0 && config.eval.data.is_empty() && !is_built_in(&config.data) {
+        if config.eval.every == 0 && config.eval.data.is_empty() && !config.data.is_built_in() {
             // A run holds rows of a file out only if it evaluates.
             settings.insert("eval.every", config.steps as i64)?;
         }
@@ -93,10 +92,10 @@ fn evaluate(run: &Run, model: &str, runner: &dyn Runner) -> Result<Vec<TaskResul
         precision: Precision::Fp32,
         ..run.config.clone()
     };
-    let own_task = if eval.data.is_empty() { &run.config.data } else { &eval.data };
+    let own_task = if eval.data.is_empty() { &run.config.data } else { &eval.data }.as_str();
     let of_task = |(index, task): (usize, &str)| {
         let on_task = index == 0;
-        let mut settings = Overrides::from_toml(&config.to_toml())?;
+        let mut settings = config.to_overrides();
         settings.insert("data", task)?;
         if !on_task {
             settings =

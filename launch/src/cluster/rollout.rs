@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use stagger_common::Config;
+use stagger_common::config::{Rule, SETTINGS};
 use stagger_common::records::Role;
 use stagger_model::{Compute, ModelFiles, Source, runtime};
 use stagger_rollout::Host;
@@ -13,18 +14,6 @@ use super::World;
 use crate::failure::{preflight, with_memory_advice};
 use crate::settings::Settings;
 use crate::{access, prometheus, tuning};
-
-const OWN: [&str; 9] = [
-    "model",
-    "device",
-    "threads",
-    "tls.authority",
-    "tls.certificate",
-    "tls.name",
-    "rewards.python",
-    "learner.timeout_s",
-    "prometheus.address",
-];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -52,8 +41,9 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
         if let Some(rank) = rank {
             (world.rank, world.local_rank) = (usize::from(*rank), usize::from(*rank));
         }
-        if let Some(key) = given.keys().find(|key| !OWN.contains(key)) {
-            bail!("`{key}` comes from the learner; a rollout server sets only {}", OWN.join(", "));
+        let own = Vec::from_iter(SETTINGS.iter().filter(|own| own.has(Rule::OnHost)).map(|own| own.key.as_str()));
+        if let Some(key) = given.keys().find(|key| !own.contains(key)) {
+            bail!("`{key}` comes from the learner; a rollout server sets only {}", own.join(", "));
         }
         let config = given.resolve()?;
         let host = Host {
@@ -73,6 +63,6 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
             .adopt(config, compute.device)
     };
     let patience = Duration::from_secs_f64(config.learner.timeout_s);
-    runtime::guard(|| stagger_rollout::serve_tuned(connect, &access, &host, patience, &mut tune))
+    runtime::guard(|| stagger_rollout::serve(connect, &access, &host, patience, &mut tune))
         .map_err(|error| with_memory_advice(error, None))
 }

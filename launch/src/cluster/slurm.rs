@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use stagger_common::Config;
 use stagger_common::config::DeviceChoice;
+use stagger_common::config::{Rule, Setting};
 use stagger_common::records::CONFIG_FILE;
 use stagger_lab::memory::{self, Need};
 
@@ -197,11 +198,9 @@ fn script(arguments: &Arguments, config: &Config, gpus: usize, needs: &[Need; 3]
     }
     let quoted = |text: &str| anyhow::Ok(shlex::try_quote(text)?.into_owned());
     let path = |path: &Path| quoted(path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?);
-    let own = config
-        .values()
-        .into_iter()
-        .filter(|(key, _)| ["tls.authority", "tls.certificate", "tls.name", "prometheus.address"].contains(key));
-    let own = own.filter_map(|(key, value)| Some(format!("--set={key}={}", value.as_str()?))).map(|flag| quoted(&flag));
+    let is_for_network = |setting: &Setting| setting.key.starts_with("tls.") || setting.key.starts_with("prometheus.");
+    let own = config.values().into_iter().filter(|(setting, _)| setting.has(Rule::OnHost) && is_for_network(setting));
+    let own = own.filter_map(|(setting, value)| Some(quoted(&format!("--set={}={}", setting.key, value.as_str()?))));
     // From a wheel, the nodes must start the script that finds PyTorch.
     let program =
         std::env::var_os("STAGGER_LAUNCHER").map_or_else(std::env::current_exe, |script| Ok(script.into()))?;

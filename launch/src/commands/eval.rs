@@ -71,7 +71,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         samples.iter().try_for_each(|samples| given.insert("group_size", *samples))?;
         // Each task is put to the same model, though one of them may bring it.
         given.insert("model", of_data(&given)?.then(&given).resolve()?.model)?;
-        let first = (given.contains("data") || on_task.is_empty()).then_some(given.resolve()?.data);
+        let first = (given.contains("data") || on_task.is_empty()).then_some(given.resolve()?.data.to_string());
         let tasks =
             first.iter().chain(on_task).map(|task| (task, true)).chain(off_task.iter().map(|task| (task, false)));
         let trial = |(task, on_task): (&String, bool)| {
@@ -84,7 +84,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let nucleus = Nucleus { top_k: top_k.map_or(usize::MAX, usize::from), top_p: top_p.unwrap_or(f64::INFINITY) };
     let (mut results, mut lines) = (Vec::new(), String::new());
     for trial in &mut trials {
-        say!("{}: {} rows", output::printable(&trial.job.config.data), trial.rows.len());
+        say!("{}: {} rows", output::printable(trial.job.config.data.as_str()), trial.rows.len());
         let (result, answers) = trial.run((top_p.is_some() || top_k.is_some()).then_some(nucleus))?;
         results.push(result);
         if let Some(path) = completions {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use stagger_common::Config;
+use stagger_common::{Config, migrate};
 use stagger_common::config::{Algo, Kernels, Overrides, Shard};
 use stagger_common::records::{ADAPTER_FOLDER, CONFIG_FILE, MODEL_FOLDER};
 use stagger_coordinator::Standings;
@@ -56,7 +56,7 @@ pub fn run(Arguments { run, step, out, json }: &Arguments) -> Result<()> {
     let around = whole.parent().unwrap_or(&whole);
     let scratch = std::fs::create_dir_all(around).and_then(|()| tempfile::tempdir_in(around));
     let scratch = scratch.with_context(|| format!("cannot write in {}", around.display()))?;
-    write(&job, &checkpoint, scratch.path())?;
+    write(&job, run, &checkpoint, scratch.path())?;
     let [model, adapter] = [MODEL_FOLDER, ADAPTER_FOLDER].map(|name| scratch.path().join(name));
     if adapter.exists() {
         std::fs::rename(adapter, model.join(ADAPTER_FOLDER))?;
@@ -77,14 +77,14 @@ pub fn run(Arguments { run, step, out, json }: &Arguments) -> Result<()> {
     output::fields(*json, &result)
 }
 
-fn write(job: &Job, checkpoint: &Checkpoint, folder: &Path) -> Result<()> {
+fn write(job: &Job, run: &Path, checkpoint: &Checkpoint, folder: &Path) -> Result<()> {
     let Job { config, source, compute, .. } = job;
     if config.algo == Algo::RewardModel {
         // Its offset comes from scoring the run's rows.
         let mut config = Config { kernels: Kernels::Auto, ..config.clone() };
         config.learner.shard = Shard::Optimizer;
         let data = job.training_data()?;
-        resume::check_data(job, &data, Some(checkpoint))?;
+        resume::check_data(job, &data, Some(checkpoint).filter(|_| !migrate::may_have_misread(run)))?;
         let mut trainer = Trainer::new(&config, source, *compute, Mesh::alone())?;
         trainer.restore(checkpoint)?;
         return learner::export(job, &mut trainer, learner::centring_rows(&data), folder);

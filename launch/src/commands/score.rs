@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::json;
 use stagger_common::Trajectory;
-use stagger_common::config::Judge;
 use stagger_model::load_rewards;
 use stagger_task::Case;
 use stagger_task::data::Use;
@@ -29,10 +28,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (job, rows, mut rewards, has_model) = preflight(|| {
         let mut given = arguments.settings.overrides()?;
         // The model decides only whether a question is a user's message, so a reward model decides for itself.
-        for term in given.resolve()?.reward_terms()? {
-            if let (Judge::Model(model), false) = (term.judge, given.contains("model")) {
-                given.insert("model", model)?;
-            }
+        if let (Some(model), false) = (given.resolve()?.reward.models().next(), given.contains("model")) {
+            given.insert("model", model.as_str())?;
         }
         let job = Job::resolve(&given)?;
         job.start_runtime();
@@ -40,7 +37,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let rewards = load_rewards(&job.config, job.compute)?;
         Ok((job, rows, rewards, given.contains("model")))
     })?;
-    let (terms, lines) = (job.config.reward_terms()?, rows.iter().map(|(row, _)| row.line).collect::<Vec<_>>());
+    let terms = &job.config.reward.terms;
+    let lines = Vec::from_iter(rows.iter().map(|(row, _)| row.line));
     let cases = rows.into_iter().map(|(row, text)| {
         // The built-in tokenizer's ids would mislead a reward that counts tokens.
         let tokens = if has_model { job.tokenizer.encode_answer(&text)? } else { Vec::new() };

@@ -39,7 +39,7 @@ pub fn run(Arguments { listen, token_file, settings }: &Arguments) -> Result<()>
         usual.insert("max_new_tokens", Config::default().max_new_tokens as i64)?;
         let (key, job) = (access::token(&token_file)?, Job::to_sample(&usual.then(&settings.overrides()?))?);
         ensure!(job.config.tls.key.is_empty(), "`launch serve` has no TLS; put a proxy before it");
-        ensure!(job.config.python_items()?.is_empty(), "a client brings its own tools; try yours with `launch eval`");
+        ensure!(job.config.programs().is_empty(), "a client brings its own tools; try yours with `launch eval`");
         let listener =
             TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}; give another `--listen`"))?;
         Ok((job, token_file, key, listener))

@@ -47,7 +47,7 @@ impl Asked {
     fn with_reward(&self, change: impl FnOnce(&str) -> String) -> Result<Self> {
         let mut settings = self.settings()?;
         if settings.contains("reward") {
-            settings.insert("reward", change(&settings.clone().without(|key| key != "reward").resolve()?.reward))?;
+            settings.insert("reward", change(settings.text("reward")))?;
         }
         Ok(Self { format: self.format, settings: settings.to_toml(), seeds: self.seeds.clone() })
     }

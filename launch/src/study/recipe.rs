@@ -46,7 +46,7 @@ impl Recipe {
             settings.insert("single_node", given.resolve()?.single_node)?;
         }
         if settings.contains("reward") {
-            settings.insert("reward", self.located(&settings.resolve()?.reward))?;
+            settings.insert("reward", self.located(settings.text("reward")))?;
         }
         Ok(settings)
     }
@@ -54,10 +54,10 @@ impl Recipe {
     /// In a cell, `{reward}` stands for the reward that the settings give.
     pub fn rows(&self, settings: &Overrides) -> Result<Vec<Row>> {
         let (config, path) = (Job::resolve(settings)?.config, self.0.join("runs.csv"));
-        let is_plain = matches!(&config.reward_terms()?[..], [term] if term.weight == 1.0);
+        let is_plain = matches!(&config.reward.terms[..], [term] if term.weight == 1.0);
         let text = read_text(&path)?;
         ensure!(is_plain || !text.contains("{reward}"), "this study takes one `--reward`, with no weight");
-        sweep::parse(&text, &path.to_string_lossy(), &|cell| self.located(cell).replace("{reward}", &config.reward))
+        sweep::parse(&text, &path.to_string_lossy(), &|cell| self.located(cell).replace("{reward}", &config.reward.to_string()))
     }
 
     fn located(&self, text: &str) -> String {

@@ -5,58 +5,31 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use stagger_common::Config;
-use stagger_common::config::{DeviceChoice, Overrides, Precision};
+use stagger_common::config::{DeviceChoice, Overrides, Rule};
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use super::{Request, Row};
-use crate::job::{Job, choose_compute, settle};
+use crate::job::{Job, settle};
 use crate::paths;
 use crate::train::inputs::{Inputs, warn_of_reward};
 use crate::train::{Plan, branch, fit, placement};
 
-/// The defaults of the first release that have since changed.
-const FORMER_DEFAULTS: &str = "legacy = {inputs = true, schedule = true}\ntis = 'token-tis'\nlearner.micro_batch_tokens = 1280\nrollout.cache_gb = 8.0\neval.keep_best = false";
-
-/// Those that the `earlier` sweep ran this experiment with or, if the experiment is new, its first. A resumed sweep keeps
-/// them, since its runs would otherwise count as changed, or be compared with runs of another kind.
-fn former_defaults(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<Overrides> {
-    // Where the correction is varied, the first experiment's says nothing about a new one's.
-    let first = earlier.filter(|earlier| !earlier.varied.iter().any(|key| key == "tis"));
-    let mut kept = Overrides::default();
-    if let Some(experiment) = own.or(first.and_then(|earlier| earlier.experiments.first())) {
-        let former = Overrides::from_toml(FORMER_DEFAULTS)?;
-        let pairs = Config::from_toml(&experiment.config)?.values().into_iter().zip(former.resolve()?.values());
-        for ((key, value), _) in pairs.filter(|(stored, default)| former.contains(stored.0) && stored == default) {
-            kept.insert(key, value)?;
-        }
-    }
-    Ok(kept)
-}
-
-/// The batch and the length that this experiment or, if it is new, the `earlier` sweep had on a GPU. Their defaults follow
-/// from that GPU, and a resumed sweep may be on another.
-fn batch_on_a_gpu(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<Overrides> {
-    let mut kept = Overrides::default();
-    let Some(experiment) = own.or(earlier.and_then(|earlier| earlier.experiments.first())) else { return Ok(kept) };
+/// The defaults that this experiment or, if it is new, the `earlier` sweep's first had, and that need not be today's or
+/// this GPU's. With others, its runs would count as changed, or be compared with runs of another kind.
+fn kept_defaults(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<Overrides> {
+    let first = earlier.and_then(|earlier| earlier.experiments.first());
+    let Some(experiment) = own.or(first) else { return Ok(Overrides::default()) };
+    let mut kept = Overrides::from_toml(&experiment.kept_defaults)?;
     let stored = Config::from_toml(&experiment.config)?;
+    if stored.device == DeviceChoice::Cuda {
+        kept.insert("prompts_per_step", stored.prompts_per_step as i64)?;
+        kept.insert("max_new_tokens", stored.max_new_tokens as i64)?;
+    }
+    // Where a setting is varied, the first experiment's says nothing of a new one's.
     let is_varied = |key: &str| own.is_none() && earlier.is_some_and(|sweep| sweep.varied.iter().any(|own| own == key));
-    if ["model", "data", "algo"].into_iter().any(is_varied) {
-        return Ok(kept);
-    }
-    for (key, value) in [("prompts_per_step", stored.prompts_per_step), ("max_new_tokens", stored.max_new_tokens)] {
-        if stored.device == DeviceChoice::Cuda && !is_varied(key) {
-            kept.insert(key, value as i64)?;
-        }
-    }
-    Ok(kept)
-}
-
-/// Whether this experiment or, if it is new, the `earlier` sweep ran in fp32 on a CPU, as was once the default on most.
-fn was_fp32_on_a_cpu(earlier: Option<&Sweep>, own: Option<&Experiment>) -> Result<bool> {
-    let alike = earlier.filter(|earlier| !earlier.varied.iter().any(|key| key == "precision" || key == "model"));
-    let Some(experiment) = own.or(alike.and_then(|earlier| earlier.experiments.first())) else { return Ok(false) };
-    let Config { device, precision, .. } = Config::from_toml(&experiment.config)?;
-    Ok((device, precision) == (DeviceChoice::Cpu, Precision::Fp32))
+    let is_of_another_kind = ["model", "data", "algo"].into_iter().any(is_varied);
+    let adapts = |key: &str| ["precision", "prompts_per_step", "max_new_tokens"].contains(&key);
+    Ok(kept.without(|key| is_varied(key) || (is_of_another_kind && adapts(key))))
 }
 
 /// Puts every row through the checks of its own command.
@@ -65,24 +38,20 @@ pub fn check(
     parallel: usize,
     earlier: Option<&Sweep>,
 ) -> Result<Sweep> {
-    let (mut givens, earlier_by_id) = (Vec::new(), by_id(earlier));
+    let earlier_by_id = by_id(earlier);
+    let mut givens = Vec::new();
+    let mut all_kept = Vec::new();
     for row in &rows {
         let own = earlier_by_id.get(&*row.id).copied();
-        let kept = former_defaults(earlier, own)?.then(&batch_on_a_gpu(earlier, own)?);
+        let kept = kept_defaults(earlier, own)?;
+        all_kept.push(kept.to_toml());
         let mut given = kept.then(&base).then(&row.overrides()?);
         given = as_branch(given, own.or(earlier.and_then(|earlier| earlier.experiments.first())))
             .with_context(|| row.origin.clone())?;
         if command != "train" {
             given.insert("algo", command.clone())?;
         }
-        let config = given.resolve().with_context(|| row.origin.clone())?;
-        let Config { threads, deterministic, single_node, precision, .. } = config;
-        if precision == Precision::Auto
-            && was_fp32_on_a_cpu(earlier, own)?
-            && !choose_compute(&config)?.device.is_cuda()
-        {
-            given.insert("precision", "fp32")?;
-        }
+        let Config { threads, deterministic, single_node, .. } = given.resolve().with_context(|| row.origin.clone())?;
         if threads == 0 && deterministic && single_node {
             // Such a run writes its threads into its config, and has only its share of the cores.
             given.insert("threads", (placement::cores().len() / parallel).max(1) as i64)?;
@@ -90,12 +59,13 @@ pub fn check(
         givens.push(given);
     }
     let (mut experiments, mut varied, mut folders) = (Vec::new(), Vec::new(), HashMap::new());
-    for ((config, data_fingerprint), row) in resolve_all(&givens, &rows)?.into_iter().zip(rows) {
+    let resolved = resolve_all(&givens, &rows)?.into_iter().zip(all_kept);
+    for (((config, data_fingerprint), kept_defaults), row) in resolved.zip(rows) {
         let Row { id, name, phase, cells, origin } = row;
         for (key, _) in cells {
             varied.extend((key != "seed" && !varied.contains(&key)).then_some(key));
         }
-        let experiment = Experiment { id, name, phase, config, data_fingerprint, status: Status::Pending, error: None };
+        let experiment = Experiment { id, name, phase, config, kept_defaults, data_fingerprint, status: Status::Pending, error: None };
         if let Some(first) =
             folders.insert(experiment.folder(Path::new("")).to_string_lossy().to_lowercase(), origin.clone())
         {
@@ -125,7 +95,7 @@ fn as_branch(mut given: Overrides, earlier: Option<&Experiment>) -> Result<Overr
 /// Each row's whole config, and the fingerprint of its data. Rows that read the same inputs share one reading.
 fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>> {
     let mut firsts = HashMap::new();
-    let first_alike = |(index, given)| (*firsts.entry(Plan::reading_of(given).to_toml()).or_insert(index), index);
+    let first_alike = |(index, given): (usize, &Overrides)| (*firsts.entry(given.clone().with_rule(Rule::Reads).to_toml()).or_insert(index), index);
     let order: BTreeSet<(usize, usize)> = givens.iter().enumerate().map(first_alike).collect();
     let (mut resolved, mut current) = (vec![Default::default(); givens.len()], None::<(Plan, u64)>);
     for (first, index) in order {
@@ -162,7 +132,7 @@ fn by_id(sweep: Option<&Sweep>) -> HashMap<&str, &Experiment> {
 /// Differs when the file of a Python reward does, and is 0 without one.
 fn rewards_fingerprint(config: &Config) -> Result<u64> {
     let mut fingerprint = 0;
-    for file in paths::reward_files(config)? {
+    for file in paths::reward_files(config) {
         fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&std::fs::read(file)?, fingerprint);
     }
     Ok(fingerprint)
@@ -174,14 +144,13 @@ pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Resu
     let (mut changed, mut hashes) = (Vec::new(), BTreeMap::new());
     for new in sweep.experiments.iter_mut().filter(|new| new.folder(out).exists()) {
         let mut is_same = |old: &Experiment| -> Result<bool> {
-            // Read as settings, a config from an earlier release gains the defaults of any added since.
             let (before, now) = (Config::from_toml(&old.config)?, Config::from_toml(&new.config)?);
             paths::warn_of_new_keys(&before, &now);
             let has_same_inputs = match Inputs::read(&new.folder(out))? {
                 Some(inputs) => {
-                    inputs.has_models_of(&now, &mut hashes)? && inputs.changed_reward_files(&now)?.is_empty()
+                    inputs.has_models_of(&now, &mut hashes)? && inputs.changed_reward_files(&now).is_empty()
                 }
-                None => paths::models(&before)? == paths::models(&now)?,
+                None => paths::models(&before) == paths::models(&now),
             };
             Ok(has_same_inputs
                 && old.data_fingerprint == new.data_fingerprint
@@ -204,7 +173,7 @@ pub fn take_up(mut sweep: Sweep, out: &Path) -> Result<Sweep> {
         let mut config = stored.clone();
         inputs.follow(&mut config, &run)?;
         if let Some(own) = Inputs::read(&experiment.folder(out))? {
-            own.changed_reward_files(&config)?.iter().for_each(|file| warn_of_reward(file));
+            own.changed_reward_files(&config).iter().for_each(|file| warn_of_reward(file));
         }
         if config != stored {
             experiment.config = config.to_toml();

@@ -5,19 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use stagger_common::Config;
-use stagger_common::config::{Algo, Overrides};
+use stagger_common::config::{Algo, Overrides, Rule};
 use stagger_common::files::write_json;
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::terminal::warn;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_task::data::is_built_in;
 
 use super::inputs::Inputs;
 use super::{Plan, resume};
 
 const FILE: &str = "parent.json";
-/// The checkpoint's tensors mean something only under these.
-const FIXED: [&str; 4] = ["lora_rank", "lora.alpha", "lora.targets", "sft.from_scratch"];
 
 /// The run's folder and the step. A folder's own name may have a colon in it.
 fn split(from: &str) -> Result<(PathBuf, &str)> {
@@ -91,7 +88,8 @@ pub fn check(Plan { job, .. }: &Plan) -> Result<()> {
     let Some(parent) = Parent::of(now)? else { return Ok(()) };
     let (before, changes, step) = (&parent.config, parent.changes(now), now.first_version());
     let remedy = "use `launch export`, and start a new run with `--model`";
-    if let Some((key, old, new)) = changes.iter().find(|(key, ..)| FIXED.contains(&&**key)) {
+    let is_fixed = |key: &str| Overrides::setting(key).is_ok_and(|setting| setting.has(Rule::FixedInBranch));
+    if let Some((key, old, new)) = changes.iter().find(|(key, ..)| is_fixed(key)) {
         anyhow::bail!("`{key}` was {old} and cannot become {new} in a branch; {remedy}");
     }
     ensure!(
@@ -122,7 +120,7 @@ pub fn check(Plan { job, .. }: &Plan) -> Result<()> {
     }
     let holds_out_others = before.eval.every == 0
         || changes.iter().any(|(key, ..)| ["data", "eval.data", "eval.prompts"].contains(&&**key));
-    if holds_out_others && now.eval.every > 0 && now.eval.data.is_empty() && !is_built_in(&now.data) {
+    if holds_out_others && now.eval.every > 0 && now.eval.data.is_empty() && !now.data.is_built_in() {
         warn(
             "the parent may have trained on rows that are now held out, which would flatter them; set `eval.data`"
                 .into(),

@@ -80,14 +80,13 @@ impl Model {
 impl Inputs {
     pub fn of(Plan { job, reward_code, .. }: &Plan, run: &Path) -> Result<Self> {
         let mut models = BTreeMap::new();
-        for (role, name) in paths::models(&job.config)? {
+        for (role, name) in paths::models(&job.config) {
             let source = if role == "model" { job.source.clone() } else { Source::open(&name)? };
             models.insert(role, Model::of(name, &source)?);
         }
         Ok(Self { folder: std::path::absolute(run)?, models, rewards: reward_code.clone() })
     }
 
-    /// A run that the first release began has none.
     pub fn read(run: &Path) -> Result<Option<Self>> {
         run.join(FILE).exists().then(|| read_json(&run.join(FILE))).transpose()
     }
@@ -113,14 +112,14 @@ impl Inputs {
     }
 
     /// The files of the Python rewards of `config` that differ from those that the run had.
-    pub fn changed_reward_files(&self, config: &Config) -> Result<Vec<PathBuf>> {
-        let pairs = self.rewards.iter().zip(paths::reward_files(config)?);
-        Ok(pairs.flat_map(|(code, file)| code.changed(file.as_ref())).collect())
+    pub fn changed_reward_files(&self, config: &Config) -> Vec<PathBuf> {
+        let pairs = self.rewards.iter().zip(paths::reward_files(config));
+        pairs.flat_map(|(code, file)| code.changed(file.as_ref())).collect()
     }
 
     /// Whether each model of `config` is what it was. `hashes` remembers those that have been read, by name.
     pub fn has_models_of(&self, config: &Config, hashes: &mut BTreeMap<String, String>) -> Result<bool> {
-        for (role, name) in paths::models(config)? {
+        for (role, name) in paths::models(config) {
             if !hashes.contains_key(&name) {
                 hashes.insert(name.clone(), Model::of(name.clone(), &Source::open(&name)?)?.hash);
             }
@@ -149,7 +148,7 @@ impl Inputs {
             );
             say!("warning: the model `{name}` has changed since the run began; its weights come from the checkpoint");
         }
-        before.changed_reward_files(config)?.iter().for_each(|file| warn_of_reward(file));
+        before.changed_reward_files(config).iter().for_each(|file| warn_of_reward(file));
         Ok(())
     }
 }

@@ -23,7 +23,7 @@ pub use plan::Plan;
 use serde_json::json;
 use stagger_common::config::{Algo, Overrides};
 use stagger_common::records::CONFIG_FILE;
-use stagger_common::{Config, Slot, Task};
+use stagger_common::{Config, Slot, Task, migrate};
 use stagger_coordinator::Ending;
 use stagger_lab::{Run, report};
 use stagger_learner::checkpoint::{self, Checkpoint};
@@ -144,6 +144,8 @@ pub fn start(
         return describe(&plan, arguments.json).map(|()| None);
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
+    migrate::checkpoints(&out, plan.data.fingerprint())?;
+    checkpoint = checkpoint.map(|checked| Checkpoint::open(&checked.folder)).transpose()?;
     inputs.map_or_else(|| Inputs::of(&plan, &out), Ok)?.save(&out)?;
     let config = &plan.job.config;
     let follow = || Wandb::find(config)?.map(|wandb| wandb.follow(config, &out)).transpose();

@@ -8,9 +8,9 @@ use serde_json::value::RawValue;
 use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place, Tis};
 use stagger_common::terminal::warn;
 use stagger_common::{Config, Trajectory};
-use stagger_model::{Scorer, Source, load_rewards};
+use stagger_model::{Scorer, Source};
 use stagger_task::data::{Data, Row};
-use stagger_task::{Case, PythonAdvantage, PythonLoss, Tokenizer, Wandb};
+use stagger_task::{Case, PythonAdvantage, PythonLoss, Rewards, Tokenizer, Wandb};
 
 use super::inputs::RewardCode;
 use super::placement::{Machine, Placement};
@@ -21,10 +21,6 @@ use crate::{access, judging};
 /// With fewer rows than this, supervised training holds none out unless it is asked to.
 const ENOUGH_TO_HOLD_OUT: usize = 20;
 const SUPERVISED_EVAL_EVERY: u64 = 100;
-/// Settings, and sections, that change nothing about how the model, the rows and the rewards are read.
-const LIGHT: &str = "rollouts learners single_node threads staleness late tis tis_cap recipe kl_beta lr steps \
-    prompts_per_step group_size temperature seed checkpoint_every deterministic advantage. loss. kl. optimizer. learner. \
-    rollout. lora.alpha passes from curriculum. distill. critic.lr critic.warmup_steps critic.clip pretrain.weight pretrain.rows";
 
 /// A run that has passed its checks. Whether it fits depends on where it runs, and is checked apart.
 pub struct Plan {
@@ -49,7 +45,7 @@ impl Plan {
         if !plan.job.config.algo.is_supervised() {
             plan.check_critic()?;
             plan.reward_code = plan.check_rewards()?;
-            for ((_, item), loaded) in plan.job.config.python_items()?.iter().zip(plan.job.check_programs()?.files) {
+            for ((_, item), loaded) in plan.job.config.programs().iter().zip(plan.job.check_programs()?.files) {
                 plan.reward_code.push(RewardCode::of(item.file.as_ref(), &loaded)?);
             }
             plan.check_teacher()?;
@@ -62,13 +58,8 @@ impl Plan {
     pub fn without_rewards(given: &Overrides) -> Result<Self> {
         let plain = given.resolve()?;
         if !plain.algo.is_supervised() {
-            // Before any download. The presets could only make these two easier to meet.
-            Config {
-                steps: u64::MAX,
-                prompts_per_step: plain.prompts_per_step.max(plain.learner.minibatches),
-                ..plain.clone()
-            }
-            .check_for_training()?;
+            // Before any download.
+            plain.check_for_training()?;
         }
         let mut job = if plain.algo == Algo::RewardModel { Job::resolve(given) } else { Job::to_sample(given) }?;
         let placement = place(&mut job)?;
@@ -89,15 +80,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// What two runs have in common if they read the same model, rows and rewards.
-    pub fn reading_of(given: &Overrides) -> Overrides {
-        let is_light = |key: &str| {
-            LIGHT.split_whitespace().any(|light| key == light || (light.ends_with('.') && key.starts_with(light)))
-        };
-        given.clone().without(|key| is_light(key) && !key.ends_with(".function"))
-    }
-
-    /// Becomes the plan for other settings, which have the same [`Self::reading_of`], and reads nothing again.
+    /// Becomes the plan for other settings, which agree in all that changes how inputs are read, and reads nothing again.
     pub fn vary(&mut self, given: &Overrides) -> Result<()> {
         self.job.config = settle(given, &self.job.source.architecture, self.job.compute)?;
         self.placement = place(&mut self.job)?;
@@ -119,7 +102,7 @@ impl Plan {
             config.steps = self.data.train.len().div_ceil(config.prompts_per_step) as u64;
         }
         ensure!(config.eval.patience == 0 || config.eval.every > 0, "`eval.patience` needs `eval.every` too");
-        config.check_for_training()
+        config.check_sizes()
     }
 
     /// A larger model of a family may have more rows of padding after the same tokens.
@@ -150,7 +133,7 @@ impl Plan {
     /// Loads the user's own loss and advantage.
     fn check_functions(&mut self) -> Result<()> {
         let config = &self.job.config;
-        if let Some((mut loss, item)) = PythonLoss::load(config)?.zip(config.python_loss()?) {
+        if let Some((mut loss, item)) = PythonLoss::load(config)?.zip(config.loss.function.0.as_ref()) {
             self.reward_code.push(RewardCode::of(item.file.as_ref(), loss.files())?);
             self.own_loss =
                 LossNeeds { reference: loss.takes_reference(), every_sample: !loss.ignores_zero_advantage() };
@@ -164,7 +147,7 @@ impl Plan {
                 say!("`{}` takes `reference_logprobs`, so any KL is its own, and `kl_beta` adds none", item.name);
             }
         }
-        if let Some((advantage, item)) = PythonAdvantage::load(config)?.zip(config.python_advantage()?) {
+        if let Some((advantage, item)) = PythonAdvantage::load(config)?.zip(config.advantage.function.0.as_ref()) {
             self.reward_code.push(RewardCode::of(item.file.as_ref(), advantage.files())?);
         }
         self.suit_own_loss();
@@ -186,54 +169,53 @@ impl Plan {
         Ok(())
     }
 
-    /// Loads each Python function. Since one may know only some sources, it then scores a row of each.
-    /// Returns the functions' files.
+    /// Loads each reward but a model, which is only found. Returns the files of the Python ones.
     fn check_rewards(&self) -> Result<Vec<RewardCode>> {
-        let (Job { config, compute, .. }, mut files) = (&self.job, Vec::new());
-        for term in config.reward_terms()? {
+        let config = &self.job.config;
+        let mut files = Vec::new();
+        for term in &config.reward.terms {
             if let Judge::Model(model) = &term.judge {
                 Scorer::find(model)?;
-            } else if let Judge::Http(_) = term.judge {
-                load_rewards::<()>(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
-            } else if let Judge::Python { file, .. } = &term.judge {
-                let mut rewards = load_rewards(&Config { reward: term.to_string(), ..config.clone() }, *compute)?;
-                files.push(RewardCode::of(file.as_ref(), rewards.python_files())?);
+                continue;
+            }
+            let mut rewards = Rewards::new(config, std::slice::from_ref(term), |_| unreachable!("it is no model"))?;
+            if let Judge::Python(function) = &term.judge {
+                files.push(RewardCode::of(function.file.as_ref(), rewards.python_files())?);
                 // A term that only watches may fail, and no made-up completion stands for an episode.
-                let sources = if term.weight == 0.0 || config.has_episodes() {
-                    BTreeMap::new()
-                } else {
-                    self.first_of_each_source()
-                };
-                let case = |row: &&Row| {
-                    let tokens = self.job.tokenizer.encode_answer(&row.answer).unwrap_or_default();
-                    Ok(Case {
-                        row: row.context.clone(),
-                        answer: row.answer.clone(),
-                        texts: vec![row.answer.clone(); config.group_size],
-                        samples: vec![Trajectory { tokens, ..Trajectory::default() }; config.group_size],
-                    })
-                };
-                let mut errors = Vec::new();
-                judging::in_order(&mut rewards, sources.values().filter(|_| sources.len() > 1).map(case), |samples| {
-                    errors.push(samples[0].error.clone());
-                    Ok(())
-                })?;
-                let tried = || sources.iter().zip(&errors);
-                let known: Vec<_> =
-                    tried().filter(|(_, error)| error.is_empty()).map(|((source, _), _)| &**source).collect();
-                // Where every source fails, the made-up completions may be to blame.
-                if let Some(((source, row), error)) = tried().find(|(_, error)| !error.is_empty() && !known.is_empty())
-                {
-                    bail!(
-                        "{}, row {}: for the `data_source` {source}, {error}; it works for [{}]",
-                        config.data,
-                        row.line,
-                        known.join(", ")
-                    );
+                if term.weight != 0.0 && !config.has_episodes() {
+                    self.try_each_source(&mut rewards)?;
                 }
             }
         }
         Ok(files)
+    }
+
+    /// A function may know only some of the sources, so it scores a row of each, with its own answer as the completion.
+    fn try_each_source(&self, rewards: &mut Rewards<usize>) -> Result<()> {
+        let Job { config, tokenizer, .. } = &self.job;
+        let sources = self.first_of_each_source();
+        let case = |row: &&Row| {
+            let tokens = tokenizer.encode_answer(&row.answer).unwrap_or_default();
+            Ok(Case {
+                row: row.context.clone(),
+                answer: row.answer.clone(),
+                texts: vec![row.answer.clone(); config.group_size],
+                samples: vec![Trajectory { tokens, ..Trajectory::default() }; config.group_size],
+            })
+        };
+        let mut errors = Vec::new();
+        judging::in_order(rewards, sources.values().filter(|_| sources.len() > 1).map(case), |samples| {
+            errors.push(samples[0].error.clone());
+            Ok(())
+        })?;
+        let tried = || sources.iter().zip(&errors);
+        let known: Vec<_> = tried().filter(|(_, error)| error.is_empty()).map(|((source, _), _)| &**source).collect();
+        // Where every source fails, the made-up completions may be to blame.
+        if let Some(((source, row), error)) = tried().find(|(_, error)| !error.is_empty() && !known.is_empty()) {
+            let known = known.join(", ");
+            bail!("{}, row {}: for the `data_source` {source}, {error}; it works for [{known}]", config.data, row.line);
+        }
+        Ok(())
     }
 
     /// By the source's JSON, for up to 100 sources.

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use stagger_common::Config;
-use stagger_common::config::{Legacy, Overrides, Schedule};
+use stagger_common::config::{DataSource, Overrides, Rule, Schedule};
 use stagger_common::records::{CONFIG_FILE, MODEL_FOLDER};
+use stagger_common::{Config, migrate};
 use stagger_lab::{Run, Summary};
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::Source;
@@ -15,42 +15,6 @@ use super::inputs::{Inputs, warn_of_reward};
 use super::{Plan, branch};
 use crate::job::Job;
 use crate::paths;
-
-/// Settings that decide where and how fast a run goes, but not what it computes.
-const FREE: &[&str] = &[
-    "rollouts",
-    "learners",
-    "single_node",
-    "device",
-    "threads",
-    "kernels",
-    "checkpoint_every",
-    "passes",
-    "wandb",
-    "eval.keep_best",
-    "eval.patience",
-    "kl.watch",
-    "learner.skip_zero_advantage",
-    "learner.micro_batch_tokens",
-    "learner.activation_checkpointing",
-    "learner.shard",
-    "learner.offload_optimizer",
-    "learner.logged_samples",
-    "learner.log_tokens",
-    "learner.keep_checkpoints",
-    "learner.max_restarts",
-    "learner.timeout_s",
-    "episodes.tool_timeout_s",
-    "episodes.timeout_s",
-    "episodes.in_flight",
-    "episodes.python_workers",
-    "rollout.lanes",
-    "rollout.cache_gb",
-    "rollout.cuda_graphs",
-    "rollout.relay_fanout",
-    "rollout.max_restarts",
-    "rollout.lease_timeout_s",
-];
 
 /// The run's own settings, if it has begun, with those `given` on top.
 pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
@@ -68,12 +32,11 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
 
 /// A run's own settings, ready for those `given` to go on top.
 pub fn stored(out: &Path, given: &Overrides) -> Result<Overrides> {
-    // Read as a config, it gains each setting that was added since, at the value that leaves the run as it was.
     let mut config = Config::from_file(&out.join(CONFIG_FILE))?;
     if let Some(inputs) = Inputs::read(out)? {
         inputs.find_again(&mut config, out)?;
     }
-    let mut stored = Overrides::from_toml(&config.to_toml())?;
+    let mut stored = config.to_overrides();
     // Asking for one layout takes back the other.
     if given.contains("single_node") {
         stored.insert("rollouts", 1)?;
@@ -99,18 +62,15 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Check
         None if is_bound => check_unrecorded_inputs(&before, &plan.job.config)?,
         None => {}
     }
-    check_data(&plan.job, &plan.data, checkpoint.as_ref())?;
+    let is_gone = !before.data.is_built_in() && !before.data.places().into_iter().all(DataSource::is_present);
+    if !(migrate::may_have_misread(out) && (plan.job.config.data == before.data || is_gone)) {
+        check_data(&plan.job, &plan.data, checkpoint.as_ref())?;
+    }
     ensure!(
         checkpoint.is_some() || !is_bound || !given.contains("data") || plan.job.config.data == before.data,
         "{} finished with no checkpoint, so its data cannot be checked; start a new run",
         out.display()
     );
-    if plan.job.config.legacy.inputs && reads_otherwise_today(&plan).unwrap_or(true) {
-        say!(
-            "warning: the release that began this run misread its model or some of its rows, and the run goes on as it \
-             was (`legacy.inputs`); a new run reads them rightly"
-        );
-    }
     ensure!(
         plan.job.config.steps == before.steps || !finished_unsaved(out, &before, checkpoint.as_ref())?,
         "{0} finished with no checkpoint to go on from; start a new run with `--model {0}/model`",
@@ -137,22 +97,14 @@ pub fn check_data(job: &Job, data: &Data, checkpoint: Option<&Checkpoint>) -> Re
     Ok(())
 }
 
-fn reads_otherwise_today(Plan { job, data, .. }: &Plan) -> Result<bool> {
-    let config = Config { legacy: Legacy { inputs: false, ..job.config.legacy }, ..job.config.clone() };
-    let today = Job::new(config, Source::open(&job.config.model)?, job.compute)?;
-    Ok(today.source.architecture != job.source.architecture
-        || today.source.fingerprint()? != job.source.fingerprint()?
-        || today.training_data()?.fingerprint() != data.fingerprint())
-}
-
-/// The first release kept no hash, so an input in a new place is compared with the old place, if that is still there.
+/// With no hash on record, an input in a new place is compared with the old place, if that is still there.
 fn check_unrecorded_inputs(before: &Config, now: &Config) -> Result<()> {
-    for (old, new) in paths::reward_files(before)?.into_iter().zip(paths::reward_files(now)?) {
-        if std::fs::read(old).ok() != std::fs::read(&new).ok() {
+    for (old, new) in paths::reward_files(before).into_iter().zip(paths::reward_files(now)) {
+        if std::fs::read(old).ok() != std::fs::read(new).ok() {
             warn_of_reward(new.as_ref());
         }
     }
-    for ((_, old), (_, new)) in paths::models(before)?.into_iter().zip(paths::models(now)?).filter(|(a, b)| a != b) {
+    for ((_, old), (_, new)) in paths::models(before).into_iter().zip(paths::models(now)).filter(|(a, b)| a != b) {
         match Source::open(&old) {
             Ok(source) => ensure!(
                 source.content_hash()? == Source::open(&new)?.content_hash()?,
@@ -173,12 +125,10 @@ fn check_meaning(before: &Config, now: &Config) -> Result<()> {
     // A decaying rate depends on the number of steps.
     let extended = now.steps > before.steps && now.optimizer.schedule == Schedule::Constant;
     let bare = paths::without_places(before)?.values().into_iter().zip(paths::without_places(now)?.values());
-    for (((key, old), (_, new)), (bare_old, bare_new)) in before.values().into_iter().zip(now.values()).zip(bare) {
+    for (((setting, old), (_, new)), ((_, bare_old), (_, bare_new))) in before.values().into_iter().zip(now.values()).zip(bare) {
+        let key = &setting.key;
         ensure!(
-            bare_old == bare_new
-                || FREE.contains(&key)
-                || ["tls.", "rewards.", "prometheus."].iter().any(|section| key.starts_with(section))
-                || (key == "steps" && extended),
+            bare_old == bare_new || setting.has(Rule::OnResume) || (key == "steps" && extended),
             "`{key}` was {old} and cannot become {new} in a resumed run; leave it out, or start a new run, which `--from` can branch from this one"
         );
     }

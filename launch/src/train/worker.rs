@@ -62,7 +62,7 @@ pub fn run(assignment: &str) -> Result<()> {
     let host = stagger_rollout::Host { rank: seat.rank as u32, device: seat.device(), model: None, python: None };
     tracing::info!("{}", tuning::describe(Role::Rollout, &assignment.tuning));
     let mut tune = |config: &Config, _: &_, _| assignment.tuning.adopt(config, seat.device());
-    stagger_rollout::serve_tuned(&address, &access, &host, patience, &mut tune)
+    stagger_rollout::serve(&address, &access, &host, patience, &mut tune)
 }
 
 fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> {

@@ -12,7 +12,7 @@ const PASS_TOKENS: usize = 1024;
 
 /// The rewards of `config`, with any reward model among them on `compute`.
 pub fn load_rewards<Id>(config: &Config, compute: Compute) -> Result<Rewards<Id>> {
-    Rewards::new(config, |model| Ok(Box::new(Scorer::load(model, compute, config.kernels)?)))
+    Rewards::new(config, &config.reward.terms, |model| Ok(Box::new(Scorer::load(model, compute, config.kernels)?)))
 }
 
 pub struct Scorer {
@@ -45,7 +45,7 @@ impl Scorer {
 impl RewardModel for Scorer {
     fn score(&self, wholes: &[Prompt], variables: &Variables) -> Vec<Result<f64>> {
         let encode = |whole| {
-            let ids = self.tokenizer.encode_finished_with(whole, variables)?;
+            let ids = self.tokenizer.encode_finished(whole, variables)?;
             let context = self.decoder.architecture.context;
             ensure!(ids.len() <= context, "the text has {} tokens, and the model holds {context}", ids.len());
             Ok(ids)

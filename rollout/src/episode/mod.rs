@@ -33,7 +33,6 @@ struct Stage {
 }
 
 /// Plays groups of episodes on an engine, whose owner must keep calling `take_turns` and `step`.
-#[doc(hidden)]
 pub struct Episodes<Id> {
     stage: Arc<Stage>,
     runtime: Runtime,

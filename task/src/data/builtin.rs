@@ -1,22 +1,14 @@
 //! The built-in tasks, each in its tiny model's alphabet. Join their names with `+` for a mix.
 
 use serde_json::json;
-use stagger_common::config::CALCULATOR;
+use stagger_common::config::{ADDITION, CALCULATOR};
 use stagger_common::random::Stream;
 
-use super::files::split_share;
-
-const ADDITION: &str = "addition";
-const NAMES: [&str; 4] = [ADDITION, "subtraction", "reversal", CALCULATOR];
 pub(super) const ROWS: usize = 10_000;
 /// Of each task's rows. The built-in model was never trained on these.
 pub(super) const HELD_OUT: usize = 500;
 
-pub fn is_built_in(name: &str) -> bool {
-    name.split('+').all(|task| NAMES.contains(&split_share(task.trim()).1))
-}
-
-pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
+pub(super) fn rows(tasks: &[&str], asked: bool) -> Vec<String> {
     let row = |task: &str, index: usize| {
         let (a, b) = (index as i64 / 100, index as i64 % 100);
         let (terse, question, answer) = match task {
@@ -37,6 +29,5 @@ pub(super) fn rows(name: &str, asked: bool) -> Option<Vec<String>> {
         };
         json!({"question": if asked { question } else { terse }, "answer": answer, "data_source": task}).to_string()
     };
-    let tasks = name.split('+').map(|task| split_share(task.trim()).1);
-    is_built_in(name).then(|| tasks.flat_map(|task| (0..ROWS).map(move |index| row(task, index))).collect())
+    tasks.iter().flat_map(|task| (0..ROWS).map(move |index| row(task, index))).collect()
 }

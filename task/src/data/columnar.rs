@@ -21,26 +21,25 @@ fn holds_tools(path: &[&str]) -> bool {
     path.first() == Some(&"tools") || path.contains(&"tool_calls")
 }
 
-pub(super) fn from_parquet(path: &Path, is_legacy: bool) -> Result<Vec<String>> {
+pub(super) fn from_parquet(path: &Path) -> Result<Vec<String>> {
     let reader = SerializedFileReader::new(File::open(path)?)?;
     let columns = reader.metadata().file_metadata().schema_descr().columns().iter();
     let json = columns.filter(|column| column.converted_type() == ConvertedType::JSON).map(|column| {
         let names = column.path().parts().iter().enumerate();
         names.filter(|(at, name)| *at == 0 || !LIST_LEVELS.contains(&name.as_str())).map(|(_, n)| n.clone()).collect()
     });
-    let parquet = Parquet { json: json.collect(), is_legacy };
+    let parquet = Parquet { json: json.collect() };
     reader.into_iter().map(|row| Ok(parquet.object(&row?, &[]).to_string())).collect()
 }
 
 struct Parquet {
     /// The paths of the fields whose type is JSON.
     json: BTreeSet<Vec<String>>,
-    is_legacy: bool,
 }
 
 impl Parquet {
     fn object(&self, row: &Row, path: &[&str]) -> Value {
-        let drops_nulls = !self.is_legacy && holds_tools(path);
+        let drops_nulls = holds_tools(path);
         let fields = row.get_column_iter().filter(|(_, field)| !(drops_nulls && **field == Field::Null));
         fields.map(|(name, field)| (name.clone(), self.value(field, &[path, &[name]].concat()))).collect()
     }
@@ -52,7 +51,6 @@ impl Parquet {
             // Widening would turn 0.1 into 0.10000000149.
             Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
             Field::Decimal(_) => field.to_string().trim_end_matches('.').into(),
-            _ if self.is_legacy => field.to_json_value(),
             Field::Str(text) if self.json.iter().any(|json| json == path) => parsed(text),
             // Some writers store text as plain bytes. Others, such as a picture's, become Base64.
             Field::Bytes(bytes) => bytes.as_utf8().map_or_else(|_| field.to_json_value(), Value::from),

@@ -5,93 +5,26 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
+use stagger_common::config::DataSource;
 use stagger_common::files::read_text;
 use stagger_common::terminal::warn;
 
 use super::card::{self, Card};
 use super::splits::{self, Choice};
 use super::table::format_of;
-use crate::first_release;
 use crate::hub::{self, Repository, files_under};
 
-/// Stands between several sources.
-pub const JOINT: &str = " + ";
-
-/// The sources in a setting, each with any share that is written before it. A path that exists is one source, whatever it
-/// has in it.
-pub fn with_shares(mut setting: &str) -> Vec<(Option<f64>, &str)> {
-    if super::is_built_in(setting) {
-        return setting.split('+').map(|task| split_share(task.trim())).collect();
-    }
-    let mut sources = Vec::new();
-    loop {
-        let ends: Vec<usize> = setting.match_indices(JOINT).map(|(at, _)| at).chain([setting.len()]).collect();
-        let exists = |end: &&usize| Path::new(split_share(&setting[..**end]).1).exists();
-        let end = *ends.iter().rfind(exists).unwrap_or(&ends[0]);
-        sources.push(split_share(&setting[..end]));
-        let Some(rest) = setting[end..].strip_prefix(JOINT) else { return sources };
-        setting = rest;
-    }
-}
-
-/// `0.3*B` is a share of B, unless it is a glob that matches something.
-pub(super) fn split_share(source: &str) -> (Option<f64>, &str) {
-    let parts = source.split_once('*').and_then(|(share, rest)| Some((share.trim().parse::<f64>().ok()?, rest)));
-    match parts {
-        Some((share, rest)) if share > 0.0 && share <= 1.0 && !is_present(source) => (Some(share), rest.trim_start()),
-        _ => (None, source),
-    }
-}
-
-/// The setting, with each source that is not built in changed, and the shares as they were.
-pub fn changed(setting: &str, change: impl Fn(&str) -> Result<String>) -> Result<String> {
-    if super::is_built_in(setting) {
-        return Ok(setting.into());
-    }
-    let one = |(share, source): (Option<f64>, &str)| {
-        let source = if super::is_built_in(source) { source.into() } else { change(source)? };
-        Ok(share.map(|share| format!("{share}*")).unwrap_or_default() + &source)
-    };
-    Ok(with_shares(setting).into_iter().map(one).collect::<Result<Vec<_>>>()?.join(JOINT))
-}
-
-/// The setting, with each local source as it is reached from any folder.
-pub fn anchored(setting: &str) -> Result<String> {
-    changed(setting, |source| {
-        let is_local = Path::new(source).exists() || Path::new(Choice::split_off(source).0).is_dir();
-        Ok(if is_local {
-            std::path::absolute(source)?.to_string_lossy().into_owned()
-        } else if is_glob(source) {
-            let here = glob::Pattern::escape(&std::env::current_dir()?.to_string_lossy());
-            Path::new(&here).join(source).to_string_lossy().into_owned()
-        } else {
-            source.to_owned()
-        })
-    })
-}
-
-/// Whether a source names something on this machine.
-pub fn is_present(source: &str) -> bool {
-    Path::new(source).exists()
-        || Path::new(Choice::split_off(source).0).is_dir()
-        || glob::glob(source).is_ok_and(|mut paths| paths.next().is_some())
-}
-
-fn is_glob(source: &str) -> bool {
-    source.contains(['*', '?', '['])
-}
-
-pub(super) fn of(source: &str, is_legacy: bool) -> Result<Vec<PathBuf>> {
+pub(super) fn of(source: &str) -> Result<Vec<PathBuf>> {
     let (place, choice) =
         if Path::new(source).exists() { (source, Choice::default()) } else { Choice::split_off(source) };
     if Path::new(place).is_dir() {
         in_folder(Path::new(place), choice).with_context(|| format!("cannot read the folder {place}"))
     } else if Path::new(source).exists() {
         Ok(vec![source.into()])
-    } else if is_glob(source) {
+    } else if DataSource::is_glob(source) {
         matching(source)
     } else if let Some(repository) = Repository::parse(place).filter(|_| format_of(place).is_none()) {
-        on_the_hub(repository, choice, is_legacy).with_context(|| format!("cannot load the data set `{source}`"))
+        on_the_hub(repository, choice).with_context(|| format!("cannot load the data set `{source}`"))
     } else {
         bail!("there is no file {source}; give `addition`, a file of prompts, or a Hub id such as owner/name")
     }
@@ -133,18 +66,15 @@ fn matching(pattern: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn on_the_hub(repository: Repository, choice: Choice, is_legacy: bool) -> Result<Vec<PathBuf>> {
-    let mut all = repository.data_files()?;
-    all.retain(|path| !is_legacy || first_release::EXTENSIONS.iter().any(|extension| path.ends_with(extension)));
+fn on_the_hub(repository: Repository, choice: Choice) -> Result<Vec<PathBuf>> {
+    let all = repository.data_files()?;
     let has_card = all.iter().any(|path| path == card::FILE);
-    if !has_card && !is_legacy && hub::is_cache_only() {
+    if !has_card && hub::is_cache_only() {
         warn(format!("the cache has no README of {}, so its splits are told by the files' names", repository.id()));
     }
     let card = has_card.then(|| Card::parse(&read_text(&repository.data_file(card::FILE)?)?)).transpose()?.flatten();
     let chosen = card.map_or_else(|| splits::choose(&all, choice), |card| card.choose(&all, choice))?;
-    if !is_legacy {
-        check_shards(&chosen).context("a shard is missing")?;
-    }
+    check_shards(&chosen).context("a shard is missing")?;
     chosen.iter().map(|path| repository.data_file(path)).collect()
 }
 

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use stagger_common::random::Stream;
 use stagger_common::terminal::warn;
 
-use super::{Row, builtin};
-use crate::lesson_of;
+use super::{Lesson, Row, builtin};
 
 /// Each task holds out the same rows, alone or in a mix, and they come out in turn.
 pub(super) fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
@@ -83,7 +82,7 @@ fn asked(row: &Row) -> u64 {
         return xxhash_rust::xxh3::xxh3_64(row.context.as_bytes());
     }
     let mut ids = row.prompt.clone();
-    for part in lesson_of(&row.groups).parts {
+    for part in Lesson::of(&row.groups).parts {
         ids.extend(&part.prompt);
         ids.extend(part.completion.iter().filter(|_| part.prompt.len() == 1));
     }

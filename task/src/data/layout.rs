@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use stagger_common::Config;
 use stagger_common::config::Prompts;
 
 use super::table::INFINITY;
@@ -31,7 +30,6 @@ pub struct Columns<'a> {
     pub written: &'a str,
     values: BTreeMap<String, &'a RawValue>,
     settings: &'a Prompts,
-    is_legacy: bool,
 }
 
 /// What a row asks.
@@ -44,7 +42,7 @@ pub struct Asked {
 }
 
 impl<'a> Columns<'a> {
-    pub fn new(row: &'a str, config: &'a Config) -> Result<Self> {
+    pub fn new(row: &'a str, settings: &'a Prompts) -> Result<Self> {
         ensure!(row.len() <= MAX_ROW_BYTES, "the row has {} bytes, and the limit is {MAX_ROW_BYTES}", row.len());
         let values: BTreeMap<String, &RawValue> = serde_json::from_str(row).map_err(|error| {
             anyhow!(
@@ -57,7 +55,7 @@ impl<'a> Columns<'a> {
                 serde_json::from_str::<Value>(value.get()).is_err_and(|e| e.to_string().contains("recursion"));
             ensure!(!too_deep, "`{name}` is nested deeper than the limit of 127 levels");
         }
-        Ok(Self { written: row, values, settings: &config.prompts, is_legacy: config.legacy.inputs })
+        Ok(Self { written: row, values, settings })
     }
 
     /// The JSON of a column, or of a field within one.
@@ -103,7 +101,7 @@ impl<'a> Columns<'a> {
     fn turns_of(&self, name: &str, json: &str) -> Result<Prompt> {
         let found = turns(name, json)?;
         let Prompt::Text(text) = &found else { return Ok(found) };
-        if self.is_legacy || ["completion", "response"].contains(&name) || !text.starts_with('[') {
+        if ["completion", "response"].contains(&name) || !text.starts_with('[') {
             return Ok(found);
         }
         ensure!(

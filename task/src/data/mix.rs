@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use stagger_common::config::{DataSource, Sources};
 use stagger_common::random::Stream;
 
-use super::{Row, files};
+use super::Row;
 
 /// What to call each source's rows where they have no `data_source`: its file's name without extensions, with as many of
 /// its folders as it takes to tell it from the others.
@@ -30,23 +31,23 @@ pub struct Mix(Vec<(Range<usize>, f64)>);
 
 impl Mix {
     /// Sources without a share divide the rest in proportion to their rows. `rows` are in the order of the sources.
-    pub(super) fn new(setting: &str, rows: &[Row]) -> Result<Self> {
-        let sources = files::with_shares(setting);
-        if sources.iter().all(|(share, _)| share.is_none()) {
+    pub(super) fn new(setting: &Sources, rows: &[Row]) -> Result<Self> {
+        let sources = &setting.all;
+        if !setting.has_shares() {
             return Ok(Self::default());
         }
         let range =
             |part: usize| rows.partition_point(|row| row.part < part)..rows.partition_point(|row| row.part <= part);
-        let given: f64 = sources.iter().filter_map(|(share, _)| *share).sum();
+        let given: f64 = sources.iter().filter_map(|source| source.share).sum();
         let others: usize =
-            (0..sources.len()).filter(|part| sources[*part].0.is_none()).map(|part| range(part).len()).sum();
+            (0..sources.len()).filter(|part| sources[*part].share.is_none()).map(|part| range(part).len()).sum();
         ensure!(
             if others > 0 { given < 1.0 - 1e-9 } else { (given - 1.0).abs() < 0.011 },
             "the shares in `data` add up to {given:.3}; give each source one so that they make 1, or leave the rest to some"
         );
         let (mut parts, mut left) = (Vec::new(), 1.0);
-        for (part, (share, source)) in sources.iter().enumerate() {
-            ensure!(!range(part).is_empty(), "{source} has no row left to train on");
+        for (part, DataSource { share, place }) in sources.iter().enumerate() {
+            ensure!(!range(part).is_empty(), "{place} has no row left to train on");
             let share = share.unwrap_or_else(|| (1.0 - given) * range(part).len() as f64 / others as f64);
             parts.push((range(part), if part + 1 == sources.len() { 1.0 } else { (share / left).min(1.0) }));
             left -= share;
@@ -78,7 +79,8 @@ mod tests {
     fn each_source_gets_its_share_of_any_stretch_and_repeats_no_row_within_a_pass() {
         let parts = [(0, 30), (1, 7), (2, 10)].into_iter().flat_map(|(part, count)| vec![part; count]);
         let rows = Vec::from_iter(parts.map(|part| Row { part, ..Row::default() }));
-        let mix = Mix::new("a.jsonl + 0.6*b.jsonl + c.jsonl", &rows).unwrap();
+        let mix_of = |setting: &str| Mix::new(&setting.parse().unwrap(), &rows);
+        let mix = mix_of("a.jsonl + 0.6*b.jsonl + c.jsonl").unwrap();
         let picked = Vec::from_iter((0..1000).map(|position| mix.pick(rows.len(), position, 0, 1)));
         for stretch in picked.windows(20) {
             let count = |part: usize| stretch.iter().filter(|row| rows[**row].part == part).count();
@@ -87,6 +89,6 @@ mod tests {
         let mut first_pass = Vec::from_iter(picked.into_iter().filter(|row| rows[*row].part == 1).take(7));
         first_pass.sort_unstable();
         assert_eq!(first_pass, Vec::from_iter(30..37));
-        assert!(Mix::new("0.5*a + 0.5*b + c", &rows).is_err() && Mix::new("0.2*a + 0.2*b + 0.2*c", &rows).is_err());
+        assert!(mix_of("0.5*a + 0.5*b + c").is_err() && mix_of("0.2*a + 0.2*b + 0.2*c").is_err());
     }
 }

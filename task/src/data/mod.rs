@@ -3,9 +3,10 @@
 mod builtin;
 mod card;
 mod columnar;
-pub mod files;
+mod files;
 mod held_out;
 mod layout;
+mod lesson;
 mod mix;
 mod reader;
 mod splits;
@@ -16,18 +17,15 @@ mod table;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-pub use builtin::is_built_in;
 pub(crate) use layout::template_variables;
+pub use lesson::Lesson;
 pub use mix::Mix;
 use prost::Message;
 pub use reader::{Reader, Use};
-use stagger_common::config::{Legacy, Prompts};
+use stagger_common::config::{Prompts, Sources};
 use stagger_common::sheet::with_point;
-use stagger_common::{Config, Task, TrajectoryGroup, Version};
-pub(crate) use supervised::completion_of;
+use stagger_common::{Task, TrajectoryGroup, Version};
 use table::Table;
-
-use crate::lesson_of;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
@@ -75,7 +73,7 @@ impl Data {
         for row in self.train.iter().chain(&self.held_out).chain(&self.pretraining) {
             let lengths = [row.prompt.len() as u32, row.answer.len() as u32];
             lengths.iter().chain(&row.prompt).for_each(|number| hash.update(&number.to_le_bytes()));
-            let supervised = lesson_of(&row.groups).encode_to_vec();
+            let supervised = Lesson::of(&row.groups).encode_to_vec();
             hash.update(&[row.answer.as_bytes(), row.context.as_bytes(), &supervised].concat());
         }
         hash.digest()
@@ -104,19 +102,10 @@ impl Data {
     }
 }
 
-/// The row of a task, where no source has a share. First attempts walk through the data in a fresh order on each pass.
-pub fn row_of<'a, R>(task: Task, seed: u64, train: &'a [R], held_out: &'a [R]) -> &'a R {
-    match task {
-        Task::Eval { index, .. } => &held_out[index as usize],
-        Task::Train { slot, attempt } => &train[Mix::default().pick(train.len(), slot.0, attempt, seed)],
-    }
-}
-
 /// Two columns of numbers, from a file in any supported format.
-pub fn numbers(name: &str, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
-    let prompts = Prompts { column: columns[0].into(), answer_column: columns[1].into(), ..Prompts::default() };
-    let settings = Config { prompts, legacy: Legacy { inputs: false, schedule: false }, ..Config::default() };
-    let table = Table::open(name, &settings, false)?;
+pub fn numbers(data: &Sources, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
+    let settings = Prompts { column: columns[0].into(), answer_column: columns[1].into(), ..Prompts::default() };
+    let table = Table::open(data, &settings, false)?;
     let number = |text: &str, column: &str| -> Result<f64> {
         let cell = layout::Columns::new(text, &settings)?
             .text(column)?

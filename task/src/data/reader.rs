@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use stagger_common::Config;
-use stagger_common::config::{Chat, Judge, OverLong, Term};
+use stagger_common::config::{Chat, OverLong, Sources};
 
 use super::held_out::{split_built_in, split_files, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
-use super::{Data, Mix, Row, Table, files, is_built_in, mix};
+use super::{Data, Mix, Row, Table, mix};
 use crate::tokenizer::TooLong;
 use crate::{Prompt, Tokenizer, Variables};
 
@@ -35,50 +35,49 @@ pub struct Reader<'a> {
 impl Reader<'_> {
     pub fn for_training(&self) -> Result<Data> {
         let Config { data, eval, pretrain, .. } = self.config;
-        let has_shares = |setting: &str| files::with_shares(setting).iter().any(|(share, _)| share.is_some());
-        ensure!(!has_shares(&eval.data) && !has_shares(&pretrain.data), "only the sources in `data` can have shares");
+        ensure!(!eval.data.has_shares() && !pretrain.data.has_shares(), "only the sources in `data` can have shares");
         let (rows, mut skipped) = self.read(data)?;
         let wanted = if eval.every > 0 { eval.prompts } else { 0 };
         let (mut train, mut held_out) = match data {
-            _ if is_built_in(data) => split_built_in(rows),
+            _ if data.is_built_in() => split_built_in(rows),
             _ if wanted == 0 || !eval.data.is_empty() => (rows, Vec::new()),
             _ if rows.len() == 1 => {
                 bail!("{data} has one row, so none can be held out; set `eval.data`, or `eval.every=0`")
             }
-            _ => split_files(rows, wanted, has_shares(data)),
+            _ => split_files(rows, wanted, data.has_shares()),
         };
         if wanted > 0 && !eval.data.is_empty() {
             let (rows, left_out) = self.evaluation_sets(&eval.data, wanted)?;
             (held_out, skipped) = (rows, skipped + left_out);
-        } else if is_built_in(data) {
+        } else if data.is_built_in() {
             held_out.truncate(wanted);
         }
         ensure!(
             wanted == 0 || !held_out.is_empty(),
             "no row of {data} can be held out; set `eval.data`, or `eval.every=0`"
         );
-        stop_leaks(&mut train, &held_out, eval.data.is_empty() && !self.config.legacy.inputs);
+        stop_leaks(&mut train, &held_out, eval.data.is_empty());
         let mut pretraining = Vec::new();
         if !pretrain.data.is_empty() {
             let mut config = self.config.clone();
             (config.prompts.column, config.prompts.answer_column) = Default::default();
             let (rows, left_out) = Reader { config: &config, usage: Use::Imitate, ..*self }.read(&pretrain.data)?;
             skipped += left_out;
-            pretraining = if is_built_in(&pretrain.data) { split_built_in(rows).0 } else { rows };
+            pretraining = if pretrain.data.is_built_in() { split_built_in(rows).0 } else { rows };
         }
         Ok(Data { mix: Mix::new(data, &train)?, train, held_out, pretraining, skipped })
     }
 
     /// The first `wanted` rows of each set. Built-in tasks that are joined make one set.
-    fn evaluation_sets(&self, setting: &str, wanted: usize) -> Result<(Vec<Row>, usize)> {
-        let mut sets = Vec::from_iter(files::with_shares(setting).into_iter().map(|(_, set)| set));
-        if is_built_in(setting) {
-            sets = vec![setting];
-        }
+    fn evaluation_sets(&self, setting: &Sources, wanted: usize) -> Result<(Vec<Row>, usize)> {
+        let sets = match setting.is_built_in() {
+            true => vec![setting.clone()],
+            false => setting.all.iter().map(|source| Sources::of(vec![source.clone()])).collect(),
+        };
         let (mut all, mut skipped) = (Vec::new(), 0);
-        for (set, name) in sets.iter().zip(mix::names(&sets)) {
+        for (set, name) in sets.iter().zip(mix::names(&Vec::from_iter(sets.iter().map(Sources::as_str)))) {
             let (rows, left_out) = self.for_testing(set)?;
-            let alone = mix::names(&[set]).remove(0);
+            let alone = mix::names(&[set.as_str()]).remove(0);
             let named = |row: Row| if *row.source == alone { Row { source: name.as_str().into(), ..row } } else { row };
             all.extend(rows.into_iter().take(wanted).map(named));
             skipped += left_out;
@@ -87,12 +86,12 @@ impl Reader<'_> {
     }
 
     /// The rows to test a model on: all of a file's, or those that a built-in task holds out.
-    pub fn for_testing(&self, name: &str) -> Result<(Vec<Row>, usize)> {
-        self.read(name).map(|(rows, skipped)| (if is_built_in(name) { split_built_in(rows).1 } else { rows }, skipped))
+    pub fn for_testing(&self, name: &Sources) -> Result<(Vec<Row>, usize)> {
+        self.read(name).map(|(rows, skipped)| (if name.is_built_in() { split_built_in(rows).1 } else { rows }, skipped))
     }
 
     /// The rows in order, and how many were skipped for their length.
-    pub fn read(&self, name: &str) -> Result<(Vec<Row>, usize)> {
+    pub fn read(&self, name: &Sources) -> Result<(Vec<Row>, usize)> {
         let Config { prompts, max_new_tokens, .. } = self.config;
         let (context, samples) = (self.context, matches!(self.usage, Use::Complete | Use::Score));
         ensure!(
@@ -106,8 +105,8 @@ impl Reader<'_> {
             }
             _ => ("prompt", prompts.max_tokens, "raise `prompts.max_tokens`"),
         };
-        let (table, terms) = self.open(name)?;
-        let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text, &terms)).collect();
+        let table = self.open(name)?;
+        let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text)).collect();
         let (total, mut rows) = (read.len(), Vec::new());
         for (index, (row, (line, _))) in read.into_iter().zip(&table.rows).enumerate() {
             let len = match row {
@@ -132,10 +131,10 @@ impl Reader<'_> {
     }
 
     /// Rows that bring their own `completion`. They need no prompt, and nothing in them is tokenized.
-    pub fn read_completed(&self, name: &str) -> Result<Vec<(Row, String)>> {
-        let (table, terms) = self.open(name)?;
+    pub fn read_completed(&self, name: &Sources) -> Result<Vec<(Row, String)>> {
+        let table = self.open(name)?;
         let row = |line: usize, text: &str| {
-            let columns = Columns::new(text, self.config)?;
+            let columns = Columns::new(text, &self.config.prompts)?;
             let prompt = columns.prompt()?.map_or(Prompt::Text(String::new()), |asked| self.dress(asked));
             let (prompt, completion) = match (prompt, columns.stored_completion()?) {
                 (prompt, Prompt::Text(completion)) => (prompt, completion),
@@ -144,27 +143,28 @@ impl Reader<'_> {
                 }
                 (chat, Prompt::Chat(turns)) => (chat, content(&turns[turns.len() - 1])),
             };
-            Ok((self.scored(Row { line, ..Row::default() }, &prompt, &columns, columns.answer()?, &terms)?, completion))
+            Ok((self.scored(Row { line, ..Row::default() }, &prompt, &columns, columns.answer()?)?, completion))
         };
         let rows: Vec<Result<_>> = table.rows.par_iter().map(|(line, text)| row(*line, text)).collect();
         rows.into_iter().zip(&table.rows).map(|(row, (line, _))| row.with_context(|| table.place(*line))).collect()
     }
 
-    fn open(&self, name: &str) -> Result<(Table, Vec<Term>)> {
-        let (mut table, terms) = (Table::open(name, self.config, self.asks(true))?, self.config.reward_terms()?);
-        terms.iter().filter_map(|term| term.source.as_ref()).for_each(|source| table.label(source));
-        if self.config.has_own_prompts() || terms.iter().any(|term| matches!(term.judge, Judge::Python { .. })) {
+    fn open(&self, name: &Sources) -> Result<Table> {
+        let mut table = Table::open(name, &self.config.prompts, self.asks(true))?;
+        let reward = &self.config.reward;
+        reward.terms.iter().filter_map(|term| term.source.as_ref()).for_each(|source| table.label(source));
+        if self.config.has_own_prompts() || reward.functions().next().is_some() {
             table.fill_columns();
         }
-        Ok((table, terms))
+        Ok(table)
     }
 
-    fn row(&self, line: usize, text: &str, terms: &[Term]) -> Result<Row> {
-        let columns = Columns::new(text, self.config)?;
+    fn row(&self, line: usize, text: &str) -> Result<Row> {
+        let columns = Columns::new(text, &self.config.prompts)?;
         let mut row = match self.usage {
             Use::Imitate => self.imitation(&columns)?,
             Use::Rank => self.ranking(&columns)?,
-            Use::Complete | Use::Score => self.to_sample(&columns, terms)?,
+            Use::Complete | Use::Score => self.to_sample(&columns)?,
         };
         row.line = line;
         let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
@@ -173,7 +173,7 @@ impl Reader<'_> {
         Ok(row)
     }
 
-    fn to_sample(self, columns: &Columns, terms: &[Term]) -> Result<Row> {
+    fn to_sample(self, columns: &Columns) -> Result<Row> {
         let (config, asked) = (self.config, columns.prompt());
         let asked = match asked {
             // An agent's row is its own business, whatever its columns are called.
@@ -193,8 +193,7 @@ impl Reader<'_> {
         if self.usage == Use::Complete && !config.has_episodes() {
             return Ok(row);
         }
-        let terms = if self.usage == Use::Complete { &[] } else { terms };
-        self.scored(row, &prompt, columns, columns.answer()?.or(reply).or(columns.text("completion")?), terms)
+        self.scored(row, &prompt, columns, columns.answer()?.or(reply).or(columns.text("completion")?))
     }
 
     /// What a row gives the template of `prompt`, and an empty row with any warning about that.
@@ -234,14 +233,8 @@ impl Reader<'_> {
     }
 
     /// Adds what rewards and episodes read. Refuses a row that no reward would score, or that lacks what one needs.
-    fn scored(
-        &self,
-        row: Row,
-        prompt: &Prompt,
-        columns: &Columns,
-        answer: Option<String>,
-        terms: &[Term],
-    ) -> Result<Row> {
+    fn scored(&self, row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>) -> Result<Row> {
+        let terms = if self.usage == Use::Complete { &[] } else { &self.config.reward.terms[..] };
         let (source, written) = (columns.text("data_source")?, columns.answer_json()?);
         let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);
         if applying().all(|term| term.weight == 0.0) && terms.iter().any(|term| term.weight != 0.0) {
@@ -252,7 +245,7 @@ impl Reader<'_> {
             );
         }
         // An agent may give the reward itself.
-        if self.config.agent.is_empty() && applying().any(|term| matches!(term.judge, Judge::Exact | Judge::Math)) {
+        if self.config.agent.is_empty() && applying().any(|term| term.judge.is_rule()) {
             let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());
             ensure!(is_given, "the row has no answer; add an `answer`, or set `prompts.answer_column`");
             ensure!(!written.starts_with(['[', '{']), "the answer must be text or a number for `math` and `exact`");
@@ -260,7 +253,7 @@ impl Reader<'_> {
         let context =
             || format!(r#"{{"prompt":{},"columns":{},"truth":{written}}}"#, serde_json::json!(prompt), columns.written);
         let context =
-            if self.config.has_episodes() || terms.iter().any(Term::reads_row) { context() } else { String::new() };
+            if self.config.has_episodes() || self.config.reward.reads_row() { context() } else { String::new() };
         Ok(Row { answer: answer.unwrap_or_default(), context, source: source.unwrap_or_default().into(), ..row })
     }
 }

@@ -5,28 +5,26 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, anyhow, ensure};
 use regex::Regex;
 use serde_json::{Map, Value};
-use stagger_common::Config;
+use stagger_common::config::Prompts;
 use stagger_common::sheet::{Sheet, with_point};
 
 use super::layout;
 
-pub(super) fn rows(text: &str, name: &str, config: &Config) -> Result<Vec<(usize, String)>> {
+pub(super) fn rows(text: &str, name: &str, settings: &Prompts) -> Result<Vec<(usize, String)>> {
     if text.trim().is_empty() {
         return Ok(Vec::new());
     }
-    let sheet = Sheet::parse(text, name, |column| layout::is_known(column, &config.prompts))?;
+    let sheet = Sheet::parse(text, name, |column| layout::is_known(column, settings))?;
     let mut sheet =
         sheet.ok_or_else(|| anyhow!("{name} has no header with a `prompt` or a `question`; see `prompts.column`"))?;
     for (index, column) in sheet.header.iter().enumerate().filter(|(_, column)| !column.is_empty()) {
         let twice = sheet.header[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(column));
         ensure!(!twice, "{}: the header has this column twice", sheet.place(sheet.header_line, index));
     }
-    if !config.legacy.inputs {
-        drop_repeated_headers(&mut sheet)?;
-    }
+    drop_repeated_headers(&mut sheet)?;
     // Spreadsheets use semicolons where the comma is taken for decimals.
     let is_european = |index: usize| {
-        sheet.separator == b';' && sheet.header.get(index).is_some_and(|name| layout::is_answer(name, &config.prompts))
+        sheet.separator == b';' && sheet.header.get(index).is_some_and(|name| layout::is_answer(name, settings))
     };
     let has_commas = |index: usize| {
         is_european(index) && sheet.rows.iter().filter_map(|(_, cells)| cells.get(index)).any(has_decimal_comma)
@@ -40,11 +38,7 @@ pub(super) fn rows(text: &str, name: &str, config: &Config) -> Result<Vec<(usize
             // pandas writes its index in a first column with no name.
             let column = sheet.header.get(index).filter(|column| !column.is_empty() || index == 0);
             let column = column.ok_or_else(|| sheet.stray(*line, index, cell))?;
-            let number = match is_european(index) {
-                true if config.legacy.inputs => crate::first_release::european_number(cell),
-                true => european_number(cell, surely_commas[index]),
-                false => None,
-            };
+            let number = is_european(index).then(|| european_number(cell, surely_commas[index])).flatten();
             let number = number.transpose().with_context(|| sheet.place(*line, index))?;
             row.insert(column.clone(), number.unwrap_or_else(|| cell.replace("\r\n", "\n")).into());
         }

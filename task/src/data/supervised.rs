@@ -6,13 +6,13 @@ use stagger_common::{Trajectory, TrajectoryGroup};
 use super::layout::{Asked, Columns, joined};
 use super::{Reader, Row};
 use crate::conversation::{Conversation, Encoded};
-use crate::{Prompt, first_release};
+use crate::Prompt;
 
 const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
 const SAME_TEXTS: &str = "the chat template writes two different answers alike, so their order teaches nothing";
 
 /// A prompt and one trained span.
-pub(crate) fn completion_of(prompt: Vec<u32>, tokens: Vec<u32>) -> TrajectoryGroup {
+fn completion_of(prompt: Vec<u32>, tokens: Vec<u32>) -> TrajectoryGroup {
     TrajectoryGroup { prompt, samples: vec![Trajectory { tokens, ..Trajectory::default() }], masked: false }
 }
 
@@ -43,9 +43,6 @@ impl Reader<'_> {
         };
         let Prompt::Chat(messages) = &whole else { bail!(NO_ANSWER) };
         let (variables, row) = self.variables(columns, &whole)?;
-        if self.tokenizer.is_first_release {
-            return Ok(Row { groups: first_release::imitate_turns(self.tokenizer, messages, first)?, ..row });
-        }
         let conversation = Conversation { tokenizer: self.tokenizer, messages, variables: &variables };
         let Encoded { groups, warning } = conversation.encode(first)?;
         Ok(Row { groups, warning: row.warning.or(warning), ..row })
@@ -73,7 +70,7 @@ impl Reader<'_> {
         };
         let wholes: Vec<Prompt> = answers.into_iter().map(whole).collect();
         let (variables, row) = self.variables(columns, &wholes[0])?;
-        let texts = wholes.iter().map(|whole| self.tokenizer.encode_finished_with(whole, &variables));
+        let texts = wholes.iter().map(|whole| self.tokenizer.encode_finished(whole, &variables));
         let texts = texts.collect::<Result<Vec<_>>>()?;
         let are_confused = (1..texts.len()).any(|at| texts[at] == texts[at - 1] && wholes[at] != wholes[at - 1]);
         let warning = row.warning.or(are_confused.then_some(SAME_TEXTS));

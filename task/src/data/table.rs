@@ -6,13 +6,13 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 use regex::{Captures, Regex};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use stagger_common::Config;
+use stagger_common::config::{Prompts, Sources};
 use stagger_common::files::decode_text;
 
 use super::{builtin, columnar, files, mix, spreadsheet};
@@ -40,21 +40,24 @@ struct Origin {
 
 impl Table {
     /// Opens what a `data` setting names. `asked` words the built-in sets as questions.
-    pub fn open(name: &str, config: &Config, asked: bool) -> Result<Self> {
+    pub fn open(setting: &Sources, settings: &Prompts, asked: bool) -> Result<Self> {
         let mut table = Self { rows: Vec::new(), files: Vec::new(), parts: Vec::new() };
-        let sources = Vec::from_iter(files::with_shares(name).into_iter().map(|(_, source)| source));
-        if let Some(rows) = builtin::rows(name, asked) {
-            table.add(name, numbered(rows));
+        ensure!(!setting.is_empty(), "`data` is empty; give `addition`, a file of prompts, or a Hub id");
+        let sources = setting.places();
+        if setting.is_built_in() {
+            table.add(setting.as_str(), numbered(builtin::rows(&sources, asked)));
             table.parts.extend(sources.into_iter().zip(1..).map(|(task, count)| (task.into(), count * builtin::ROWS)));
             return Ok(table);
         }
+        if let Some(task) = setting.all.iter().find(|source| source.is_built_in()) {
+            bail!("the built-in `{}` cannot be joined with files", task.place);
+        }
         let mut seen = BTreeSet::new();
         for (&source, own_name) in sources.iter().zip(mix::names(&sources)) {
-            ensure!(!builtin::is_built_in(source), "the built-in `{source}` cannot be joined with files");
             let before = table.rows.len();
-            for file in files::of(source, config.legacy.inputs)? {
+            for file in files::of(source)? {
                 ensure!(seen.insert(file.clone()), "{} is given twice; give it once", file.display());
-                table.add(&file.display().to_string(), read(&file, config)?);
+                table.add(&file.display().to_string(), read(&file, settings)?);
             }
             ensure!(table.rows.len() > before, "{source} has 0 rows; give a file with data in it");
             table.parts.push((own_name.into(), table.rows.len()));
@@ -139,7 +142,7 @@ pub(super) fn without_format(mut name: &str) -> &str {
     name
 }
 
-fn read(path: &Path, config: &Config) -> Result<Numbered> {
+fn read(path: &Path, settings: &Prompts) -> Result<Numbered> {
     let name = path.display().to_string();
     let columnar = |kind: &str, read: &dyn Fn() -> Result<Vec<String>>| {
         // The libraries panic on some damaged files.
@@ -150,9 +153,9 @@ fn read(path: &Path, config: &Config) -> Result<Numbered> {
     };
     let format = format_of(&name);
     let text = match format {
-        Some("parquet") => return columnar("Parquet", &|| columnar::from_parquet(path, config.legacy.inputs)),
+        Some("parquet") => return columnar("Parquet", &|| columnar::from_parquet(path)),
         Some("arrow" | "feather") => return columnar("Arrow", &|| columnar::from_arrow(path)),
-        Some("csv" | "tsv") => return Ok(("row", spreadsheet::rows(&text_of(path)?, &name, config)?)),
+        Some("csv" | "tsv") => return Ok(("row", spreadsheet::rows(&text_of(path)?, &name, settings)?)),
         _ => as_strict_json(text_of(path)?)?,
     };
     if text.trim_start().starts_with('[') && format != Some("jsonl") {

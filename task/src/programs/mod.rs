@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::Config;
-use stagger_common::config::{CALCULATOR, Judge};
+use stagger_common::config::{CALCULATOR, Tool};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 use worker::Worker;
@@ -73,7 +73,7 @@ impl Programs {
     /// Fails if a file cannot be loaded, or a tool cannot be described.
     pub fn load(config: &Config) -> Result<Self> {
         let mut items = Vec::new();
-        for (key, item) in config.python_items()? {
+        for (key, item) in config.programs() {
             items.push(json!({"key": key, "path": item.file, "name": item.name, "source": source_of(&item.file)?}));
         }
         let workers = (0..config.episodes.python_workers).map(|_| Mutex::default()).collect();
@@ -87,7 +87,7 @@ impl Programs {
             let found = tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(inspect);
             programs.found = found.with_context(|| format!("cannot load {}", programs.what()))?;
         }
-        programs.found.tools.extend(config.has_calculator().then(calculator::schema));
+        programs.found.tools.extend(config.tools.0.contains(&Tool::Calculator).then(calculator::schema));
         let mut names = BTreeSet::new();
         for name in programs.tool_names() {
             ensure!(names.insert(name), "two tools are called `{name}`; rename one");
@@ -158,7 +158,7 @@ impl Player {
         if programs.tool_names().all(|known| known != name) {
             let known = programs.tool_names().collect::<Vec<_>>().join(", ");
             return Ok(ToolReply::error(&format!("there is no tool {name}; there is {known}")));
-        } else if name == CALCULATOR && programs.config.has_calculator() {
+        } else if name == CALCULATOR && programs.config.tools.0.contains(&Tool::Calculator) {
             let reply = calculator::call(arguments).map(|text| ToolReply { text, failed: false });
             return Ok(reply.unwrap_or_else(|cause| ToolReply::error(&cause.to_string())));
         }
@@ -192,8 +192,7 @@ impl Player {
         if !self.has_environment() {
             return Ok(None);
         }
-        let terms = self.programs.config.reward_terms()?;
-        let with_attributes = terms.iter().any(|term| matches!(term.judge, Judge::Python { .. }));
+        let with_attributes = self.programs.config.reward.functions().next().is_some();
         self.worker().ask("finish", json!({"episode": self.episode, "with_attributes": with_attributes})).await
     }
 

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use stagger_common::Config;
-use stagger_common::config::PythonItem;
+use stagger_common::config::{PythonItem, Rewards};
 use stagger_common::random::Stream;
 
 use super::{FUNCTIONS, START_UP, Worker, source_of};
@@ -31,11 +31,11 @@ struct Function {
 }
 
 impl Function {
-    fn load(config: &Config, kind: &str, PythonItem { file, name }: PythonItem) -> Result<Self> {
-        let (title, timeout) = (format!("the {kind} `{name}`"), Duration::from_secs_f64(config.rewards.timeout_s));
+    fn load(settings: &Rewards, kind: &str, PythonItem { file, name }: &PythonItem) -> Result<Self> {
+        let (title, timeout) = (format!("the {kind} `{name}`"), Duration::from_secs_f64(settings.timeout_s));
         let start = || {
-            let request = json!({"kind": kind, "path": file, "function": name, "source": source_of(&file)?});
-            let mut worker = Worker::start(&config.rewards.python, &FUNCTIONS, timeout)?;
+            let request = json!({"kind": kind, "path": file, "function": name, "source": source_of(file)?});
+            let mut worker = Worker::start(&settings.python, &FUNCTIONS, timeout)?;
             anyhow::Ok((worker.ask(request, timeout.max(START_UP))??, worker))
         };
         let (loaded, worker) = start().with_context(|| format!("cannot load {title}"))?;
@@ -64,7 +64,7 @@ pub struct PythonLoss(Function);
 
 impl PythonLoss {
     pub fn load(config: &Config) -> Result<Option<Self>> {
-        config.python_loss()?.map(|item| Function::load(config, "loss", item).map(Self)).transpose()
+        config.loss.function.0.as_ref().map(|item| Function::load(&config.rewards, "loss", item).map(Self)).transpose()
     }
 
     /// Its file, and the neighbours that it imported.
@@ -138,7 +138,7 @@ pub struct PythonAdvantage(Function);
 
 impl PythonAdvantage {
     pub fn load(config: &Config) -> Result<Option<Self>> {
-        config.python_advantage()?.map(|item| Function::load(config, "advantage", item).map(Self)).transpose()
+        config.advantage.function.0.as_ref().map(|item| Function::load(&config.rewards, "advantage", item).map(Self)).transpose()
     }
 
     pub fn files(&self) -> &[PathBuf] {

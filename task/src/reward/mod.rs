@@ -104,15 +104,15 @@ pub struct Rewards<Id> {
 
 impl<Id> Rewards<Id> {
     /// Fails if a model or a Python function cannot be loaded.
-    pub fn new(config: &Config, load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>) -> Result<Self> {
+    pub fn new(config: &Config, terms: &[Term], load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>) -> Result<Self> {
         let (verdicts, mut python_files) = (mpsc::channel(), Vec::new());
         let mut backend = |judge: &Judge| -> Result<Backend> {
             Ok(match judge {
                 Judge::Exact => Backend::Rule(|text, answer| text.trim() == answer.trim()),
                 Judge::Math => Backend::Rule(math::is_right),
                 Judge::Model(model) => Backend::Model(load_model(model)?),
-                Judge::Python { file, function } => {
-                    let (pool, files) = python::pool(config, file, function, &verdicts.0)?;
+                Judge::Python(function) => {
+                    let (pool, files) = python::pool(config, function, &verdicts.0)?;
                     python_files.extend(files);
                     Backend::Pool(pool)
                 }
@@ -123,7 +123,7 @@ impl<Id> Rewards<Id> {
             let backend = backend(&term.judge).with_context(|| format!("cannot load the reward `{}`", term.name))?;
             Ok((term, backend))
         };
-        let terms = config.reward_terms()?.into_iter().map(load).collect::<Result<_>>()?;
+        let terms = terms.iter().cloned().map(load).collect::<Result<_>>()?;
         Ok(Self {
             terms,
             pending: BTreeMap::new(),

@@ -8,17 +8,18 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use stagger_common::config::PythonItem;
 use stagger_common::{Config, Trajectory};
 
 use super::{Case, Pool, Verdict};
 use crate::python::{REWARDS, START_UP, Worker, source_of};
 
 /// Also gives the files that the function has loaded from its own folder.
-pub fn pool(config: &Config, file: &str, function: &str, verdicts: &Sender<Verdict>) -> Result<(Pool, Vec<PathBuf>)> {
+pub fn pool(config: &Config, PythonItem { file, name }: &PythonItem, verdicts: &Sender<Verdict>) -> Result<(Pool, Vec<PathBuf>)> {
     let source = source_of(file)?;
     let start = Start {
         python: config.rewards.python.clone(),
-        request: json!({"path": file, "function": function, "source": source}),
+        request: json!({"path": file, "function": name, "source": source}),
         timeout: Duration::from_secs_f64(config.rewards.timeout_s),
     };
     let ((first, loaded), steps) = (start.worker()?, config.steps);

@@ -33,17 +33,9 @@ pub(crate) struct Rendered {
 
 impl ChatTemplate {
     pub fn load(files: &impl ModelFolder) -> Result<Option<Self>> {
-        let mut template = Self::with_plain_jinja(files)?;
-        if let Some(template) = &mut template {
-            python::imitate(&mut template.environment);
-        }
-        Ok(template)
-    }
-
-    /// With the Jinja library's own filters, which write some values otherwise than Python's.
-    pub fn with_plain_jinja(files: &impl ModelFolder) -> Result<Option<Self>> {
         let Some(default) = source(files, DEFAULT)? else { return Ok(None) };
         let mut environment = environment();
+        python::imitate(&mut environment);
         let generation = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")?;
         let as_filter = |found: &Captures| {
             format!("{}{}{}", &found[1], if found.get(2).is_some() { "endfilter" } else { "filter marked" }, &found[3])

@@ -1,0 +1,117 @@
+//! Turns what an earlier release stored into today's formats. No other module knows that there was one.
+//!
+//! Format 1 has two writers. The first release lacked many settings, and misread some files. The second kept the first's
+//! runs going with its `legacy` settings. Whoever only reads a folder gets the new form in memory, and a resume stores it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value as Json;
+use toml::{Table, Value};
+
+use crate::config::{DeviceChoice, FORMAT, Precision, Schedule, Tis};
+use crate::files::{read_json, read_text, write_atomically};
+use crate::records::{CHECKPOINTS_FOLDER, CONFIG_FILE, STATE_FILE};
+use crate::{Config, terminal};
+
+/// An empty file in a run's folder. Its config is of format 2, but its checkpoints know the rows as they were once read.
+const MISREAD_MARK: &str = "rows-to-read-again";
+
+/// Takes `format` out of a file of settings, and writes down what a run of format 1 had without saying so.
+pub(crate) fn settings(table: &mut Table) -> Result<()> {
+    let Some(format) = table.remove("format") else {
+        // Somebody wrote this one by hand.
+        table.remove("legacy");
+        return Ok(());
+    };
+    ensure!(
+        format.as_integer().is_some_and(|format| (1..=FORMAT.into()).contains(&format)),
+        "this Stagger reads format {FORMAT}, and the file has format {format}; upgrade Stagger"
+    );
+    if format.as_integer() != Some(1) {
+        return Ok(());
+    }
+    table.remove("legacy");
+    let number = |table: &Table, section: &str, key: &str| table.get(section)?.get(key)?.as_integer();
+    let largest_group = table.get("group_size").and_then(Value::as_integer).max(number(table, "eval", "samples"));
+    let lanes = number(table, "rollout", "lanes").filter(|lanes| *lanes > 0);
+    // A deterministic run took a lane for each sample of a group, whatever this said.
+    if let (Some(Value::Boolean(true)), Some(lanes)) = (table.get("deterministic"), lanes) {
+        table["rollout"]["lanes"] = lanes.max(largest_group.unwrap_or(0)).into();
+    }
+    if let Some(Value::Table(eval)) = table.get_mut("eval") {
+        eval.entry("keep_best").or_insert(false.into());
+    }
+    Ok(())
+}
+
+/// Whether the stored config of `run` has this fault of the first release, which wrote no `legacy` section.
+fn has_fault(run: &Path, name: &str) -> bool {
+    let stored = read_text(&run.join(CONFIG_FILE)).ok().and_then(|text| text.parse::<Table>().ok()).unwrap_or_default();
+    let switch = stored.get("legacy").and_then(|legacy| legacy.get(name)?.as_bool());
+    stored.get("format").and_then(Value::as_integer) == Some(1) && switch != Some(false)
+}
+
+/// Keeps what only the old config of `run` tells, before `config` is stored over it.
+pub(crate) fn before_new_config(run: &Path, config: &Config) -> Result<()> {
+    let has_schedule = config.optimizer.warmup_steps > 0 || config.optimizer.schedule != Schedule::Constant;
+    if config.critic.warmup_steps > 0 && has_schedule && has_fault(run, "schedule") {
+        let warning = "the release that began this run counted the critic's warm-up against the policy's schedule, \
+                       and from here on it does not count";
+        terminal::warn(warning.into());
+    }
+    if has_fault(run, "inputs") { write_atomically(&run.join(MISREAD_MARK), "") } else { Ok(()) }
+}
+
+/// Whether the checkpoints of `run` may hold another fingerprint of its rows, though none of them has changed.
+pub fn may_have_misread(run: &Path) -> bool {
+    run.join(MISREAD_MARK).exists() || has_fault(run, "inputs")
+}
+
+/// Gives the checkpoints of such a run the `fingerprint` of its rows as they are read today, and says so if that is news.
+/// Each file is replaced in one step, and the mark goes last, so after a crash this is simply done again.
+pub fn checkpoints(run: &Path, fingerprint: u64) -> Result<()> {
+    if !run.join(MISREAD_MARK).exists() {
+        return Ok(());
+    }
+    let mut was_misread = false;
+    for folder in run.join(CHECKPOINTS_FOLDER).read_dir().into_iter().flatten() {
+        let path = folder?.path().join(STATE_FILE);
+        // A damaged checkpoint is its reader's to report.
+        if let Ok(mut state @ Json::Object(_)) = read_json(&path)
+            && state["data_fingerprint"] != fingerprint
+        {
+            was_misread = true;
+            state["data_fingerprint"] = fingerprint.into();
+            write_atomically(&path, state.to_string())?;
+        }
+    }
+    if was_misread {
+        let warning = "the release that began this run misread some of its rows, or they have changed since; \
+                       the run goes on with the right reading";
+        terminal::warn(warning.into());
+    }
+    Ok(std::fs::remove_file(run.join(MISREAD_MARK))?)
+}
+
+/// Brings a `sweep.json` of format 1 up to date. Each experiment keeps those of its defaults that have changed since, or
+/// it would count as another experiment.
+pub fn sweep(stored: &mut Json) -> Result<()> {
+    if stored["format"] != 1 {
+        return Ok(());
+    }
+    for experiment in stored["experiments"].as_array_mut().into_iter().flatten() {
+        let config = Config::from_toml(experiment["config"].as_str().context("an experiment has no config")?)?;
+        let former = [
+            ("tis = 'token-tis'\n", config.tis == Tis::TokenTis),
+            ("learner.micro_batch_tokens = 1280\n", config.learner.micro_batch_tokens == 1280),
+            ("rollout.cache_gb = 8.0\n", config.rollout.cache_gb == 8.0),
+            ("eval.keep_best = false\n", !config.eval.keep_best),
+            ("precision = 'fp32'\n", config.device == DeviceChoice::Cpu && config.precision == Precision::Fp32),
+        ];
+        experiment["kept_defaults"] = String::from_iter(former.iter().filter(|(_, had)| *had).map(|(line, _)| *line)).into();
+        experiment["config"] = config.to_toml().into();
+    }
+    stored["format"] = FORMAT.into();
+    Ok(())
+}
