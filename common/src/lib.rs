@@ -13,8 +13,10 @@ pub mod sheet;
 pub mod terminal;
 mod trajectory;
 pub mod weights;
+mod wire;
 
 pub use config::Config;
 pub use messages::{Group, Lease, Order, Report, Slot, Status, Task, Version};
-pub use trajectory::{Trajectory, TrajectoryGroup};
+pub use trajectory::{Batch, Content, Trajectory, TrajectoryGroup, Transcript};
 pub use weights::Snapshot;
+pub use wire::Checker;

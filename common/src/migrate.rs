@@ -109,7 +109,8 @@ pub fn sweep(stored: &mut Json) -> Result<()> {
             ("eval.keep_best = false\n", !config.eval.keep_best),
             ("precision = 'fp32'\n", config.device == DeviceChoice::Cpu && config.precision == Precision::Fp32),
         ];
-        experiment["kept_defaults"] = String::from_iter(former.iter().filter(|(_, had)| *had).map(|(line, _)| *line)).into();
+        experiment["kept_defaults"] =
+            String::from_iter(former.iter().filter(|(_, had)| *had).map(|(line, _)| *line)).into();
         experiment["config"] = config.to_toml().into();
     }
     stored["format"] = FORMAT.into();

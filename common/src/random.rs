@@ -2,11 +2,11 @@
 
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A SplitMix64 stream that can be read at any position, and branched.
+/// The start of a SplitMix64 stream, which can be read at any position, and branched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stream(u64);
+pub struct Seed(u64);
 
-impl Stream {
+impl Seed {
     pub fn new(seed: u64) -> Self {
         Self(seed)
     }
@@ -66,16 +66,16 @@ mod tests {
 
     #[test]
     fn the_stream_is_splitmix64() {
-        assert_eq!(Stream::new(0).bits(0), 0xe220_a839_7b1d_cdaf);
+        assert_eq!(Seed::new(0).bits(0), 0xe220_a839_7b1d_cdaf);
         for (index, expected) in [-0.02824975, -0.22791952, 0.10309095].into_iter().enumerate() {
-            assert!((Stream::new(1).normal(index as u64) - expected).abs() < 1e-8);
+            assert!((Seed::new(1).normal(index as u64) - expected).abs() < 1e-8);
         }
     }
 
     #[test]
     fn each_pass_of_a_walk_is_a_fresh_permutation() {
         for len in [1, 2, 10, 64, 65, 1000] {
-            let pass = |n: u64| (0..len).map(|i| Stream::new(3).walk(n * len + i, len)).collect::<Vec<_>>();
+            let pass = |n: u64| (0..len).map(|i| Seed::new(3).walk(n * len + i, len)).collect::<Vec<_>>();
             assert!(len < 10 || pass(0) != pass(1));
             let mut sorted = pass(1);
             sorted.sort_unstable();

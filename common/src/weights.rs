@@ -293,13 +293,13 @@ fn apply_delta(bytes: &mut [u8], mut delta: &[u8]) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::random::Stream;
+    use crate::random::Seed;
 
     const LEN: usize = 2 * CHUNK_BYTES + 1234;
 
     /// Fixed random bytes, of which about `share` are then changed.
     fn snapshot(version: u64, share: f64) -> Arc<Snapshot> {
-        let (base, change) = (Stream::new(0), Stream::new(version + 1));
+        let (base, change) = (Seed::new(0), Seed::new(version + 1));
         let byte = |i| (base.bits(i) ^ if change.uniform(i) < share { change.bits(i) } else { 0 }) as u8;
         Arc::new(Snapshot::new(Version(version), (0..LEN as u64).map(byte).collect::<Vec<_>>()))
     }

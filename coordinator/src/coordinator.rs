@@ -9,6 +9,7 @@ use stagger_common::messages::Invalid;
 use stagger_common::records::{Evaluation, Span};
 use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
 use stagger_proto::wire::RunStatus;
+use stagger_task::Failures;
 use stagger_task::data::Data;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
@@ -16,7 +17,7 @@ use tracing::info;
 use crate::Standings;
 use crate::curriculum::Curriculum;
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
-use crate::scoring::{Incidents, Refusal, Watch, flat_reward, mean_by_source, mean_scores, rewards_of};
+use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_scores, rewards_of};
 use crate::timeline::Timeline;
 
 pub struct Coordinator {
@@ -44,7 +45,9 @@ struct State {
     timeline: Timeline,
     evaluations: Vec<Evaluation>,
     sync_bytes: u64,
-    rewards: Watch,
+    failures: Failures,
+    /// Why scoring has ended the run, if it has.
+    fatal: Option<String>,
     /// Kept until their slot is trained, so that they count for that step, whenever they came.
     refusals: BTreeMap<Slot, Vec<Refusal>>,
     /// Of the last step.
@@ -128,7 +131,8 @@ impl Coordinator {
             timeline: Timeline::default(),
             evaluations: Vec::new(),
             sync_bytes: 0,
-            rewards: Watch::default(),
+            failures: Failures::default(),
+            fatal: None,
             refusals: BTreeMap::new(),
             metrics: BTreeMap::new(),
         };
@@ -180,16 +184,21 @@ impl Coordinator {
             oldest = state.ledger.terms(task).0;
             newest = oldest;
         }
-        state.rewards.observe(&self.config, &samples);
+        if let Err(fatal) = state.failures.observe(&samples, self.config.rewards.max_failures) {
+            state.fatal = Some(fatal.to_string());
+        }
+        if let (Some(error), true) = (samples.iter().find_map(Trajectory::loss_of_reward), self.config.deterministic) {
+            state.fatal = Some(format!("{error}; going on without that score would change a deterministic run"));
+        }
         let flat = flat_reward(&samples).filter(|_| self.config.advantage.filter_flat);
-        let useless = flat.is_some() || samples.iter().all(|sample| sample.unscored);
-        if state.rewards.fatal.is_some() {
+        let useless = flat.is_some() || samples.iter().all(|sample| sample.reward.is_none());
+        if state.fatal.is_some() {
             return Ok(());
         } else if let Task::Train { slot, attempt } = task
             && useless
             && state.ledger.refuse(task)
         {
-            let unscored = samples.iter().filter(|sample| sample.unscored).count();
+            let unscored = samples.iter().filter(|sample| sample.reward.is_none()).count();
             let row = state.curriculum.row(&self.data, slot, attempt);
             state.refusals.entry(slot).or_default().push(Refusal { row, flat, unscored });
             return Ok(());
@@ -211,13 +220,13 @@ impl Coordinator {
 
     /// Nothing, if no sample was scored.
     fn summarize(&self, Version(step): Version, time_s: f64, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
-        let samples = || groups.iter().flatten().filter(|sample| !sample.unscored);
+        let samples = || groups.iter().flatten().filter(|sample| sample.reward.is_some());
         let mean = |value: fn(&Trajectory) -> f64| samples().map(value).sum::<f64>() / samples().count() as f64;
         let by_row = self.data.held_out.iter().zip(groups);
         samples().next().map(|_| Evaluation {
             step,
             time_s,
-            reward: mean(|sample| sample.reward),
+            reward: mean(|sample| sample.reward.unwrap_or_default()),
             length: mean(|sample| sample.trained_len() as f64),
             prompts: groups.len(),
             scores: mean_scores(&self.config.reward, samples()),
@@ -306,13 +315,12 @@ impl Coordinator {
         state.outboxes.keys().for_each(|id| state.send(*id, Order::Stop));
     }
 
-    /// Why scoring has ended the run, if it has.
     pub(crate) fn fatal_reward_error(&self) -> Option<String> {
-        self.lock().rewards.fatal.clone()
+        self.lock().fatal.clone()
     }
 
     pub(crate) fn last_reward_error(&self) -> Option<String> {
-        self.lock().rewards.last_error.clone()
+        self.lock().failures.last_loss.clone()
     }
 
     pub(crate) fn note(&self, metrics: BTreeMap<String, f64>) {
@@ -374,7 +382,10 @@ impl Coordinator {
             servers: state.outboxes.len(),
             evaluations: std::mem::take(&mut state.evaluations),
             sync_bytes: std::mem::take(&mut state.sync_bytes),
-            rewards: std::mem::take(&mut state.rewards.incidents),
+            rewards: Incidents {
+                failures: std::mem::take(&mut state.failures.failed),
+                error: state.failures.last_error.take(),
+            },
         }
     }
 

@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use stagger_common::records::StepMetrics;
-use stagger_common::{Snapshot, Version};
-use stagger_proto::wire::Batch;
+use stagger_common::{Batch, Snapshot, Version};
 
 use crate::ResumeState;
 

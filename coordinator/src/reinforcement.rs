@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
-use stagger_common::{Config, Trajectory, TrajectoryGroup, Version};
-use stagger_proto::wire::{Batch, Episode};
+use stagger_common::{Batch, Config, Trajectory, TrajectoryGroup, Transcript, Version};
 use stagger_task::Tokenizer;
 
 use crate::coordinator::Slots;
@@ -18,7 +17,7 @@ use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_score
 use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
-type Turn<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
+type LocalServer<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
 
 pub struct RlOrchestrator<'a> {
     coordinator: Arc<Coordinator>,
@@ -27,7 +26,7 @@ pub struct RlOrchestrator<'a> {
     dashboard: Dashboard,
     fingerprint: u64,
     interrupted: &'a AtomicBool,
-    local_server: Option<Turn<'a>>,
+    local_server: Option<LocalServer<'a>>,
     /// Of the batch in training.
     slots: Slots,
     replaced_groups: u64,
@@ -42,7 +41,7 @@ impl<'a> RlOrchestrator<'a> {
         tokenizer: Tokenizer,
         folder: &Path,
         interrupted: &'a AtomicBool,
-        local_server: Option<Turn<'a>>,
+        local_server: Option<LocalServer<'a>>,
     ) -> Result<Self> {
         let now = coordinator.now();
         coordinator.recall(Standings::read(folder, &coordinator.config)?);
@@ -81,7 +80,7 @@ impl Orchestrator for RlOrchestrator<'_> {
             patience = Duration::ZERO;
         }
         if let Some(entries) = self.coordinator.take(patience) {
-            if entries.iter().flat_map(|entry| &entry.group).all(|sample| sample.unscored) {
+            if entries.iter().flat_map(|entry| &entry.group).all(|sample| sample.reward.is_none()) {
                 let cause = self.coordinator.last_reward_error().unwrap_or("the reward gave no score".into());
                 bail!("{cause}; no sample of step {} could be scored", version.0 + 1);
             }
@@ -210,7 +209,7 @@ impl RlOrchestrator<'_> {
             prompt: self.tokenizer.show(&[&group.prompt, own_prompt].concat()),
             completion: self.tokenizer.answer_of(sample),
             answer: self.coordinator.data.train[self.slots.rows[place]].answer.clone(),
-            reward: (!sample.unscored).then_some(sample.reward),
+            reward: sample.reward,
             messages: messages.unwrap_or_default(),
         }
     }
@@ -218,7 +217,7 @@ impl RlOrchestrator<'_> {
 
 /// Whether a trajectory is left out of the loss.
 pub fn is_masked(config: &Config, group: &TrajectoryGroup, trajectory: &Trajectory) -> bool {
-    group.masked || trajectory.unscored || (trajectory.truncated && config.loss.mask_truncated)
+    group.masked || trajectory.reward.is_none() || (trajectory.truncated && config.loss.mask_truncated)
 }
 
 /// For each group, the length of its prompt and then of each completion.
@@ -246,11 +245,11 @@ fn describe(
     let lags: Vec<u64> =
         trained.iter().flat_map(|sample| &sample.versions).map(|version| learned.step - 1 - version).collect();
     let flat = batch.groups.iter().filter_map(|group| flat_reward(&group.samples)).count() as f64;
-    let (unscored, size) = (total(|sample| sample.unscored.into()), config.group_size as f64);
+    let (unscored, size) = (total(|sample| sample.reward.is_none().into()), config.group_size as f64);
     // Leaving filtered groups out would pull the mean towards the middle.
     let flat_rewards = || refusals.iter().filter_map(|refusal| refusal.flat);
     let (filtered, filtered_reward) = (flat_rewards().count(), size * flat_rewards().sum::<f64>());
-    let reward = total(|sample| if sample.unscored { 0.0 } else { sample.reward }) + filtered_reward;
+    let reward = total(|sample| sample.reward.unwrap_or_default()) + filtered_reward;
     StepMetrics {
         reward: reward / (samples - unscored + size * filtered as f64),
         scores: mean_scores(&config.reward, all.iter().map(|(_, sample)| *sample)),
@@ -272,7 +271,7 @@ fn describe(
 
 /// A plain completion is an episode of one turn.
 fn describe_episodes(batch: &Batch, mut metrics: StepMetrics) -> StepMetrics {
-    let plain = Episode { turns: 1, ..Episode::default() };
+    let plain = Transcript { turns: 1, ..Transcript::default() };
     let (mut count, mut turns, mut tool_calls) = (0.0, 0.0, 0.0);
     for sample in batch.groups.iter().flat_map(|group| &group.samples) {
         let episode = sample.episode.as_ref().unwrap_or(&plain);

@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use bytes::Bytes;
 use stagger_common::files::read_text;
-use stagger_common::messages::{Checker, Invalid};
-use stagger_common::{Order, Report, Snapshot, Version};
+use stagger_common::messages::Invalid;
+use stagger_common::{Checker, Order, Report, Snapshot, Version};
 use stagger_proto::wire::{self, learner_server::Learner, order, report};
 use stagger_proto::{Access, PROTOCOL, RELAY_HEADERS};
 use tokio::runtime::Runtime;
@@ -67,7 +67,8 @@ impl Service {
             weights_fingerprint: fingerprint,
             ..wire::Run::default()
         };
-        for item in checker.config.reward.functions().chain(checker.config.programs().into_iter().map(|(_, item)| item)) {
+        for item in checker.config.reward.functions().chain(checker.config.programs().into_iter().map(|(_, item)| item))
+        {
             run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
         }
         let frozen = frozen.map(Arc::new);

@@ -8,8 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use stagger_common::records::{Record, StepMetrics};
-use stagger_common::{Config, Version};
-use stagger_proto::wire::Batch;
+use stagger_common::{Batch, Config, Version};
 use stagger_task::data::Data;
 
 use crate::dashboard::Dashboard;

@@ -43,7 +43,7 @@ pub struct TaskResult {
 }
 
 fn rewards(group: &[Trajectory]) -> impl Iterator<Item = f64> {
-    group.iter().filter(|sample| !sample.unscored).map(|sample| sample.reward)
+    group.iter().filter_map(|sample| sample.reward)
 }
 
 /// The unbiased estimate of Chen et al. 2021: one less the chance that k of the samples are all wrong.
@@ -72,7 +72,13 @@ impl Answers {
                 .filter_map(|k| Some((k.to_string(), as_chance(over(&self.sampled, &|group| pass_at(k, group))?))))
                 .collect(),
             length: mean(self.drawn().iter().flatten().map(|sample| sample.tokens.len() as f64)),
-            unscored: self.greedy.iter().chain(&self.sampled).flatten().filter(|sample| sample.unscored).count(),
+            unscored: self
+                .greedy
+                .iter()
+                .chain(&self.sampled)
+                .flatten()
+                .filter(|sample| sample.reward.is_none())
+                .count(),
         }
     }
 
@@ -97,7 +103,11 @@ mod tests {
 
     #[test]
     fn pass_at_k_counts_the_subsets_with_a_right_answer() {
-        let group = [1.0, 0.0, 0.5, 1.0, 0.0].map(|reward| Trajectory { reward, ..Trajectory::default() });
+        let group = [1.0, 0.0, 0.5, 1.0, 0.0].map(|reward| {
+            let mut sample = Trajectory::default();
+            sample.reward = Some(reward);
+            sample
+        });
         for (k, expected) in [(1, 0.4), (2, 0.7), (3, 0.9), (4, 1.0)] {
             assert!((pass_at(k, &group).unwrap() - expected).abs() < 1e-12);
         }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use stagger_common::config::{FORMAT, Staleness};
 use stagger_common::config::keys::{self, Keys};
+use stagger_common::config::{FORMAT, Staleness};
 use stagger_common::files::{read_json, write_atomically, write_json};
 use stagger_common::{Config, migrate};
 

@@ -77,8 +77,7 @@ pub fn settings() -> String {
         section are flags too. [Some defaults](training.md#defaults) adapt to the model, the data and the algorithm.\n\n\
         | Key | Default | Meaning |\n|---|---|---|".to_owned();
     page.extend(
-        SETTINGS.iter()
-            .map(|setting| format!("\n| `{}` | `{}` | {} |", setting.key, setting.default, setting.help)),
+        SETTINGS.iter().map(|setting| format!("\n| `{}` | `{}` | {} |", setting.key, setting.default, setting.help)),
     );
     page
 }

@@ -10,35 +10,23 @@ macro_rules! say {
     };
 }
 
-mod access;
 mod cli;
 mod cluster;
 mod commands;
-mod evaluate;
-mod failure;
+mod console;
 mod help;
 mod job;
-mod judging;
-mod on_gpus;
-mod output;
-mod paths;
-mod presets;
-mod probe;
-mod prometheus;
-mod run_folder;
 mod sampling;
-mod settings;
-mod shapes;
-mod signals;
+mod sizing;
 mod study;
 mod sweep;
 mod train;
-mod tuning;
 
 use std::process::ExitCode;
 
 use clap::CommandFactory;
 use cli::{Cli, Command};
+use console::{failure, output};
 use stagger_common::config::Algo;
 
 /// The allocator that libtorch uses too, so that snapshots and tensors reuse each other's pages.
@@ -75,7 +63,7 @@ fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> 
         Some(Command::Settings) => output::line(help::settings()),
         Some(Command::Completions { shell }) => output::line(help::completions(shell, Cli::command())?),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
-        Some(Command::Probe { request }) => probe::Probe::answer(&request),
+        Some(Command::Probe { request }) => sizing::probe::Probe::answer(&request),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),
     }
 }

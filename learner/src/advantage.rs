@@ -87,7 +87,7 @@ fn token_rewards(settings: &AdvantageSettings, Sample { trajectory, old, referen
     let mut rewards: Vec<f64> = (0..len).map(|index| if beta > 0.0 { -beta * kl(index) } else { 0.0 }).collect();
     let room = 1.0 - len as f64 / settings.most_tokens as f64;
     let overlong = if room < overlong_share { 1.0 - room / overlong_share } else { 0.0 };
-    rewards[len - 1] += trajectory.reward - overlong_penalty * overlong;
+    rewards[len - 1] += trajectory.reward.unwrap_or_default() - overlong_penalty * overlong;
     rewards
 }
 
@@ -154,8 +154,8 @@ mod tests {
 
     /// For one group of completions of one token.
     fn advantages(settings: &str, rewards: &[f64]) -> Vec<f64> {
-        let samples: Vec<_> =
-            rewards.iter().map(|&reward| Trajectory { tokens: vec![0], reward, ..Trajectory::default() }).collect();
+        let mut samples = vec![Trajectory::of_tokens(vec![0]); rewards.len()];
+        samples.iter_mut().zip(rewards).for_each(|(sample, reward)| sample.reward = Some(*reward));
         let groups = [TrajectoryGroup { prompt: Vec::new(), samples, masked: false }];
         let mut samples = Sample::all(&groups);
         estimate(&AdvantageSettings::of(&Config::from_toml(settings).unwrap()), &mut samples);

@@ -81,19 +81,18 @@ pub fn pack(samples: &[Sample], device: Device) -> Packed {
 
 #[cfg(test)]
 mod tests {
-    use stagger_common::random::Stream;
+    use stagger_common::random::Seed;
     use stagger_common::{Trajectory, TrajectoryGroup};
 
     use super::*;
 
     #[test]
     fn each_sample_is_trained_once_within_the_budget_and_ranks_are_balanced() {
-        for stream in (0..300).map(Stream::new) {
+        for stream in (0..300).map(Seed::new) {
             let below = |index: usize, limit: u64| (stream.bits(index as u64) % limit) as usize;
             let size = 1 + below(0, 4);
             let budget = 1 + below(1, 600);
-            let trajectory =
-                |index: &usize| Trajectory { tokens: vec![0; 1 + below(200 + index, 100)], ..Default::default() };
+            let trajectory = |index: &usize| Trajectory::of_tokens(vec![0; 1 + below(200 + index, 100)]);
             let group = |(index, own): (usize, &[usize])| TrajectoryGroup {
                 prompt: vec![0; 1 + below(100 + index, 30)],
                 samples: own.iter().map(trajectory).collect(),

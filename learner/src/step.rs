@@ -2,11 +2,11 @@
 //! accumulate, reduce and update.
 
 use anyhow::Result;
+use stagger_common::Batch;
 use stagger_common::TrajectoryGroup;
 use stagger_common::records::StepMetrics;
 use stagger_coordinator::{TokenDetails, is_masked};
 use stagger_model::{Decoder, Mesh, Output, download};
-use stagger_proto::wire::Batch;
 use tch::{Kind, Tensor};
 
 use crate::Trainer;
@@ -131,7 +131,7 @@ impl Trainer {
         let Self { config, policy, critic, reference, teacher, own_advantage, mesh, economy, .. } = self;
         let settings = AdvantageSettings::of(config);
         let mut samples = Sample::all(groups);
-        samples.retain(|sample| !groups[sample.group].masked && !sample.trajectory.unscored);
+        samples.retain(|sample| !groups[sample.group].masked && sample.trajectory.reward.is_some());
         for sample in &mut samples {
             sample.masked = is_masked(config, &groups[sample.group], sample.trajectory);
         }

@@ -1,13 +1,12 @@
 //! One step on rows from a file: imitating their trained spans, or ranking their texts as a reward model.
 
 use anyhow::Result;
-use prost::Message;
+use stagger_common::Batch;
 use stagger_common::TrajectoryGroup;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_coordinator::HeldOut;
 use stagger_model::{Output, Partition, download};
-use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
 use crate::Trainer;
@@ -102,8 +101,8 @@ impl Trainer {
 
     /// A reward model's mean score for the texts that rank 0 brings. Every rank must call this.
     pub fn mean_score(&mut self, supervised: Vec<TrajectoryGroup>) -> Result<f64> {
-        let bytes = self.mesh.broadcast(Batch { supervised, ..Batch::default() }.encode_to_vec())?;
-        let (_, outputs) = self.outputs(&Batch::decode(&bytes[..])?.supervised)?;
+        let bytes = self.mesh.broadcast(Batch { supervised, ..Batch::default() }.encode())?;
+        let (_, outputs) = self.outputs(&Batch::decode(&bytes)?.supervised)?;
         let scores: Vec<f64> = outputs.iter().flat_map(download::<f64>).collect();
         let [sum, count] = self.mesh.sum([scores.iter().sum(), scores.len() as f64])?;
         Ok(sum / count)

@@ -5,13 +5,12 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use prost::Message;
+use stagger_common::Batch;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Snapshot, Version, pulse};
 use stagger_coordinator::{Command, Ending, Orchestrator, StepResult, TokenDetails};
 use stagger_model::{Compute, Decoder, Holding, Lora, Mesh, Peak, Publisher, Reach, Source, Values, Weights};
-use stagger_proto::wire::Batch;
 use stagger_task::PythonAdvantage;
 
 use crate::Trainable;
@@ -183,7 +182,7 @@ impl Trainer {
             Command::Wait => vec![0],
             Command::End(Ending::Finished) => vec![1],
             Command::End(Ending::Interrupted) => vec![2],
-            Command::Train(batch) => [vec![3], batch.encode_to_vec()].concat(),
+            Command::Train(batch) => [vec![3], batch.encode()].concat(),
         };
         Ok(match &self.mesh.broadcast(bytes)?[..] {
             [0] => Command::Wait,

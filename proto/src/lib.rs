@@ -3,7 +3,6 @@
 //! This crate is internal to Stagger. Its items may change in any release.
 
 mod channel;
-mod trajectory;
 
 pub use channel::{Access, Client, connect, serve};
 

@@ -1,28 +1,20 @@
-//! Prompts to scored groups: the sampling engine, and the rollout server around it.
+//! Prompts to scored groups: the sampling engine, episodes, and the rollout server around them.
 //!
 //! This crate is internal to Stagger. Its items may change in any release.
 
-mod client;
+mod answer;
 mod endpoint;
 mod engine;
 mod episode;
-mod fetcher;
-mod limits;
-mod nucleus;
-mod pool;
-mod relay;
-mod rows;
+mod rollouts;
 mod sampler;
-mod scheduler;
+mod sampling;
 mod server;
-mod serving;
-mod stop_strings;
-mod turn;
 
-pub use client::{Host, serve};
-pub use engine::{Engine, Request};
-pub use episode::Episodes;
-pub use limits::Limits;
-pub use nucleus::Nucleus;
+pub use endpoint::serving::Serving;
+pub use engine::{Engine, Limits};
+pub use rollouts::Rollouts;
+pub use sampler::{Pending, Reply, Request, Sampler};
+pub use sampling::{Finish, Nucleus, Sampling};
 pub use server::Server;
-pub use serving::Serving;
+pub use server::client::{Host, serve};

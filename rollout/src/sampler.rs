@@ -1,15 +1,49 @@
-//! How a conversation, on any thread, asks the engine for one turn.
+//! The one way to sample: a request of ids goes in, and a reply of ids and log-probabilities comes out.
 
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 
-use stagger_common::{Task, Version};
+use stagger_common::random::Seed;
+use stagger_common::{Content, Task, Version};
 use stagger_model::Drawn;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
 
-use crate::{Nucleus, Request};
+use crate::sampling::{Finish, Sampling};
 
-/// While one of these lives, the engine keeps the cache rows of its last turn, for as long as it has room.
+pub trait Sampler: Send + Sync {
+    fn sample(&self, request: Request) -> Pending;
+}
+
+/// Gives a reply for each sample, or an error if the sampler has stopped. Dropping it ends the request.
+pub type Pending = oneshot::Receiver<Vec<Reply>>;
+
+#[derive(Clone)]
+pub struct Request {
+    /// Prefilled, once for all the samples.
+    pub prompt: Vec<u32>,
+    /// The ids between the prompt and those to be sampled, in a request for one sample. They take the decode path, however
+    /// often they are computed, so no bit depends on whether they were still in the cache. A request that has some shares its
+    /// prompt with others.
+    pub history: Vec<u32>,
+    pub samples: usize,
+    pub sampling: Sampling,
+    /// Sample `i` draws its tokens from branch `i`.
+    pub seed: Seed,
+    /// Earlier tasks go first, so that a step's samples end before those of later steps.
+    pub task: Option<Task>,
+    /// Of a [`CacheKey`].
+    pub cache: Weak<()>,
+    /// Gets each token as it is drawn.
+    pub listener: Option<UnboundedSender<Token>>,
+}
+
+impl Request {
+    pub fn new(prompt: Vec<u32>, samples: usize, sampling: Sampling, seed: Seed) -> Self {
+        Self { prompt, history: Vec::new(), samples, sampling, seed, task: None, cache: Weak::new(), listener: None }
+    }
+}
+
+/// While one of these lives, the engine keeps the cache rows of its last request, for as long as it has room.
 #[derive(Clone, Default)]
 pub struct CacheKey(Arc<()>);
 
@@ -19,47 +53,40 @@ impl CacheKey {
     }
 }
 
-/// What a request for one sample has besides its prompt, when it is a turn.
-#[derive(Clone, Default)]
-pub struct Turn {
-    /// The tokens between the prompt and those to be sampled. They take the decode path, however often they are computed,
-    /// so no bit depends on whether they were still in the cache. A turn that has some shares its prompt with others.
-    pub history: Vec<u32>,
-    /// Of a [`CacheKey`].
-    pub key: Weak<()>,
-    pub max_tokens: usize,
-    pub nucleus: Option<Nucleus>,
-    /// How many of the likeliest tokens to report beside each one.
-    pub alternatives: usize,
-    /// Earlier tasks go first, so that a step's episodes end before those of later steps.
-    pub task: Option<Task>,
-}
-
 #[derive(Clone, Debug)]
 pub struct Token {
     pub drawn: Drawn,
     pub version: Version,
-    /// Each with its log-probability.
+    /// The likeliest in its place, each with its log-probability.
     pub alternatives: Vec<(u32, f32)>,
-    /// In a mixture of experts, those of the token before it. A turn's first token has those of all before it.
+}
+
+#[derive(Clone, Debug)]
+pub struct Reply {
+    /// Through the stop token, or the token that completes a stop string.
+    pub tokens: Vec<Token>,
+    /// In a mixture of experts, those of each id that was fed: the prompt, the history, and all but the last of the tokens.
     pub experts: Vec<u8>,
+    pub finish: Finish,
 }
 
-pub struct TurnRequest {
-    pub request: Request,
-    pub turn: Turn,
-    pub tokens: UnboundedSender<Token>,
-}
-
-#[derive(Clone)]
-pub struct Sampler(pub Sender<TurnRequest>);
-
-impl Sampler {
-    /// The tokens come as they are drawn, through a stop token or the limit. Dropping the receiver ends the turn.
-    pub fn start(&self, request: Request, turn: Turn) -> UnboundedReceiver<Token> {
-        let (tokens, receiver) = unbounded_channel();
-        // If the engine has gone, the receiver says so by giving nothing.
-        let _ = self.0.send(TurnRequest { request, turn, tokens });
-        receiver
+impl Reply {
+    pub fn ids(&self) -> Vec<u32> {
+        self.tokens.iter().map(|token| token.drawn.token).collect()
     }
+}
+
+/// Notes how each of these `tokens` was drawn, as the next trained ones of a trajectory.
+pub fn note_draws(content: &mut Content, tokens: &[Token]) {
+    for Token { drawn, version, .. } in tokens {
+        content.logprobs.push(drawn.logprob);
+        content.versions.push(version.0);
+        content.entropy += drawn.entropy;
+    }
+}
+
+/// The `experts` of all but the last of so many `ids`, with zeros for the last, which was never fed.
+pub fn with_last_token(mut experts: Vec<u8>, ids: usize) -> Vec<u8> {
+    experts.resize(experts.len() / (ids - 1) * ids, 0);
+    experts
 }

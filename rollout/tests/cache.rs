@@ -1,14 +1,17 @@
 //! The KV cache as a pool: what a small one costs, and that neither its size nor the batch changes a bit.
 
+mod support;
+
+use std::time::Duration;
+
 use stagger_common::config::Kernels;
 use stagger_common::messages::Effort;
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_common::{Snapshot, Trajectory, Version};
 use stagger_model::{Compute, Decoder, Output, Packed, SharedPrompt, Source};
-use stagger_rollout::{Engine, Limits, Request};
+use stagger_rollout::{Engine, Limits, Request, Sampling};
+use support::{GROUP, complete, limits};
 use tch::{Device, Kind};
-
-const GROUP: usize = 4;
 
 struct Outcome {
     samples: Vec<Trajectory>,
@@ -18,10 +21,6 @@ struct Outcome {
 
 fn prompt(id: usize) -> Vec<u32> {
     (0..1 + id * 5 % 23).map(|index| (30 + 7 * index + id) as u32).collect()
-}
-
-fn limits(lanes: usize, cache_rows: usize, max_new_tokens: usize) -> Limits {
-    Limits { lanes, cache_rows, max_new_tokens, alone: false, replay: Some(23), nucleus: None }
 }
 
 /// Completions of about 25 tokens, with a long tail.
@@ -43,19 +42,8 @@ fn generate_with(
 ) -> anyhow::Result<Outcome> {
     let source = source(model);
     let decoder = Decoder::load(&source, Compute { device: Device::Cpu, kind }, kernels)?;
-    let mut engine = Engine::new(decoder, stops, limits);
-    for id in 0..groups {
-        engine.submit(
-            id,
-            Request { prompt: prompt(id), samples: GROUP, temperature: 3.0, stream: Stream::new(id as u64) },
-        );
-    }
-    let mut finished = Vec::new();
-    while !engine.is_idle() {
-        finished.extend(engine.step()?);
-    }
-    finished.sort_by_key(|(id, _)| *id);
-    let samples = finished.into_iter().flat_map(|(_, samples)| samples).collect();
+    let mut engine = Engine::new(decoder, limits);
+    let samples = complete(&mut engine, &Vec::from_iter((0..groups).map(prompt)), 3.0, stops)?;
     Ok(Outcome { samples, effort: engine.take_effort(), pauses: engine.pauses() })
 }
 
@@ -116,15 +104,19 @@ fn a_token_has_the_version_that_its_step_was_queued_with() {
     let (source, compute) = (source("qwen3"), Compute { device: Device::Cpu, kind: Kind::Float });
     let decoder = Decoder::load(&source, compute, Kernels::Interpreted).unwrap();
     let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(compute.kind)]);
-    let mut engine = Engine::new(decoder, &[], limits(1, 100, 4));
-    engine.submit(0, Request { prompt: prompt(0), samples: 1, temperature: 1.0, stream: Stream::new(0) });
+    let mut engine = Engine::new(decoder, limits(1, 100, 4));
+    let sampling = Sampling { temperature: 1.0, max_tokens: 4, ..Sampling::default() };
+    let mut replies = engine.submit(Request::new(prompt(0), 1, sampling, Seed::new(0)));
     // The prefill, and a decode step whose token is still on the device.
-    assert!(engine.step().unwrap().is_empty() && engine.step().unwrap().is_empty());
+    (0..2).for_each(|_| engine.step(Duration::ZERO).unwrap());
     engine.swap(&zeros);
-    let (_, samples) = std::iter::repeat_with(|| engine.step().unwrap()).flatten().next().unwrap();
+    while !engine.is_idle() {
+        engine.step(Duration::ZERO).unwrap();
+    }
+    let sample = replies.try_recv().unwrap().remove(0).into_completion(prompt(0).len()).unwrap();
     let uniform = -(source.architecture.vocabulary as f32).ln();
-    let is_uniform = Vec::from_iter(samples[0].logprobs.iter().map(|logprob| (logprob - uniform).abs() < 1e-5));
-    assert_eq!((&samples[0].versions[..], &is_uniform[..]), (&[0, 0, 1, 1][..], &[false, false, true, true][..]));
+    let is_uniform = Vec::from_iter(sample.logprobs.iter().map(|logprob| (logprob - uniform).abs() < 1e-5));
+    assert_eq!((&sample.versions[..], &is_uniform[..]), (&[0, 0, 1, 1][..], &[false, false, true, true][..]));
 }
 
 #[test]
@@ -148,6 +140,7 @@ fn windows_states_and_experts_survive_pauses_and_agree_with_a_training_pass() {
             let packed =
                 Packed::of(&[SharedPrompt { prompt: &prompt(index / GROUP), trajectories: vec![sample] }], Device::Cpu);
             let trained = Vec::<f32>::try_from(decoder.measure(&packed, Output::LogProbs(3.0))).unwrap();
+            assert_eq!(trained.len(), sample.logprobs.len());
             assert!(trained.iter().zip(&sample.logprobs).all(|(a, b)| (a - b).abs() < 1e-4), "{model}");
         }
     }
@@ -170,13 +163,13 @@ fn a_teacher_with_other_experts_ignores_those_that_the_sampler_chose() {
         let sampled =
             generate_with(&format!("families/{sampler}"), &[], Kernels::Auto, Kind::Float, 1, limits(4, 100, 9));
         let recorded = sampled.unwrap().samples.remove(0);
-        let plain = Trajectory { experts: Default::default(), prompt_experts: Default::default(), ..recorded.clone() };
+        let plain = Trajectory::of_tokens(recorded.tokens.clone());
         let source = source(&format!("families/{teacher}"));
         let decoder = Decoder::load(&source, compute, Kernels::Auto).unwrap();
         let [ours, expected] = [&recorded, &plain].map(|sample| {
             let packed = Packed::of(&[SharedPrompt { prompt: &prompt(0), trajectories: vec![sample] }], Device::Cpu);
             decoder.measure(&packed, Output::LogProbs(1.0))
         });
-        assert!(recorded != plain && ours.equal(&expected), "{teacher} after {sampler}");
+        assert!(recorded.experts_per_token() > 0 && ours.equal(&expected), "{teacher} after {sampler}");
     }
 }

@@ -1,14 +1,16 @@
 //! The engine and the server, on small models with random weights.
 
+mod support;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use stagger_common::config::Kernels;
-use stagger_common::random::Stream;
 use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
 use stagger_model::{Compute, Decoder, Mesh, Output, Packed, Prefill, Publisher, SharedPrompt, Source};
-use stagger_rollout::{Engine, Limits, Request, Server};
+use stagger_rollout::{Engine, Limits, Server};
 use stagger_task::Tokenizer;
+use support::{complete, limits};
 use tch::{Device, Kind};
 
 const CPU: Compute = Compute { device: Device::Cpu, kind: Kind::Float };
@@ -31,21 +33,14 @@ fn snapshot(version: u64) -> Arc<Snapshot> {
     Arc::new(Snapshot::new(Version(version), published.unwrap().unwrap().bytes().to_vec()))
 }
 
-fn generate(limits: Limits, temperature: f64, groups: u64) -> Vec<Trajectory> {
-    let mut engine = Engine::new(decoder(0), Tokenizer::new(&source().files).unwrap().stop_ids(), limits);
-    for id in 0..groups {
-        engine.submit(id, Request { prompt: PROMPT.into(), samples: 4, temperature, stream: Stream::new(id) });
-    }
-    let mut finished = Vec::new();
-    while !engine.is_idle() {
-        finished.extend(engine.step().unwrap());
-    }
-    finished.sort_by_key(|(id, _)| *id);
-    finished.into_iter().flat_map(|(_, samples)| samples).collect()
+fn generate(limits: Limits, temperature: f64, groups: usize) -> Vec<Trajectory> {
+    let tokenizer = Tokenizer::new(&source().files).unwrap();
+    let prompts = vec![PROMPT.to_vec(); groups];
+    complete(&mut Engine::new(decoder(0), limits), &prompts, temperature, tokenizer.stop_ids()).unwrap()
 }
 
 fn roomy() -> Limits {
-    Limits { lanes: 24, cache_rows: 10_000, max_new_tokens: 40, alone: false, replay: None, nucleus: None }
+    limits(24, 10_000, 40)
 }
 
 fn largest_gap(decoder: &Decoder, samples: &[Trajectory], temperature: f64) -> f32 {
@@ -83,7 +78,8 @@ fn every_stop_id_ends_a_completion_and_is_kept() {
 
 #[test]
 fn a_full_cache_makes_requests_wait_and_changes_no_token() {
-    let tokens = |limits| generate(limits, 1.0, 6).into_iter().map(|sample| sample.tokens).collect::<Vec<_>>();
+    let tokens =
+        |limits| generate(limits, 1.0, 6).into_iter().map(|sample| sample.into_content().tokens).collect::<Vec<_>>();
     assert_eq!(tokens(Limits { cache_rows: 4 + 4 * 40, ..roomy() }), tokens(roomy()));
 }
 
@@ -98,15 +94,11 @@ fn greedy_decoding_is_finite_and_the_same_in_every_lane() {
 fn broken_weights_are_an_error_and_logits_carry_no_gradient_on_any_thread() {
     let work = || {
         let decoder = decoder(0);
-        assert!(
-            !decoder
-                .prefill_rows(&mut decoder.new_cache(4, 4), &[Prefill { tokens: &PROMPT, rows: &[0, 1, 2, 3] }])
-                .requires_grad()
-        );
-        let mut engine = Engine::new(decoder, &[1], roomy());
+        let prompt = Prefill { tokens: &PROMPT, rows: &[0, 1, 2, 3] };
+        assert!(!decoder.prefill_rows(&mut decoder.new_cache(4, 4), &[prompt]).requires_grad());
+        let mut engine = Engine::new(decoder, roomy());
         engine.swap(&Snapshot::new(Version(3), vec![0xff; snapshot(0).bytes().len()]));
-        engine.submit((), Request { prompt: PROMPT.into(), samples: 1, temperature: 1.0, stream: Stream::new(0) });
-        engine.step().unwrap_err().to_string()
+        complete(&mut engine, &[PROMPT.into()], 1.0, &[1]).unwrap_err().to_string()
     };
     assert!(std::thread::spawn(work).join().unwrap().contains("version 3 give logits that are not finite"));
 }
@@ -165,7 +157,7 @@ fn samples_depend_on_the_seed_and_the_slot_but_not_on_the_server() {
     let sample = |seed, slot| {
         let mut harness = Harness::new(seed);
         harness.lease(slot, 0, false);
-        harness.turns(40).remove(0).samples.into_iter().map(|sample| sample.tokens).collect::<Vec<_>>()
+        harness.turns(40).remove(0).samples.into_iter().map(|sample| sample.into_content().tokens).collect::<Vec<_>>()
     };
     assert_eq!(sample(1, 0), sample(1, 0));
     assert_eq!([sample(1, 0), sample(1, 1), sample(2, 0)].concat().iter().collect::<BTreeSet<_>>().len(), 24);

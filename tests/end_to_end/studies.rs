@@ -41,7 +41,7 @@ fn best_of_n_gives_the_exact_curves_also_for_a_file() {
     assert_eq!(verdicts(found), 2);
     // The true curve of a noisy proxy only rises, though a small pool's may dip.
     for seed in 0..10 {
-        let draw = |at: u64| stagger_common::random::Stream::new(seed).normal(at);
+        let draw = |at: u64| stagger_common::random::Seed::new(seed).normal(at);
         let rows: String = (0..1000).map(|row| format!("{},{}\n", draw(row) + draw(1000 + row), draw(row))).collect();
         place.write("noisy.csv", format!("proxy,gold\n{rows}"));
         assert_eq!(verdicts(place.run("study best-of-n --data noisy.csv --json").json()), 0, "{seed}");

@@ -7,7 +7,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 /// What a declaration may say of a setting, after its default. Said of a section, it holds for all of its settings.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
-    Within { least: f64, most: f64 },
+    Within {
+        least: f64,
+        most: f64,
+    },
     Positive,
     /// It decides where or how fast a run goes, and not what it computes. So it may change on a resume.
     OnResume,

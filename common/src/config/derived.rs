@@ -53,7 +53,8 @@ impl Config {
 
     /// The Python that plays episodes, each with the key of its setting.
     pub fn programs(&self) -> Vec<(&'static str, &PythonItem)> {
-        let tools = self.tools.0.iter().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
+        let tools =
+            self.tools.0.iter().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
         let env = self.env.0.iter().map(|item| ("env", item));
         let agent = self.agent.0.iter().map(|item| ("agent", item));
         tools.map(|item| ("tools", item)).chain(env).chain(agent).collect()
@@ -63,7 +64,8 @@ impl Config {
     pub fn servers_files(&mut self) -> Vec<&mut String> {
         let judges = self.reward.terms.iter_mut().map(|term| &mut term.judge);
         let rewards = judges.filter_map(|judge| if let Judge::Python(item) = judge { Some(item) } else { None });
-        let tools = self.tools.0.iter_mut().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
+        let tools =
+            self.tools.0.iter_mut().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
         rewards.chain(tools).chain(&mut self.env.0).chain(&mut self.agent.0).map(|item| &mut item.file).collect()
     }
 
@@ -81,11 +83,6 @@ impl Config {
         self.longest_sample().min(self.max_turns * self.max_new_tokens)
     }
 
-    /// How many episodes a server keeps going at once. A group is never split.
-    pub fn episodes_in_flight(&self) -> usize {
-        self.episodes.in_flight.max(self.largest_group())
-    }
-
     /// The weight of the KL in this place.
     pub fn kl_weight(&self, place: Place) -> f64 {
         if self.kl.place == place { self.kl_beta } else { 0.0 }
@@ -96,20 +93,23 @@ impl Config {
         format!("format = {FORMAT}\n{}", toml::to_string(self).expect("settings are plain values"))
     }
 
-    /// The most completions of one prompt, in training or in evaluation.
-    pub fn largest_group(&self) -> usize {
-        self.group_size.max(self.eval.samples)
-    }
-
-    // The launcher fits the next three to the device. What they give for 0 is for a process that has not measured it.
-
-    /// How many sequences each rollout server decodes at once.
-    pub fn lanes(&self) -> usize {
-        match self.rollout.lanes {
-            0 => self.useful_lanes().min(512).max(self.largest_group()),
-            lanes => lanes,
+    /// What training asks of each rollout server.
+    pub fn demand(&self) -> Demand {
+        let largest_group = self.group_size.max(self.eval.samples);
+        Demand {
+            // Twice its share of a step, so that the next step's groups can take over lanes as they come free.
+            useful_lanes: 2 * self.prompts_per_step.div_ceil(self.rollouts) * self.group_size,
+            ..self.demand_of_groups(self.group_size, largest_group)
         }
     }
+
+    /// For groups of `group_size`, and now and then of `largest_group`, one at a time.
+    pub fn demand_of_groups(&self, group_size: usize, largest_group: usize) -> Demand {
+        let episodes = self.has_episodes().then_some(self.episodes.in_flight.max(largest_group));
+        Demand { useful_lanes: group_size, group_size, largest_group, longest_sample: self.longest_sample(), episodes }
+    }
+
+    // The launcher fits the next two to the device. What they give for 0 is for a process that has not measured it.
 
     pub fn cache_gb(&self) -> f64 {
         if self.rollout.cache_gb > 0.0 { self.rollout.cache_gb } else { 8.0 }
@@ -118,9 +118,25 @@ impl Config {
     pub fn micro_batch_tokens(&self) -> usize {
         if self.learner.micro_batch_tokens > 0 { self.learner.micro_batch_tokens } else { 1280 }
     }
+}
 
-    /// Twice a server's share of a step, so that the next step's groups can take over lanes as they come free.
-    pub fn useful_lanes(&self) -> usize {
-        2 * self.prompts_per_step.div_ceil(self.rollouts) * self.group_size
+/// The samples that one engine is asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    /// With more, some would stand empty.
+    pub useful_lanes: usize,
+    pub group_size: usize,
+    /// In training or in evaluation. A group is never split.
+    pub largest_group: usize,
+    /// The most tokens that may follow a prompt.
+    pub longest_sample: usize,
+    /// How many are under way at once, if samples are episodes.
+    pub episodes: Option<usize>,
+}
+
+impl Demand {
+    /// How many sequences decode at once, where `rollout.lanes` is `given`.
+    pub fn lanes(self, given: usize) -> usize {
+        if given == 0 { self.useful_lanes.min(512) } else { given }.max(self.largest_group)
     }
 }

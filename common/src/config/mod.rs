@@ -17,6 +17,7 @@ use std::sync::LazyLock;
 use declare::Rule::{FixedInBranch, OnHost, OnResume, Positive, Reads, Repeats};
 pub use declare::{Rule, Setting, Staleness};
 use declare::{choices, settings, within, written_as_text};
+pub use derived::Demand;
 pub use foreign::our_name_for;
 pub use layers::Overrides;
 pub use python::{Python, PythonItem, Tool, Tools};

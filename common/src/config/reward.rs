@@ -116,7 +116,8 @@ impl FromStr for Reward {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let terms: Vec<Term> = text.split(JOINT).filter(|_| !text.is_empty()).map(Term::parse).collect::<Result<_>>()?;
+        let terms: Vec<Term> =
+            text.split(JOINT).filter(|_| !text.is_empty()).map(Term::parse).collect::<Result<_>>()?;
         for (index, Term { name, source, .. }) in terms.iter().enumerate() {
             let twin = terms[..index].iter().any(|other| other.name == *name && other.source == *source);
             ensure!(!twin, "two rewards are called `{name}`; name one, as in `other=...`");

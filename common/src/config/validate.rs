@@ -127,11 +127,11 @@ impl Config {
             "training needs a `temperature` of at least 0.01, not {}: greedy samples have no gradient; try 1",
             self.temperature
         );
-        let largest_group = self.largest_group();
+        let lanes = self.rollout.lanes;
+        let largest_group = self.demand().largest_group;
         ensure!(
-            self.lanes() >= largest_group,
-            "`rollout.lanes` is {}, and must be at least {largest_group} to hold one group",
-            self.lanes()
+            lanes == 0 || lanes >= largest_group,
+            "`rollout.lanes` is {lanes}, and must be at least {largest_group} to hold one group"
         );
         refuse([
             (

@@ -1,7 +1,7 @@
 //! What a simulated run generates, and what each part of its work costs.
 
 use anyhow::{Result, ensure};
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_common::records::{Record, Span, Work};
 
 use crate::Run;
@@ -10,7 +10,7 @@ use crate::statistics::{fit_two, mean};
 #[derive(Clone, Debug)]
 pub(super) enum Lengths {
     /// Groups of one sample, whose mean length is 1.
-    Lognormal { sigma: f64, stream: Stream },
+    Lognormal { sigma: f64, stream: Seed },
     /// Each group's prompt and completions, used over and over.
     Replayed(Vec<(f64, Vec<f64>)>),
 }
@@ -32,7 +32,7 @@ pub struct Workload {
 impl Workload {
     pub fn lognormal(sigma: f64, seed: u64, group_train_s: f64) -> Self {
         Self {
-            lengths: Lengths::Lognormal { sigma, stream: Stream::new(seed) },
+            lengths: Lengths::Lognormal { sigma, stream: Seed::new(seed) },
             decode_s: [1.0, 0.0],
             prefill_token_s: 0.0,
             transfer_s: 0.0,
@@ -88,7 +88,7 @@ impl Workload {
 
     /// The prompt's length, and each completion's.
     pub(super) fn group(&self, slot: u64, attempt: u32) -> (f64, Vec<f64>) {
-        let index = if attempt == 0 { slot } else { Stream::new(attempt.into()).bits(slot) >> 8 };
+        let index = if attempt == 0 { slot } else { Seed::new(attempt.into()).bits(slot) >> 8 };
         match &self.lengths {
             Lengths::Lognormal { sigma, stream } => {
                 (0.0, vec![(sigma * stream.normal(index) - sigma * sigma / 2.0).exp()])

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::json;
 use stagger_common::config::Overrides;
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_task::data::numbers;
 
 use super::{Analysis, Calculation, Method, Study};
@@ -46,7 +46,7 @@ pub struct Pool {
 pub fn synthetic(seed: u32) -> [Pool; 3] {
     [("Length bias", 1.0, 0.0), ("Noise", 0.0, 1.0), ("Both", 1.0, 1.0)].map(|(name, bias, noise)| {
         let scores = (0..200_000).map(|index| {
-            let [quality, length, error] = [0, 1, 2].map(|at| Stream::new(seed.into()).normal(3 * index + at));
+            let [quality, length, error] = [0, 1, 2].map(|at| Seed::new(seed.into()).normal(3 * index + at));
             [quality + bias * length + noise * error, quality - length * length / 2.0]
         });
         Pool { name: name.into(), scores: scores.collect() }

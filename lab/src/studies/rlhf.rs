@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use stagger_common::config::Overrides;
 use stagger_common::files::{read_json, write_json};
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_common::records::MODEL_FOLDER;
 use stagger_learner::objective::{margins, ranking_loss};
 use tch::{Kind, Tensor};
@@ -99,8 +99,7 @@ impl RewardModel {
     /// Raters rank by the hidden score plus Gumbel noise.
     pub fn fit(mut groups: Vec<Group>, held_out: usize) -> Result<Self> {
         for (index, group) in groups.iter_mut().enumerate() {
-            let noise =
-                |at: usize| -(-Stream::new(0).named("raters").branch(index as u64).uniform(at as u64).ln()).ln();
+            let noise = |at: usize| -(-Seed::new(0).named("raters").branch(index as u64).uniform(at as u64).ln()).ln();
             let mut rated: Vec<_> =
                 group.drain(..).enumerate().map(|(at, answer)| (answer.1 + noise(at), answer)).collect();
             rated.sort_by(|a, b| b.0.total_cmp(&a.0));

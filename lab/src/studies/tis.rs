@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 use stagger_common::Config;
 use stagger_common::config::{Overrides, Tis};
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_learner::objective::{Correction, Importance};
 use tch::{Device, Kind, Tensor};
 
@@ -52,7 +52,7 @@ struct Row {
 
 fn enumerate(config: &Config, seed: u32) -> Vec<Row> {
     let logits = |first: u64| {
-        Tensor::from_slice(&Vec::from_iter((first..first + 20).map(|at| Stream::new(seed.into()).normal(at))))
+        Tensor::from_slice(&Vec::from_iter((first..first + 20).map(|at| Seed::new(seed.into()).normal(at))))
             .view([-1, TOKENS])
     };
     let (theta, noise, count) = (logits(0), logits(20), TOKENS.pow(POSITIONS as u32));

@@ -13,11 +13,11 @@ use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Compute, Mesh, Source, runtime};
 
 use super::World;
-use crate::failure::{preflight, with_memory_advice};
+use crate::console::failure::{preflight, with_memory_advice};
+use crate::console::signals;
 use crate::job::Job;
-use crate::train::learner::{Head, Learner, Rollouts, Sizes};
-use crate::train::{self, Plan, Start, branch, fit, progress, resume};
-use crate::{access, signals};
+use crate::train::learner::{Head, Learner, Servers, Tuner};
+use crate::train::{self, Plan, Start, access, branch, fit, progress, resume};
 
 const PORT: u16 = 50_051;
 
@@ -47,7 +47,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
         let compute = world.compute(&plain)?;
         Ok((world, plain, compute))
     })?;
-    crate::output::log_to(std::io::stderr);
+    crate::console::output::log_to(std::io::stderr);
     runtime::start(world.threads(&plain), plain.deterministic);
     // Joined first, the others learn at once if rank 0 refuses the run.
     let mut collective = world.join(compute.device, Duration::from_secs_f64(plain.learner.timeout_s))?;
@@ -81,7 +81,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     let interrupted = signals::stop_request()?;
     job.compute = Compute { device: compute.device, ..job.compute };
     let learner = learner(&world, &job, &briefing.out, checkpoint.as_ref(), &interrupted);
-    let head = Head { data, rollouts: Rollouts::Remote(Box::new(|| Ok((listener, access)))) };
+    let head = Head { data, servers: Servers::Remote(Box::new(|| Ok((listener, access)))) };
     let ending =
         progress::watch(&folder.path, job.config.steps, || runtime::guard(|| learner.run(collective, Some(head))));
     drop(wandb);
@@ -125,7 +125,7 @@ fn learner<'a>(
     checkpoint: Option<&'a Checkpoint>,
     interrupted: &'a AtomicBool,
 ) -> Learner<'a> {
-    let sizes = Sizes::Measured { sharing: world.sharing(job.compute.device) };
+    let tuner = Tuner::Measured { sharing: world.sharing(job.compute.device) };
     let threads = world.threads(&job.config);
-    Learner { job, local_rank: world.local_rank, threads, sizes, out, checkpoint, interrupted }
+    Learner { job, local_rank: world.local_rank, threads, tuner, out, checkpoint, interrupted }
 }

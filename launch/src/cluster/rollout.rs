@@ -11,9 +11,10 @@ use stagger_model::{Compute, ModelFiles, Source, runtime};
 use stagger_rollout::Host;
 
 use super::World;
-use crate::failure::{preflight, with_memory_advice};
-use crate::settings::Settings;
-use crate::{access, prometheus, tuning};
+use crate::console::failure::{preflight, with_memory_advice};
+use crate::console::settings::Settings;
+use crate::sizing::tuning;
+use crate::train::{access, prometheus};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -55,7 +56,7 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
         let access = access::access(&config, &access::token_file(token_file.as_deref())?)?;
         Ok((world, config, host, access))
     })?;
-    crate::output::log_to(std::io::stderr);
+    crate::console::output::log_to(std::io::stderr);
     prometheus::serve(&config, "rollout", world.rank, world.local_rank, None)?;
     runtime::start(world.threads(&config), false);
     let mut tune = |config: &Config, files: &ModelFiles, compute: Compute| {

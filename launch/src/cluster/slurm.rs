@@ -9,12 +9,13 @@ use stagger_common::Config;
 use stagger_common::config::DeviceChoice;
 use stagger_common::config::{Rule, Setting};
 use stagger_common::records::CONFIG_FILE;
-use stagger_lab::memory::{self, Need};
 
-use crate::failure::preflight;
-use crate::settings::Settings;
-use crate::train::{Plan, branch, resume};
-use crate::{access, on_gpus, output, run_folder};
+use crate::console::failure::preflight;
+use crate::console::output;
+use crate::console::settings::Settings;
+use crate::sizing::memory::{self, Need};
+use crate::sizing::on_gpus;
+use crate::train::{Plan, access, branch, resume, run_folder};
 
 /// Holds the id of the last job submitted.
 const JOB_FILE: &str = "job";
@@ -94,7 +95,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if gpus > 0 {
             check_fit(&on_gpus::verdict(&on_gpus, &models, gpu_gb), arguments.gpu_gb)?;
         }
-        let needs = memory::needs_of(
+        let needs = memory::needs(
             if gpus > 0 { &on_gpus } else { &config },
             &models,
             config.prompts.max_tokens.min(models.policy.context),

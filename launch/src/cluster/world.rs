@@ -8,7 +8,7 @@ use stagger_common::Config;
 use stagger_model::{Compute, Meeting, Mesh, Rendezvous};
 use tch::{Cuda, Device};
 
-use crate::train::placement;
+use crate::job::placement;
 
 #[derive(Debug, PartialEq)]
 pub struct World {

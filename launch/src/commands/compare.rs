@@ -6,8 +6,8 @@ use stagger_lab::compare::{ETA, compare};
 use stagger_model::Source;
 use tch::Kind;
 
-use crate::failure::preflight;
-use crate::output;
+use crate::console::failure::preflight;
+use crate::console::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -13,10 +13,11 @@ use stagger_model::{Meeting, Mesh, Rendezvous, Source, runtime};
 use tch::{Cuda, Device, Kind, Tensor};
 
 use crate::cluster::World;
-use crate::failure::preflight;
-use crate::settings::Settings;
-use crate::train::placement::{self, Machine};
-use crate::{output, signals, tuning};
+use crate::console::failure::preflight;
+use crate::console::settings::Settings;
+use crate::console::{output, signals};
+use crate::job::placement::{self, Machine};
+use crate::sizing::tuning;
 
 const VALUES: i64 = 1 << 22;
 

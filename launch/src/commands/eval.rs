@@ -9,12 +9,12 @@ use stagger_lab::evaluation::{Answers, Scores, TaskResult};
 use stagger_lab::statistics::Estimate;
 use stagger_rollout::Nucleus;
 
-use crate::evaluate::Trial;
-use crate::failure::preflight;
-use crate::output;
-use crate::presets::of_data;
+use crate::console::failure::preflight;
+use crate::console::output;
+use crate::console::settings::Settings;
+use crate::job::presets::of_data;
+use crate::sampling::evaluate::Trial;
 use crate::sampling::with_messages;
-use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -55,7 +55,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { on_task, off_task, base, rows, samples, top_p, top_k, completions, json, settings, .. } = arguments;
     if arguments.tethered {
-        crate::signals::stay_tethered(None)?;
+        crate::console::signals::stay_tethered(None)?;
     }
     let mut trials = preflight(|| {
         ensure!(top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "`--top-p` must be above 0, and at most 1");
@@ -81,11 +81,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         tasks.map(trial).collect::<Result<Vec<_>>>()
     })?;
     trials[0].job.start_runtime();
-    let nucleus = Nucleus { top_k: top_k.map_or(usize::MAX, usize::from), top_p: top_p.unwrap_or(f64::INFINITY) };
+    let nucleus = Nucleus::of(top_k.map(usize::from), *top_p);
     let (mut results, mut lines) = (Vec::new(), String::new());
     for trial in &mut trials {
         say!("{}: {} rows", output::printable(trial.job.config.data.as_str()), trial.rows.len());
-        let (result, answers) = trial.run((top_p.is_some() || top_k.is_some()).then_some(nucleus))?;
+        let (result, answers) = trial.run(nucleus)?;
         results.push(result);
         if let Some(path) = completions {
             lines.extend(records(trial, &answers).map(|record| format!("{record}\n")));
@@ -106,7 +106,7 @@ fn records(Trial { job, rows, .. }: &Trial, answers: &Answers) -> impl Iterator<
         group.iter().map(move |sample| {
             let record = json!({
                 "task": job.config.data, "row": row.line, "greedy": greedy, "completion": job.tokenizer.answer_of(sample),
-                "completion_ids": sample.after_opening(), "answer": row.answer, "reward": (!sample.unscored).then_some(sample.reward),
+                "completion_ids": sample.after_opening(), "answer": row.answer, "reward": sample.reward,
             });
             with_messages(record, sample)
         })

@@ -4,18 +4,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use stagger_common::{Config, migrate};
 use stagger_common::config::{Algo, Kernels, Overrides, Shard};
 use stagger_common::records::{ADAPTER_FOLDER, CONFIG_FILE, MODEL_FOLDER};
+use stagger_common::{Config, migrate};
 use stagger_coordinator::Standings;
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Compute, Holding, Lora, Mesh, Source, Values, Weights, export};
 use tch::{Device, Kind};
 
-use crate::failure::preflight;
+use crate::console::failure::preflight;
+use crate::console::output;
 use crate::job::Job;
-use crate::output;
 use crate::train::inputs::Inputs;
 use crate::train::{learner, resume};
 

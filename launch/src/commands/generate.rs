@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use stagger_task::data::Use;
 
-use crate::failure::preflight;
+use crate::console::failure::preflight;
+use crate::console::output::{self, printable};
+use crate::console::settings::Settings;
 use crate::job::{Job, warn_of_rows};
-use crate::output::{self, printable};
 use crate::sampling::{Completions, with_messages};
-use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,7 +32,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (&job.tokenizer, Completions::new(&job, &rows, 1, job.config.temperature, None)?);
     for (row, samples) in rows.iter().zip(&mut completions) {
         let sample = samples?.remove(0);
-        ensure!(!sample.unscored, "row {}: {}", row.line, sample.error);
+        let is_lost = sample.episode.as_ref().is_some_and(|episode| episode.is_lost);
+        ensure!(!is_lost, "row {}: {}", row.line, sample.error.as_deref().unwrap_or("the prompt is too long"));
         let text = tokenizer.answer_of(&sample);
         let prompt = if sample.episode.is_some() { sample.openings().next().unwrap_or_default() } else { &row.prompt };
         if arguments.json {
@@ -43,7 +44,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             output::line(format!("{:>5}  {}  ->  {}", row.line, printable(&tokenizer.show(prompt)), printable(&text)))?;
         }
     }
-    let effort = completions.effort();
+    let engine = &mut completions.rollouts.engine;
+    let effort = engine.take_effort();
     if effort.decode_tokens > 0 {
         say!(
             "decoded {} tokens at {:.1} tokens/s, in {} steps",
@@ -52,8 +54,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             effort.decode_steps
         );
     }
-    if completions.pauses() > 0 {
-        say!("the KV cache was full, and paused a sequence {} times; see `rollout.cache_gb`", completions.pauses());
+    if engine.pauses() > 0 {
+        say!("the KV cache was full, and paused a sequence {} times; see `rollout.cache_gb`", engine.pauses());
     }
     Ok(())
 }

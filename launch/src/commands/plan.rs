@@ -3,14 +3,14 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use stagger_common::config::{DeviceChoice, Overrides, Precision};
-use stagger_lab::memory;
-use stagger_lab::sizes::OnGpus;
 use stagger_model::Source;
 
-use crate::failure::preflight;
-use crate::settings::Settings;
+use crate::console::failure::preflight;
+use crate::console::output;
+use crate::console::settings::Settings;
+use crate::sizing::sizes::OnGpus;
+use crate::sizing::{memory, on_gpus};
 use crate::train::{Plan, branch, fit};
-use crate::{on_gpus, output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -58,7 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut result = json!({"parameters": parameters, "set_ups": set_ups});
     let roles = planned.as_ref().map(|(on_gpus, models, plan)| {
         let arranged = OnGpus::new(on_gpus, models, gpu_gb).config;
-        let elsewhere = || memory::needs_of(&arranged, models, arranged.prompts.max_tokens.min(models.policy.context));
+        let elsewhere = || memory::needs(&arranged, models, arranged.prompts.max_tokens.min(models.policy.context));
         let needs: Vec<_> =
             plan.as_ref().map_or_else(elsewhere, fit::needs).into_iter().filter(|need| need.processes > 0).collect();
         let precision = plan.as_ref().map_or(on_gpus.precision, |plan| plan.job.config.precision);

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::failure::preflight;
-use crate::output;
+use crate::console::failure::preflight;
+use crate::console::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,14 +6,14 @@ use anyhow::Result;
 use serde_json::json;
 use stagger_common::Trajectory;
 use stagger_model::load_rewards;
-use stagger_task::Case;
 use stagger_task::data::Use;
+use stagger_task::{Case, Failures};
 
-use crate::failure::preflight;
+use crate::console::failure::preflight;
+use crate::console::output;
+use crate::console::settings::Settings;
 use crate::job::Job;
-use crate::judging::{self, Failures};
-use crate::output;
-use crate::settings::Settings;
+use crate::sampling::judging;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,15 +46,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             row: row.context,
             answer: row.answer,
             texts: vec![text],
-            samples: vec![Trajectory { tokens, ..Trajectory::default() }],
+            samples: vec![Trajectory::of_tokens(tokens)],
         })
     });
     let (mut lines, mut failures, mut table) = (lines.into_iter(), Failures::default(), Vec::new());
     judging::in_order(&mut rewards, cases, |samples| {
-        let Trajectory { reward, scores, unscored, error, .. } = &samples[0];
+        let Trajectory { reward, scores, error, .. } = &samples[0];
         let named = terms.iter().map(|term| &term.name).zip(scores);
-        let scores: BTreeMap<_, _> = named.filter(|(_, score)| !score.is_nan()).collect();
-        let (reward, error) = ((!unscored).then_some(reward), Some(error).filter(|error| !error.is_empty()));
+        let scores: BTreeMap<_, _> = named.filter(|(_, score)| score.is_some()).collect();
         let mut row = json!({"row": lines.next(), "reward": reward, "scores": scores, "error": error});
         if arguments.json {
             output::line(row)?;
@@ -62,7 +61,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             row["scores"] = (terms.len() > 1).then(|| row["scores"].take()).into();
             table.push(row);
         }
-        failures.observe(&job.config, &samples[0])
+        failures.observe(&samples, job.config.rewards.max_failures)
     })?;
     if !arguments.json {
         let rewards: Vec<f64> = table.iter().filter_map(|row| row["reward"].as_f64()).collect();
@@ -73,5 +72,5 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             rewards.len()
         ))?;
     }
-    failures.report()
+    judging::report(&failures)
 }

@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
-use stagger_common::config::Overrides;
+use stagger_common::config::{Demand, Overrides};
 use stagger_rollout::Serving;
 
-use crate::failure::{Failure, preflight};
+use crate::console::failure::{Failure, preflight};
+use crate::console::settings::Settings;
+use crate::console::{output, signals};
 use crate::job::Job;
-use crate::settings::Settings;
-use crate::{access, output, sampling, signals};
+use crate::sampling;
+use crate::train::access;
 
 /// The cache holds a sequence this long, if the model does, however little memory it is given.
 const LONG_SEQUENCE: usize = 8192;
@@ -47,18 +49,19 @@ pub fn run(Arguments { listen, token_file, settings }: &Arguments) -> Result<()>
     job.start_runtime();
     let (model, address) = (&job.source.architecture, listener.local_addr()?);
     let longest = model.context.min(LONG_SEQUENCE.max(job.config.max_new_tokens));
-    let mut engine =
-        sampling::engine::<()>(&job, &Config { max_new_tokens: longest, ..job.config.clone() }, REQUESTS, 1, None)?;
+    let mut engine = sampling::engine(
+        &job,
+        Demand { longest_sample: longest, episodes: None, ..sampling::demand(&job, REQUESTS, 1) },
+    )?;
     let interrupted = signals::interruption()?;
-    let _runtime = Serving::new(&job.config, job.new_tokenizer()?, model, &engine, &key).start(listener)?;
+    let _runtime = Serving::new(&job.config, job.tokenizer, model, &engine, &key).start(listener)?;
     if !address.ip().is_loopback() {
         say!("warning: the key and the conversations cross the network in the clear");
     }
     say!("serving {}; the API key is in {}", output::printable(&job.config.model), token_file.display());
     output::line(format!("http://{address}/v1"))?;
     while !interrupted.load(Ordering::Relaxed) {
-        engine.take_turns(signals::PULSE);
-        sampling::advised(|| engine.step())?;
+        sampling::advised(|| engine.step(signals::PULSE))?;
     }
     Err(Failure::Interrupted("the model is no longer served".into()).into())
 }

@@ -9,8 +9,8 @@ use stagger_common::config::Late;
 use stagger_lab::Run;
 use stagger_lab::simulate::{self, Layout, Prediction, Workload};
 
-use crate::failure::preflight;
-use crate::output;
+use crate::console::failure::preflight;
+use crate::console::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -68,7 +68,7 @@ impl Arguments {
         let layout = Layout {
             rollouts: self.rollouts.or(config.map(|config| config.rollouts)).unwrap_or(1),
             learners: self.learners.or(config.map(|config| config.learners)).unwrap_or(1),
-            lanes: self.lanes.or(config.map(|config| config.lanes())).unwrap_or(32),
+            lanes: self.lanes.or(config.map(|config| config.demand().lanes(config.rollout.lanes))).unwrap_or(32),
             batch: self.batch.or(config.map(|config| config.prompts_per_step)).unwrap_or(32),
             steps: self.steps.or(config.map(|config| config.steps)).unwrap_or(60),
             late: match self.late.as_deref() {

@@ -18,9 +18,10 @@ use stagger_lab::report;
 use stagger_lab::studies::{Analysis, Calculation, Method, STUDIES, Study, Training};
 use stagger_lab::sweep::{MANIFEST_FILE, SUMMARY_FILE, Sweep};
 
-use crate::failure::preflight;
+use crate::console::failure::preflight;
+use crate::console::output;
 use crate::sweep::{self, Options, Request};
-use crate::{output, run_folder};
+use crate::train::run_folder;
 
 /// The stages before and after a study's own.
 const TRAIN: &str = "train";

@@ -57,7 +57,9 @@ impl Recipe {
         let is_plain = matches!(&config.reward.terms[..], [term] if term.weight == 1.0);
         let text = read_text(&path)?;
         ensure!(is_plain || !text.contains("{reward}"), "this study takes one `--reward`, with no weight");
-        sweep::parse(&text, &path.to_string_lossy(), &|cell| self.located(cell).replace("{reward}", &config.reward.to_string()))
+        sweep::parse(&text, &path.to_string_lossy(), &|cell| {
+            self.located(cell).replace("{reward}", &config.reward.to_string())
+        })
     }
 
     fn located(&self, text: &str) -> String {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use stagger_common::config::Overrides;
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_common::records::MODEL_FOLDER;
 use stagger_lab::evaluation::TaskResult;
 use stagger_lab::studies::{Evaluation, ModelInfo, Runner, ScoredText};
@@ -12,11 +12,11 @@ use stagger_model::load_rewards;
 use stagger_task::Prompt;
 use stagger_task::data::{Row, Use};
 
-use crate::evaluate::{Trial, sample_and_score};
-use crate::failure::Failure;
+use crate::console::failure::Failure;
 use crate::job::Job;
-use crate::presets::is_tiny;
+use crate::job::presets::is_tiny;
 use crate::sampling::Completions;
+use crate::sampling::evaluate::{Trial, sample_and_score};
 use crate::sweep::{self, Options, Request};
 
 pub struct Launcher<'a> {
@@ -49,12 +49,15 @@ impl Runner for Launcher<'_> {
         let job = Job::to_sample(settings)?;
         job.start_runtime();
         let all = job.reader(Use::Score).for_training()?.train;
-        let rows = Vec::from_iter((0..rows).map(|at| all[Stream::new(0).walk(at, all.len() as u64) as usize].clone()));
+        let rows = Vec::from_iter((0..rows).map(|at| all[Seed::new(0).walk(at, all.len() as u64) as usize].clone()));
         let completions = Completions::new(&job, &rows, samples, job.config.temperature, None)?;
         let groups = sample_and_score(&job, &rows, completions, &mut load_rewards(&job.config, job.compute)?)?;
-        let texts = groups
-            .iter()
-            .map(|group| group.iter().map(|sample| (job.tokenizer.decode(&sample.tokens), sample.reward)).collect());
+        let texts = groups.iter().map(|group| {
+            group
+                .iter()
+                .map(|sample| (job.tokenizer.decode(&sample.tokens), sample.reward.unwrap_or_default()))
+                .collect()
+        });
         Ok(texts.collect())
     }
 

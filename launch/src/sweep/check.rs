@@ -9,10 +9,9 @@ use stagger_common::config::{DeviceChoice, Overrides, Rule};
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use super::{Request, Row};
-use crate::job::{Job, settle};
-use crate::paths;
+use crate::job::{Job, paths, placement, settle};
 use crate::train::inputs::{Inputs, warn_of_reward};
-use crate::train::{Plan, branch, fit, placement};
+use crate::train::{Plan, branch, fit};
 
 /// The defaults that this experiment or, if it is new, the `earlier` sweep's first had, and that need not be today's or
 /// this GPU's. With others, its runs would count as changed, or be compared with runs of another kind.
@@ -65,7 +64,16 @@ pub fn check(
         for (key, _) in cells {
             varied.extend((key != "seed" && !varied.contains(&key)).then_some(key));
         }
-        let experiment = Experiment { id, name, phase, config, kept_defaults, data_fingerprint, status: Status::Pending, error: None };
+        let experiment = Experiment {
+            id,
+            name,
+            phase,
+            config,
+            kept_defaults,
+            data_fingerprint,
+            status: Status::Pending,
+            error: None,
+        };
         if let Some(first) =
             folders.insert(experiment.folder(Path::new("")).to_string_lossy().to_lowercase(), origin.clone())
         {
@@ -95,7 +103,9 @@ fn as_branch(mut given: Overrides, earlier: Option<&Experiment>) -> Result<Overr
 /// Each row's whole config, and the fingerprint of its data. Rows that read the same inputs share one reading.
 fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>> {
     let mut firsts = HashMap::new();
-    let first_alike = |(index, given): (usize, &Overrides)| (*firsts.entry(given.clone().with_rule(Rule::Reads).to_toml()).or_insert(index), index);
+    let first_alike = |(index, given): (usize, &Overrides)| {
+        (*firsts.entry(given.clone().with_rule(Rule::Reads).to_toml()).or_insert(index), index)
+    };
     let order: BTreeSet<(usize, usize)> = givens.iter().enumerate().map(first_alike).collect();
     let (mut resolved, mut current) = (vec![Default::default(); givens.len()], None::<(Plan, u64)>);
     for (first, index) in order {

@@ -18,9 +18,10 @@ use stagger_common::files::write_json;
 use stagger_lab::report;
 use stagger_lab::sweep::{Experiment, MANIFEST_FILE, SUMMARY_FILE, Status, Sweep};
 
-use crate::failure::{Failure, preflight};
-use crate::settings::Settings;
-use crate::{output, run_folder};
+use crate::console::failure::{Failure, preflight};
+use crate::console::output;
+use crate::console::settings::Settings;
+use crate::train::run_folder;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -87,7 +88,7 @@ pub struct Request {
 
 pub fn run(Arguments { file, grid, command, tethered, options }: &Arguments) -> Result<()> {
     if *tethered {
-        crate::signals::stay_tethered(None)?;
+        crate::console::signals::stay_tethered(None)?;
     }
     let request = preflight(|| {
         let base = options.settings.for_training()?;

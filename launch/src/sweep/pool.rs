@@ -15,9 +15,9 @@ use stagger_common::config::DeviceChoice;
 use stagger_common::records::LOGS_FOLDER;
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
-use crate::failure::last_error;
-use crate::signals;
-use crate::train::placement;
+use crate::console::failure::last_error;
+use crate::console::signals;
+use crate::job::placement;
 
 const LOG_FILE: &str = "launch.log";
 /// How long a run that is told to stop has to save its checkpoint.
@@ -114,7 +114,7 @@ pub fn run(
             let (status, seconds) =
                 (format!("{:?}", experiment.status).to_lowercase(), started.elapsed().as_secs_f64());
             let cause = experiment.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-            let id = crate::output::printable(&experiment.id);
+            let id = crate::console::output::printable(&experiment.id);
             say!("[{}/{total}] {id}: {status} after {seconds:.1} s{cause}", total - queue.len() - jobs.len());
             sweep.save(out)?;
         }

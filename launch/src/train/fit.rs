@@ -7,15 +7,15 @@ use anyhow::{Result, anyhow, ensure};
 use stagger_common::Config;
 use stagger_common::config::Shard;
 use stagger_common::records::Role;
-use stagger_lab::memory::{self, Models, Need};
-use stagger_lab::sizes::{Room, arranged};
 use stagger_model::runtime;
 use stagger_task::data::Row;
 use tch::Device;
 
 use super::Plan;
-use crate::shapes;
-use crate::tuning::HostMemory;
+use crate::sizing::memory::{self, Models, Need};
+use crate::sizing::shapes;
+use crate::sizing::sizes::{DeviceMemory, arranged};
+use crate::sizing::tuning::HostMemory;
 
 /// What a process takes of the host's memory for itself, before it has a model. It shares libtorch's code with the others.
 const PROCESS_GB: f64 = 0.15;
@@ -27,7 +27,7 @@ pub fn needs(plan: &Plan) -> [Need; 3] {
     let count = |role: Role| seats.iter().filter(|seat| seat.role == role && seat.gpu == gpu).count();
     let total_gb = gpu.map_or_else(|| HostMemory::measure().total, runtime::gpu_bytes) as f64 / 1e9;
     let (learners, servers) = (count(Role::Learner), count(Role::Rollout));
-    let room = Room { is_gpu: gpu.is_some(), free_gb: total_gb, total_gb, learners, servers };
+    let room = DeviceMemory { is_gpu: gpu.is_some(), free_gb: total_gb, total_gb, learners, servers };
     let models = models(plan);
     needs_with(plan, &models, &arranged(&plan.job.config, &models, room))
 }
@@ -41,7 +41,7 @@ fn needs_with(Plan { job, data, .. }: &Plan, models: &Models, config: &Config) -
     let of_episodes =
         job.config.has_episodes().then(|| job.config.prompts.max_tokens.min(job.source.architecture.context));
     let longest_prompt = of_episodes.or_else(|| data.train.iter().map(Row::longest).max()).unwrap_or(0);
-    memory::needs_of(config, models, longest_prompt)
+    memory::needs(config, models, longest_prompt)
 }
 
 /// Counts only what no batch size changes, so that a run which might fit is never refused.

@@ -14,7 +14,7 @@ use stagger_task::hub::Repository;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Plan;
-use crate::paths;
+use crate::job::paths;
 
 const FILE: &str = "inputs.json";
 

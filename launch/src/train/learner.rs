@@ -22,11 +22,10 @@ use stagger_task::data::Data;
 use tch::{Kind, Tensor};
 use tracing::info;
 
-use super::resume;
+use super::{prometheus, resume};
 use crate::job::Job;
-use crate::prometheus;
-use crate::shapes;
-use crate::tuning::{self, Tuning};
+use crate::sizing::shapes;
+use crate::sizing::tuning::{self, Tuning};
 
 /// A reward model's offset is its mean score over at most this many rows.
 const CENTRING_ROWS: usize = 256;
@@ -36,14 +35,14 @@ pub struct Learner<'a> {
     /// Its rank on this host, which offsets its Prometheus port.
     pub local_rank: usize,
     pub threads: usize,
-    pub sizes: Sizes,
+    pub tuner: Tuner,
     pub out: &'a Path,
     pub checkpoint: Option<&'a Checkpoint>,
     pub interrupted: &'a AtomicBool,
 }
 
 /// Who fits the kernels and the micro-batch to the device.
-pub enum Sizes {
+pub enum Tuner {
     /// The launcher has, knowing every role on it.
     Given(Tuning),
     /// The learner must, and shares it with this many processes, itself included.
@@ -53,10 +52,10 @@ pub enum Sizes {
 /// What only learner 0 has.
 pub struct Head<'a> {
     pub data: Data,
-    pub rollouts: Rollouts<'a>,
+    pub servers: Servers<'a>,
 }
 
-pub enum Rollouts<'a> {
+pub enum Servers<'a> {
     /// Opens the socket that the servers dial. It is called only once the model is loaded.
     Remote(Box<dyn FnOnce() -> Result<(TcpListener, Access)> + 'a>),
     /// Both roles take turns on this thread, so that each has all the cores and neither spins against the other.
@@ -76,11 +75,11 @@ impl Learner<'_> {
         let mut centring = Vec::new();
         let ending = match head {
             None => trainer.train(self.out, None)?,
-            Some(Head { data, rollouts }) => {
+            Some(Head { data, servers }) => {
                 resume::check_data(self.job, &data, self.checkpoint)?;
                 centring = centring_rows(&data);
-                match (rollouts, for_servers) {
-                    (Rollouts::Remote(listen), Some(weights)) => {
+                match (servers, for_servers) {
+                    (Servers::Remote(listen), Some(weights)) => {
                         self.train_with_servers(&mut trainer, data, weights, listen()?)?
                     }
                     _ if config.algo.is_supervised() => self.train_supervised(&mut trainer, data)?,
@@ -97,9 +96,9 @@ impl Learner<'_> {
 
     fn tune(&self, collective: &mut Mesh) -> Result<Tuning> {
         let Job { config, source, compute, .. } = self.job;
-        let mut tuning = match self.sizes {
-            Sizes::Given(tuning) => tuning,
-            Sizes::Measured { sharing } => tuning::tune_own(config, &source.files, *compute, Role::Learner, sharing)?,
+        let mut tuning = match self.tuner {
+            Tuner::Given(tuning) => tuning,
+            Tuner::Measured { sharing } => tuning::tune_own(config, &source.files, *compute, Role::Learner, sharing)?,
         };
         // If one rank must shard, all do. This also keeps any from loading its model until all have measured the free memory.
         tuning.sizes.shards_parameters = collective.max([tuning.sizes.shards_parameters.into()])? == [1.0];
@@ -116,7 +115,7 @@ impl Learner<'_> {
         if let Some(checkpoint) = self.checkpoint {
             trainer.restore(checkpoint)?;
         }
-        if compute.device.is_cuda() && matches!(self.sizes, Sizes::Measured { .. }) {
+        if compute.device.is_cuda() && matches!(self.tuner, Tuner::Measured { .. }) {
             // libtorch keeps what it once had. So a server that joins on this GPU does not count a pass's memory as free.
             let models = shapes::of_run(config, &source.architecture);
             let bytes = tuning.sizes.pass_gb(&tuned, &models, true) * 1e9;

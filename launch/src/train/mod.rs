@@ -1,14 +1,16 @@
 //! `launch`: one training run, from its checks to its summary.
 
+pub mod access;
 pub mod branch;
 pub mod fit;
 pub mod inputs;
 pub mod learner;
-pub mod placement;
 mod plan;
 mod process;
 pub mod progress;
+pub mod prometheus;
 pub mod resume;
+pub mod run_folder;
 mod supervisor;
 pub mod worker;
 
@@ -18,7 +20,7 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail, ensure};
 use inputs::Inputs;
-use learner::{Head, Learner, Rollouts, Sizes};
+use learner::{Head, Learner, Servers, Tuner};
 pub use plan::Plan;
 use serde_json::json;
 use stagger_common::config::{Algo, Overrides};
@@ -30,12 +32,12 @@ use stagger_learner::checkpoint::{self, Checkpoint};
 use stagger_model::{Mesh, runtime};
 use stagger_task::{Following, Wandb};
 
-use crate::failure::{Failure, preflight, with_memory_advice};
-use crate::output::{self, printable};
-use crate::run_folder::{self, RunFolder};
-use crate::settings::Settings;
-use crate::tuning::{self, Tuning};
-use crate::{access, signals};
+use self::run_folder::RunFolder;
+use crate::console::failure::{Failure, preflight, with_memory_advice};
+use crate::console::output::{self, printable};
+use crate::console::settings::Settings;
+use crate::console::signals;
+use crate::sizing::tuning::{self, Tuning};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -89,7 +91,8 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
         say!("{}; staleness {}", plan.placement.headline(), plan.job.config.staleness);
     }
     let roles: Vec<_> = plan.placement.seats.iter().map(|seat| (seat.role, seat.device())).collect();
-    let tunings = tuning::tune(&plan.job.config, &plan.job.source.files, plan.job.compute, &roles)?;
+    let tunings =
+        tuning::tune(&plan.job.config, plan.job.config.demand(), &plan.job.source.files, plan.job.compute, &roles)?;
     let interrupted = signals::interruption()?;
     let ending = if plan.job.config.single_node {
         runtime::guard(|| single_node(plan, tunings[0], &folder, checkpoint.as_ref(), &interrupted))
@@ -111,9 +114,9 @@ fn single_node(
     let out = &folder.path;
     output::log_to(Mutex::new(folder.log("single-node")?));
     supervisor::write_workers(out, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
-    let (threads, sizes) = (job.threads(), Sizes::Given(tuning));
-    let learner = Learner { job: &job, local_rank: 0, threads, sizes, out, checkpoint, interrupted };
-    let head = Head { data, rollouts: Rollouts::Local };
+    let (threads, tuner) = (job.threads(), Tuner::Given(tuning));
+    let learner = Learner { job: &job, local_rank: 0, threads, tuner, out, checkpoint, interrupted };
+    let head = Head { data, servers: Servers::Local };
     progress::watch(out, job.config.steps, || learner.run(Mesh::alone(), Some(head)))
 }
 

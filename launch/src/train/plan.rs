@@ -12,11 +12,12 @@ use stagger_model::{Scorer, Source};
 use stagger_task::data::{Data, Row};
 use stagger_task::{Case, PythonAdvantage, PythonLoss, Rewards, Tokenizer, Wandb};
 
+use super::access;
 use super::inputs::RewardCode;
-use super::placement::{Machine, Placement};
+use crate::job::placement::{Machine, Placement};
+use crate::job::presets::is_tiny;
 use crate::job::{Job, settle, warn_of_rows};
-use crate::presets::is_tiny;
-use crate::{access, judging};
+use crate::sampling::judging;
 
 /// With fewer rows than this, supervised training holds none out unless it is asked to.
 const ENOUGH_TO_HOLD_OUT: usize = 20;
@@ -27,7 +28,7 @@ pub struct Plan {
     pub job: Job,
     pub data: Data,
     pub placement: Placement,
-    /// In the order of [`crate::paths::reward_files`].
+    /// In the order of [`crate::job::paths::reward_files`].
     pub reward_code: Vec<RewardCode>,
     own_loss: LossNeeds,
 }
@@ -200,12 +201,12 @@ impl Plan {
                 row: row.context.clone(),
                 answer: row.answer.clone(),
                 texts: vec![row.answer.clone(); config.group_size],
-                samples: vec![Trajectory { tokens, ..Trajectory::default() }; config.group_size],
+                samples: vec![Trajectory::of_tokens(tokens); config.group_size],
             })
         };
         let mut errors = Vec::new();
         judging::in_order(rewards, sources.values().filter(|_| sources.len() > 1).map(case), |samples| {
-            errors.push(samples[0].error.clone());
+            errors.push(samples[0].error.clone().unwrap_or_default());
             Ok(())
         })?;
         let tried = || sources.iter().zip(&errors);

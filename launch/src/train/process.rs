@@ -12,11 +12,11 @@ use anyhow::{Context, Result};
 use stagger_common::Config;
 use stagger_common::records::Role;
 
-use super::placement::LOOPBACK;
+use super::run_folder::RunFolder;
 use super::worker::Assignment;
-use crate::failure::{INTERRUPTED, last_error};
-use crate::run_folder::RunFolder;
-use crate::signals::{self, PULSE};
+use crate::console::failure::{INTERRUPTED, last_error};
+use crate::console::signals::{self, PULSE};
+use crate::job::placement::LOOPBACK;
 
 /// Loading libtorch comes before a worker's first sign of life.
 const START_UP_S: f64 = 30.0;

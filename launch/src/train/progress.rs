@@ -90,7 +90,9 @@ impl Progress {
         while let Some(evaluation) = self.evaluations.next() {
             warnings.extend(self.health.observe_evaluation(&evaluation));
         }
-        warnings.iter().for_each(|warning| self.bar.say(&format!("warning: {}", crate::output::printable(warning))));
+        warnings
+            .iter()
+            .for_each(|warning| self.bar.say(&format!("warning: {}", crate::console::output::printable(warning))));
         let recent = &*self.recent.make_contiguous();
         let (Some(first), Some(last)) = (recent.first(), recent.last().filter(|last| Some(last.step) != shown)) else {
             return;

@@ -13,8 +13,7 @@ use stagger_task::data::Data;
 
 use super::inputs::{Inputs, warn_of_reward};
 use super::{Plan, branch};
-use crate::job::Job;
-use crate::paths;
+use crate::job::{Job, paths};
 
 /// The run's own settings, if it has begun, with those `given` on top.
 pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
@@ -125,7 +124,9 @@ fn check_meaning(before: &Config, now: &Config) -> Result<()> {
     // A decaying rate depends on the number of steps.
     let extended = now.steps > before.steps && now.optimizer.schedule == Schedule::Constant;
     let bare = paths::without_places(before)?.values().into_iter().zip(paths::without_places(now)?.values());
-    for (((setting, old), (_, new)), ((_, bare_old), (_, bare_new))) in before.values().into_iter().zip(now.values()).zip(bare) {
+    for (((setting, old), (_, new)), ((_, bare_old), (_, bare_new))) in
+        before.values().into_iter().zip(now.values()).zip(bare)
+    {
         let key = &setting.key;
         ensure!(
             bare_old == bare_new || setting.has(Rule::OnResume) || (key == "steps" && extended),

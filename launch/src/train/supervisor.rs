@@ -13,15 +13,15 @@ use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
 use stagger_model::Mesh;
 
-use super::placement::{Placement, Seat};
+use super::access::{self, Door};
 use super::process::{Fate, Process};
 use super::progress::Progress;
 use super::resume;
+use super::run_folder::RunFolder;
 use super::worker::Assignment;
-use crate::access::{self, Door};
 use crate::job::Job;
-use crate::run_folder::RunFolder;
-use crate::tuning::Tuning;
+use crate::job::placement::{Placement, Seat};
+use crate::sizing::tuning::Tuning;
 
 const TICK: Duration = Duration::from_millis(25);
 

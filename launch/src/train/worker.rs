@@ -15,12 +15,13 @@ use stagger_model::{Compute, Meeting, Mesh, Rendezvous, Source, runtime};
 use stagger_proto::Access;
 use tch::Device;
 
-use super::learner::{Head, Learner, Rollouts, Sizes};
-use super::placement::{self, Seat};
-use crate::failure::Failure;
+use super::learner::{Head, Learner, Servers, Tuner};
+use super::{access, prometheus};
+use crate::console::failure::Failure;
+use crate::console::signals;
 use crate::job::Job;
-use crate::tuning::{self, Tuning};
-use crate::{access, prometheus, signals};
+use crate::job::placement::{self, Seat};
+use crate::sizing::tuning::{self, Tuning};
 
 const ADDRESS_FILE: &str = "address";
 
@@ -44,7 +45,7 @@ pub fn run(assignment: &str) -> Result<()> {
     let Assignment { seat, out, private, .. } = &assignment;
     placement::pin(&seat.cores)?;
     signals::stay_tethered(Some(private.clone()))?;
-    crate::output::log_to(std::io::stderr);
+    crate::console::output::log_to(std::io::stderr);
     tracing::info!("{seat}, process {}", std::process::id());
     let config = Config::from_file(&out.join(CONFIG_FILE))?;
     let access = access::access(&config, &assignment.token_file)?;
@@ -93,12 +94,12 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
         job: &job,
         local_rank: seat.rank,
         threads: seat.threads,
-        sizes: Sizes::Given(assignment.tuning),
+        tuner: Tuner::Given(assignment.tuning),
         out,
         checkpoint: checkpoint.as_ref(),
         interrupted: &interrupted,
     };
-    let ending = learner.run(collective, data.map(|data| Head { data, rollouts: Rollouts::Remote(listen) }))?;
+    let ending = learner.run(collective, data.map(|data| Head { data, servers: Servers::Remote(listen) }))?;
     if seat.rank == 0 && ending == Ending::Interrupted {
         bail!(Failure::Interrupted("the checkpoint is saved".into()));
     }

@@ -5,6 +5,8 @@ mod objective;
 mod step;
 
 use serde_json::Value;
+use stagger_common::Config;
+use stagger_common::config::Overrides;
 use tch::Tensor;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch");
@@ -20,4 +22,9 @@ fn tensor(numbers: &Value) -> Tensor {
 fn distance(a: &Tensor, b: &Tensor) -> f64 {
     assert_eq!(a.size(), b.size());
     (a - b).abs().max().double_value(&[])
+}
+
+/// The fixtures were made with `token-tis` wherever their settings name no other correction.
+fn config_of(settings: &str) -> Config {
+    Overrides::from_toml("tis = 'token-tis'").unwrap().then(&Overrides::from_toml(settings).unwrap()).resolve().unwrap()
 }

@@ -4,11 +4,11 @@ use stagger_learner::AdamW;
 use stagger_learner::objective::{Correction, Importance, LossSettings, Tokens, loss};
 use tch::{Kind, Tensor};
 
-use crate::{distance, fixture, tensor};
+use crate::{config_of, distance, fixture, tensor};
 
 fn value_and_gradient(config: &str, policy: Tensor, tokens: &Tokens) -> (f64, Tensor) {
     let policy = policy.set_requires_grad(true);
-    let total = loss(&LossSettings::of(&Config::from_toml(config).unwrap()), &policy, None, tokens).total;
+    let total = loss(&LossSettings::of(&config_of(config)), &policy, None, tokens).total;
     (total.double_value(&[]), Tensor::run_backward(&[total], &[&policy], false, false).remove(0))
 }
 
@@ -80,7 +80,7 @@ fn adamw_with_clipping_matches_pytorch_for_ten_steps() {
     for step in 0..10 {
         let gradient = tensor(&given["gradients"][step]);
         let norm = gradient.norm().double_value(&[]);
-        optimizer.update(&Config::from_toml(config).unwrap().optimizer, 0.01, &[gradient], norm);
+        optimizer.update(&config_of(config).optimizer, 0.01, &[gradient], norm);
         assert!(distance(&optimizer.weights[0], &tensor(&given["weights"][step + 1])) < 1e-6, "step {step}");
     }
 }

@@ -4,24 +4,29 @@ use std::time::Duration;
 
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
+use stagger_common::{Batch, Content};
 use stagger_common::{Config, Snapshot, Trajectory, TrajectoryGroup};
 use stagger_learner::Trainer;
 use stagger_model::{
     Buckets, Compute, Holding, Meeting, Mesh, Rendezvous, Source, Values, Weights, copy_out, runtime, simulated, trace,
 };
-use stagger_proto::wire::Batch;
 use tch::{Device, Kind, Tensor};
 
-use crate::{FIXTURES, distance, fixture};
+use crate::{FIXTURES, config_of, distance, fixture};
 
 const SETTINGS: &str = "temperature = 0.7\nmax_new_tokens = 70\nlr = 0.005\noptimizer.eps = 0.01\n";
 
+fn sampled(content: Content, reward: f64) -> Trajectory {
+    let mut sample = Trajectory::new(Content { versions: vec![0; content.logprobs.len()], ..content }).unwrap();
+    sample.reward = Some(reward);
+    sample
+}
+
 fn batch() -> Batch {
-    let sample = |sample: &serde_json::Value| Trajectory {
-        tokens: serde_json::from_value(sample["tokens"].clone()).unwrap(),
-        logprobs: serde_json::from_value(sample["logprobs"].clone()).unwrap(),
-        reward: sample["reward"].as_f64().unwrap(),
-        ..Trajectory::default()
+    let sample = |sample: &serde_json::Value| {
+        let tokens = serde_json::from_value(sample["tokens"].clone()).unwrap();
+        let logprobs = serde_json::from_value(sample["logprobs"].clone()).unwrap();
+        sampled(Content { tokens, logprobs, ..Content::default() }, sample["reward"].as_f64().unwrap())
     };
     let group = |group: &serde_json::Value| TrajectoryGroup {
         prompt: serde_json::from_value(group[0].clone()).unwrap(),
@@ -38,7 +43,7 @@ fn on_ranks<T: Send>(
     kind: Kind,
     work: impl Fn(&mut Trainer, &Config) -> T + Sync,
 ) -> Vec<T> {
-    let (config, folder) = (Config::from_toml(&format!("{SETTINGS}{settings}")).unwrap(), tempfile::tempdir().unwrap());
+    let (config, folder) = (config_of(&format!("{SETTINGS}{settings}")), tempfile::tempdir().unwrap());
     let (device, timeout) = (Device::Cpu, Duration::from_secs(60));
     let rank = |rank| {
         let join = || {
@@ -105,8 +110,7 @@ fn the_losses_on_episodes_with_rewritten_histories_match_pytorch_turn_by_turn() 
     let list = |value: &serde_json::Value| value.as_array().unwrap().clone();
     let ids = |value: &serde_json::Value| serde_json::from_value::<Vec<u32>>(value.clone()).unwrap();
     let episode = |played: &serde_json::Value| {
-        let reward = played["reward"].as_f64().unwrap();
-        let mut sample = Trajectory { reward, episode: Some(Default::default()), ..Trajectory::default() };
+        let mut sample = Content::default();
         for part in list(&played["turns"]).chunk_by(|_, next| next["is_rewritten"] == false) {
             let (mut tokens, mut observed) = (Vec::new(), Vec::new());
             for turn in part {
@@ -116,6 +120,8 @@ fn the_losses_on_episodes_with_rewritten_histories_match_pytorch_turn_by_turn() 
             }
             sample.push_part(&tokens, observed);
         }
+        let mut sample = sampled(sample, played["reward"].as_f64().unwrap());
+        sample.episode = Some(Default::default());
         sample
     };
     let group = |group: &serde_json::Value| TrajectoryGroup::of_samples(&[], list(group).iter().map(episode).collect());
@@ -219,10 +225,13 @@ fn observed_tokens_are_context_and_nothing_else() {
         for span in spans.clone() {
             let (tokens, logprobs) = (whole.tokens[span.clone()].to_vec(), whole.logprobs[span.clone()].to_vec());
             let context = [&prompt[..], &whole.tokens[..span.start]].concat();
-            apart.groups.push(group(context, Trajectory { tokens, logprobs, reward: 0.5, ..Trajectory::default() }));
+            apart.groups.push(group(context, sampled(Content { tokens, logprobs, ..Content::default() }, 0.5)));
         }
         let logprobs = spans.iter().flat_map(|span| whole.logprobs[span.clone()].to_vec()).collect();
-        let both = Trajectory { logprobs, reward: 0.5, ..Trajectory::with_trained_spans(whole.tokens, spans) };
+        let both = sampled(
+            Content { logprobs, ..Trajectory::with_trained_spans(whole.tokens.clone(), spans).into_content() },
+            0.5,
+        );
         joined.groups.push(group(prompt, both));
     }
     for batch in [&mut joined, &mut apart] {
@@ -241,7 +250,7 @@ fn observed_tokens_are_context_and_nothing_else() {
 #[test]
 fn an_unscored_sample_is_in_no_baseline_and_gives_no_gradient() {
     let (mut with, mut without) = (batch(), batch());
-    with.groups[0].samples[2] = Trajectory { unscored: true, reward: 0.0, ..with.groups[0].samples[2].clone() };
+    with.groups[0].samples[2].reward = None;
     without.groups[0].samples.remove(2);
     assert!(
         train(1, "", &with).0.equal(&train(1, "", &without).0)

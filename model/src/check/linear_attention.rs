@@ -34,7 +34,7 @@ impl Bench {
 
     /// Each group is the length of a prompt, and those of its completions. Returns their projected rows too.
     fn sequences(&self, shape: DeltaShape, groups: &[(usize, &[usize])]) -> (Sequences, Tensor) {
-        let of_length = |length: &usize| Trajectory { tokens: vec![0; length + 1], ..Trajectory::default() };
+        let of_length = |length: &usize| Trajectory::of_tokens(vec![0; length + 1]);
         let all = Vec::from_iter(groups.iter().map(|(_, lengths)| Vec::from_iter(lengths.iter().map(of_length))));
         let ids = vec![0; groups.iter().map(|(prompt, _)| *prompt).max().unwrap_or(0)];
         let shared = groups.iter().zip(&all).map(|((prompt, _), completions)| SharedPrompt {

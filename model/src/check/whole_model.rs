@@ -6,8 +6,8 @@
 use std::mem::discriminant;
 
 use anyhow::{Result, ensure};
-use stagger_common::Trajectory;
 use stagger_common::config::Kernels;
+use stagger_common::{Content, Trajectory};
 use tch::{Kind, Tensor};
 
 use crate::architecture::spec::LayerSpec;
@@ -65,7 +65,7 @@ struct Sequence {
     prompt: usize,
     /// The cache rows of its prompt, and of each token that was fed.
     rows: Vec<u32>,
-    sample: Trajectory,
+    sample: Content,
 }
 
 fn draws(step: usize, lanes: usize) -> Vec<Draw> {
@@ -90,7 +90,7 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
     }
     let prefills = Vec::from_iter(prompts.iter().zip(&prompt_rows).map(|(tokens, rows)| Prefill { tokens, rows }));
     let logits = decoder.prefill_rows(&mut cache, &prefills).repeat([LANES[0] as i64, 1]).narrow(0, 0, LANES[0] as i64);
-    let new = |prompt: usize| Sequence { prompt, rows: prompt_rows[prompt].clone(), sample: Trajectory::default() };
+    let new = |prompt: usize| Sequence { prompt, rows: prompt_rows[prompt].clone(), sample: Content::default() };
     let mut sequences = Vec::from_iter((0..LANES[0]).map(|lane| new(lane % 2)));
     extend(&mut sequences, decoder.sample(&logits, &draws(0, LANES[0])));
     cache.reserve_tables(LANES[0], longest_prompt + LANES.len());
@@ -117,18 +117,24 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
         extend(&mut sequences, drawn);
     }
     extend(&mut sequences, queued.map(Drawing::wait).unwrap_or_default());
-    Ok(gap_to_learner(decoder, &cache, &prompts, sequences))
+    gap_to_learner(decoder, &cache, &prompts, sequences)
 }
 
 fn extend(sequences: &mut [Sequence], drawn: Vec<Drawn>) {
     for (Sequence { sample, .. }, Drawn { token, logprob, .. }) in sequences.iter_mut().zip(drawn) {
         sample.tokens.push(token);
         sample.logprobs.push(logprob);
+        sample.versions.push(0);
     }
 }
 
-/// NaN, if either side has one.
-fn gap_to_learner(decoder: &Decoder, cache: &KvCache, prompts: &[Vec<u32>], mut sequences: Vec<Sequence>) -> f32 {
+/// NaN, if the learner has one.
+fn gap_to_learner(
+    decoder: &Decoder,
+    cache: &KvCache,
+    prompts: &[Vec<u32>],
+    mut sequences: Vec<Sequence>,
+) -> Result<f32> {
     let width = decoder.architecture.experts_per_token();
     let device = decoder.compute().device;
     for Sequence { prompt, rows, sample } in sequences.iter_mut().filter(|_| width > 0) {
@@ -138,12 +144,18 @@ fn gap_to_learner(decoder: &Decoder, cache: &KvCache, prompts: &[Vec<u32>], mut 
         sample.experts = experts.split_off(prompts[*prompt].len() * width).into();
         sample.prompt_experts = experts.into();
     }
+    let samples: Vec<_> = sequences.iter().map(|own| Trajectory::new(own.sample.clone())).collect::<Result<_, _>>()?;
     let group = |(index, prompt)| SharedPrompt {
         prompt,
-        trajectories: sequences.iter().filter(|own| own.prompt == index).map(|own| &own.sample).collect(),
+        trajectories: samples
+            .iter()
+            .zip(&sequences)
+            .filter(|(_, own)| own.prompt == index)
+            .map(|(sample, _)| sample)
+            .collect(),
     };
     let groups = Vec::from_iter(prompts.iter().map(Vec::as_slice).enumerate().map(group));
     let learned = decoder.measure(&Packed::of(&groups, device), Output::LogProbs(1.0));
     let sampled = Vec::from_iter(groups.iter().flat_map(|own| &own.trajectories).flat_map(|own| own.logprobs.clone()));
-    download::<f32>(&(learned - upload(&Tensor::from_slice(&sampled), device)).abs().max())[0]
+    Ok(download::<f32>(&(learned - upload(&Tensor::from_slice(&sampled), device)).abs().max())[0])
 }

@@ -55,7 +55,7 @@ fn to_train(model: &Architecture, kernels: Kernels) -> Decoder {
 
 /// So many groups, each of a prompt and two completions of these lengths.
 fn packed(groups: usize, prompt: usize, completion: usize) -> Packed {
-    let (prompt, sample) = (vec![1; prompt], Trajectory { tokens: vec![2; completion], ..Trajectory::default() });
+    let (prompt, sample) = (vec![1; prompt], Trajectory::of_tokens(vec![2; completion]));
     Packed::of(&vec![SharedPrompt { prompt: &prompt, trajectories: vec![&sample; 2] }; groups], Device::Cpu)
 }
 
@@ -77,6 +77,7 @@ fn calls_for_a_block(family: &str, changes: Value, work: impl Fn(&Decoder)) -> u
         let decoder = to_train(&shape(family, changes), Kernels::Interpreted);
         let calls = trace::calls(|| work(&decoder));
         assert_eq!(waits(&calls), 0, "{family}: {calls:?}");
+        eprintln!("{calls:?}");
         calls.len()
     });
     more - fewer

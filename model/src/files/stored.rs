@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use tch::{Device, Kind, Tensor};
 
 use crate::device;
@@ -45,7 +45,7 @@ pub(crate) fn text_name(stored: &str) -> String {
 /// An adapter moves most weights of a bf16 base by less than half the gap between two bf16 numbers. Rounding to the
 /// nearest would take each of those back to the base, and so undo most of what was learned.
 pub(crate) fn round_without_bias(name: &str, exact: &Tensor) -> Tensor {
-    let (stream, mut bytes) = (Stream::new(0).named(name), vec![0; 4 * exact.numel()]);
+    let (stream, mut bytes) = (Seed::new(0).named(name), vec![0; 4 * exact.numel()]);
     device::copy_out(exact, &mut bytes);
     for (index, value) in (0..).zip(bytes.as_chunks_mut().0) {
         let noise = (stream.uniform(index) * 65536.0) as u32;

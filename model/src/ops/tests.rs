@@ -12,7 +12,7 @@ use crate::{Architecture, Compute};
 
 /// Seeded by its arguments, since libtorch's generator is shared among the tests' threads.
 pub fn random(seed: u64, shape: &[i64], kind: Kind) -> Tensor {
-    let stream = stagger_common::random::Stream::new(seed);
+    let stream = stagger_common::random::Seed::new(seed);
     let values: Vec<f64> = (0..shape.iter().product::<i64>() as u64).map(|index| stream.normal(index)).collect();
     Tensor::from_slice(&values).view(shape).to_kind(kind)
 }

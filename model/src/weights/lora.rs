@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use stagger_common::config;
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use tch::{Kind, Tensor};
 
 use crate::architecture::spec::{LayerSpec, Layout, Projection, numbers};
@@ -76,7 +76,7 @@ impl Lora {
     /// Draws each `A` uniformly within `1 / sqrt(inputs)`. Each `B` stays 0, so training starts from the base.
     pub(crate) fn initialize(adapters: &Buckets, seed: u64) {
         for (name, mut down) in adapters.named().filter(|(name, _)| name.ends_with("lora_A.weight")) {
-            let stream = Stream::new(seed).named(name);
+            let stream = Seed::new(seed).named(name);
             let bound = (down.size()[1] as f64).sqrt().recip();
             let values: Vec<f64> = (0..down.numel() as u64).map(|i| bound * (2.0 * stream.uniform(i) - 1.0)).collect();
             down.copy_(&Tensor::from_slice(&values).view_as(&down));

@@ -24,7 +24,7 @@ pub fn to_train(values: Values, compute: Compute, lora_rank: usize) -> Weights {
 
 /// Each prompt, with its completions.
 pub fn pack(groups: &[(Vec<u32>, Vec<Vec<u32>>)], device: Device) -> Packed {
-    let trajectory = |ids: &Vec<u32>| Trajectory { tokens: ids.clone(), ..Trajectory::default() };
+    let trajectory = |ids: &Vec<u32>| Trajectory::of_tokens(ids.clone());
     let all = Vec::from_iter(groups.iter().map(|(_, own)| Vec::from_iter(own.iter().map(trajectory))));
     let shared =
         groups.iter().zip(&all).map(|((prompt, _), own)| SharedPrompt { prompt, trajectories: own.iter().collect() });

@@ -3,6 +3,7 @@
 mod refusal;
 mod request;
 mod response;
+pub mod serving;
 
 use std::convert::Infallible;
 use std::net::TcpListener;
@@ -25,7 +26,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::turn::Answer;
+use crate::answer::Answer;
 
 const MAX_REQUEST_BYTES: usize = 8 << 20;
 

@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 use stagger_task::{Dialogue, Variables};
 
 use super::Refusal;
-use crate::Nucleus;
-use crate::turn::Reading;
+use crate::answer::Reading;
+use crate::sampling::Nucleus;
 
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 64;
@@ -110,14 +110,13 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
     };
     let top_p = fields.within("top_p", f64::MIN_POSITIVE, 1.0)?.filter(|top_p| *top_p < 1.0);
     let top_k = fields.get::<i64>("top_k")?.filter(|top_k| *top_k > 0).map(|top_k| top_k as usize);
-    let nucleus = Nucleus { top_k: top_k.unwrap_or(usize::MAX), top_p: top_p.unwrap_or(f64::INFINITY) };
     let alternatives = fields.count(if is_chat { "top_logprobs" } else { "logprobs" }, 0, MAX_ALTERNATIVES)?;
     let length = |name| fields.count(name, 1, u32::MAX as usize);
     let ask = Ask {
         input,
         max_tokens: length("max_completion_tokens")?.or(length("max_tokens")?),
         temperature: fields.within("temperature", 0.0, 100.0)?,
-        nucleus: (top_p.is_some() || top_k.is_some()).then_some(nucleus),
+        nucleus: Nucleus::of(top_k, top_p),
         seed: fields.get::<i64>("seed")?.map(|seed| seed as u64),
         alternatives: alternatives.unwrap_or(0),
         reading: Reading {

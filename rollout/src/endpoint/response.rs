@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use stagger_task::Tokenizer;
 
 use super::request::Form;
+use crate::answer::Answer;
 use crate::sampler::Token;
-use crate::turn::Answer;
 
 pub struct Writer<'a> {
     form: Form,
@@ -38,7 +38,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn whole(&mut self, prompt: &[u32], answer: &Answer) -> Value {
-        let mut choice = self.choice(&answer.tokens, &answer.said.content);
+        let mut choice = self.choice(&answer.reply.tokens, &answer.said.content);
         self.add_ending(&mut choice, answer);
         let mut body = self.with_prompt(choice, prompt);
         body["usage"] = usage(prompt, answer);
@@ -98,7 +98,7 @@ impl<'a> Writer<'a> {
     fn add_ending(&self, choice: &mut Value, answer: &Answer) {
         let calls = &answer.said.calls;
         let reason = if calls.is_empty() { "stop" } else { "tool_calls" };
-        choice["finish_reason"] = if answer.is_cut { "length" } else { reason }.into();
+        choice["finish_reason"] = if answer.is_cut() { "length" } else { reason }.into();
         if calls.is_empty() {
             return;
         }
@@ -144,6 +144,6 @@ impl<'a> Writer<'a> {
 }
 
 fn usage(prompt: &[u32], answer: &Answer) -> Value {
-    let (prompt, completion) = (prompt.len(), answer.tokens.len());
+    let (prompt, completion) = (prompt.len(), answer.reply.tokens.len());
     json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion})
 }

@@ -10,8 +10,8 @@ use stagger_task::programs::Player;
 
 use super::play::Episode;
 use super::record::Limit;
+use crate::answer::Answer;
 use crate::endpoint::{self, Ask, Backend, Input, Refusal};
-use crate::turn::Answer;
 
 pub struct Agents {
     base_url: String,
@@ -103,7 +103,7 @@ impl Backend for Keys {
             .map(|own| std::mem::replace(own, held));
         let answered = episode.turn(dialogue, ask.reading, wanted, ask.alternatives).await;
         let mut record = episode.record.lock().await;
-        let is_other = ask.temperature.is_some_and(|asked| asked != episode.temperature);
+        let is_other = ask.temperature.is_some_and(|asked| asked != episode.sampling.temperature);
         record.counts.overridden_requests += u32::from(is_other || ask.nucleus.is_some() || ask.seed.is_some());
         record.overlapped |= overlaps;
         drop(record);

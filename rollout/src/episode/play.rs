@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::{Value, json};
 use stagger_common::Task;
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_task::programs::{Player, ToolReply};
 use stagger_task::{Chat, Dialogue};
 use tokio::sync::Mutex;
@@ -13,16 +13,16 @@ use tokio::sync::Mutex;
 use super::Stage;
 use super::clock::Clock;
 use super::record::{Limit, Record};
-use crate::Request;
-use crate::sampler::Turn;
-use crate::turn::{Answer, Reading};
+use crate::answer::{Answer, Reading};
+use crate::sampler::Request;
+use crate::sampling::Sampling;
 
 pub struct Episode {
     pub stage: Arc<Stage>,
     pub task: Option<Task>,
-    pub temperature: f64,
+    pub sampling: Sampling,
     /// Turn `i` draws from branch `i`.
-    pub stream: Stream,
+    pub seed: Seed,
     /// Held for the whole of a turn, so that an episode has one at a time.
     pub record: Mutex<Record>,
     pub clock: Clock,
@@ -47,13 +47,16 @@ impl Episode {
         })?;
         // The prompt's last token goes through the decode path, so the episodes of a group can share all the rest.
         let (prompt, history) = next.ids.split_at(next.opening - 1);
-        let (stream, max_tokens) = (self.stream.branch(record.counts.turns.into()), next.max_tokens);
-        let request = Request { prompt: prompt.to_vec(), samples: 1, temperature: self.temperature, stream };
-        let (history, key) = (history.to_vec(), next.cache.watch());
-        let turn = Turn { history, key, max_tokens, alternatives, task: self.task, nucleus: None };
+        let sampling = Sampling { max_tokens: next.max_tokens, alternatives, ..self.sampling.clone() };
+        let request = Request {
+            history: history.to_vec(),
+            task: self.task,
+            cache: next.cache.watch(),
+            ..Request::new(prompt.to_vec(), 1, sampling, self.seed.branch(record.counts.turns.into()))
+        };
         let reading = Reading { starts_in_thought: Chat::starts_in_thought(&next.text), ..reading };
         let pause = self.clock.pause();
-        let answer = reading.read(chat, sampler.start(request, turn), max_tokens, stream).await?;
+        let answer = reading.answer(chat, &**sampler, request).await?;
         pause.finish();
         let ids = next.ids.clone();
         record.add(next, dialogue, &answer);
@@ -76,7 +79,7 @@ impl Episode {
                 }
                 Err(error) => return Err(error),
             };
-            if answer.is_cut || (answer.said.calls.is_empty() && answer.said.malformed.is_none()) {
+            if answer.is_cut() || (answer.said.calls.is_empty() && answer.said.malformed.is_none()) {
                 break;
             }
             dialogue.messages.push(answer.message());

@@ -5,13 +5,11 @@ use std::ops::Range;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use stagger_common::messages::MAX_ERROR_BYTES;
-use stagger_common::{Config, Trajectory};
-use stagger_proto::wire::Episode;
+use stagger_common::{Config, Content, Trajectory, Transcript};
 use stagger_task::{Chat, Dialogue, Exchange, TooLong};
 
-use crate::sampler::{CacheKey, Token};
-use crate::turn::Answer;
+use crate::answer::Answer;
+use crate::sampler::{CacheKey, Token, note_draws, with_last_token};
 
 /// Why the model gets no further turn.
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +60,9 @@ pub struct Record {
     prompt: Vec<Value>,
     /// Each message since then, once.
     messages: Vec<Value>,
-    pub counts: Episode,
+    pub counts: Transcript,
+    /// Why it was lost.
+    failure: Option<String>,
     limits: BTreeSet<&'static str>,
     /// It ended before the model was done.
     pub is_cut: bool,
@@ -154,7 +154,7 @@ impl Record {
         self.messages.push(answer.message());
 
         let last =
-            Exchange { asked: asked.clone(), prompt: next.text, sampled: answer.ids(), answer: answer.message() };
+            Exchange { asked: asked.clone(), prompt: next.text, sampled: answer.reply.ids(), answer: answer.message() };
         let ids = [&next.ids[..], &last.sampled].concat();
         let mut part =
             Part { ids, observed: Vec::new(), sampled: Vec::new(), experts: Vec::new(), last, cache: next.cache };
@@ -167,20 +167,20 @@ impl Record {
         }
         part.observed.push(start..next.ids.len());
         // Earlier turns keep the experts that they were sampled through, even if they have been computed again since.
-        part.experts.extend(answer.tokens.iter().flat_map(|token| &token.experts).skip(part.experts.len()));
-        part.sampled.extend(answer.tokens.iter().map(|token| Token { experts: Vec::new(), ..token.clone() }));
+        part.experts.extend(answer.reply.experts.iter().skip(part.experts.len()));
+        part.sampled.extend_from_slice(&answer.reply.tokens);
         match next.part {
             Some(index) => self.parts[index] = part,
             None => self.parts.push(part),
         }
 
-        self.spent += next.cost + answer.tokens.len();
+        self.spent += next.cost + answer.reply.tokens.len();
         self.counts.turns += 1;
         self.counts.answer.clone_from(&answer.said.content);
-        let is_malformed = answer.said.malformed.is_some() && !answer.is_cut;
+        let is_malformed = answer.said.malformed.is_some() && !answer.is_cut();
         self.counts.tool_calls += answer.said.calls.len() as u32 + u32::from(is_malformed);
         self.counts.tool_errors += u32::from(is_malformed);
-        let reached = next.bound.filter(|_| answer.is_cut);
+        let reached = next.bound.filter(|_| answer.is_cut());
         self.is_cut = reached.is_some();
         self.limits.extend(reached);
     }
@@ -195,29 +195,29 @@ impl Record {
         self.messages.extend_from_slice(dialogue.messages.get(read..).unwrap_or_default());
     }
 
-    /// With a `failure`, the episode has no reward.
-    pub fn finish(self, failure: Option<String>) -> Trajectory {
-        let mut sample = Trajectory { truncated: self.is_cut, unscored: failure.is_some(), ..Trajectory::default() };
+    /// The episode then gets no reward.
+    pub fn lost(mut self, failure: Option<String>) -> Self {
+        self.counts.is_lost = true;
+        Self { failure, ..self }
+    }
+
+    pub fn into_trajectory(self) -> Result<Trajectory> {
+        let mut content = Content::default();
         let mut experts = Vec::new();
-        for mut part in self.parts {
-            part.experts.resize(part.experts.len() / (part.ids.len() - 1) * part.ids.len(), 0);
-            experts.append(&mut part.experts);
-            sample.push_part(&part.ids, part.observed);
-            for Token { drawn, version, .. } in part.sampled {
-                sample.logprobs.push(drawn.logprob);
-                sample.versions.push(version.0);
-                sample.entropy += drawn.entropy;
-            }
+        for part in self.parts {
+            experts.extend(with_last_token(part.experts, part.ids.len()));
+            content.push_part(&part.ids, part.observed);
+            note_draws(&mut content, &part.sampled);
         }
-        sample.experts = experts.into();
-        sample.error = failure.unwrap_or_default();
-        sample.error.truncate(sample.error.floor_char_boundary(MAX_ERROR_BYTES));
-        sample.episode = Some(Episode {
+        let mut sample = Trajectory::new(Content { experts: experts.into(), ..content })?;
+        sample.truncated = self.is_cut;
+        self.failure.into_iter().for_each(|failure| sample.set_error(failure));
+        sample.episode = Some(Transcript {
             limits: self.limits.into_iter().map(str::to_owned).collect(),
             prompt: json!(self.prompt).to_string(),
             messages: json!(self.messages).to_string(),
             ..self.counts
         });
-        sample
+        Ok(sample)
     }
 }

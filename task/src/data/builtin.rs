@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use stagger_common::config::{ADDITION, CALCULATOR};
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 
 pub(super) const ROWS: usize = 10_000;
 /// Of each task's rows. The built-in model was never trained on these.
@@ -16,7 +16,7 @@ pub(super) fn rows(tasks: &[&str], asked: bool) -> Vec<String> {
             "subtraction" => (format!("{a}-{b}="), format!("What is {a}-{b}?"), (a - b).to_string()),
             CALCULATOR => {
                 // Each result has six digits, and no two rows share both `b` and `c`.
-                let a = 320 + Stream::new(0).bits(index as u64) as usize % 680;
+                let a = 320 + Seed::new(0).bits(index as u64) as usize % 680;
                 let (b, c) = (320 + index % 680, 10 + index / 680 * 6);
                 let sum = format!("{a}*{b}+{c}");
                 (format!("{sum}="), format!("What is {sum}?"), (a * b + c).to_string())

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 use stagger_common::terminal::warn;
 
 use super::{Lesson, Row, builtin};
@@ -40,7 +40,7 @@ pub(super) fn split_files(rows: Vec<Row>, wanted: usize, has_shares: bool) -> (V
 }
 
 fn held_out_row(index: usize, len: usize) -> usize {
-    Stream::new(0).named("held out").walk(index as u64, len as u64) as usize
+    Seed::new(0).named("held out").walk(index as u64, len as u64) as usize
 }
 
 /// Splits off `count` rows, chosen the same way whatever the run's seed.

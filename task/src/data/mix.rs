@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use stagger_common::config::{DataSource, Sources};
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 
 use super::Row;
 
@@ -58,7 +58,7 @@ impl Mix {
     /// The index of the row at `position`, among `len`. Each source comes as evenly as its share allows, and walks through its
     /// own rows in a fresh order on each pass. Another `draw` gives another row of the same source.
     pub(super) fn pick(&self, len: usize, mut position: u64, draw: u32, seed: u64) -> usize {
-        let stream = Stream::new(seed).named("prompts").branch(draw.into());
+        let stream = Seed::new(seed).named("prompts").branch(draw.into());
         for (part, (rows, share)) in self.0.iter().enumerate() {
             let [before, after] = [position, position + 1].map(|count| (count as f64 * share + 0.5) as u64);
             if after > before {

@@ -5,15 +5,15 @@ use stagger_common::{Trajectory, TrajectoryGroup};
 
 use super::layout::{Asked, Columns, joined};
 use super::{Reader, Row};
-use crate::conversation::{Conversation, Encoded};
 use crate::Prompt;
+use crate::conversation::{Conversation, Encoded};
 
 const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
 const SAME_TEXTS: &str = "the chat template writes two different answers alike, so their order teaches nothing";
 
 /// A prompt and one trained span.
 fn completion_of(prompt: Vec<u32>, tokens: Vec<u32>) -> TrajectoryGroup {
-    TrajectoryGroup { prompt, samples: vec![Trajectory { tokens, ..Trajectory::default() }], masked: false }
+    TrajectoryGroup { prompt, samples: vec![Trajectory::of_tokens(tokens)], masked: false }
 }
 
 impl Reader<'_> {

@@ -4,7 +4,6 @@
 //! is lost, as when its worker has died.
 
 mod calculator;
-mod worker;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -19,10 +18,9 @@ use stagger_common::Config;
 use stagger_common::config::{CALCULATOR, Tool};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
-use worker::Worker;
 
 use crate::ToolCall;
-use crate::python::{START_UP, source_of};
+use crate::python::{EPISODES, START_UP, Worker, source_of};
 
 /// A worker that does not answer a ping within this time is stuck as a whole.
 const PING: Duration = Duration::from_secs(5);
@@ -110,10 +108,10 @@ impl Programs {
 
     async fn worker(&self, episode: usize) -> Result<Arc<Worker>> {
         let mut slot = self.workers[episode % self.workers.len()].lock().await;
-        if let Some(worker) = slot.as_ref().filter(|worker| worker.takes_episodes()) {
+        if let Some(worker) = slot.as_ref().filter(|worker| worker.takes_work()) {
             return Ok(worker.clone());
         }
-        let worker = Worker::start(&self.config.rewards.python)?;
+        let worker = Worker::start(&self.config.rewards.python, &EPISODES)?;
         let loaded = timeout(START_UP, worker.ask::<()>("load", json!({"items": self.items}))).await;
         loaded.with_context(|| format!("its imports took over {START_UP:?}"))??;
         Ok(slot.insert(Arc::new(worker)).clone())

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use stagger_common::Config;
 use stagger_common::config::{PythonItem, Rewards};
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 
 use super::{FUNCTIONS, START_UP, Worker, source_of};
 
@@ -35,15 +35,15 @@ impl Function {
         let (title, timeout) = (format!("the {kind} `{name}`"), Duration::from_secs_f64(settings.timeout_s));
         let start = || {
             let request = json!({"kind": kind, "path": file, "function": name, "source": source_of(file)?});
-            let mut worker = Worker::start(&settings.python, &FUNCTIONS, timeout)?;
-            anyhow::Ok((worker.ask(request, timeout.max(START_UP))??, worker))
+            let worker = Worker::start(&settings.python, &FUNCTIONS)?;
+            anyhow::Ok((worker.ask_within(request, timeout.max(START_UP))?, worker))
         };
         let (loaded, worker) = start().with_context(|| format!("cannot load {title}"))?;
         Ok(Self { title, worker, timeout, loaded })
     }
 
     fn call<T: DeserializeOwned>(&mut self, request: Value) -> Result<T> {
-        self.worker.ask(request, self.timeout).flatten().with_context(|| format!("{} failed", self.title))
+        self.worker.ask_within(request, self.timeout).with_context(|| format!("{} failed", self.title))
     }
 }
 
@@ -91,7 +91,7 @@ impl PythonLoss {
     pub fn ignores_zero_advantage(&mut self) -> bool {
         const TOKENS: u64 = 4096;
         let logprobs = |name: &str| {
-            let uniform = |index: u64| Stream::new(0).named(name).uniform(index);
+            let uniform = |index: u64| Seed::new(0).named(name).uniform(index);
             (0..TOKENS).map(|index| (-40.0 * uniform(index).powi(4)) as f32).collect()
         };
         let inputs = LossInputs {
@@ -138,7 +138,13 @@ pub struct PythonAdvantage(Function);
 
 impl PythonAdvantage {
     pub fn load(config: &Config) -> Result<Option<Self>> {
-        config.advantage.function.0.as_ref().map(|item| Function::load(&config.rewards, "advantage", item).map(Self)).transpose()
+        config
+            .advantage
+            .function
+            .0
+            .as_ref()
+            .map(|item| Function::load(&config.rewards, "advantage", item).map(Self))
+            .transpose()
     }
 
     pub fn files(&self) -> &[PathBuf] {

@@ -13,7 +13,6 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 use serde_json::json;
 
 pub use self::functions::{GroupRewards, LossInputs, PythonAdvantage, PythonLoss};
@@ -43,23 +42,13 @@ const LOADER: &str = "import json, sys, types
 for name, source in json.loads(sys.argv.pop()):
     exec(compile(source, f'<{name}>', 'exec'), vars(sys.modules.setdefault(name, types.ModuleType(name))))";
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Reply<T> {
-    /// Each with the number of its request.
-    Value(u64, T),
-    /// The user's code raised this, and the worker lives on.
-    Error(u64, String),
-    Ended(String),
-}
-
-pub struct Process {
+struct Process {
     child: Child,
-    pub socket: UnixStream,
+    socket: UnixStream,
 }
 
 impl Process {
-    pub fn start(python: &str, Program { main, modules }: &Program) -> Result<Self> {
+    fn start(python: &str, Program { main, modules }: &Program) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let sources = json!([*modules, &[("__main__", *main)][..]].concat());
         // What the user's code prints must not mix with a command's results.

@@ -20,18 +20,18 @@ impl Wandb {
     /// Nothing, unless the run asks for it. Fails if the client is not installed.
     pub fn find(config: &Config) -> Result<Option<Self>> {
         let find = || {
-            let mut worker = Worker::start(&config.rewards.python, &WANDB, PATIENCE)?;
-            worker.ask(json!({}), START_UP).flatten().map(|()| Self(worker))
+            let worker = Worker::start(&config.rewards.python, &WANDB)?;
+            worker.ask_within(json!({}), START_UP).map(|()| Self(worker))
         };
         (!config.wandb.is_empty()).then(find).transpose().context("cannot use `--wandb`")
     }
 
     /// Sends what the run's folder holds, and then whatever is added to it, until this is dropped.
-    pub fn follow(mut self, config: &Config, folder: &Path) -> Result<Following> {
+    pub fn follow(self, config: &Config, folder: &Path) -> Result<Following> {
         let mut settings = config.shown_values();
         settings.remove("rewards.http_headers");
         let request = json!({"folder": std::path::absolute(folder)?, "project": config.wandb, "settings": settings});
-        self.0.ask(request, START_UP).flatten().map(|()| Following(self.0))
+        self.0.ask_within(request, START_UP).map(|()| Following(self.0))
     }
 }
 
@@ -39,7 +39,7 @@ pub struct Following(Worker);
 
 impl Drop for Following {
     fn drop(&mut self) {
-        if let Err(cause) = self.0.ask::<()>(json!({}), PATIENCE).flatten() {
+        if let Err(cause) = self.0.ask_within::<()>(json!({}), PATIENCE) {
             let cause = cause.to_string().replace(" (`rewards.timeout_s`)", "");
             warn(format!("Weights & Biases may lack some of this run: {cause}; `--resume` sends what is missing"));
         }

@@ -1,6 +1,7 @@
 //! Gives completions their rewards. Rules and reward models run at once, on the caller's thread. Python and HTTP
 //! rewards run in pools, while generation goes on.
 
+mod failures;
 mod http;
 mod math;
 mod pool;
@@ -14,16 +15,16 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+pub use failures::Failures;
 use pool::{Call, Pool};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use stagger_common::config::{Judge, Term};
-use stagger_common::messages::MAX_ERROR_BYTES;
 use stagger_common::{Config, Trajectory};
 
 use crate::data::template_variables;
-use crate::{Prompt, Variables};
+use crate::{Prompt, Tokenizer, Variables};
 
 /// A model that scores text. The crate that runs models implements it.
 pub trait RewardModel: Send {
@@ -60,6 +61,11 @@ fn conversation_of(sample: &Trajectory) -> Option<Vec<Value>> {
 }
 
 impl Case {
+    /// Samples of a model's, with the texts that its `tokenizer` gives them.
+    pub fn of_samples(row: String, answer: String, samples: Vec<Trajectory>, tokenizer: &Tokenizer) -> Self {
+        Self { row, answer, texts: samples.iter().map(|sample| tokenizer.answer_of(sample)).collect(), samples }
+    }
+
     fn row(&self) -> Result<Row<'_>> {
         Row::parse(&self.row)
     }
@@ -87,6 +93,8 @@ enum Backend {
 struct Pending<Id> {
     id: Id,
     samples: Vec<Trajectory>,
+    /// For each, whether a term with a weight has failed.
+    is_lost: Vec<bool>,
     awaited: usize,
     /// The episodes that need no scoring, each with its place in the case.
     settled: Vec<(usize, Trajectory)>,
@@ -104,7 +112,11 @@ pub struct Rewards<Id> {
 
 impl<Id> Rewards<Id> {
     /// Fails if a model or a Python function cannot be loaded.
-    pub fn new(config: &Config, terms: &[Term], load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        terms: &[Term],
+        load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>,
+    ) -> Result<Self> {
         let (verdicts, mut python_files) = (mpsc::channel(), Vec::new());
         let mut backend = |judge: &Judge| -> Result<Backend> {
             Ok(match judge {
@@ -146,9 +158,12 @@ impl<Id> Rewards<Id> {
         for at in (0..case.samples.len()).rev() {
             let Some(episode) = &case.samples[at].episode else { continue };
             let given = episode.own_reward.filter(|_| self.has_agent);
-            if given.is_some() || case.samples[at].unscored {
+            if given.is_some() || episode.is_lost {
+                let reward = given.filter(|_| !episode.is_lost);
                 case.texts.remove(at);
-                settled.insert(0, (at, Trajectory { reward: given.unwrap_or_default(), ..case.samples.remove(at) }));
+                let mut sample = case.samples.remove(at);
+                sample.reward = reward;
+                settled.insert(0, (at, sample));
             }
         }
         settled
@@ -190,9 +205,9 @@ impl<Id> Rewards<Id> {
                 Backend::Pool(pool) => pool.submit(Call { ticket, term, case: case.clone(), samples: 0..count }),
             }
         }
-        let blank = |sample: &Trajectory| Trajectory { scores: vec![f64::NAN; self.terms.len()], ..sample.clone() };
-        self.pending
-            .insert(ticket, Pending { id, samples: case.samples.iter().map(blank).collect(), awaited, settled });
+        let mut samples = case.samples.clone();
+        samples.iter_mut().for_each(|sample| sample.scores = vec![None; self.terms.len()]);
+        self.pending.insert(ticket, Pending { id, samples, is_lost: vec![false; count], awaited, settled });
         self.tickets += 1;
     }
 
@@ -208,27 +223,29 @@ impl<Id> Rewards<Id> {
         for Verdict { ticket, term, samples, scores } in first.into_iter().chain(self.verdicts.1.try_iter()) {
             let pending = self.pending.get_mut(&ticket).expect("a case waits for all its verdicts");
             pending.awaited -= samples.len();
-            for (at, sample) in pending.samples[samples].iter_mut().enumerate() {
-                let failure = match scores.as_ref().map(|scores| scores[at].unwrap_or(f64::NAN)) {
-                    Ok(score) if score.abs() > f64::from(f32::MAX) => format!("it gave {score:e}, which is too large"),
+            for (place, at) in samples.enumerate() {
+                let sample = &mut pending.samples[at];
+                let failure = match scores.as_ref().map(|scores| scores[place]) {
+                    Ok(Some(score)) if score.abs() > f64::from(f32::MAX) => {
+                        format!("it gave {score:e}, which is too large")
+                    }
                     Ok(score) => {
-                        sample.scores[term] = score;
+                        sample.scores[term] = score.filter(|score| !score.is_nan());
                         continue;
                     }
                     Err(error) => format!("{error:#}"),
                 };
                 let Term { name, weight, .. } = &self.terms[term].0;
                 // The error that cost the sample its reward matters more than a watched term's.
-                if *weight != 0.0 || !sample.unscored {
-                    sample.error = format!("the reward `{name}` failed: {failure}");
-                    sample.error.truncate(sample.error.floor_char_boundary(MAX_ERROR_BYTES));
+                if *weight != 0.0 || !pending.is_lost[at] {
+                    sample.set_error(format!("the reward `{name}` failed: {failure}"));
                 }
-                sample.unscored |= *weight != 0.0;
+                pending.is_lost[at] |= *weight != 0.0;
             }
         }
         let whole: Vec<_> = self.pending.extract_if(.., |_, pending| pending.awaited == 0).collect();
-        let finish = |(_, Pending { id, mut samples, settled, .. })| {
-            samples.iter_mut().for_each(|sample| self.add_up(sample));
+        let finish = |(_, Pending { id, mut samples, is_lost, settled, .. })| {
+            samples.iter_mut().zip(is_lost).filter(|(_, is_lost)| !is_lost).for_each(|(sample, _)| self.add_up(sample));
             settled.into_iter().for_each(|(at, sample)| samples.insert(at, sample));
             for episode in samples.iter_mut().filter_map(|sample| sample.episode.as_mut()) {
                 episode.environment.clear();
@@ -240,15 +257,15 @@ impl<Id> Rewards<Id> {
 
     /// As in TRL, a term that gives no score is left out of the sum. With none at all, there is no reward.
     fn add_up(&self, sample: &mut Trajectory) {
-        let weighted =
-            self.terms.iter().zip(&sample.scores).filter(|((term, _), score)| term.weight != 0.0 && !score.is_nan());
+        let weights = self.terms.iter().map(|(term, _)| term.weight);
+        let weighted = weights.clone().zip(&sample.scores).filter(|(weight, _)| *weight != 0.0);
         let of_environment = sample.episode.as_ref().and_then(|episode| episode.own_reward);
-        let sum = weighted.map(|((term, _), score)| term.weight * score).chain(of_environment).reduce(|a, b| a + b);
-        // A sample that is unscored and has an error counts as lost, and a watched term loses none.
-        if sum.is_none() && !sample.unscored && self.terms.iter().any(|(term, _)| term.weight != 0.0) {
-            sample.error.clear();
+        let terms = weighted.filter_map(|(weight, score)| Some(weight * (*score)?));
+        let sum = terms.chain(of_environment).reduce(|a, b| a + b);
+        // A sample that has an error and no reward counts as lost, and a watched term loses none.
+        if sum.is_none() && weights.clone().any(|weight| weight != 0.0) {
+            sample.error = None;
         }
-        sample.unscored |= sum.is_none() && !self.is_unrewarded;
-        sample.reward = sum.filter(|_| !sample.unscored).unwrap_or_default();
+        sample.reward = sum.or(self.is_unrewarded.then_some(0.0));
     }
 }

@@ -15,7 +15,11 @@ use super::{Case, Pool, Verdict};
 use crate::python::{REWARDS, START_UP, Worker, source_of};
 
 /// Also gives the files that the function has loaded from its own folder.
-pub fn pool(config: &Config, PythonItem { file, name }: &PythonItem, verdicts: &Sender<Verdict>) -> Result<(Pool, Vec<PathBuf>)> {
+pub fn pool(
+    config: &Config,
+    PythonItem { file, name }: &PythonItem,
+    verdicts: &Sender<Verdict>,
+) -> Result<(Pool, Vec<PathBuf>)> {
     let source = source_of(file)?;
     let start = Start {
         python: config.rewards.python.clone(),
@@ -26,16 +30,16 @@ pub fn pool(config: &Config, PythonItem { file, name }: &PythonItem, verdicts: &
     let scorer = |mut worker: Option<Worker>| {
         let start = start.clone();
         move |case: &Case, samples: Range<usize>| {
-            let mut own = worker.take().map_or_else(|| start.worker().map(|(worker, _)| worker), Ok)?;
+            let own = worker.take().map_or_else(|| start.worker().map(|(worker, _)| worker), Ok)?;
             let own_samples = &case.samples[samples.clone()];
             let call = json!({
                 "row": case.row, "answer": case.answer, "texts": &case.texts[samples], "steps": steps,
-                "ids": own_samples.iter().map(Trajectory::after_opening).collect::<Vec<_>>(),
+                "ids": own_samples.iter().map(|sample| sample.after_opening()).collect::<Vec<_>>(),
                 "episodes": own_samples.iter().filter_map(episode_of).collect::<Vec<_>>(),
                 "step": own_samples[0].versions.last().copied().unwrap_or_default(),
             });
-            let reply = own.ask(call, start.timeout)?;
-            worker = Some(own);
+            let reply = own.ask_within(call, start.timeout);
+            worker = own.takes_work().then_some(own);
             reply
         }
     };
@@ -64,8 +68,8 @@ struct Loaded {
 
 impl Start {
     fn worker(&self) -> Result<(Worker, Loaded)> {
-        let mut worker = Worker::start(&self.python, &REWARDS, self.timeout)?;
-        let loaded = worker.ask(self.request.clone(), self.timeout.max(START_UP))??;
+        let worker = Worker::start(&self.python, &REWARDS)?;
+        let loaded = worker.ask_within(self.request.clone(), self.timeout.max(START_UP))?;
         Ok((worker, loaded))
     }
 }

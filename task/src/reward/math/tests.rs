@@ -1,4 +1,4 @@
-use stagger_common::random::Stream;
+use stagger_common::random::Seed;
 
 use super::is_right;
 
@@ -192,7 +192,7 @@ fn near_misses_fail() {
 
 #[test]
 fn a_fraction_equals_its_multiples_and_no_neighbour() {
-    let stream = Stream::new(1);
+    let stream = Seed::new(1);
     for case in 0..500 {
         let [top, bottom, factor] = [0, 1, 2].map(|at| 1 + (stream.branch(case).uniform(at) * 1e9) as u64);
         let written = |top: u64| format!("so it is $\\frac{{{top}}}{{{}}}$.", bottom * factor);
@@ -209,13 +209,13 @@ fn a_fraction_equals_its_multiples_and_no_neighbour() {
 fn any_jumble_gets_a_verdict() {
     let pieces = r"\boxed{ \frac \sqrt \sin \pm \cup \text{ \{ \} \\ { } { } ( ) ( ) [ ] ^ ^ _ + - * / = , . $ % 0 1 2 99 1e9 x y i é π ∞ 是 #### and million";
     let pieces: Vec<&str> = pieces.split(' ').chain([" ", "\n", "Final answer:"]).collect();
-    let jumble = |stream: Stream| -> String {
+    let jumble = |stream: Seed| -> String {
         let length = 1 + (stream.uniform(0).powi(4) * 200.0) as u64;
         (1..=length).map(|at| pieces[(stream.uniform(at) * pieces.len() as f64) as usize]).collect()
     };
     let cases = std::env::var("MATH_FUZZ_CASES").map_or(20_000, |count| count.parse().unwrap());
     let verdicts = (0..cases).map(|case| {
-        let [given, answer] = [0, 1].map(|side| jumble(Stream::new(side).branch(case)));
+        let [given, answer] = [0, 1].map(|side| jumble(Seed::new(side).branch(case)));
         is_right(&given, &answer) | is_right(&format!("\\boxed{{{given}}}"), "31415926")
     });
     assert!(verdicts.filter(|right| *right).count() < cases as usize / 100);

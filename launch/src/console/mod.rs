@@ -1,0 +1,6 @@
+//! A command's contact with its user: flags, output, errors with their exit codes, and signals.
+
+pub mod failure;
+pub mod output;
+pub mod settings;
+pub mod signals;

@@ -1,0 +1,99 @@
+//! Samples stored rows, and sizes an engine for a command, in the way that training does.
+
+pub mod evaluate;
+pub mod judging;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::Value;
+use stagger_common::Trajectory;
+use stagger_common::config::Demand;
+use stagger_common::random::Seed;
+use stagger_common::records::Role;
+use stagger_model::{Decoder, Reach, runtime};
+use stagger_rollout::{Engine, Limits, Nucleus, Request, Rollouts};
+use stagger_task::Tokenizer;
+use stagger_task::data::Row;
+
+use crate::console::failure::with_memory_advice;
+use crate::job::Job;
+use crate::sizing::tuning;
+
+/// A CPU decodes no faster with more.
+const CPU_LANES: usize = 64;
+
+/// What so many `prompts` ask of an engine, with `samples` of each.
+pub fn demand(job: &Job, prompts: usize, samples: usize) -> Demand {
+    let useful_lanes = if job.compute.device.is_cuda() { 2 * prompts * samples } else { CPU_LANES };
+    Demand { useful_lanes, ..job.config.demand_of_groups(samples, samples) }
+}
+
+pub fn engine(Job { config, source, compute, .. }: &Job, demand: Demand) -> Result<Engine> {
+    let tuning = tuning::tune(config, demand, &source.files, *compute, &[(Role::Rollout, compute.device)])?[0];
+    let config = tuning.adopt(config, compute.device)?;
+    let limits = Limits::new(&config, demand, &source.architecture, *compute);
+    let decoder = || Ok(Decoder::load(source, *compute, config.kernels)?.reaching(Reach::of(&config)));
+    advised(|| decoder().map(|decoder| Engine::new(decoder, limits)))
+}
+
+/// Each row's samples, in the order of the rows.
+pub struct Completions<'a> {
+    pub rollouts: Rollouts<usize>,
+    rows: &'a [Row],
+    samples: usize,
+    seed: Seed,
+    /// How many of the rows have started, and how many have been given out.
+    started: usize,
+    given: usize,
+    finished: BTreeMap<usize, Vec<Trajectory>>,
+}
+
+impl<'a> Completions<'a> {
+    pub fn new(job: &Job, rows: &'a [Row], samples: usize, temperature: f64, nucleus: Option<Nucleus>) -> Result<Self> {
+        let engine = engine(job, demand(job, rows.len(), samples))?;
+        let mut rollouts = Rollouts::new(&job.config, Tokenizer::new(&job.source.files)?, engine)?;
+        rollouts.sampling.temperature = temperature;
+        rollouts.sampling.nucleus = nucleus.or(rollouts.sampling.nucleus);
+        let seed = Seed::new(job.config.seed).named("generate");
+        Ok(Self { rollouts, rows, samples, seed, started: 0, given: 0, finished: BTreeMap::new() })
+    }
+
+    fn step(&mut self) -> Result<()> {
+        while let Some(row) = self.rows.get(self.started).filter(|_| self.rollouts.room() >= self.samples) {
+            let seed = self.seed.branch(self.started as u64);
+            let request = Request::new(row.prompt.clone(), self.samples, self.rollouts.sampling.clone(), seed);
+            self.rollouts.submit(self.started, request, &row.context);
+            self.started += 1;
+        }
+        advised(|| self.rollouts.step()).map(|groups| self.finished.extend(groups))
+    }
+}
+
+impl Iterator for Completions<'_> {
+    type Item = Result<Vec<Trajectory>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.given < self.rows.len() {
+            if let Some(samples) = self.finished.remove(&self.given) {
+                self.given += 1;
+                return Some(Ok(samples));
+            } else if let Err(error) = self.step() {
+                return Some(Err(error));
+            }
+        }
+        None
+    }
+}
+
+pub fn advised<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    runtime::guard(work).map_err(|error| with_memory_advice(error, None))
+}
+
+/// Adds an episode's messages to its line of output.
+pub fn with_messages(mut record: Value, sample: &Trajectory) -> Value {
+    if let Some(episode) = &sample.episode {
+        record["messages"] = serde_json::from_str(&episode.messages).unwrap_or_default();
+    }
+    record
+}

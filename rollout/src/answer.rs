@@ -1,0 +1,96 @@
+//! One turn of the model's, from its tokens to a message: stop strings, tool calls, and text as it comes.
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use stagger_common::random::Seed;
+use stagger_task::{Chat, Said, before_possible};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use crate::sampler::{Reply, Request, Sampler, Token};
+use crate::sampling::Finish;
+
+/// How a turn's tokens are read.
+#[derive(Clone, Default)]
+pub struct Reading {
+    /// A client's own, which are cut from the text. The run's stay in it, as they do in a completion.
+    pub stop: Vec<String>,
+    /// The schemas of those that it may call.
+    pub tools: Vec<Value>,
+    /// Only its first call counts.
+    pub calls_once: bool,
+    pub starts_in_thought: bool,
+    /// Gets each token, with the content that it makes certain.
+    pub listener: Option<UnboundedSender<(Token, String)>>,
+}
+
+pub struct Answer {
+    pub reply: Reply,
+    pub said: Said,
+    /// For the ids of its tool calls, which some templates show to the model.
+    call_ids: Seed,
+}
+
+impl Reading {
+    /// Samples the one answer that `request` asks for.
+    pub async fn answer(&self, chat: &Chat, sampler: &dyn Sampler, mut request: Request) -> Result<Answer> {
+        let call_ids = request.seed.named("calls");
+        let is_text = |id: &u32| !chat.tokenizer.stop_ids().contains(id) && chat.is_text(*id, !self.tools.is_empty());
+        let (sender, mut tokens) = unbounded_channel();
+        request.sampling.stop_strings.extend(self.stop.iter().cloned());
+        request.listener = self.listener.is_some().then_some(sender);
+        let replies = sampler.sample(request);
+        if let Some(listener) = &self.listener {
+            let mut decode = chat.tokenizer.piecewise();
+            let mut text = String::new();
+            let mut sent = 0;
+            while let Some(token) = tokens.recv().await {
+                text.extend(Some(token.drawn.token).filter(is_text).map(&mut decode));
+                let sure = self.sure_content(chat, &text).max(sent);
+                let _ = listener.send((token, text[std::mem::replace(&mut sent, sure)..sure].to_owned()));
+            }
+        }
+        let reply = replies.await.context("the engine has stopped")?.remove(0);
+        let shown = Vec::from_iter(reply.ids().into_iter().filter(is_text));
+        let mut text = chat.tokenizer.show(&shown);
+        text.truncate(self.first_stop(&text).unwrap_or(text.len()));
+        let mut said = if self.tools.is_empty() {
+            Said { content: text, calls: Vec::new(), malformed: None }
+        } else {
+            chat.format.parse(&text, &self.tools, self.starts_in_thought)
+        };
+        said.calls.truncate(if self.calls_once { 1 } else { usize::MAX });
+        Ok(Answer { reply, said, call_ids })
+    }
+
+    fn first_stop(&self, text: &str) -> Option<usize> {
+        self.stop.iter().filter_map(|stop| text.find(stop)).min()
+    }
+
+    /// The bytes of an unfinished `text` that can turn out to be neither a stop string nor a tool call.
+    fn sure_content(&self, chat: &Chat, text: &str) -> usize {
+        let end = self.stop.iter().map(|stop| before_possible(text, stop)).min().unwrap_or(text.len());
+        if self.tools.is_empty() { end } else { chat.format.sure_content(&text[..end]) }
+    }
+}
+
+impl Answer {
+    /// Whether the limit on its length ended it.
+    pub fn is_cut(&self) -> bool {
+        self.reply.finish == Finish::Length
+    }
+
+    /// Nine letters and digits, which Mistral's template insists on.
+    pub fn call_id(&self, index: usize) -> String {
+        format!("{:09x}", self.call_ids.bits(index as u64) >> 28)
+    }
+
+    /// As a template takes it.
+    pub fn message(&self) -> Value {
+        let mut message = json!({"role": "assistant", "content": self.said.content});
+        if !self.said.calls.is_empty() {
+            let calls = self.said.calls.iter().enumerate().map(|(index, call)| call.in_message(&self.call_id(index)));
+            message["tool_calls"] = calls.collect();
+        }
+        message
+    }
+}

@@ -1,0 +1,119 @@
+//! The chat endpoint over a model that is not being trained. Each request stands alone, and is sampled as it asks.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::http::StatusCode;
+use stagger_common::Config;
+use stagger_common::random::Seed;
+use stagger_model::Architecture;
+use stagger_task::{Chat, Prompt, Tokenizer, TooLong};
+use subtle::ConstantTimeEq;
+use tokio::runtime::Runtime;
+
+use super::{Ask, Backend, Input, Refusal};
+use crate::answer::{Answer, Reading};
+use crate::engine::Engine;
+use crate::sampler::{Request, Sampler};
+use crate::sampling::Sampling;
+
+pub struct Serving {
+    model: String,
+    /// For whatever a request does not say.
+    sampling: Sampling,
+    chat: Arc<Chat>,
+    key: String,
+    sampler: Arc<dyn Sampler>,
+    /// The most tokens in a prompt and its answer.
+    longest: usize,
+    short_context: Option<usize>,
+    vocabulary: u32,
+}
+
+impl Serving {
+    pub fn new(config: &Config, tokenizer: Tokenizer, model: &Architecture, engine: &Engine, key: &str) -> Self {
+        let chat = Arc::new(Chat::new(tokenizer.with_variables(&config.prompts.variables)));
+        Self {
+            model: config.model.clone(),
+            sampling: Sampling::new(config, &chat),
+            chat,
+            key: key.to_owned(),
+            sampler: engine.sampler(),
+            longest: model.context.min(engine.limits().cache_rows),
+            short_context: model.short_context(),
+            vocabulary: model.vocabulary as u32,
+        }
+    }
+
+    /// Serves until the runtime is dropped. The engine's owner must keep calling `step`.
+    pub fn start(self, listener: TcpListener) -> Result<Runtime> {
+        super::allow_many_connections();
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        runtime.block_on(async { super::spawn(listener, Arc::new(self)) })?;
+        Ok(runtime)
+    }
+
+    /// The ids, and whether the answer starts inside a block of thinking.
+    fn encode(&self, input: Input) -> Result<(Vec<u32>, bool)> {
+        let tokenizer = &self.chat.tokenizer;
+        let (ids, starts_in_thought) = match input {
+            Input::Ids(ids) => (ids, false),
+            Input::Text(text) => (tokenizer.encode(&Prompt::Text(text))?, false),
+            Input::Chat(dialogue) => {
+                let text = self.chat.render(&dialogue)?;
+                (tokenizer.encode_rendered(&text)?, Chat::starts_in_thought(&text))
+            }
+        };
+        anyhow::ensure!(!ids.is_empty(), "the prompt is empty");
+        anyhow::ensure!(ids.iter().all(|id| *id < self.vocabulary), "the model has only {} token ids", self.vocabulary);
+        Ok((ids, starts_in_thought))
+    }
+}
+
+impl Backend for Serving {
+    type Caller = ();
+
+    const FINISHES_STREAMS: bool = false;
+
+    fn chat(&self) -> &Chat {
+        &self.chat
+    }
+
+    fn model(&self) -> &str {
+        &self.model
+    }
+
+    fn caller(&self, key: &str) -> Option<()> {
+        bool::from(key.as_bytes().ct_eq(self.key.as_bytes())).then_some(())
+    }
+
+    async fn answer(&self, (): (), ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
+        let refuse = |error: anyhow::Error| {
+            if error.is::<TooLong>() { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
+        };
+        let fail = |cause: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause);
+        let (prompt, starts_in_thought) = self.encode(ask.input).map_err(refuse)?;
+        // A sequence that starts on LongRoPE's short factors must end within their reach.
+        let short = self.short_context.filter(|short| prompt.len() + self.sampling.max_tokens <= *short);
+        let longest = short.unwrap_or(usize::MAX).min(self.longest);
+        let max_tokens = ask.max_tokens.unwrap_or(self.sampling.max_tokens).min(longest.saturating_sub(prompt.len()));
+        if max_tokens == 0 {
+            let length = prompt.len();
+            return Err(Refusal::too_long(format!(
+                "the prompt has {length} tokens, and {longest} fit with the answer"
+            )));
+        }
+        let seed = Seed::new(ask.seed.map_or_else(getrandom::u64, Ok).map_err(|cause| fail(cause.to_string()))?);
+        let sampling = Sampling {
+            temperature: ask.temperature.unwrap_or(self.sampling.temperature),
+            max_tokens,
+            nucleus: ask.nucleus.or(self.sampling.nucleus),
+            alternatives: ask.alternatives,
+            ..self.sampling.clone()
+        };
+        let reading = Reading { starts_in_thought, ..ask.reading };
+        let answer = reading.answer(&self.chat, &*self.sampler, Request::new(prompt.clone(), 1, sampling, seed)).await;
+        Ok((prompt, answer.map_err(|cause| fail(cause.to_string()))?))
+    }
+}
