@@ -90,6 +90,20 @@ pub fn mock(answer: impl Fn(&str, &str) -> (u16, String, String) + Send + Sync +
     url
 }
 
+/// A model with no blocks, which is nearly all its embedding of zeros.
+pub fn write_wide_model(place: &Place, vocabulary: i64) {
+    let layer = |name: &str, shape: &[i64]| (name.to_owned(), tch::Tensor::zeros(shape, tch::kind::FLOAT_CPU));
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        place.write(&format!("wide/{name}"), std::fs::read(format!("{}/../../model/tiny/{name}", FIXTURES)).unwrap());
+    }
+    let shape = r#""hidden_size": 64, "intermediate_size": 1, "num_hidden_layers": 0, "num_attention_heads": 1"#;
+    let config =
+        format!(r#"{{"model_type": "llama", "tie_word_embeddings": true, "vocab_size": {vocabulary}, {shape}}}"#);
+    place.write("wide/config.json", config);
+    let tensors = [layer("model.embed_tokens.weight", &[vocabulary, 64]), layer("model.norm.weight", &[64])];
+    tch::Tensor::write_safetensors(&tensors, place.path("wide/model.safetensors")).unwrap();
+}
+
 impl Place {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap(), Vec::new())

@@ -115,16 +115,3 @@ fn too_many_processes_are_refused_and_a_flag_of_trl_s_or_verl_s_suggests_ours() 
         assert!(place.run(theirs).stderr.contains(ours), "{}", place.run(theirs).stderr);
     }
 }
-
-#[test]
-fn a_run_of_the_first_release_goes_on_reading_its_rows_as_it_did_and_says_so() {
-    let place = Place::new();
-    place.write("two.csv", "prompt,answer\n1+1=,2\nprompt,answer\n");
-    let model = "--model FIXTURES/pytorch/qwen2 --data two.csv";
-    place.run(&format!("{SMALL} {model} --set legacy.inputs=true --steps 1 --out run")).ok();
-    place.write("run/config.toml", place.text("run/config.toml").split("[legacy]").next().unwrap());
-    std::fs::remove_file(place.path("run/inputs.json")).unwrap();
-    let stderr = place.run("--resume --steps 2 --out run").ok().stderr;
-    assert!(stderr.contains("on 2 rows") && stderr.contains("`legacy.inputs`"), "{stderr}");
-    assert!(place.run(&format!("{model} --dry-run")).ok().stdout.contains("The first of 1 prompts"));
-}

@@ -12,6 +12,7 @@ mod harness;
 mod hub;
 mod inputs;
 mod kernels;
+mod migrate;
 mod mixes;
 mod own_losses;
 mod plans;

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use crate::harness::{FIXTURES, Place, column};
+use crate::harness::{Place, column};
 
 const SMALL: &str = "--threads 1 --prompts-per-step 4 --set learner.logged_samples=4";
 
@@ -77,43 +77,6 @@ fn a_run_that_is_still_going_cannot_be_resumed() {
     let mut run = place.start("--single-node --threads 1 --steps 100000 --checkpoint-every 0 --out run");
     run.reach("run", 1);
     place.refuses("--resume --out run", "in use by a run that is still going");
-}
-
-/// tests/fixtures/format-1 was written by the first release, and must never be made again.
-#[test]
-fn a_run_folder_of_format_1_resumes() {
-    resume_format_1("");
-}
-
-#[test]
-fn a_run_folder_of_format_1_resumes_sharded() {
-    resume_format_1("--learners 3 --set learner.shard=parameters");
-}
-
-fn resume_format_1(flags: &str) {
-    let place = Place::new();
-    let checkpoint = ["state.json", "optimizer-0.bin", "optimizer-1.bin", "served-1.bin"]
-        .map(|name| format!("checkpoints/step-00000002/{name}"));
-    for name in checkpoint.iter().map(String::as_str).chain([
-        "config.toml",
-        "prompts.jsonl",
-        "metrics.jsonl",
-        "samples.jsonl",
-        "timeline.jsonl",
-        "eval.jsonl",
-    ]) {
-        place.write(&format!("run/{name}"), std::fs::read(format!("{FIXTURES}/format-1/{name}")).unwrap());
-    }
-    let config = place.text("run/config.toml").replace("FIXTURES", FIXTURES);
-    place.write("run/config.toml", config.replace("RUN", place.path("run").to_str().unwrap()));
-    place.run(&format!("--resume --steps 3 {flags} --out run")).ok();
-    // What the run that wrote the fixture went on to.
-    let expected: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/format-1/step-3.json")).unwrap()).unwrap();
-    for name in ["entropy", "kl", "grad_norm", "logprob_gap_max", "lag_mean"] {
-        let (ours, expected) = (column(&place.metrics("run"), name)[2], expected[name].as_f64().unwrap());
-        assert!((ours / expected - 1.0).abs() < 1e-3, "{name}: {ours} against {expected}");
-    }
 }
 
 #[test]

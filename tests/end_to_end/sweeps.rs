@@ -3,7 +3,7 @@ use std::collections::HashMap;
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 use serde_json::Value;
 
-use crate::harness::{Place, column, is_alive, mean, signal, until};
+use crate::harness::{Place, column, is_alive, mean, signal, until, write_wide_model};
 
 fn statuses(rows: &Value) -> Vec<&str> {
     rows.as_array().unwrap().iter().map(|row| row["status"].as_str().unwrap()).collect()
@@ -125,49 +125,6 @@ fn a_run_that_was_cut_short_has_a_starting_score_and_no_final_one() {
     let cells: HashMap<&str, &str> = header.zip(row).collect();
     let start = place.rows("sweep/runs/seed-1/eval.jsonl")[0]["reward"].as_f64();
     assert_eq!((cells["held_out_reward"], cells["start_reward"].parse().ok()), ("", start));
-}
-
-#[test]
-fn a_sweep_that_began_under_the_first_release_s_defaults_keeps_them() {
-    let place = Place::new();
-    let sweep = "sweep --steps 2 --single-node --threads 1 --out sweep --json";
-    let former = "--tis token-tis --set learner.micro_batch_tokens=4096 --set rollout.cache_gb=8";
-    place.run(&format!("{sweep} --seeds 1 {former}")).ok();
-    assert_eq!(statuses(&place.run(&format!("{sweep} --seeds 1,2 --resume --dry-run")).json()), ["done", "pending"]);
-    place.run(&format!("{sweep} --seeds 1,2 --resume")).ok();
-    assert!(place.text("sweep/runs/seed-2/config.toml").contains("tis = \"token-tis\""));
-}
-
-/// A model with no blocks, which is nearly all its embedding of zeros.
-fn write_wide_model(place: &Place, vocabulary: i64) {
-    let layer = |name: &str, shape: &[i64]| (name.to_owned(), tch::Tensor::zeros(shape, tch::kind::FLOAT_CPU));
-    for name in ["tokenizer.json", "tokenizer_config.json"] {
-        place.write(
-            &format!("wide/{name}"),
-            std::fs::read(format!("{}/../../model/tiny/{name}", crate::harness::FIXTURES)).unwrap(),
-        );
-    }
-    let shape = r#""hidden_size": 64, "intermediate_size": 1, "num_hidden_layers": 0, "num_attention_heads": 1"#;
-    let config =
-        format!(r#"{{"model_type": "llama", "tie_word_embeddings": true, "vocab_size": {vocabulary}, {shape}}}"#);
-    place.write("wide/config.json", config);
-    let tensors = [layer("model.embed_tokens.weight", &[vocabulary, 64]), layer("model.norm.weight", &[64])];
-    tch::Tensor::write_safetensors(&tensors, place.path("wide/model.safetensors")).unwrap();
-}
-
-#[test]
-fn a_sweep_that_began_in_fp32_stays_in_it_where_bf16_is_now_the_default() {
-    let place = Place::new();
-    // Too large for the built-in model's presets, which include fp32.
-    write_wide_model(&place, 20_000);
-    place.write("rows.jsonl", "{\"prompt\": \"1+1=\", \"answer\": \"2\"}\n".repeat(40));
-    let sweep =
-        "sweep --model wide --data rows.jsonl --max-new-tokens 2 --steps 1 --single-node --device cpu --threads 1";
-    let sweep = format!("{sweep} --set eval.every=0 --out sweep --json");
-    place.run(&format!("{sweep} --seeds 1 --precision fp32")).ok();
-    let again = |flags: &str| place.run(&format!("{sweep} --seeds 1,2 --resume --dry-run {flags}")).json();
-    assert_eq!(statuses(&again("")), ["done", "pending"]);
-    assert_eq!(statuses(&again("--precision bf16")), ["pending", "pending"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use stagger_common::weights::Download;
-use stagger_common::{Config, Snapshot, Trajectory, Version};
+use stagger_common::{Config, Snapshot, Version};
 use stagger_coordinator::{Coordinator, ServedModel, Service};
 use stagger_proto::wire::{self, report::Kind};
 use stagger_proto::{Access, Client, PROTOCOL};
@@ -46,8 +46,13 @@ async fn connect(address: &str, token: &str) -> Client {
 
 fn group(tokens: usize) -> wire::Group {
     let logprobs = (0..tokens).map(|index| -1e-6 * index as f32).collect();
-    let sample = Trajectory { tokens: vec![3; tokens], logprobs, versions: vec![0; tokens], ..Trajectory::default() };
+    let versions = vec![0; tokens];
+    let sample = wire::Sample { tokens: vec![3; tokens], logprobs, versions, reward: Some(0.0), ..Default::default() };
     wire::Group { task: Some(wire::Task::default()), samples: vec![sample; 2] }
+}
+
+fn taken(coordinator: &Coordinator) -> Vec<wire::Sample> {
+    coordinator.take(Duration::ZERO).unwrap()[0].group.iter().map(Into::into).collect()
 }
 
 /// Sends one report, and returns how the learner then ends the stream.
@@ -72,7 +77,7 @@ fn weights_of_64_mib_and_a_group_of_12_mb_arrive_whole() {
         assert!(download.finish().unwrap().bytes() == weights);
         report(&mut client, epoch, group(1_000_000)).await.unwrap();
     });
-    assert!(coordinator.take(Duration::ZERO).unwrap()[0].group == group(1_000_000).samples);
+    assert!(taken(&coordinator) == group(1_000_000).samples);
 }
 
 #[test]
@@ -88,7 +93,7 @@ fn a_group_whose_experts_take_280_mb_arrives_whole() {
         let epoch = client.describe(DESCRIBE).await.unwrap().into_inner().epoch;
         report(&mut client, epoch, large.clone()).await.unwrap();
     });
-    assert!(coordinator.take(Duration::ZERO).unwrap()[0].group == large.samples);
+    assert!(taken(&coordinator) == large.samples);
 }
 
 #[test]
@@ -110,7 +115,7 @@ fn strangers_and_bad_messages_are_refused_and_the_run_goes_on() {
         for (spoil, expected) in [
             ((|group| group.samples[0].tokens[1] = 16) as fn(&mut wire::Group), "token id 16; the model has 16"),
             (|group| group.samples[1].logprobs[0] = f32::NAN, "not finite"),
-            (|group| group.samples[1].reward = f64::INFINITY, "not finite"),
+            (|group| group.samples[1].reward = Some(f64::INFINITY), "not finite"),
             (|group| group.samples[0].versions[2] = 1, "no lease allowed versions 0 to 1"),
             (|group| group.samples[0].logprobs.clear(), "3 tokens come with 0 log-probabilities"),
             (|group| group.samples[0].observed.push(wire::TokenSpan { start: 1, end: 9 }), "between trained tokens"),

@@ -18,7 +18,10 @@ fn read(tokenizer: &Tokenizer, usage: Use, row: &Value) -> Result<Row, String> {
     let file = tempfile::NamedTempFile::with_suffix(".jsonl").unwrap();
     std::fs::write(&file, row.to_string()).unwrap();
     let reader = Reader { config: &Config::default(), tokenizer, context: 9999, vocabulary: 9999, usage };
-    reader.read(file.path().to_str().unwrap()).map(|(mut rows, _)| rows.remove(0)).map_err(|error| format!("{error:#}"))
+    reader
+        .read(&file.path().to_str().unwrap().parse().unwrap())
+        .map(|(mut rows, _)| rows.remove(0))
+        .map_err(|error| format!("{error:#}"))
 }
 
 /// Each trajectory's text, with «marks» around what is trained.
@@ -131,7 +134,7 @@ fn tool_calls_are_learned_as_the_template_writes_them_or_refused() {
 fn a_row_s_variables_reach_the_template_for_every_use() {
     let row = json!({"question": "a", "answer": "1", "chosen": "b", "rejected": "c", "tools": [{"name": "tide"}],
                      "chat_template_kwargs": {"terse": true}});
-    let plain = tokenizer("plain").with_variables(r#"{"terse": false}"#).unwrap();
+    let plain = tokenizer("plain").with_variables(&r#"{"terse": false}"#.parse().unwrap());
     for usage in [Use::Complete, Use::Score, Use::Imitate, Use::Rank] {
         let Row { prompt, groups, warning, .. } = read(&plain, usage, &row).unwrap();
         let text = plain.show(groups.first().map_or(&prompt, |group| &group.prompt));

@@ -1,10 +1,9 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use stagger_common::config::Legacy;
 use stagger_common::{Config, Slot, Task};
-use stagger_task::data::{Data, Reader, Use};
-use stagger_task::{Prompt, Tokenizer, lesson_of};
+use stagger_task::data::{Data, Lesson, Reader, Use};
+use stagger_task::{Prompt, Tokenizer};
 
 use crate::{FIXTURES, ROOT, model_files};
 
@@ -18,7 +17,8 @@ pub fn read_as(
 ) -> Result<(Data, Vec<String>), String> {
     let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::from_toml(settings).unwrap());
     std::fs::write(folder.path().join(name), contents).unwrap();
-    (config.data, config.model) = (folder.path().join(name).display().to_string(), format!("{FIXTURES}/qwen2"));
+    config.data = folder.path().join(name).display().to_string().parse().unwrap();
+    config.model = format!("{FIXTURES}/qwen2");
     load(config, usage)
 }
 
@@ -32,12 +32,12 @@ fn read(contents: Option<&str>, settings: &str) -> Result<(Data, Vec<String>), S
 pub fn load(config: Config, usage: Use) -> Result<(Data, Vec<String>), String> {
     let folder = if config.model == "tiny" { format!("{ROOT}/model/tiny") } else { config.model.clone() };
     let tokenizer = &Tokenizer::new(&model_files(&folder)).unwrap();
-    let config = &Config { max_new_tokens: 8, legacy: Legacy { inputs: false, schedule: false }, ..config };
+    let config = &Config { max_new_tokens: 8, ..config };
     let data = Reader { config, tokenizer, context: 256, vocabulary: 336, usage }
         .for_training()
         .map_err(|error| format!("{error:#}"))?;
     let prompts = data.train.iter().filter(|row| !row.prompt.is_empty()).map(|row| tokenizer.show(&row.prompt));
-    let parts = data.train.iter().flat_map(|row| lesson_of(&row.groups).parts);
+    let parts = data.train.iter().flat_map(|row| Lesson::of(&row.groups).parts);
     let texts = prompts
         .chain(parts.map(|part| format!("{}|{}", tokenizer.show(&part.prompt), tokenizer.show(&part.completion))))
         .collect();

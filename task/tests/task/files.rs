@@ -16,8 +16,8 @@ fn answers((data, _): (Data, Vec<String>)) -> String {
 }
 
 fn open(data: &str, reward: &str) -> Result<(Data, Vec<String>), String> {
-    let config = Config { data: data.into(), model: format!("{FIXTURES}/qwen2"), ..Config::default() };
-    load(Config { reward: reward.into(), ..config }, Use::Score)
+    let config = Config { data: data.parse().unwrap(), model: format!("{FIXTURES}/qwen2"), ..Config::default() };
+    load(Config { reward: reward.parse().unwrap(), ..config }, Use::Score)
 }
 
 /// Each file has one row, whose answer is the file's name. `@` in `data` stands for their folder.

@@ -14,7 +14,7 @@ fn tools() -> Vec<Value> {
 }
 
 fn calling(style: &str) -> Chat {
-    Chat::new(tokenizer("calling").with_variables(&json!({"style": style}).to_string()).unwrap())
+    Chat::new(tokenizer("calling").with_variables(&json!({"style": style}).to_string().parse().unwrap()))
 }
 
 fn message(role: &str, content: &str) -> Value {
@@ -114,7 +114,8 @@ fn a_template_without_tools_is_given_them_in_its_messages() {
 fn tools_are_described_as_transformers_describes_them() {
     let stored: Value = serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/episodes.json")).unwrap()).unwrap();
     let tools = ["search", "move", "now"].map(|name| format!("python:{ROOT}/tests/fixtures/tools.py:{name}"));
-    let found = Programs::load(&Config { tools: tools.join(" + "), ..Config::default() }).unwrap().found;
+    let found =
+        Programs::load(&Config { tools: tools.join(" + ").parse().unwrap(), ..Config::default() }).unwrap().found;
     // As text, since the order of the fields reaches the model too.
     assert_eq!(json!(found.tools).to_string(), stored["schemas"].to_string());
 }
