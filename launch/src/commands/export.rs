@@ -90,8 +90,7 @@ fn write(job: &Job, run: &Path, checkpoint: &Checkpoint, folder: &Path) -> Resul
         return learner::export(job, &mut trainer, learner::centring_rows(&data), folder);
     }
     let lora = Lora::new(config.lora_rank, &config.lora);
-    let values = if lora.is_some() { Values::Stored(source) } else { Values::Zeros(&source.architecture) };
-    let weights = Weights::load(values, Holding { lora, ..Holding::plain(*compute) })?;
+    let weights = Weights::load(Values::Stored(source), Holding { lora, ..Holding::plain(*compute) })?;
     checkpoint.read_weights(&weights.trained)?;
     export(source, &weights, &config.model, folder)
 }

@@ -15,7 +15,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::files::read_text;
-use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord};
+use stagger_common::records::{
+    CHECKPOINTS_FOLDER, Evaluation, Record, STATE_FILE, SampleRecord, Span, StepMetrics, TokenRecord,
+};
 use stagger_common::{Snapshot, Version, pulse};
 use stagger_coordinator::ResumeState;
 use stagger_coordinator::ledger::Position;
@@ -26,7 +28,6 @@ pub(crate) use self::saving::Saving;
 use crate::Trainable;
 
 const FORMAT: u32 = 1;
-const STATE_FILE: &str = "state.json";
 
 #[derive(Serialize, Deserialize)]
 struct State {

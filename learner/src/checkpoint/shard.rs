@@ -12,7 +12,7 @@ use stagger_model::{Buckets, Moments, copy_in, copy_out};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::Trainable;
+use crate::{AdamW, Trainable};
 
 pub fn file(rank: usize) -> String {
     format!("optimizer-{rank}.bin")
@@ -48,9 +48,15 @@ pub fn write(path: &Path, tensors: Vec<Tensor>) -> Result<u64> {
 /// critic that its parent lacked, or lack its parent's.
 pub fn read(folder: &Path, savers: usize, saved: &[usize], models: &[&mut Trainable], rank: usize) -> Result<()> {
     let mut files = Files::open(folder, savers, saved, models[0].optimizer.weights.len())?;
-    for (tensor, saved) in tensors(models).iter().zip(saved.iter().flat_map(|len| [4 * len; 3])) {
-        files.read(tensor, rank, saved)?;
-        files.offset += saved;
+    let buckets = models.iter().flat_map(|model| {
+        let AdamW { weights, moments, .. } = &model.optimizer;
+        (0..).zip(weights.iter().zip(moments)).map(|(bucket, state)| (&model.decoder.weights.trained, bucket, state))
+    });
+    for ((trained, bucket, (weights, Moments { first, second })), &saved) in buckets.zip(saved) {
+        for tensor in [weights, first, second] {
+            files.read(tensor, rank, saved, trained.whole_tensors_within(bucket, savers * saved))?;
+            files.offset += 4 * saved;
+        }
     }
     Ok(())
 }
@@ -58,9 +64,9 @@ pub fn read(folder: &Path, savers: usize, saved: &[usize], models: &[&mut Traina
 /// As [`read`], for the policy's whole master weights alone.
 pub fn read_weights(folder: &Path, savers: usize, saved: &[usize], buckets: &Buckets) -> Result<()> {
     let mut files = Files::open(folder, savers, saved, buckets.kept().len())?;
-    for (bucket, len) in buckets.kept().iter().zip(saved) {
-        files.read(bucket, 0, 4 * len)?;
-        files.offset += 3 * 4 * len;
+    for (bucket, (tensor, &saved)) in buckets.kept().iter().zip(saved).enumerate() {
+        files.read(tensor, 0, saved, buckets.whole_tensors_within(bucket, savers * saved))?;
+        files.offset += 3 * 4 * saved;
     }
     Ok(())
 }
@@ -78,22 +84,25 @@ impl Files {
         Ok(Self { files, offset: 0 })
     }
 
-    /// Fills the slice of this `rank`, where each file holds `saved` bytes of the bucket.
-    fn read(&self, tensor: &Tensor, rank: usize, saved: usize) -> Result<()> {
-        // Byte ranges within the whole bucket. What no file covers is padding.
-        let mut bytes = vec![0; 4 * tensor.numel()];
-        let own = rank * bytes.len()..(rank + 1) * bytes.len();
+    /// Fills the slice of this `rank`, where each file holds `saved` numbers of the bucket. Only the first `held` of the
+    /// whole bucket are read. The rest is padding, or a tensor that the checkpoint lacks, which stays as the model has it.
+    fn read(&self, tensor: &Tensor, rank: usize, saved: usize, held: usize) -> Result<()> {
+        let own = rank * tensor.numel()..held.min((rank + 1) * tensor.numel());
+        if own.is_empty() {
+            return Ok(());
+        }
+        let mut bytes = vec![0; 4 * own.len()];
         for (saver, file) in self.files.iter().enumerate() {
             let start = own.start.max(saver * saved);
             let end = own.end.min((saver + 1) * saved);
             if start < end {
-                let place = self.offset + start - saver * saved;
-                file.read_exact_at(&mut bytes[start - own.start..end - own.start], place as u64)?;
+                let place = self.offset + 4 * (start - saver * saved);
+                file.read_exact_at(&mut bytes[4 * (start - own.start)..4 * (end - own.start)], place as u64)?;
             }
         }
-        let exact = Tensor::empty(tensor.size(), (Kind::Float, Device::Cpu));
+        let exact = Tensor::empty([own.len() as i64], (Kind::Float, Device::Cpu));
         copy_in(&exact, &bytes);
-        tensor.shallow_clone().copy_(&exact);
+        tensor.narrow(0, 0, own.len() as i64).copy_(&exact);
         pulse::beat();
         Ok(())
     }

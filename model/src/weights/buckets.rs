@@ -116,6 +116,12 @@ impl Buckets {
         Some(flat.view(&*[&[-1], &shape[1..]].concat()))
     }
 
+    /// How many of a bucket's first `len` numbers belong to tensors that end among them.
+    pub fn whole_tensors_within(&self, bucket: usize, len: usize) -> usize {
+        let ends = self.layout[bucket].iter().map(|(name, _)| self.places[name].range.end as usize);
+        ends.take_while(|end| *end <= len).last().unwrap_or(0)
+    }
+
     /// What this rank keeps of each bucket, padding included: the embedding's, each block's, then the output's.
     pub fn kept(&self) -> Vec<Tensor> {
         self.shards().map_or_else(|| views(&self.flat), |shards| views(&shards.own))
