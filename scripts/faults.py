@@ -22,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner import DEADLINE_S, until
+from support.runner import DEADLINE_S, LAUNCH, until
 
 STEPS, BATCH, STALENESS = 120, 4, 2
 COMMON = (
@@ -248,7 +248,7 @@ def schedule(launch: Path, flags: str, project: Path, seed: int, fault: str, cal
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launch", type=Path, default=Path(__file__).parent.parent / "target/release/launch")
+    parser.add_argument("--launch", type=Path, default=LAUNCH)
     parser.add_argument("--schedules", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--shard", choices=["optimizer", "parameters"], default="optimizer")

@@ -12,20 +12,18 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import accelerate
-import pyarrow.parquet
-import reference_chats
-import reference_episodes
-import reference_families
-import reference_files
-import reference_steps
 import torch
 import transformers
 import trl
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+import reference_families
+import reference_steps
+from fixtures import chats, episodes, files
+from reference_steps import TEMPERATURE
+
 FOLDER = Path(__file__).resolve().parent.parent / "tests/fixtures/pytorch"
-TEMPERATURE = 0.7
 TEMPLATE = """{{ bos_token or '' }}
 {%- if messages[0].role != 'system' %}<start>system
 Be brief.<end>
@@ -172,8 +170,8 @@ def make_family(name: str) -> Any:
     tensors = {key: parameter.grad for key, parameter in model.named_parameters()}
     logits = model(torch.tensor([groups[0][0] + groups[0][1][2]])).logits[0, 39:47]
     save_file({**tensors, "upstream": upstream, "log_probs": chosen, "logits": logits}, FOLDER / f"{name}.safetensors")
-    chats = [[chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]] for chat in CHATS]
-    expected = {"groups": groups, "chats": chats, "text": [TEXT, tokenizer(TEXT)["input_ids"]]}
+    rendered = [[chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]] for chat in CHATS]
+    expected = {"groups": groups, "chats": rendered, "text": [TEXT, tokenizer(TEXT)["input_ids"]]}
     (FOLDER / f"{name}.json").write_text(json.dumps(expected))
     model.zero_grad()
     return model
@@ -232,21 +230,6 @@ def make_adamw() -> None:
     (FOLDER / "adamw.json").write_text(json.dumps({"gradients": gradients.tolist(), "weights": history}))
 
 
-def make_parquet() -> None:
-    plain = {"prompt": ['a, "b"', "é\n2"], "answer": ["1.5", "007"]}
-    pyarrow.parquet.write_table(pyarrow.table(plain), FOLDER / "plain.parquet", compression="zstd")
-    verl = [
-        {
-            "data_source": "rare" if number == 5 else "sums",
-            "prompt": [{"role": "user", "content": f"{number}+1?"}],
-            "reward_model": {"style": "rule", "ground_truth": str(number + 1)},
-            "extra_info": {"index": number},
-        }
-        for number in range(8)
-    ]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(verl), FOLDER / "verl.parquet")
-
-
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     torch.manual_seed(0)
@@ -254,11 +237,10 @@ def main() -> None:
     make_batch(made["qwen2"])
     make_objective()
     make_adamw()
-    make_parquet()
     reference_steps.make(FOLDER)
-    reference_chats.make(FOLDER)
-    reference_files.make(FOLDER)
-    reference_episodes.make(FOLDER)
+    chats.make(FOLDER)
+    files.make(FOLDER)
+    episodes.make(FOLDER)
     reference_families.make(FOLDER)
 
 

@@ -4,14 +4,14 @@ import json
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
-from runner import ROOT, decode_rate, launch, records, run, write_prompts
+from support.runner import FIXTURES, Figures, decode_rate, launch, records, run, write_prompts
 
-Figures = dict[str, Any]
 FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
     # For a rehearsal on a CPU.
@@ -70,6 +70,26 @@ class Workloads:
         }
 
 
+def measure(work: Workloads) -> None:
+    """With default settings. The sliver is a rehearsal."""
+    prompts, new = (2, 8) if work.shape == "sliver" else (32, 512)
+    timed: dict[str, Callable[[], Figures]] = {
+        **{f"decode {count}": partial(work.decode, count, new) for count in (8, 64, 256)},
+        "decode 256 with a long tail": partial(work.decode, 256, 8 * new, mean_length=new),
+        "decode 256, portable": partial(work.decode, 256, new, "--kernels portable"),
+    }
+    if work.shape != "7b":
+        timed |= {
+            "step": partial(work.step, prompts, new),
+            "step, deterministic": partial(work.step, prompts, new, "--single-node --staleness 0 --deterministic"),
+            "step, portable": partial(work.step, prompts, new, "--single-node --staleness 0 --kernels portable"),
+            "step with long sequences": partial(work.step, prompts // 2, 8 * new, steps=2),
+            "steps in two processes at k = 1": partial(work.step, prompts, new, "--staleness 1", steps=10),
+        }
+    for name, figures in timed.items():
+        print(json.dumps({"name": name, "shape": work.shape, **figures()}), flush=True)
+
+
 def make_model(shape: str, device: str, folder: Path) -> None:
     import torch
     from transformers import AutoModelForCausalLM, Qwen2Config
@@ -77,7 +97,7 @@ def make_model(shape: str, device: str, folder: Path) -> None:
     config = Qwen2Config(**SHAPES[shape], tie_word_embeddings=shape != "7b")
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    shutil.copy(ROOT / "tests/fixtures/pytorch/qwen2/tokenizer.json", folder)
+    shutil.copy(FIXTURES / "qwen2/tokenizer.json", folder)
 
 
 if __name__ == "__main__":

@@ -16,12 +16,10 @@ import time
 import urllib.request
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
-import local_slurm
-from runner import LAUNCH, ROOT, records, run, until
+from checks import local_slurm
+from support.runner import LAUNCH, ROOT, Figures, records, run, until
 
-Figures = dict[str, Any]
 QUICK = "--device cpu --threads 1 --checkpoint-every 50"
 
 
@@ -187,7 +185,7 @@ def dashboards() -> Figures:
 
 def main() -> None:
     checks = {check.__name__: check for check in (namespaces, torchrun, slurm, dashboards)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="cluster-check", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=checks, default=list(checks))
     names = parser.parse_args().only
     assert os.getpid() == 1, "run scripts/cluster-check, which makes the namespaces"

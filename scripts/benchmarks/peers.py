@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner import run
+from support.runner import run
 
 LLAMA_CPP = "0.3.38"
 # With these, glibc keeps freed tensors instead of mapping each afresh, which is TRL's fastest set-up on a CPU.

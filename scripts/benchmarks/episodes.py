@@ -5,11 +5,10 @@ import json
 import math
 import random
 import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner import launch, records
+from support.runner import launch, records, show
 
 SMALL = "--data calculator --device cpu --checkpoint-every 0 --json"
 
@@ -32,16 +31,16 @@ def ten_turns(row: dict[str, Any], base_url: str, api_key: str) -> int:
     return given
 
 
-def measure(scratch: Path) -> Iterator[tuple[str, dict[str, float]]]:
+def measure(scratch: Path) -> None:
     seconds = {}
     for k in (0, 4):
         tools, out = f"python:{__file__}:calculator", scratch / f"k{k}"
         launch(f"{SMALL} --rollouts 2 --steps 20 --prompts-per-step 8", tools=tools, staleness=k, out=out)
         steps = records(out / "metrics.jsonl")
         seconds[k], calls = steps[-1]["time_s"], 64 * sum(step["tool_calls"] for step in steps)
-        yield f"slow tools, k = {k}", {"seconds": seconds[k], "calls": calls, "times_k_0": seconds[0] / seconds[k]}
+        show(f"slow tools, k = {k}", seconds=seconds[k], calls=calls, times_k_0=seconds[0] / seconds[k])
     out = scratch / "turns"
     launch(f"{SMALL} --steps 1 --prompts-per-step 8", agent=f"python:{__file__}:ten_turns", out=out)
     (step,) = records(out / "metrics.jsonl")
     prefilled = sum(span.get("prefill_tokens", 0) for span in records(out / "timeline.jsonl"))
-    yield "ten turns", {"turns": step["turns"], "given_tokens": 64 * step["reward"], "prefill_tokens": prefilled}
+    show("ten turns", turns=step["turns"], given_tokens=64 * step["reward"], prefill_tokens=prefilled)

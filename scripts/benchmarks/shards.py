@@ -2,12 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-from runner import launch, records
+from support.runner import launch, records, show
 
-Named = Iterator[tuple[str, dict[str, float]]]
 SFT = "--algo sft --device cpu --precision bf16 --threads 1 --json"
 TOKENS_A_ROW = 128
 
@@ -26,7 +24,7 @@ def flags_for(learners: int, shard: str, tokens: int) -> str:
     )
 
 
-def memory(model: Path, scratch: Path) -> Named:
+def memory(model: Path, scratch: Path) -> None:
     values, out = {"model": model, "data": write_rows(scratch / "rows.jsonl", 512)}, scratch / "run"
     for shard in ("parameters", "optimizer"):
         flags = flags_for(4, shard, 256)
@@ -35,23 +33,20 @@ def memory(model: Path, scratch: Path) -> Named:
         peak_gb = launch(flags, steps=2, out=out, **values).peak_gb
         shutil.rmtree(out)
         planned = {"planned_gb": first["total_gb"], "planned_state_bytes": 1e9 * first["state_gb"] / plan["parameters"]}
-        yield f"four learners, shard = {shard}", {"peak_gb": peak_gb, **planned}
+        show(f"four learners, shard = {shard}", peak_gb=peak_gb, **planned)
 
 
-def speed(model: Path, scratch: Path) -> Named:
+def speed(model: Path, scratch: Path) -> None:
     """Blocks are computed again, or two learners' activations would not fit a laptop."""
     values, out, seconds = {"model": model, "data": write_rows(scratch / "rows.jsonl", 512)}, scratch / "run", {}
     for shard in ("optimizer", "parameters"):
         launch(f"{flags_for(2, shard, 8192)} --set learner.activation_checkpointing=true", steps=1, out=out, **values)
         seconds[shard] = records(out / "metrics.jsonl")[0]["time_s"]
         shutil.rmtree(out)
-        yield (
-            f"two learners, shard = {shard}",
-            {"step_s": seconds[shard], "share": seconds["optimizer"] / seconds[shard]},
-        )
+        show(f"two learners, shard = {shard}", step_s=seconds[shard], share=seconds["optimizer"] / seconds[shard])
 
 
-def many_servers(scratch: Path) -> Named:
+def many_servers(scratch: Path) -> None:
     """In fp32 every weight of the built-in model changes in each step, so every transfer is whole."""
     flags = "--device cpu --threads 1 --steps 40 --prompts-per-step 128 --checkpoint-every 0"
     for servers, fanout in ((2, 0), (32, 0), (32, 8), (32, 2)):
@@ -59,7 +54,5 @@ def many_servers(scratch: Path) -> Named:
         launch(f"{flags} --set rollout.relay_fanout={fanout}", rollouts=servers, out=out)
         steps = records(out / "metrics.jsonl")[10:]
         sent = sum(step["sync_bytes"] for step in steps) / len(steps)
-        yield (
-            f"{servers} servers, fanout {fanout}",
-            {"step_s": (steps[-1]["time_s"] - steps[0]["time_s"]) / (len(steps) - 1), "sync_bytes": sent},
-        )
+        step_s = (steps[-1]["time_s"] - steps[0]["time_s"]) / (len(steps) - 1)
+        show(f"{servers} servers, fanout {fanout}", step_s=step_s, sync_bytes=sent)

@@ -4,7 +4,6 @@ The templates are those that the installed TRL keeps, and the Hub's own for Smol
 variant of each, which is compared too. scripts/template-check runs this.
 """
 
-import argparse
 import datetime
 import json
 import subprocess
@@ -17,6 +16,8 @@ from typing import Any
 import tokenizers
 import transformers
 import trl
+
+from support.runner import LAUNCH
 
 BYTE_LEVEL, SENTENCEPIECE = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
@@ -85,9 +86,9 @@ def apply(tokenizer: Any, template: str, row: dict[str, Any]) -> tuple[list[int]
     return found["input_ids"], [at for at, marked in enumerate(found.get("assistant_masks", [])) if marked]
 
 
-def compare(launch: str, folder: Path, tokenizer: Any, marked: str, row: dict[str, Any]) -> str:
+def compare(folder: Path, tokenizer: Any, marked: str, row: dict[str, Any]) -> str:
     (folder / "row.jsonl").write_text(json.dumps(row))
-    command = [launch, "sft", "--model", str(folder), "--data", str(folder / "row.jsonl"), "--dry-run", "--json"]
+    command = [LAUNCH, "sft", "--model", str(folder), "--data", str(folder / "row.jsonl"), "--dry-run", "--json"]
     ended = subprocess.run(command, capture_output=True, text=True, check=False)
     try:
         whole, _ = apply(tokenizer, tokenizer.chat_template, row)
@@ -116,9 +117,7 @@ def compare(launch: str, folder: Path, tokenizer: Any, marked: str, row: dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("launch", help="the binary")
-    launch, kept = parser.parse_args().launch, Path(trl.__file__).parent / "chat_templates"
+    kept = Path(trl.__file__).parent / "chat_templates"
     transformers.logging.disable_progress_bar()
     # Stagger's date stands still.
     transformers.utils.chat_template_utils.datetime = SimpleNamespace(now=lambda: datetime.datetime(2024, 7, 26))
@@ -132,7 +131,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = make_model(Path(folder), donor, stop, template)
             for kind, row in ROWS.items():
-                verdict = compare(launch, Path(folder), tokenizer, marked, row)
+                verdict = compare(Path(folder), tokenizer, marked, row)
                 differences += verdict.startswith("DIFFERS")
                 print(f"{name:28} {kind:17} {verdict}", flush=True)
     sys.exit(differences > 0)

@@ -15,9 +15,9 @@ from typing import Any
 import peft
 import torch
 import transformers
-from runner import ROOT, launch, records, write_prompts
 
-FIXTURES = ROOT / "tests/fixtures/pytorch"
+from support.runner import FIXTURES, launch, records, write_prompts
+
 QUESTIONS = [
     "What is the capital of Australia, and why was it chosen?",
     "Write a Python function that reverses a list.",

@@ -12,27 +12,18 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import episode_workloads
-import peers
-import shard_workloads
-from gpu_workloads import SHAPES, Workloads
-from runner import decode_rate, launch, records, write_prompts
+from benchmarks import episodes, gpu, peers, shards
+from support.runner import ROOT, decode_rate, launch, records, show, write_prompts
 
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
 NO_SKIPPING = "--set learner.skip_zero_advantage=false"
 PROMPT_TOKENS, NEW_TOKENS = 90, 128
 PARTS = ["train", "decode", "experts", "sync", "loss", "scale", "episodes", "shards", "servers", "gpu"]
-
-
-def show(name: str, **figures: float) -> None:
-    print(json.dumps({"name": name} | {key: float(f"{value:.4g}") for key, value in figures.items()}), flush=True)
 
 
 @dataclass
@@ -125,7 +116,7 @@ class Bench:
 
     def loss(self) -> None:
         """The same steps with GRPO built in and in Python, in turn, since the machine's speed drifts."""
-        own = f"--loss python:{Path(__file__).parent.parent / 'examples/losses.py'}:grpo"
+        own = f"--loss python:{ROOT / 'examples/losses.py'}:grpo"
         flags = f"{WORKLOAD} --single-node --deterministic --staleness 0 --max-new-tokens 16 --steps 6"
         seconds: dict[str, list[float]] = {"": [], own: []}
         for loss in ["", own, own, ""] * 2:
@@ -136,13 +127,8 @@ class Bench:
         show("a step", built_in_s=built_in, python_s=in_python, cost=in_python / built_in - 1)
 
     def shards(self) -> None:
-        for measure in (shard_workloads.memory, shard_workloads.speed):
-            for name, figures in measure(self.model, self.scratch):
-                show(name, **figures)
-
-    def servers(self) -> None:
-        for name, figures in shard_workloads.many_servers(self.scratch):
-            show(name, **figures)
+        shards.memory(self.model, self.scratch)
+        shards.speed(self.model, self.scratch)
 
     def scale(self) -> None:
         """With the built-in model, whose own memory hides nothing."""
@@ -156,26 +142,6 @@ class Bench:
             show(f"{rows} rows", seconds=time.perf_counter() - start)
         for steps in (500, 5000):
             show(f"{steps} steps", **self.run(tiny, steps=steps)[0])
-
-
-def gpu(work: Workloads) -> None:
-    """With default settings. The sliver is a rehearsal."""
-    prompts, new = (2, 8) if work.shape == "sliver" else (32, 512)
-    timed: dict[str, Callable[[], dict[str, Any]]] = {
-        **{f"decode {count}": partial(work.decode, count, new) for count in (8, 64, 256)},
-        "decode 256 with a long tail": partial(work.decode, 256, 8 * new, mean_length=new),
-        "decode 256, portable": partial(work.decode, 256, new, "--kernels portable"),
-    }
-    if work.shape != "7b":
-        timed |= {
-            "step": partial(work.step, prompts, new),
-            "step, deterministic": partial(work.step, prompts, new, "--single-node --staleness 0 --deterministic"),
-            "step, portable": partial(work.step, prompts, new, "--single-node --staleness 0 --kernels portable"),
-            "step with long sequences": partial(work.step, prompts // 2, 8 * new, steps=2),
-            "steps in two processes at k = 1": partial(work.step, prompts, new, "--staleness 1", steps=10),
-        }
-    for name, measure in timed.items():
-        print(json.dumps({"name": name, "shape": work.shape, **measure()}), flush=True)
 
 
 def find(model: str) -> Path:
@@ -201,25 +167,27 @@ def on_cpu(arguments: argparse.Namespace, scratch: Path) -> Bench:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="benchmark", description=__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
-    parser.add_argument("--shape", choices=SHAPES, default="1.5b", help="for gpu; the sliver rehearses it on the CPU")
+    parser.add_argument("--shape", choices=gpu.SHAPES, default="1.5b", help="for gpu; the sliver rehearses it on a CPU")
     arguments: Any = parser.parse_args()
     if arguments.data is None and "train" in arguments.parts:
         parser.error("train needs --data")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
         for part in arguments.parts:
             print(f"benchmark: {part}", file=sys.stderr)
             if part == "gpu":
-                gpu(Workloads(arguments.shape, "cpu" if arguments.shape == "sliver" else "cuda", Path(scratch)))
+                gpu.measure(gpu.Workloads(arguments.shape, "cpu" if arguments.shape == "sliver" else "cuda", scratch))
             elif part == "episodes":
-                for name, figures in episode_workloads.measure(Path(scratch)):
-                    show(name, **figures)
+                episodes.measure(scratch)
+            elif part == "servers":
+                shards.many_servers(scratch)
             else:
-                getattr(on_cpu(arguments, Path(scratch)), part)()
+                getattr(on_cpu(arguments, scratch), part)()
 
 
 if __name__ == "__main__":

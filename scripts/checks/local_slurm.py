@@ -1,10 +1,10 @@
-"""Starts a Slurm of one node on loopback, for cluster_check.py, whose namespaces end it."""
+"""Starts a Slurm of one node on loopback, for cluster.py, whose namespaces end it."""
 
 import os
 import subprocess
 from pathlib import Path
 
-from runner import run, until
+from support.runner import run, until
 
 SETTINGS = """ClusterName=check
 SlurmctldHost=localhost(127.0.0.1)

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/fixtures/pytorch"
 DEADLINE_S = 120
-LAUNCH = os.environ.get("LAUNCH", str(ROOT / "target/release/launch"))
+LAUNCH = os.environ.get("LAUNCH") or str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/launch")
+
+Figures = dict[str, Any]
 
 
 @dataclass
@@ -77,6 +80,10 @@ def launch(flags: str, **values: object) -> Result:
 
 def records(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def show(name: str, **figures: float) -> None:
+    print(json.dumps({"name": name} | {key: float(f"{value:.4g}") for key, value in figures.items()}), flush=True)
 
 
 def write_prompts(path: Path, prompts: Sequence[str]) -> Path:

@@ -20,33 +20,13 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import runner
-from gpu_workloads import REWARD, Figures, Workloads
-from runner import LAUNCH, ROOT, Result, launch, records, run, write_prompts
+from benchmarks.gpu import REWARD, Workloads
+from support.runner import FIXTURES, LAUNCH, Figures, Result, give_up_at, launch, records, run, write_prompts
 
-FIXTURES = ROOT / "tests/fixtures/pytorch"
 BUDGET_S, CHECK_S = 470, 120
 FAMILIES = ["llama", "qwen2", "qwen3"] + [
     f"families/{name}"
     for name in ("mistral", "gemma3", "phi3", "smollm3", "olmo2", "qwen3-moe", "granite-moe", "qwen3.5")
-]
-NAMES = [
-    "kernels",
-    "every_family_agrees_with_its_learner",
-    "decoding_matches_the_cpu",
-    "gradients_match_the_cpu",
-    "graphs_match_eager_decoding",
-    "speed",
-    "deterministic_bytes",
-    "deterministic_experts_and_linear_attention",
-    "long_tail_decodes_at_once",
-    "collective",
-    "two_ranks",
-    "two_sharded_ranks",
-    "learning",
-    "deterministic_speed",
-    "out_of_memory",
-    "offload",
 ]
 
 
@@ -69,7 +49,7 @@ def together(jobs: list[Any]) -> list[Any]:
 
 
 @dataclass
-class Checks:
+class Harness:
     device: str
     scratch: Path
     large: Workloads
@@ -99,6 +79,21 @@ class Checks:
         data = write_prompts(folder / "prompts.jsonl", ["12 + 3 " * count for count in range(1, 7)])
         return {"model": model, "data": data, "reward": f"python:{folder}/reward.py:reward", "device": self.device}
 
+    def as_two_ranks(self, *words: object) -> Result:
+        """Both use the first GPU. NCCL allows that to ranks that it takes to be on different hosts."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+        shared |= {"LOCAL_RANK": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        command = [LAUNCH, *words, "--device", self.device, "--threads", 1]
+        ranks = [partial(run, command, shared | {"RANK": rank, "NCCL_HOSTID": f"host{rank}"}) for rank in "01"]
+        first: Result = together(ranks)[0]
+        return first
+
+
+class Checks(Harness):
+    """Each method is a check, and they run in this order."""
+
     def kernels(self) -> Figures:
         """Each kernel against libtorch, as a run checks them before it starts."""
         cases = {
@@ -114,7 +109,7 @@ class Checks:
         return {"checked": reports["large, deterministic"]["kernel_checks_passed"]}
 
     def every_family_agrees_with_its_learner(self) -> Figures:
-        """First as a run checks it at its start, then in a run. Its 48 sequences end one by one, through many graphs."""
+        """As a run checks it at its start, then in a run. Its 48 sequences end one by one, through many graphs."""
         flags = "--single-node --staleness 0 --steps 2 --prompts-per-step 6 --max-new-tokens 40 --kernels fused"
         flags += " --set learner.skip_zero_advantage=false"
 
@@ -202,17 +197,6 @@ class Checks:
         assert figures["all_at_once"], figures
         return figures
 
-    def as_two_ranks(self, *words: object) -> Result:
-        """Both use the first GPU. NCCL allows that to ranks that it takes to be on different hosts."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-        shared |= {"LOCAL_RANK": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        command = [LAUNCH, *words, "--device", self.device, "--threads", 1]
-        ranks = [partial(run, command, shared | {"RANK": rank, "NCCL_HOSTID": f"host{rank}"}) for rank in "01"]
-        first: Result = together(ranks)[0]
-        return first
-
     def collective(self) -> Figures:
         report = self.as_two_ranks("doctor", "--json").rows()[0]
         assert (report["collective"], report["ranks"]) == ("nccl" if self.device == "cuda" else "gloo", 2), report
@@ -229,13 +213,6 @@ class Checks:
 
     def two_sharded_ranks(self) -> Figures:
         return {precision: self.two_ranks("parameters", precision) for precision in ("fp32", "bf16")}
-
-    def offload(self) -> Figures:
-        work = Workloads("7b" if self.device == "cuda" else "sliver", self.device, self.scratch)
-        flags = "--single-node --staleness 0 --set learner.offload_optimizer=true"
-        step = work.step(self.sized(8, 2), self.sized(128, 8), flags, steps=2)
-        assert step["logprob_gap_mean"] < 0.05, step
-        return step
 
     def learning(self) -> Figures:
         out = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
@@ -262,17 +239,25 @@ class Checks:
         launch("--resume --set rollout.cache_gb=0 --set rollout.lanes=0", out=out)
         return {}
 
+    def offload(self) -> Figures:
+        work = Workloads("7b" if self.device == "cuda" else "sliver", self.device, self.scratch)
+        flags = "--single-node --staleness 0 --set learner.offload_optimizer=true"
+        step = work.step(self.sized(8, 2), self.sized(128, 8), flags, steps=2)
+        assert step["logprob_gap_mean"] < 0.05, step
+        return step
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    names = [name for name in vars(Checks) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments, end, failed = parser.parse_args(), time.monotonic() + BUDGET_S, False
     with tempfile.TemporaryDirectory() as folder:
         large = Workloads("1.5b" if arguments.device == "cuda" else "sliver", arguments.device, Path(folder))
         for name in arguments.only:
             start = time.monotonic()
-            runner.give_up_at(end if name == "offload" else min(start + CHECK_S, end))
+            give_up_at(end if name == "offload" else min(start + CHECK_S, end))
             try:
                 outcome = {"passed": True, **getattr(Checks(arguments.device, Path(folder), large), name)()}
             except Exception as error:

@@ -1,0 +1,1 @@
+"""What the benchmarks and the checks share. Their entry points put scripts/ on PYTHONPATH."""
