@@ -117,10 +117,16 @@ fn a_cap_on_instructions_reaches_our_kernels_and_libtorch_s() {
 
 #[test]
 fn the_gpu_check_s_comparisons_pass_when_rehearsed_on_the_cpu() {
-    let script = format!("{}/../../scripts/gpu_check.py", crate::harness::FIXTURES);
+    let scripts = format!("{}/../../scripts", crate::harness::FIXTURES);
     let checks = ["--device", "cpu", "--only", "collective", "graphs_match_eager_decoding", "gradients_match_the_cpu"];
     let mut python = std::process::Command::new("python3");
-    let ended = python.arg(script).args(checks).env("LAUNCH", env!("CARGO_BIN_EXE_launch")).output().unwrap();
+    let ended = python
+        .arg(format!("{scripts}/checks/gpu.py"))
+        .args(checks)
+        .env("PYTHONPATH", &scripts)
+        .env("LAUNCH", env!("CARGO_BIN_EXE_launch"))
+        .output()
+        .unwrap();
     let lines = String::from_utf8_lossy(&ended.stdout);
     assert!(ended.status.success() && lines.matches(r#""passed": true"#).count() == 3, "{lines}");
 }
