@@ -10,7 +10,7 @@ use super::sizes::USABLE;
 
 /// Decoding is bound by reading the weights until a batch has about so many sequences.
 const SEQUENCES: usize = 256;
-const LENGTHS: [usize; 4] = [4096, 2048, 1024, 512];
+const LENGTHS: [usize; 5] = [4096, 2048, 1024, 512, 256];
 const GROUPS: [usize; 4] = [64, 32, 16, 8];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,13 +27,13 @@ impl Workload {
         let room = USABLE * gpu_gb * 1e9 - 2.0 * model.parameters() as f64;
         let fits =
             |sequences: usize, length: usize| cache.bytes(sequences * length / 2, sequences, length / 2) as f64 <= room;
-        let largest = |choices: [usize; 4], fits: &dyn Fn(usize) -> bool| {
-            choices.into_iter().find(|choice| fits(*choice)).unwrap_or(choices[3])
+        let largest = |choices: &[usize], fits: &dyn Fn(usize) -> bool| {
+            choices.iter().copied().find(|choice| fits(*choice)).unwrap_or(choices[choices.len() - 1])
         };
         // A prompt that fits the model's context on a CPU still does.
         let left_by_prompt = model.context.saturating_sub(longest_prompt).max(laptop.max_new_tokens);
-        let max_new_tokens = largest(LENGTHS, &|length| fits(SEQUENCES, length)).min(left_by_prompt);
-        let prompts_per_step = largest(GROUPS, &|groups| fits(groups * laptop.group_size, max_new_tokens));
+        let max_new_tokens = largest(&LENGTHS, &|length| fits(SEQUENCES, length)).min(left_by_prompt);
+        let prompts_per_step = largest(&GROUPS, &|groups| fits(groups * laptop.group_size, max_new_tokens));
         Self { prompts_per_step, max_new_tokens }
     }
 }
