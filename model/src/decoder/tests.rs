@@ -77,7 +77,6 @@ fn calls_for_a_block(family: &str, changes: Value, work: impl Fn(&Decoder)) -> u
         let decoder = to_train(&shape(family, changes), Kernels::Interpreted);
         let calls = trace::calls(|| work(&decoder));
         assert_eq!(waits(&calls), 0, "{family}: {calls:?}");
-        eprintln!("{calls:?}");
         calls.len()
     });
     more - fewer

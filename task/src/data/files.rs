@@ -10,8 +10,8 @@ use stagger_common::files::read_text;
 use stagger_common::terminal::warn;
 
 use super::card::{self, Card};
+use super::formats::format_of;
 use super::splits::{self, Choice};
-use super::table::format_of;
 use crate::hub::{self, Repository, files_under};
 
 pub(super) fn of(source: &str) -> Result<Vec<PathBuf>> {

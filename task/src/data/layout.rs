@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use stagger_common::config::Prompts;
 
-use super::table::INFINITY;
+use super::formats::INFINITY;
 use crate::{Prompt, Variables};
 
 const MAX_ROW_BYTES: usize = 16 << 20;

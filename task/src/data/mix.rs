@@ -16,7 +16,7 @@ pub(super) fn names(sources: &[&str]) -> Vec<String> {
         let parts: Vec<&str> = source.trim_end_matches('/').split('/').collect();
         let mut parts = parts[parts.len().saturating_sub(depth)..].to_vec();
         if let Some(file) = parts.last_mut().filter(|_| Path::new(source).is_file()) {
-            *file = super::table::without_format(file);
+            *file = super::formats::without_format(file);
         }
         parts.join("/")
     };

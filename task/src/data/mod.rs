@@ -4,6 +4,7 @@ mod builtin;
 mod card;
 mod columnar;
 mod files;
+mod formats;
 mod held_out;
 mod layout;
 mod lesson;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::table::{FORMATS, format_of};
+use super::formats::{FORMATS, format_of};
 
 pub(super) const TRAIN: &str = "train";
 const SPLITS: [&str; 8] = [TRAIN, "test", "validation", "valid", "val", "dev", "eval", "evaluation"];

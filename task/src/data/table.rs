@@ -15,13 +15,8 @@ use serde_json::value::RawValue;
 use stagger_common::config::{Prompts, Sources};
 use stagger_common::files::decode_text;
 
+use super::formats::{INFINITY, format_of};
 use super::{builtin, columnar, files, mix, spreadsheet};
-
-/// By extension. Of two that lie side by side, the earlier is read.
-pub(super) const FORMATS: [&str; 8] = ["parquet", "arrow", "feather", "jsonl", "ndjson", "json", "csv", "tsv"];
-const COMPRESSIONS: [&str; 6] = ["gz", "gzip", "bz2", "xz", "zst", "zstd"];
-/// Too large for any float, so that a reader of JSON takes it for infinity.
-pub(super) const INFINITY: &str = "1e999";
 
 pub struct Table {
     /// Each with its line in a single file, or its place among the rows of several.
@@ -124,22 +119,6 @@ type Numbered = (&'static str, Vec<(usize, String)>);
 
 fn numbered(rows: Vec<String>) -> Numbered {
     ("row", (1..).zip(rows).collect())
-}
-
-/// By the extension, or by the one before that of a compression.
-pub(super) fn format_of(path: &str) -> Option<&'static str> {
-    let name = path.to_lowercase();
-    let extension = name.rsplit('.').take(name.matches('.').count()).find(|part| !COMPRESSIONS.contains(part))?;
-    FORMATS.into_iter().find(|format| *format == extension)
-}
-
-/// A file's name without the extensions of its format and its compression.
-pub(super) fn without_format(mut name: &str) -> &str {
-    for extensions in [&COMPRESSIONS[..], &FORMATS] {
-        let split = name.rsplit_once('.').filter(|(_, extension)| extensions.contains(&&*extension.to_lowercase()));
-        name = split.map_or(name, |(stem, _)| stem);
-    }
-    name
 }
 
 fn read(path: &Path, settings: &Prompts) -> Result<Numbered> {

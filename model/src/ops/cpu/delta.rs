@@ -6,8 +6,7 @@ use std::ops::Range;
 use tch::{Device, Tensor};
 
 use super::rows::{Rows, empty, floats, int32s, integers, parallel};
-use super::vector::{dot, map, zip};
-use super::{inverse_rms, openness};
+use super::vector::{dot, inverse_rms, map, openness, zip};
 use crate::architecture::spec::DeltaShape;
 use crate::ops::delta::UNIT_EPS;
 use crate::ops::packing::Spans;

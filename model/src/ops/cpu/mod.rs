@@ -19,7 +19,7 @@ mod vector;
 pub use product::{PackedWeight, Products};
 use rows::{Rows, empty, floats, integers, parallel};
 use tch::{Kind, Tensor};
-use vector::{dot, exp, zip};
+use vector::{dot, inverse_rms, openness, zip};
 
 use super::{
     Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose,
@@ -36,19 +36,6 @@ fn offset_floats(vector: &Tensor, offset: f64) -> Vec<f32> {
 fn coefficients(activation: Activation) -> (f32, f32) {
     let (slope, cubic) = activation.coefficients();
     (slope as f32, cubic as f32)
-}
-
-#[inline(always)]
-fn inverse_rms(x: &[f32], eps: f64) -> f32 {
-    (dot(x, x) / x.len() as f32 + eps as f32).sqrt().recip()
-}
-
-/// Sets `open` to the share of each gate's value that the activation lets through.
-#[inline(always)]
-fn openness(gate: &[f32], (slope, cubic): (f32, f32), open: &mut [f32]) {
-    open.copy_from_slice(gate);
-    exp(open, |gate| -(gate * (slope + cubic * gate * gate)));
-    vector::map(open, |power| 1.0 / (1.0 + power));
 }
 
 /// libtorch's rounds the ragged end of a tensor in another way than the rest.

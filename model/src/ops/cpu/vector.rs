@@ -123,3 +123,16 @@ pub fn softmax(x: &mut [f32], scale: f32) -> f32 {
     map(x, |x| x * inverse);
     top * scale + total.ln()
 }
+
+#[inline(always)]
+pub fn inverse_rms(x: &[f32], eps: f64) -> f32 {
+    (dot(x, x) / x.len() as f32 + eps as f32).sqrt().recip()
+}
+
+/// Sets `open` to the share of each gate's value that the activation lets through.
+#[inline(always)]
+pub fn openness(gate: &[f32], (slope, cubic): (f32, f32), open: &mut [f32]) {
+    open.copy_from_slice(gate);
+    exp(open, |gate| -(gate * (slope + cubic * gate * gate)));
+    map(open, |power| 1.0 / (1.0 + power));
+}
