@@ -27,7 +27,8 @@ impl Checker {
 
     pub fn group(&self, group: wire::Group) -> Result<Group, Invalid> {
         let task = required(group.task)?;
-        let (given, expected) = (group.samples.len(), task.samples(&self.config));
+        let given = group.samples.len();
+        let expected = task.samples(&self.config);
         require!(given == expected, "a group has {given} samples, and must have {expected}");
         let samples: Vec<Trajectory> = group.samples.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
         samples.iter().try_for_each(|sample| self.sample(sample))?;

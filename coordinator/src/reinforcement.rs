@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use stagger_common::config::Loss;
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
 use stagger_common::{Batch, Config, Trajectory, TrajectoryGroup, Transcript, Version};
 use stagger_task::Tokenizer;
@@ -216,8 +217,8 @@ impl RlOrchestrator<'_> {
 }
 
 /// Whether a trajectory is left out of the loss.
-pub fn is_masked(config: &Config, group: &TrajectoryGroup, trajectory: &Trajectory) -> bool {
-    group.masked || trajectory.reward.is_none() || (trajectory.truncated && config.loss.mask_truncated)
+pub fn is_masked(loss: &Loss, group: &TrajectoryGroup, trajectory: &Trajectory) -> bool {
+    group.masked || trajectory.reward.is_none() || (trajectory.truncated && loss.mask_truncated)
 }
 
 /// For each group, the length of its prompt and then of each completion.
@@ -241,7 +242,7 @@ fn describe(
     let total = |value: fn(&Trajectory) -> f64| all.iter().map(|(_, sample)| value(sample)).sum::<f64>();
     let (samples, tokens) = (all.len() as f64, total(|sample| sample.trained_len() as f64));
     let trained: Vec<&Trajectory> =
-        all.iter().filter(|(g, s)| !is_masked(config, g, s)).map(|(_, sample)| *sample).collect();
+        all.iter().filter(|(g, s)| !is_masked(&config.loss, g, s)).map(|(_, sample)| *sample).collect();
     let lags: Vec<u64> =
         trained.iter().flat_map(|sample| &sample.versions).map(|version| learned.step - 1 - version).collect();
     let flat = batch.groups.iter().filter_map(|group| flat_reward(&group.samples)).count() as f64;

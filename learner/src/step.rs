@@ -133,7 +133,7 @@ impl Trainer {
         let mut samples = Sample::all(groups);
         samples.retain(|sample| !groups[sample.group].masked && sample.trajectory.reward.is_some());
         for sample in &mut samples {
-            sample.masked = is_masked(config, &groups[sample.group], sample.trajectory);
+            sample.masked = is_masked(&config.loss, &groups[sample.group], sample.trajectory);
         }
         let log_probs = Output::LogProbs(config.temperature);
         if let Some(reference) = reference {

@@ -175,7 +175,8 @@ impl Overrides {
 
     /// The defaults with these settings on top, each of the right type and in range.
     pub fn resolve(&self) -> Result<Config> {
-        let (mut table, ppo) = (Table::new(), self.0.get("algo").and_then(Value::as_str) == Some("ppo"));
+        let mut table = Table::new();
+        let ppo = self.0.get("algo").and_then(Value::as_str) == Some("ppo");
         let mut all = Self::from_toml(if ppo { PPO } else { "" })?.then(self).0;
         if ppo && all["kl.place"].as_str() == Some("reward") {
             all.entry("kl.estimator".into()).or_insert("k1".into());

@@ -67,8 +67,8 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     };
     let (listener, access) = preflight(|| {
         let usual = (if world.is_spread() { [0, 0, 0, 0] } else { [127, 0, 0, 1] }, PORT).into();
-        let access = access::access(&job.config, &access::token_file(arguments.door.token_file.as_deref())?)?;
-        Ok((access::listen(arguments.door.listen.unwrap_or(usual), &job.config)?, access))
+        let access = access::access(&job.config.tls, &access::token_file(arguments.door.token_file.as_deref())?)?;
+        Ok((access::listen(arguments.door.listen.unwrap_or(usual), &job.config.tls)?, access))
     })?;
     let identity =
         Source::identity(&job.source.files, job.source.fingerprint()?).map(|(part, hash)| (part.into(), hash)).into();

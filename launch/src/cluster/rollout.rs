@@ -53,11 +53,11 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
             model: given.contains("model").then(|| Source::open(&config.model)).transpose()?,
             python: given.contains("rewards.python").then(|| config.rewards.python.clone()),
         };
-        let access = access::access(&config, &access::token_file(token_file.as_deref())?)?;
+        let access = access::access(&config.tls, &access::token_file(token_file.as_deref())?)?;
         Ok((world, config, host, access))
     })?;
     crate::console::output::log_to(std::io::stderr);
-    prometheus::serve(&config, "rollout", world.rank, world.local_rank, None)?;
+    prometheus::serve(&config.prometheus, "rollout", world.rank, world.local_rank, None)?;
     runtime::start(world.threads(&config), false);
     let mut tune = |config: &Config, files: &ModelFiles, compute: Compute| {
         tuning::tune_own(config, files, compute, Role::Rollout, world.sharing(compute.device))?

@@ -25,7 +25,8 @@ impl Settings {
     }
 
     pub fn for_training(&self) -> Result<Overrides> {
-        let (file, mut flags) = (self.file.as_deref().map(Overrides::from_file).transpose()?, Overrides::default());
+        let file = self.file.as_deref().map(Overrides::from_file).transpose()?;
+        let mut flags = Overrides::default();
         for assignment in &self.assignments {
             let parts = assignment.split_once('=');
             let (key, value) = parts.with_context(|| format!("`--set {assignment}` has no value; write key=value"))?;

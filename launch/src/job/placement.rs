@@ -80,7 +80,8 @@ impl Placement {
     pub fn new(config: &Config, machine: &Machine) -> Self {
         let &Config { rollouts, learners, single_node, .. } = config;
         let rollouts = if config.algo.is_supervised() { 0 } else { rollouts };
-        let (cores, gpus) = (machine.cores.len(), machine.gpus);
+        let cores = machine.cores.len();
+        let gpus = machine.gpus;
         let processes = if single_node { 1 } else { rollouts + learners };
         let each = (cores / processes).max(1);
         // Learners move in step, so spare cores go to all of them or to none.
@@ -105,7 +106,8 @@ impl Placement {
 
     pub fn headline(&self) -> String {
         let count = |role: Role| self.seats.iter().filter(|seat| seat.role == role).count();
-        let (first, learners) = (&self.seats[0], count(Role::Learner));
+        let first = &self.seats[0];
+        let learners = count(Role::Learner);
         let device = if first.gpu.is_some() { "GPU" } else { "CPU" };
         let link = match first.gpu {
             _ if self.single_node => {

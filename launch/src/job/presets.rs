@@ -14,7 +14,8 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
 
 /// The built-in task that needs a tool brings it, and a model that can call it. A teacher needs no reward.
 pub fn of_data(given: &Overrides) -> Result<Overrides> {
-    let (plain, mut brought) = (given.resolve()?, Overrides::default());
+    let plain = given.resolve()?;
+    let mut brought = Overrides::default();
     if plain.data.as_str() == CALCULATOR {
         brought.insert("model", Source::TINY_CALCULATOR)?;
         if !plain.algo.is_supervised() && !plain.has_own_prompts() {
@@ -33,8 +34,11 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
 
 /// `gpu_gb` is the memory of the GPU that the run is on, if it is on one.
 pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>) -> Overrides {
-    let (tiny, built_in, supervised) = (is_tiny(architecture), plain.data.is_built_in(), plain.algo.is_supervised());
-    let (lora, ppo) = (plain.lora_rank > 0, plain.algo == Algo::Ppo);
+    let tiny = is_tiny(architecture);
+    let built_in = plain.data.is_built_in();
+    let supervised = plain.algo.is_supervised();
+    let lora = plain.lora_rank > 0;
+    let ppo = plain.algo == Algo::Ppo;
     let on_gpu =
         gpu_gb.map(|gb| Workload::on_gpu(architecture, plain.prompts.max_tokens, gb)).filter(|_| !tiny && !built_in);
     let batch = on_gpu.map(|own| format!("prompts_per_step = {}", own.prompts_per_step)).unwrap_or_default();

@@ -73,7 +73,8 @@ pub fn sample_and_score(
 ) -> Result<Vec<Vec<Trajectory>>> {
     let case = |row: &Row, samples| Case::of_samples(row.context.clone(), row.answer.clone(), samples, &job.tokenizer);
     let cases = rows.iter().zip(completions).map(|(row, samples)| Ok(case(row, samples?)));
-    let (mut groups, mut failures) = (Vec::new(), Failures::default());
+    let mut groups = Vec::new();
+    let mut failures = Failures::default();
     judging::in_order(rewards, cases, |samples| {
         failures.observe(&samples, job.config.rewards.max_failures)?;
         groups.push(samples);
@@ -88,7 +89,8 @@ fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Trajectory>]) -> Resu
         Decoder::load(source, *compute, stagger_common::config::Kernels::Auto)
             .map(|decoder| decoder.reaching(Reach::of(config)))
     });
-    let (ours, theirs) = (ours?, theirs?);
+    let ours = ours?;
+    let theirs = theirs?;
     let of_row = |(row, group): (&Row, &Vec<Trajectory>)| {
         let sampled = group.iter().filter(|sample| !sample.tokens.is_empty()).cloned().collect();
         let TrajectoryGroup { prompt, samples: group, .. } = TrajectoryGroup::of_samples(&row.prompt, sampled);

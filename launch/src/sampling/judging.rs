@@ -16,7 +16,9 @@ pub fn in_order(
     cases: impl Iterator<Item = Result<Case>>,
     mut take: impl FnMut(Vec<Trajectory>) -> Result<()>,
 ) -> Result<()> {
-    let (mut cases, mut scored, mut taken) = (cases.enumerate().fuse(), BTreeMap::new(), 0);
+    let mut cases = cases.enumerate().fuse();
+    let mut scored = BTreeMap::new();
+    let mut taken = 0;
     loop {
         let next = (rewards.pending().len() < AHEAD).then(|| cases.next()).flatten();
         let patience = if next.is_some() { Duration::ZERO } else { Duration::from_secs(1) };

@@ -115,7 +115,9 @@ fn sampler_value_bytes(config: &Config) -> f64 {
 
 /// What one learner holds of its models, in bytes: on its device, and offloaded to its host.
 fn learner_state(config: &Config, models: &Models, adapters: Option<f64>) -> (f64, f64) {
-    let (size, learners, offloads) = (value_bytes(config), config.learners as f64, config.learner.offload_optimizer);
+    let size = value_bytes(config);
+    let learners = config.learners as f64;
+    let offloads = config.learner.offload_optimizer;
     // For each trained parameter: the master weight and two moments, of which the first may be the working weight itself.
     let optimizer = if config.precision == Precision::Bf16Pure { 6.0 } else { 12.0 };
     let own_optimizer = match config.precision {
@@ -128,7 +130,8 @@ fn learner_state(config: &Config, models: &Models, adapters: Option<f64>) -> (f6
 
     let policy = &models.policy;
     for model in adapters.is_none().then_some(policy).into_iter().chain(models.critic(config)) {
-        let (parameters, gathered) = (model.parameters() as f64, model.gathered_parameters() as f64);
+        let parameters = model.parameters() as f64;
+        let gathered = model.gathered_parameters() as f64;
         let own = if offloads { size } else { optimizer };
         trained += parameters;
         on_device += match config.shards_parameters() {
@@ -138,7 +141,8 @@ fn learner_state(config: &Config, models: &Models, adapters: Option<f64>) -> (f6
     }
     let base = (adapters.is_some() || config.has_reference()).then_some(policy);
     for frozen in base.into_iter().chain(models.teacher(config)) {
-        let (parameters, gathered) = (frozen.parameters() as f64, frozen.gathered_parameters() as f64);
+        let parameters = frozen.parameters() as f64;
+        let gathered = frozen.gathered_parameters() as f64;
         on_device += size * if config.shards_parameters() { parameters / learners + gathered } else { parameters };
     }
     (on_device, f64::from(offloads) * optimizer * trained / learners)
@@ -147,16 +151,19 @@ fn learner_state(config: &Config, models: &Models, adapters: Option<f64>) -> (f6
 /// For learner 0, each other learner, and each rollout server.
 pub fn needs(config: &Config, models: &Models, longest_prompt: usize) -> [Need; 3] {
     let model = &models.policy;
-    let (size, parameters) = (value_bytes(config), model.parameters() as f64);
+    let size = value_bytes(config);
+    let parameters = model.parameters() as f64;
     let weights = size * parameters;
     let [hidden, vocabulary] = [model.hidden, model.vocabulary].map(|width| width as f64);
     let group = |samples: usize| longest_prompt + samples * models.demand.longest_sample;
 
     let lora = Lora::new(config.lora_rank, &config.lora);
     let adapters = lora.as_ref().map(|lora| lora.parameters(model) as f64);
-    let (trained, (learner, offloaded)) = (adapters.unwrap_or(parameters), learner_state(config, models, adapters));
+    let trained = adapters.unwrap_or(parameters);
+    let (learner, offloaded) = learner_state(config, models, adapters);
     let scorers = size * config.reward.models().map(|name| models.named(name).parameters()).sum::<u64>() as f64;
-    let (samples, sent) = (!config.algo.is_supervised(), sampler_value_bytes(config) * trained);
+    let samples = !config.algo.is_supervised();
+    let sent = sampler_value_bytes(config) * trained;
     let own_share = config.prompts_per_step.div_ceil(config.learners) * group(config.group_size);
     let tokens = config.micro_batch_tokens().min(own_share).max(group(1)) as f64;
     let logits = size * ((tokens * vocabulary).min(CHUNK_LOGITS as f64) + vocabulary * hidden);

@@ -44,7 +44,8 @@ pub fn verdict(config: &Config, models: &Models, gpu_gb: f64) -> Value {
             "server_gpu_gb": (10.0 * server_gb).ceil() / 10.0,
         })
     };
-    let (asked, smallest) = (OnGpus::new(config, models, gpu_gb), OnGpus::smallest(config, models, gpu_gb));
+    let asked = OnGpus::new(config, models, gpu_gb);
+    let smallest = OnGpus::smallest(config, models, gpu_gb);
     let Config { prompts_per_step, group_size, max_new_tokens, .. } = config;
     let batch =
         json!({"prompts_per_step": prompts_per_step, "group_size": group_size, "max_new_tokens": max_new_tokens});

@@ -134,7 +134,9 @@ fn tell(event: Event) -> Result<()> {
 
 impl Findings {
     fn read(events: &str, crash: Option<String>) -> Self {
-        let (mut findings, mut under_way, mut failure) = (Self::default(), None, None);
+        let mut findings = Self::default();
+        let mut under_way = None;
+        let mut failure = None;
         // A library may print lines of its own.
         for event in events.lines().filter_map(|line| serde_json::from_str(line).ok()) {
             match event {

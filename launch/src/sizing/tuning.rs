@@ -47,7 +47,9 @@ pub fn tune(
     let gpu_of = |device: Device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None };
     let gpus: Vec<usize> =
         BTreeSet::from_iter(roles.iter().filter_map(|(_, device)| gpu_of(*device))).into_iter().collect();
-    let (mut kernels, mut fallback, mut free_bytes) = (config.kernels, None, Vec::new());
+    let mut kernels = config.kernels;
+    let mut fallback = None;
+    let mut free_bytes = Vec::new();
     if !gpus.is_empty() {
         let mut probe = kernel_probe(config, files, compute, gpus.clone(), roles)?;
         probe.models.retain(|_| kernels == Kernels::Auto);

@@ -23,7 +23,8 @@ impl Workload {
     /// The longest completions of which a server decodes a full batch at once, and then the most groups that it does. A
     /// sequence is taken to hold half its limit, as it does on average while it grows.
     pub fn on_gpu(model: &Architecture, longest_prompt: usize, gpu_gb: f64) -> Self {
-        let (laptop, cache) = (Config::default(), CacheShape::new(model, 2));
+        let laptop = Config::default();
+        let cache = CacheShape::new(model, 2);
         let room = USABLE * gpu_gb * 1e9 - 2.0 * model.parameters() as f64;
         let fits =
             |sequences: usize, length: usize| cache.bytes(sequences * length / 2, sequences, length / 2) as f64 <= room;

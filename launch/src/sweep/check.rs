@@ -57,7 +57,9 @@ pub fn check(
         }
         givens.push(given);
     }
-    let (mut experiments, mut varied, mut folders) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut experiments = Vec::new();
+    let mut varied = Vec::new();
+    let mut folders = HashMap::new();
     let resolved = resolve_all(&givens, &rows)?.into_iter().zip(all_kept);
     for (((config, data_fingerprint), kept_defaults), row) in resolved.zip(rows) {
         let Row { id, name, phase, cells, origin } = row;
@@ -128,7 +130,8 @@ fn resolve_all(givens: &[Overrides], rows: &[Row]) -> Result<Vec<(String, u64)>>
 
 /// Unless told otherwise, each run is evaluated at its start and its end, which takes nothing from its throughput.
 fn with_evaluation(given: &Overrides, job: &Job) -> Result<Overrides> {
-    let (config, mut given) = (settle(given, &job.source.architecture, job.compute)?, given.clone());
+    let config = settle(given, &job.source.architecture, job.compute)?;
+    let mut given = given.clone();
     if !given.contains("eval.every") && config.eval.every == 0 && !config.algo.is_supervised() {
         given.insert("eval.every", config.steps as i64)?;
     }
@@ -151,10 +154,12 @@ fn rewards_fingerprint(config: &Config) -> Result<u64> {
 /// Keeps the status of each experiment that has not changed. Also returns the folders of those that have.
 pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Result<(Sweep, Vec<PathBuf>)> {
     let earlier = by_id(earlier.filter(|earlier| earlier.command == sweep.command));
-    let (mut changed, mut hashes) = (Vec::new(), BTreeMap::new());
+    let mut changed = Vec::new();
+    let mut hashes = BTreeMap::new();
     for new in sweep.experiments.iter_mut().filter(|new| new.folder(out).exists()) {
         let mut is_same = |old: &Experiment| -> Result<bool> {
-            let (before, now) = (Config::from_toml(&old.config)?, Config::from_toml(&new.config)?);
+            let before = Config::from_toml(&old.config)?;
+            let now = Config::from_toml(&new.config)?;
             paths::warn_of_new_keys(&before, &now);
             let has_same_inputs = match Inputs::read(&new.folder(out))? {
                 Some(inputs) => {

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use stagger_common::Config;
 use stagger_common::config::Tls;
 use stagger_common::files::read_text;
 use stagger_proto::Access;
@@ -50,17 +49,17 @@ pub fn token(token_file: &Path) -> Result<String> {
     Ok(token.trim().to_owned())
 }
 
-pub fn access(config: &Config, token_file: &Path) -> Result<Access> {
+pub fn access(tls: &Tls, token_file: &Path) -> Result<Access> {
     with_tls(
-        config,
+        tls,
         Access::new(&token(token_file)?)
             .with_context(|| format!("{} must hold one line of plain text", token_file.display()))?,
     )
 }
 
 /// A rollout server has no key, and needs only the certificate that it trusts.
-pub fn with_tls(config: &Config, access: Access) -> Result<Access> {
-    let Tls { certificate, key, authority, name } = &config.tls;
+pub fn with_tls(tls: &Tls, access: Access) -> Result<Access> {
+    let Tls { certificate, key, authority, name } = tls;
     let authority = if authority.is_empty() { certificate } else { authority };
     if authority.is_empty() {
         return Ok(access);
@@ -71,10 +70,10 @@ pub fn with_tls(config: &Config, access: Access) -> Result<Access> {
     access.context("cannot use the `tls` files; give a matching certificate and key, as PEM")
 }
 
-pub fn listen(address: SocketAddr, config: &Config) -> Result<TcpListener> {
+pub fn listen(address: SocketAddr, tls: &Tls) -> Result<TcpListener> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}; give another `--listen`"))?;
-    if !address.ip().is_loopback() && config.tls.key.is_empty() {
+    if !address.ip().is_loopback() && tls.key.is_empty() {
         tracing::warn!("the token and the weights cross the network in the clear; see the `tls` settings");
     }
     tracing::info!("listening on {}", listener.local_addr()?);

@@ -114,7 +114,8 @@ fn single_node(
     let out = &folder.path;
     output::log_to(Mutex::new(folder.log("single-node")?));
     supervisor::write_workers(out, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
-    let (threads, tuner) = (job.threads(), Tuner::Given(tuning));
+    let threads = job.threads();
+    let tuner = Tuner::Given(tuning);
     let learner = Learner { job: &job, local_rank: 0, threads, tuner, out, checkpoint, interrupted };
     let head = Head { data, servers: Servers::Local };
     progress::watch(out, job.config.steps, || learner.run(Mesh::alone(), Some(head)))
@@ -180,7 +181,8 @@ pub fn end(ending: Result<Ending>, out: &Path, json: bool) -> Result<()> {
         // A run that failed has a report too, and its own error matters more than the report's.
         let _ = report::write(out);
         ending.map_err(|error| with_memory_advice(error, Some(out)))?;
-        let (step, out) = (checkpoint::saved_step(out)?, out.display());
+        let step = checkpoint::saved_step(out)?;
+        let out = out.display();
         bail!(Failure::Interrupted(format!("saved up to step {step}; go on with `launch --resume --out {out}`")));
     }
     conclude(out, json)
@@ -195,7 +197,8 @@ fn conclude(out: &Path, json: bool) -> Result<()> {
 }
 
 fn announce(Plan { job, data, .. }: &Plan, out: &Path) {
-    let (Config { model, precision, .. }, parameters) = (&job.config, job.source.architecture.parameters());
+    let Config { model, precision, .. } = &job.config;
+    let parameters = job.source.architecture.parameters();
     let held_out =
         if data.held_out.is_empty() { String::new() } else { format!(" with {} held out", data.held_out.len()) };
     say!(

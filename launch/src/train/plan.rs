@@ -64,7 +64,7 @@ impl Plan {
         }
         let mut job = if plain.algo == Algo::RewardModel { Job::resolve(given) } else { Job::to_sample(given) }?;
         let placement = place(&mut job)?;
-        access::with_tls(&job.config, stagger_proto::Access::new("")?)?;
+        access::with_tls(&job.config.tls, stagger_proto::Access::new("")?)?;
         let mut data = job.training_data()?;
         let Config { algo, eval, .. } = &mut job.config;
         if algo.is_supervised()
@@ -113,7 +113,8 @@ impl Plan {
         if name.is_empty() {
             return Ok(());
         }
-        let (teacher, own) = (Source::open(name).context("cannot load the teacher")?, &source.architecture);
+        let teacher = Source::open(name).context("cannot load the teacher")?;
+        let own = &source.architecture;
         ensure!(
             !teacher.architecture.scorer,
             "`{name}` is a reward model, and no teacher; use `--reward model:{name}`"

@@ -47,8 +47,10 @@ pub fn stored(out: &Path, given: &Overrides) -> Result<Overrides> {
 }
 
 pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Checkpoint>)> {
-    let (before, plan) = (Config::from_file(&out.join(CONFIG_FILE))?, Plan::new(&settings(out, given)?)?);
-    let (inputs, checkpoint) = (Inputs::of(&plan, out)?, newest(out)?);
+    let before = Config::from_file(&out.join(CONFIG_FILE))?;
+    let plan = Plan::new(&settings(out, given)?)?;
+    let inputs = Inputs::of(&plan, out)?;
+    let checkpoint = newest(out)?;
     // A run with nothing to show starts afresh, on whatever it is given.
     let is_bound = checkpoint.is_some() || out.join(MODEL_FOLDER).exists();
     check_meaning(&before, &plan.job.config)?;

@@ -48,11 +48,11 @@ pub fn run(assignment: &str) -> Result<()> {
     crate::console::output::log_to(std::io::stderr);
     tracing::info!("{seat}, process {}", std::process::id());
     let config = Config::from_file(&out.join(CONFIG_FILE))?;
-    let access = access::access(&config, &assignment.token_file)?;
+    let access = access::access(&config.tls, &assignment.token_file)?;
     if seat.role == Role::Learner {
         return learn(&assignment, config, access);
     }
-    prometheus::serve(&config, "rollout", seat.rank, config.learners + seat.rank, Some(out))?;
+    prometheus::serve(&config.prometheus, "rollout", seat.rank, config.learners + seat.rank, Some(out))?;
     runtime::start(seat.threads, config.deterministic);
     while !private.join(ADDRESS_FILE).exists() {
         pulse::beat();
@@ -85,7 +85,7 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
     let job = Job::new(config, source, compute)?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let listen = Box::new(|| {
-        let listener = access::listen(listen.unwrap_or(([127, 0, 0, 1], 0).into()), &job.config)?;
+        let listener = access::listen(listen.unwrap_or(([127, 0, 0, 1], 0).into()), &job.config.tls)?;
         write_atomically(&private.join(ADDRESS_FILE), listener.local_addr()?.to_string())?;
         Ok((listener, access))
     });

@@ -189,10 +189,13 @@ impl Engine {
             .collect();
         let logits = (!prompts.is_empty()).then(|| self.decoder.prefill_rows(&mut self.cache, &prompts));
 
-        let (mut tables, mut new, mut again, mut longest) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut tables = Vec::new();
+        let mut new = Vec::new();
+        let mut again = Vec::new();
+        let mut longest = 0;
         for &place in sequences {
-            let (prompt_rows, sequence) =
-                (self.scheduler.prompt_rows(place.group), &all[place.group].sequences[place.index]);
+            let prompt_rows = self.scheduler.prompt_rows(place.group);
+            let sequence = &all[place.group].sequences[place.index];
             let (table, rows) = sequence.table_and_rows();
             let expected = (prompt_rows.len() + self.limits.longest_sample).min(TABLE_LENGTH);
             longest = longest.max(expected).max(prompt_rows.len() + rows.len());
@@ -297,7 +300,8 @@ impl Engine {
     fn read_experts(&self, places: &[Place]) -> Option<Experts> {
         let width = Some(self.decoder.architecture.experts_per_token()).filter(|width| *width > 0)?;
         let unread = |&place: &Place| {
-            let (sequence, prompt) = (self.sequence(place), self.scheduler.prompt_rows(place.group));
+            let sequence = self.sequence(place);
+            let prompt = self.scheduler.prompt_rows(place.group);
             let own = sequence.table_and_rows().1;
             let read = sequence.awaited_lane.map_or(sequence.experts.len() / width, |_| prompt.len() + own.len() - 1);
             prompt.iter().chain(own).skip(read).copied()

@@ -55,7 +55,8 @@ pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration, tu
 }
 
 async fn join(address: &str, access: &Access, patience: Duration) -> Result<(Client, wire::Run)> {
-    let (deadline, mut said) = (Instant::now() + patience, String::new());
+    let deadline = Instant::now() + patience;
+    let mut said = String::new();
     loop {
         let cause = match stagger_proto::connect(address, access, patience.min(SILENCE)).await {
             Err(error) => {
@@ -96,11 +97,13 @@ struct Link<'a> {
 /// Returns why the connection was lost, or nothing when the run is over. An error is this server's own.
 fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) -> Result<Option<anyhow::Error>> {
     let Link { address, access, client } = link;
-    let (mut config, epoch, &Host { rank, device, .. }) = (Config::from_toml(&run.config)?, run.epoch, host);
+    let mut config = Config::from_toml(&run.config)?;
+    let epoch = run.epoch;
+    let &Host { rank, device, .. } = host;
     let files = ModelFiles(run.model_files.into_iter().collect());
     if let Some(own) = &host.model {
-        let (ours, theirs) =
-            (Source::identity(&own.files, own.fingerprint()?), Source::identity(&files, run.weights_fingerprint));
+        let ours = Source::identity(&own.files, own.fingerprint()?);
+        let theirs = Source::identity(&files, run.weights_fingerprint);
         if let Some((part, _)) = ours.iter().find(|part| !theirs.contains(part)) {
             bail!("the learner trains `{}`, which differs from this server's `--model` in its {part}", config.model);
         }
@@ -134,7 +137,8 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
     let (inbox, orders) = mpsc::channel();
     // Never more than the leases held and a status for each turn, so the queue is short.
     let (outbox, reports) = tokio::sync::mpsc::unbounded_channel();
-    let (mut caller, listener) = (client.clone(), inbox.clone());
+    let mut caller = client.clone();
+    let listener = inbox.clone();
     runtime.spawn(async move {
         let ended = async {
             listen(caller.work(UnboundedReceiverStream::new(reports)).await?.into_inner(), epoch, &checker, &listener)
@@ -149,7 +153,8 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
                 Report::Status(status) => report::Kind::Status(status.into()),
                 Report::Group(group) => report::Kind::Group(group.into()),
                 Report::Fetch(version) => {
-                    let (fetching, inbox) = (fetcher.clone().fetch(version, server.latest()), inbox.clone());
+                    let fetching = fetcher.clone().fetch(version, server.latest());
+                    let inbox = inbox.clone();
                     runtime.spawn(async move { inbox.send(fetching.await.map(Order::Weights)) });
                     continue;
                 }

@@ -40,7 +40,8 @@ type Fetched = Option<(Snapshot, usize)>;
 impl Fetcher {
     /// This `version` or else the newest, which is at least `latest`. Nothing, if the learner no longer keeps it.
     pub async fn fetch(self, version: Option<Version>, latest: Version) -> Result<Option<Arc<Snapshot>>> {
-        let (mut base, mut last_bytes) = (None, 0);
+        let mut base = None;
+        let mut last_bytes = 0;
         self.holding.send_modify(|holding| {
             holding.is_fetching = true;
             base = holding.snapshot.clone();

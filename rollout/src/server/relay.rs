@@ -36,7 +36,8 @@ impl Relay {
         patience: Duration,
     ) -> Result<Option<Client>> {
         let listener = TcpListener::bind((own_address_towards(address)?, 0))?;
-        let ([offer, answer], own) = (RELAY_HEADERS, listener.local_addr()?.to_string());
+        let [offer, answer] = RELAY_HEADERS;
+        let own = listener.local_addr()?.to_string();
         tokio::spawn(stagger_proto::serve(listener, self, access.clone(), patience));
         let mut request = Request::new(wire::DescribeRequest { protocol: PROTOCOL });
         request.metadata_mut().insert(offer, own.parse()?);

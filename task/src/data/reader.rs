@@ -74,7 +74,8 @@ impl Reader<'_> {
             true => vec![setting.clone()],
             false => setting.all.iter().map(|source| Sources::of(vec![source.clone()])).collect(),
         };
-        let (mut all, mut skipped) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut skipped = 0;
         for (set, name) in sets.iter().zip(mix::names(&Vec::from_iter(sets.iter().map(Sources::as_str)))) {
             let (rows, left_out) = self.for_testing(set)?;
             let alone = mix::names(&[set.as_str()]).remove(0);
@@ -93,7 +94,8 @@ impl Reader<'_> {
     /// The rows in order, and how many were skipped for their length.
     pub fn read(&self, name: &Sources) -> Result<(Vec<Row>, usize)> {
         let Config { prompts, max_new_tokens, .. } = self.config;
-        let (context, samples) = (self.context, matches!(self.usage, Use::Complete | Use::Score));
+        let context = self.context;
+        let samples = matches!(self.usage, Use::Complete | Use::Score);
         ensure!(
             !samples || *max_new_tokens < context,
             "`max_new_tokens` is {max_new_tokens}, and the model holds only {context} tokens with its prompt"
@@ -107,7 +109,8 @@ impl Reader<'_> {
         };
         let table = self.open(name)?;
         let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text)).collect();
-        let (total, mut rows) = (read.len(), Vec::new());
+        let total = read.len();
+        let mut rows = Vec::new();
         for (index, (row, (line, _))) in read.into_iter().zip(&table.rows).enumerate() {
             let len = match row {
                 Ok(row) if row.longest() <= limit => {
@@ -174,7 +177,8 @@ impl Reader<'_> {
     }
 
     fn to_sample(self, columns: &Columns) -> Result<Row> {
-        let (config, asked) = (self.config, columns.prompt());
+        let config = self.config;
+        let asked = columns.prompt();
         let asked = match asked {
             // An agent's row is its own business, whatever its columns are called.
             Err(_) if !config.agent.is_empty() => None,
@@ -235,7 +239,8 @@ impl Reader<'_> {
     /// Adds what rewards and episodes read. Refuses a row that no reward would score, or that lacks what one needs.
     fn scored(&self, row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>) -> Result<Row> {
         let terms = if self.usage == Use::Complete { &[] } else { &self.config.reward.terms[..] };
-        let (source, written) = (columns.text("data_source")?, columns.answer_json()?);
+        let source = columns.text("data_source")?;
+        let written = columns.answer_json()?;
         let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);
         if applying().all(|term| term.weight == 0.0) && terms.iter().any(|term| term.weight != 0.0) {
             let known: BTreeSet<_> = terms.iter().filter_map(|term| term.source.as_ref()).collect();

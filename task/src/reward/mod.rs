@@ -117,7 +117,8 @@ impl<Id> Rewards<Id> {
         terms: &[Term],
         load_model: impl Fn(&str) -> Result<Box<dyn RewardModel>>,
     ) -> Result<Self> {
-        let (verdicts, mut python_files) = (mpsc::channel(), Vec::new());
+        let verdicts = mpsc::channel();
+        let mut python_files = Vec::new();
         let mut backend = |judge: &Judge| -> Result<Backend> {
             Ok(match judge {
                 Judge::Exact => Backend::Rule(|text, answer| text.trim() == answer.trim()),
@@ -171,7 +172,9 @@ impl<Id> Rewards<Id> {
 
     pub fn submit(&mut self, id: Id, mut case: Case) {
         let settled = self.take_settled(&mut case);
-        let (ticket, count, case) = (self.tickets, case.samples.len(), Arc::new(case));
+        let ticket = self.tickets;
+        let count = case.samples.len();
+        let case = Arc::new(case);
         let mut awaited = 0;
         for (term, (Term { source, .. }, backend)) in self.terms.iter().enumerate() {
             if count == 0 || (source.is_some() && *source != case.source()) {

@@ -127,7 +127,8 @@ impl Group {
 
     /// The free rows that it takes to start one of its sequences.
     fn needs(&self, index: usize, rows: &mut Rows, may_share: bool) -> RowCount {
-        let (prompt, tokens) = (&self.request.prompt, &self.sequences[index].ids);
+        let prompt = &self.request.prompt;
+        let tokens = &self.sequences[index].ids;
         if let Some(kept) = rows.trim_kept(&self.request.cache, prompt, &tokens[..tokens.len().saturating_sub(1)]) {
             let has = kept.rows.len();
             return rows.pool.for_growth(has, tokens.len() - has);
@@ -248,7 +249,8 @@ impl Scheduler {
 
     /// Gives a sequence a table, and rows for all its tokens but the last, which the next decode step feeds.
     fn run(&mut self, place: Place, starting: &mut Starting) {
-        let (group, mut rows) = (&mut self.groups[place.group], Vec::new());
+        let group = &mut self.groups[place.group];
+        let mut rows = Vec::new();
         let shares = group.shares_prompt() && !self.alone;
         if let Some(kept) = self.rows.take_kept(&group.request.cache) {
             group.prompt = Some(kept.prompt);
