@@ -28,16 +28,23 @@ fn folders() -> Vec<PathBuf> {
     std::fs::read_dir(FAMILIES).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
-/// Every model with every form of the kernels, in fp32, on every device at hand.
-fn each_case(check: impl Fn(&str, &Source, &Expected, Kernels, Compute)) {
-    for folder in folders() {
+/// Every form of the kernels that runs natively, on every device at hand.
+fn native() -> Vec<(Kernels, Device)> {
+    let mut forms = vec![(Kernels::Fused, Device::Cpu), (Kernels::Portable, Device::cuda_if_available())];
+    forms.extend(tch::Cuda::is_available().then_some((Kernels::Fused, Device::Cuda(0))));
+    forms
+}
+
+const INTERPRETED: [(Kernels, Device); 1] = [(Kernels::Interpreted, Device::Cpu)];
+
+/// Every model with each of these `forms`, in fp32.
+fn each_case(forms: &[(Kernels, Device)], check: impl Fn(&str, &Source, &Expected, Kernels, Compute)) {
+    // A vision tower changes nothing in the kernels, and the interpreter is slow.
+    let is_needed = |folder: &PathBuf| forms != INTERPRETED || !folder.to_string_lossy().ends_with("-vision");
+    for folder in folders().into_iter().filter(is_needed) {
         let source = Source::open(folder.to_str().unwrap()).unwrap();
         let expected = serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
-        let mut forms = vec![(Kernels::Fused, Device::Cpu), (Kernels::Portable, Device::cuda_if_available())];
-        forms.extend(tch::Cuda::is_available().then_some((Kernels::Fused, Device::Cuda(0))));
-        // A vision tower changes nothing in the kernels, and the interpreter is slow.
-        forms.extend((!folder.to_string_lossy().ends_with("-vision")).then_some((Kernels::Interpreted, Device::Cpu)));
-        for (kernels, device) in forms {
+        for &(kernels, device) in forms {
             let name = format!("{} with {kernels} kernels", folder.display());
             check(&name, &source, &expected, kernels, Compute { device, kind: Kind::Float });
         }
@@ -46,7 +53,16 @@ fn each_case(check: impl Fn(&str, &Source, &Expected, Kernels, Compute)) {
 
 #[test]
 fn greedy_tokens_are_those_of_transformers() {
-    each_case(|name, source, Expected { groups, greedy, .. }, kernels, compute| {
+    check_greedy_tokens(&native());
+}
+
+#[test]
+fn interpreted_greedy_tokens_are_those_of_transformers() {
+    check_greedy_tokens(&INTERPRETED);
+}
+
+fn check_greedy_tokens(forms: &[(Kernels, Device)]) {
+    each_case(forms, |name, source, Expected { groups, greedy, .. }, kernels, compute| {
         let decoder = Decoder::load(source, compute, kernels).unwrap();
         let rows: Vec<Vec<u32>> =
             (0..).zip(groups).map(|(at, (prompt, _))| (100 * at..).take(prompt.len()).collect()).collect();
@@ -77,7 +93,16 @@ fn greedy_tokens_are_those_of_transformers() {
 
 #[test]
 fn log_probabilities_and_gradients_are_those_of_pytorch() {
-    each_case(|name, source, expected, kernels, compute| {
+    check_gradients(&native());
+}
+
+#[test]
+fn interpreted_log_probabilities_and_gradients_are_those_of_pytorch() {
+    check_gradients(&INTERPRETED);
+}
+
+fn check_gradients(forms: &[(Kernels, Device)]) {
+    each_case(forms, |name, source, expected, kernels, compute| {
         let decoder = Decoder::new(to_train(Values::Stored(source), compute, 0), kernels).unwrap();
         let packed = pack(&expected.groups, compute.device);
         let keep = if kernels == Kernels::Portable { Keep::Input } else { Keep::Activations };

@@ -53,24 +53,26 @@ fn cases() -> Vec<Case> {
     computes.flat_map(|compute| ["llama", "qwen2", "qwen3"].map(|family| case(family, compute))).collect()
 }
 
-/// With those, each family on libtorch's own calls and on the GPU's kernels.
-fn cases_in_every_form() -> Vec<Case> {
-    let with = |kernels: Kernels, case: Case| Case {
-        name: format!("{} with {kernels} kernels", case.name),
-        decoder: Decoder::new(case.decoder.weights, kernels).unwrap(),
-        ..case
-    };
-    let on_gpu = |case: &Case| case.decoder.compute().device.is_cuda();
-    // The interpreter is slow, so it takes each family in one precision.
-    let is_interpreted =
-        |case: &Case| case.name.starts_with("qwen2") == (case.decoder.compute().kind == Kind::BFloat16);
-    let mut all = cases();
-    all.extend(
-        cases().into_iter().map(|case| with(if on_gpu(&case) { Kernels::Fused } else { Kernels::Portable }, case)),
-    );
-    let interpreted = cases().into_iter().filter(|case| !on_gpu(case) && is_interpreted(case));
-    all.extend(interpreted.map(|case| with(Kernels::Interpreted, case)));
-    all
+fn with(kernels: Kernels, case: Case) -> Case {
+    let name = format!("{} with {kernels} kernels", case.name);
+    Case { name, decoder: Decoder::new(case.decoder.weights, kernels).unwrap(), ..case }
+}
+
+fn is_on_gpu(case: &Case) -> bool {
+    case.decoder.compute().device.is_cuda()
+}
+
+/// With those, each in the form of the kernels that is not its device's default.
+fn native() -> Vec<Case> {
+    let other = |case: Case| with(if is_on_gpu(&case) { Kernels::Fused } else { Kernels::Portable }, case);
+    cases().into_iter().chain(cases().into_iter().map(other)).collect()
+}
+
+/// The interpreter is slow, so it takes each family in one precision.
+fn interpreted() -> Vec<Case> {
+    let is_chosen = |case: &Case| case.name.starts_with("qwen2") == (case.decoder.compute().kind == Kind::BFloat16);
+    let chosen = cases().into_iter().filter(|case| !is_on_gpu(case) && is_chosen(case));
+    chosen.map(|case| with(Kernels::Interpreted, case)).collect()
 }
 
 impl Case {
@@ -84,7 +86,16 @@ impl Case {
 
 #[test]
 fn logits_match_with_the_cache_and_without() {
-    for case in cases_in_every_form() {
+    check_logits(native());
+}
+
+#[test]
+fn interpreted_logits_match_with_the_cache_and_without() {
+    check_logits(interpreted());
+}
+
+fn check_logits(cases: Vec<Case>) {
+    for case in cases {
         let (decoder, (prompt, completions)) = (&case.decoder, &case.inputs.groups[0]);
         let whole = [&prompt[..], &completions[2]].concat();
         let mut cache = decoder.new_cache(1000, 1000);
@@ -112,7 +123,16 @@ fn logits_match_with_the_cache_and_without() {
 
 #[test]
 fn packed_gradients_match_whether_chunked_recomputed_or_neither() {
-    for mut case in cases_in_every_form() {
+    check_gradients(native());
+}
+
+#[test]
+fn interpreted_packed_gradients_match_whether_chunked_recomputed_or_neither() {
+    check_gradients(interpreted());
+}
+
+fn check_gradients(cases: Vec<Case>) {
+    for mut case in cases {
         for (keep, rows_in_a_chunk) in [(Keep::Activations, 1000), (Keep::Input, 7)] {
             case.decoder.weights = to_train(Values::Stored(&case.source), case.decoder.compute(), 0);
             case.decoder.chunk_logits = rows_in_a_chunk * case.source.architecture.vocabulary;

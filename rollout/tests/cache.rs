@@ -80,27 +80,40 @@ fn neither_a_small_cache_nor_the_number_of_lanes_changes_a_bit() {
 }
 
 /// Their steps are queued ahead, so the tokens that end sequences are noticed one step late.
-#[test]
-fn the_gpu_s_kernels_draw_the_same_tokens_through_stops_and_pauses_and_keep_their_bits_in_any_batch() {
-    for model in ["qwen3", "families/qwen3.5", "families/granite-moe"] {
-        let run =
-            |kernels, limits| generate_with(model, &Vec::from_iter(0..50), kernels, Kind::Float, 2, limits).unwrap();
-        let expected = run(Kernels::Portable, limits(8, 1000, 5));
-        let (ours, tight) =
-            (run(Kernels::Interpreted, limits(8, 1000, 5)), run(Kernels::Interpreted, limits(8, 22, 5)));
-        let lengths = Vec::from_iter(ours.samples.iter().map(|sample| sample.tokens.len()));
-        assert!(lengths.contains(&5) && lengths.iter().any(|length| (2..5).contains(length)), "{model}: {lengths:?}");
-        assert!(tight.pauses > 0 && tight.samples == ours.samples, "{model}");
-        assert_eq!((ours.samples.len(), ours.effort.decode_tokens), (8, expected.effort.decode_tokens));
-        for (ours, expected) in ours.samples.iter().zip(&expected.samples) {
-            assert_eq!((&ours.tokens, &ours.experts), (&expected.tokens, &expected.experts), "{model}");
-            assert!(ours.logprobs.iter().zip(&expected.logprobs).all(|(a, b)| (a - b).abs() < 1e-4));
-        }
+fn check_stops_pauses_and_batches(model: &str) {
+    let run = |kernels, limits| generate_with(model, &Vec::from_iter(0..50), kernels, Kind::Float, 2, limits).unwrap();
+    let expected = run(Kernels::Portable, limits(8, 1000, 5));
+    let (ours, tight) = (run(Kernels::Interpreted, limits(8, 1000, 5)), run(Kernels::Interpreted, limits(8, 22, 5)));
+    let lengths = Vec::from_iter(ours.samples.iter().map(|sample| sample.tokens.len()));
+    assert!(lengths.contains(&5) && lengths.iter().any(|length| (2..5).contains(length)), "{model}: {lengths:?}");
+    assert!(tight.pauses > 0 && tight.samples == ours.samples, "{model}");
+    assert_eq!(
+        (ours.samples.len(), expected.samples.len(), ours.effort.decode_tokens),
+        (8, 8, expected.effort.decode_tokens)
+    );
+    for (ours, expected) in ours.samples.iter().zip(&expected.samples) {
+        assert_eq!((&ours.tokens, &ours.experts), (&expected.tokens, &expected.experts), "{model}");
+        assert!(ours.logprobs.iter().zip(&expected.logprobs).all(|(a, b)| (a - b).abs() < 1e-4));
     }
 }
 
 #[test]
-fn a_token_has_the_version_that_its_step_was_queued_with() {
+fn interpreted_dense_kernels_decode_as_portable_ones_do() {
+    check_stops_pauses_and_batches("qwen3");
+}
+
+#[test]
+fn interpreted_kernels_of_linear_attention_decode_as_portable_ones_do() {
+    check_stops_pauses_and_batches("families/qwen3.5");
+}
+
+#[test]
+fn interpreted_kernels_of_experts_decode_as_portable_ones_do() {
+    check_stops_pauses_and_batches("families/granite-moe");
+}
+
+#[test]
+fn an_interpreted_token_has_the_version_that_its_step_was_queued_with() {
     let (source, compute) = (source("qwen3"), Compute { device: Device::Cpu, kind: Kind::Float });
     let decoder = Decoder::load(&source, compute, Kernels::Interpreted).unwrap();
     let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(compute.kind)]);

@@ -41,6 +41,7 @@ fn the_token_log_gives_a_step_s_metrics_again_and_changes_no_weight() {
     for sample in samples.iter().filter(|sample| sample["step"] == 6 && sample["advantage"] != 0.0) {
         let list = |name: &str| -> Vec<f64> { serde_json::from_value(sample[name].clone()).unwrap() };
         let direction = sample["advantage"].as_f64().unwrap().signum();
+        assert_eq!([list("learner_logprobs").len(), list("sampler_logprobs").len()], [list("tokens").len(); 2]);
         for (learner, sampler) in list("learner_logprobs").into_iter().zip(list("sampler_logprobs")) {
             gaps.push((learner - sampler).abs());
             masked.push(f64::from(direction * (learner.exp() - sampler.exp()) > 0.2));

@@ -59,6 +59,11 @@ pub fn column(rows: &[Value], name: &str) -> Vec<f64> {
     rows.iter().map(|row| row[name].as_f64().unwrap_or_else(|| panic!("no {name} in {row}"))).collect()
 }
 
+/// Whether two lists are equally long, and differ nowhere by as much as `tolerance`.
+pub fn are_close(ours: &[f64], expected: &[f64], tolerance: f64) -> bool {
+    ours.len() == expected.len() && ours.iter().zip(expected).all(|(a, b)| (a - b).abs() < tolerance)
+}
+
 pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }

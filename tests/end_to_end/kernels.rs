@@ -11,6 +11,7 @@ fn a_run_on_the_gpu_s_kernels_draws_the_tokens_and_finds_the_gradient_of_a_porta
     }
     assert!(place.read("portable/samples.jsonl") == place.read("interpreted/samples.jsonl"));
     let [expected, ours] = ["portable", "interpreted"].map(|run| column(&place.metrics(run), "grad_norm"));
+    assert_eq!([ours.len(), expected.len()], [2, 2]);
     assert!(expected[0] > 0.0 && ours.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-4 * b), "{ours:?}");
 }
 

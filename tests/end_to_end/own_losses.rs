@@ -1,6 +1,6 @@
 //! A loss and advantages from Python, and a teacher.
 
-use crate::harness::{Place, column, mean};
+use crate::harness::{Place, are_close, column, mean};
 
 const SMALL: &str = "--deterministic --threads 1 --prompts-per-step 8 --steps 4";
 const FUNCTIONS: &str = r#"
@@ -52,7 +52,7 @@ fn grpo_in_python_gives_the_built_in_weights() {
         let [theirs, ours] = [name, &format!("own-{name}")].map(|run| place.metrics(run));
         for field in ["loss", "grad_norm"] {
             let (theirs, ours) = (column(&theirs, field), column(&ours, field));
-            assert!(theirs.iter().zip(&ours).all(|(a, b)| (a - b).abs() < 1e-4), "{name}: {theirs:?} {ours:?}");
+            assert!(are_close(&theirs, &ours, 1e-4), "{name}: {theirs:?} {ours:?}");
         }
         assert!(place.distance(name, &format!("own-{name}")) < 1e-5, "{name}");
     }

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Place, column, mean, signal};
+use crate::harness::{Place, are_close, column, mean, signal};
 
 const SHARDED: &str = "--set learner.shard=parameters";
 
@@ -23,7 +23,7 @@ fn a_sharded_run_repeats_resumes_under_any_layout_and_exports_what_an_unsharded_
         .ok();
     place.run("--resume --steps 6 --single-node --threads 1 --out mixed").ok();
     for run in ["sharded", "mixed"] {
-        assert!(loss(run).iter().zip(loss("whole")).all(|(a, b)| (a - b).abs() < 1e-4), "{run}");
+        assert!(are_close(&loss(run), &loss("whole"), 1e-4), "{run}");
         assert!(place.distance("whole", run) < 1e-4, "{run}");
     }
 }

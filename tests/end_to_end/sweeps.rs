@@ -100,6 +100,7 @@ fn a_sweep_ends_in_an_answer_that_its_runs_bear_out() {
         mean(&column(&own.cloned().collect::<Vec<_>>(), field))
     };
     let settings = summary["settings"].as_array().unwrap();
+    assert_eq!(settings.len(), 4);
     for (setting, (tis, k)) in settings.iter().zip([("trust", 0), ("trust", 4), ("none", 0), ("none", 4)]) {
         let figures = [&setting["start_reward"], &setting["held_out_reward"]["mean"], &setting["synchronous_reward"]];
         let expected =

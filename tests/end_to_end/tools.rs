@@ -197,3 +197,18 @@ fn a_program_that_cannot_work_is_refused_before_the_run() {
         place.refuses(&format!("--data calculator {flags}"), expected);
     }
 }
+
+#[test]
+fn a_stop_string_ends_each_turn_of_an_episode_and_stays_in_its_text() {
+    let place = Place::new();
+    place.write("sums.jsonl", "{\"question\": \"655*320+10=\", \"answer\": 209610}\n");
+    let generate = "generate --model tiny-calculator --tools calculator --data sums.jsonl --temperature 0 --json";
+    let messages = |flags: &str| {
+        place.run(&format!("{generate} --max-new-tokens 24 {flags}")).lines().remove(0)["messages"].take()
+    };
+    let first_turn = messages("--stop * --max-turns 1")[0]["content"].take();
+    assert!(first_turn.as_str().unwrap().ends_with("655*"), "{first_turn}");
+    // The tool's reply has these digits too, and only the model's own end a turn.
+    let whole = messages("--stop 96");
+    assert_eq!([&whole[1]["content"], &whole[2]["content"]], ["209610", "2096"], "{whole}");
+}

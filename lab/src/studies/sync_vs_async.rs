@@ -194,7 +194,7 @@ mod tests {
             let arms = [
                 arm("staleness = 0", [0.7, 0.8]),
                 arm("staleness = 8\ntis = 'none'", uncorrected),
-                arm("staleness = 8", corrected),
+                arm("staleness = 8\ntis = 'token-tis'", corrected),
             ];
             let found = conclude(&arms);
             assert_eq!((found.uncorrected_degrades, found.tis_holds), (Some(expected), Some(expected)));

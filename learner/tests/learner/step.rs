@@ -458,6 +458,15 @@ fn train_within(settings: &str, share: Option<f64>) -> Vec<anyhow::Result<(StepM
     simulated::start();
     on_ranks(2, settings, Kind::Float, |trainer, config| {
         let mut batch = Batch { groups: [batch().groups, batch().groups].concat(), ..Batch::default() };
+        // Not every model here has all the fixture's ids.
+        let known = |ids: &[u32]| Vec::from_iter(ids.iter().map(|id| id % 256));
+        for TrajectoryGroup { prompt, samples, .. } in &mut batch.groups {
+            *prompt = known(prompt);
+            for sample in samples {
+                let content = Content { tokens: known(&sample.tokens), ..sample.clone().into_content() };
+                *sample = sampled(content, sample.reward.unwrap());
+            }
+        }
         if config.algo.is_supervised() {
             batch.supervised = std::mem::take(&mut batch.groups);
         }

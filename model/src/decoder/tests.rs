@@ -136,8 +136,8 @@ fn training_launches_thirty_one_kernels_for_a_block_and_never_waits() {
     let of_weights = 2 * 2 + 4 * 2 + 2;
     // The keys' copies again, attention, the gradients of queries, keys and values, the rotation and SwiGLU.
     let backward = of_weights + 1 + 1 + 3 + 1 + 1;
-    let packed = packed(1, 3, 3);
-    assert_eq!(calls_for_a_block("qwen2", json!({}), |decoder| train(decoder, &packed, true)), forward + backward);
+    let calls = calls_for_a_block("qwen2", json!({}), |decoder| train(decoder, &packed(1, 3, 3), true));
+    assert_eq!(calls, forward + backward);
 }
 
 #[test]
@@ -200,23 +200,35 @@ fn fixture(name: &str) -> Source {
 }
 
 /// The check with which a run on a GPU starts.
+fn agrees_with_its_learner(family: &str, kernels: Kernels, kind: Kind) {
+    let model = fixture(&format!("families/{family}")).architecture;
+    let checked = crate::check::whole_model::with_random_weights(&model, kernels, Compute { kind, ..BF16 });
+    checked.unwrap_or_else(|error| panic!("{family} in {kind:?} with {kernels} kernels: {error:#}"));
+}
+
 #[test]
-fn decoding_through_several_captures_agrees_with_the_learner() {
-    for (name, kind) in [
-        ("families/qwen3.5", Kind::Float),
-        ("families/qwen3.5", Kind::BFloat16),
-        ("families/granite-moe", Kind::BFloat16),
-        ("families/gemma3", Kind::Float),
-    ] {
-        for kernels in [Kernels::Interpreted, Kernels::Fused, Kernels::Portable] {
-            let checked = crate::check::whole_model::with_random_weights(
-                &fixture(name).architecture,
-                kernels,
-                Compute { kind, ..BF16 },
-            );
-            checked.unwrap_or_else(|error| panic!("{name} in {kind:?} with {kernels} kernels: {error:#}"));
+fn a_whole_model_s_decoding_agrees_with_its_learner() {
+    for family in ["qwen3.5", "granite-moe", "gemma3"] {
+        for kind in [Kind::Float, Kind::BFloat16] {
+            [Kernels::Fused, Kernels::Portable].into_iter().for_each(|own| agrees_with_its_learner(family, own, kind));
         }
     }
+}
+
+#[test]
+fn interpreted_graphs_take_each_token_into_a_recurrent_state_once() {
+    agrees_with_its_learner("qwen3.5", Kernels::Interpreted, Kind::Float);
+}
+
+#[test]
+fn interpreted_graphs_of_linear_attention_agree_with_the_learner_in_bf16() {
+    agrees_with_its_learner("qwen3.5", Kernels::Interpreted, Kind::BFloat16);
+}
+
+#[test]
+fn interpreted_graphs_of_experts_and_of_windows_agree_with_the_learner() {
+    agrees_with_its_learner("granite-moe", Kernels::Interpreted, Kind::BFloat16);
+    agrees_with_its_learner("gemma3", Kernels::Interpreted, Kind::Float);
 }
 
 /// On a GPU the portable kernels have graphs too. Between these steps the lengths grow, and the tables move.

@@ -63,13 +63,13 @@ fn cpu_kernels_match_libtorch() {
 }
 
 #[test]
-fn gpu_kernels_match_libtorch_at_odd_widths_and_with_one_row() {
+fn interpreted_kernels_match_libtorch_at_odd_widths_and_with_one_row() {
     agree(interpreted(), &model("qwen3", [1031, 2051, 8195], [6, 2, 22]), 5, &[]);
     agree(interpreted(), &model("qwen2", [64, 128, 16], [4, 4, 16]), 1, &[]);
 }
 
 #[test]
-fn gpu_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() {
+fn interpreted_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() {
     let cases = ["rotation", "decode attention"];
     for (index, size) in [16, 32, 40, 64, 80, 96, 128, 192, 256].into_iter().enumerate() {
         agree(interpreted(), &model(["qwen2", "qwen3"][index % 2], [8, 8, 8], [3, 1, size]), 3, &cases);
@@ -78,7 +78,7 @@ fn gpu_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() 
 }
 
 #[test]
-fn both_fused_forms_match_libtorch_on_what_the_later_families_add() {
+fn cpu_and_interpreted_kernels_match_libtorch_on_what_the_later_families_add() {
     for (family, size, names) in [
         ("gemma3_text", 20, &["norm", "SwiGLU", "decode attention", "sliding windows"][..]),
         ("qwen3_5_text", 40, &["rotation", "attention's gates", "linear attention", "linear attention in decoding"]),
@@ -98,7 +98,7 @@ fn both_fused_forms_match_libtorch_on_what_the_later_families_add() {
 }
 
 #[test]
-fn gpu_kernels_match_libtorch_at_the_sizes_of_real_linear_attention_and_real_routers() {
+fn interpreted_kernels_match_libtorch_at_the_sizes_of_real_linear_attention_and_real_routers() {
     let config = json!({
         "model_type": "qwen3_5_text", "hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4,
         "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
@@ -120,7 +120,7 @@ fn gpu_kernels_match_libtorch_at_the_sizes_of_real_linear_attention_and_real_rou
 }
 
 #[test]
-fn gpu_norms_match_libtorch_in_every_block_size_and_with_many_rows_to_a_program() {
+fn interpreted_norms_match_libtorch_in_every_block_size_and_with_many_rows_to_a_program() {
     for hidden in [3, 256, 896, 1536, 3584, 8192, 16_384] {
         agree(interpreted(), &model("qwen2", [hidden, 8, 8], [1, 1, 2]), 3, &["norm"]);
     }
@@ -128,7 +128,7 @@ fn gpu_norms_match_libtorch_in_every_block_size_and_with_many_rows_to_a_program(
 }
 
 #[test]
-fn gpu_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_in_any_batch() {
+fn interpreted_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_in_any_batch() {
     let [bench, _] = benches(&model("qwen2", [8, 8, 8], [2, 1, 16]), 0);
     bench
         .compare(interpreted(), |bench, ops| bench.attend_over(ops, bench.model.attention_heads(), &[8192, 8193, 257]))
@@ -146,7 +146,7 @@ fn gpu_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_in_any_b
 }
 
 #[test]
-fn long_spans_padded_for_dense_attention_match_packed_attention() {
+fn interpreted_long_spans_padded_for_dense_attention_match_packed_attention() {
     let [bench, _] = benches(&model("qwen2", [8, 8, 8], [2, 1, 8]), 0);
     bench.compare(interpreted(), Bench::long_attention).unwrap();
 }
