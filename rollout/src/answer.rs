@@ -36,7 +36,8 @@ impl Reading {
         let call_ids = request.seed.named("calls");
         let is_text = |id: &u32| !chat.tokenizer.stop_ids().contains(id) && chat.is_text(*id, !self.tools.is_empty());
         let (sender, mut tokens) = unbounded_channel();
-        request.sampling.stop_strings.extend(self.stop.iter().cloned());
+        request.sampling.shown_stops.clone_from(&self.stop);
+        request.sampling.has_tools = !self.tools.is_empty();
         request.listener = self.listener.is_some().then_some(sender);
         let replies = sampler.sample(request);
         if let Some(listener) = &self.listener {

@@ -23,7 +23,11 @@ pub struct Sampling {
     /// How many of the likeliest tokens to report beside each one.
     pub alternatives: usize,
     pub stop_ids: Vec<u32>,
+    /// The run's, which are looked for in all that was drawn.
     pub stop_strings: Vec<String>,
+    /// A client's, which are looked for only in the text that it is shown. Which tokens those are depends on `has_tools`.
+    pub shown_stops: Vec<String>,
+    pub has_tools: bool,
     /// Reads the ids, to find those.
     pub chat: Option<Arc<Chat>>,
 }
@@ -56,12 +60,17 @@ impl Sampling {
         (ids.len() == self.max_tokens).then_some(Finish::Length)
     }
 
-    /// Only the end of the text need be read, and a token has at least one byte.
     fn ends_with_stop_string(&self, ids: &[u32]) -> bool {
-        let longest = self.stop_strings.iter().map(String::len).max();
-        let Some((longest, chat)) = longest.zip(self.chat.as_ref()) else { return false };
-        let tail = chat.tokenizer.show(&ids[ids.len().saturating_sub(longest + MARGIN)..]);
-        self.stop_strings.iter().any(|text| tail.contains(text))
+        let Some(chat) = &self.chat else { return false };
+        let ends_with = |stops: &[String], is_read: &dyn Fn(u32) -> bool| {
+            // Only the end of the text need be read, and a token has at least one byte.
+            let Some(longest) = stops.iter().map(String::len).max() else { return false };
+            let mut tail = Vec::from_iter(ids.iter().rev().copied().filter(|id| is_read(*id)).take(longest + MARGIN));
+            tail.reverse();
+            let text = chat.tokenizer.show(&tail);
+            stops.iter().any(|stop| text.contains(stop))
+        };
+        ends_with(&self.stop_strings, &|_| true) || ends_with(&self.shown_stops, &|id| chat.is_text(id, self.has_tools))
     }
 
     /// Whether [`Self::shape`] has anything to do, which a step that is one graph cannot.
@@ -115,6 +124,17 @@ impl Nucleus {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_client_s_stop_is_not_found_in_the_spelling_of_a_token_that_it_never_sees() {
+        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/qwen2");
+        let tokenizer = stagger_task::Tokenizer::new(&stagger_model::Source::open(model).unwrap().files).unwrap();
+        let [special, plain] = ["a<start>", "a<"].map(|text| tokenizer.encode_rendered(text).unwrap());
+        let usual = Sampling::new(&Config::default(), &Arc::new(Chat::new(tokenizer)));
+        let of_client = Sampling { shown_stops: vec!["<".into()], ..usual.clone() };
+        assert_eq!([of_client.finish(&special), of_client.finish(&plain)], [None, Some(Finish::Stop)]);
+        assert_eq!(Sampling { stop_strings: vec!["<".into()], ..usual }.finish(&special), Some(Finish::Stop));
+    }
 
     #[test]
     fn top_p_counts_the_mass_that_top_k_leaves() {
