@@ -39,33 +39,39 @@ pub(crate) fn settings(table: &mut Table) -> Result<()> {
     if let (Some(Value::Boolean(true)), Some(lanes)) = (table.get("deterministic"), lanes) {
         table["rollout"]["lanes"] = lanes.max(largest_group.unwrap_or(0)).into();
     }
-    if let Some(Value::Table(eval)) = table.get_mut("eval") {
+    // Only a config that a release wrote has every section.
+    let is_whole = ["optimizer", "rollout", "tls"].iter().all(|section| table.contains_key(*section));
+    if let (Some(Value::Table(eval)), true) = (table.get_mut("eval"), is_whole) {
         eval.entry("keep_best").or_insert(false.into());
     }
     Ok(())
 }
 
-/// Whether the stored config of `run` has this fault of the first release, which wrote no `legacy` section.
-fn has_fault(run: &Path, name: &str) -> bool {
-    let stored = read_text(&run.join(CONFIG_FILE)).ok().and_then(|text| text.parse::<Table>().ok()).unwrap_or_default();
+/// Whether the run with this stored `config` has this fault of the first release, which wrote no `legacy` section.
+fn has_fault(config: &str, name: &str) -> bool {
+    let stored: Table = config.parse().unwrap_or_default();
     let switch = stored.get("legacy").and_then(|legacy| legacy.get(name)?.as_bool());
     stored.get("format").and_then(Value::as_integer) == Some(1) && switch != Some(false)
+}
+
+fn stored_config(run: &Path) -> String {
+    read_text(&run.join(CONFIG_FILE)).unwrap_or_default()
 }
 
 /// Keeps what only the old config of `run` tells, before `config` is stored over it.
 pub(crate) fn before_new_config(run: &Path, config: &Config) -> Result<()> {
     let has_schedule = config.optimizer.warmup_steps > 0 || config.optimizer.schedule != Schedule::Constant;
-    if config.critic.warmup_steps > 0 && has_schedule && has_fault(run, "schedule") {
+    if config.critic.warmup_steps > 0 && has_schedule && has_fault(&stored_config(run), "schedule") {
         let warning = "the release that began this run counted the critic's warm-up against the policy's schedule, \
                        and from here on it does not count";
         terminal::warn(warning.into());
     }
-    if has_fault(run, "inputs") { write_atomically(&run.join(MISREAD_MARK), "") } else { Ok(()) }
+    if has_fault(&stored_config(run), "inputs") { write_atomically(&run.join(MISREAD_MARK), "") } else { Ok(()) }
 }
 
 /// Whether the checkpoints of `run` may hold another fingerprint of its rows, though none of them has changed.
 pub fn may_have_misread(run: &Path) -> bool {
-    run.join(MISREAD_MARK).exists() || has_fault(run, "inputs")
+    run.join(MISREAD_MARK).exists() || has_fault(&stored_config(run), "inputs")
 }
 
 /// Gives the checkpoints of such a run the `fingerprint` of its rows as they are read today, and says so if that is news.
@@ -87,11 +93,15 @@ pub fn checkpoints(run: &Path, fingerprint: u64) -> Result<()> {
         }
     }
     if was_misread {
-        let warning = "the release that began this run misread some of its rows, or they have changed since; \
-                       the run goes on with the right reading";
-        terminal::warn(warning.into());
+        warn_of_misreading();
     }
     Ok(std::fs::remove_file(run.join(MISREAD_MARK))?)
+}
+
+pub fn warn_of_misreading() {
+    let warning = "the release that began this run misread some of its rows, or they have changed since; \
+                   the run goes on with the right reading";
+    terminal::warn(warning.into());
 }
 
 /// Brings a `sweep.json` of format 1 up to date. Each experiment keeps those of its defaults that have changed since, or
@@ -101,7 +111,9 @@ pub fn sweep(stored: &mut Json) -> Result<()> {
         return Ok(());
     }
     for experiment in stored["experiments"].as_array_mut().into_iter().flatten() {
-        let config = Config::from_toml(experiment["config"].as_str().context("an experiment has no config")?)?;
+        let text = experiment["config"].as_str().context("an experiment has no config")?;
+        let config = Config::from_toml(text)?;
+        experiment["may_be_misread"] = has_fault(text, "inputs").into();
         let former = [
             ("tis = 'token-tis'\n", config.tis == Tis::TokenTis),
             ("learner.micro_batch_tokens = 1280\n", config.learner.micro_batch_tokens == 1280),

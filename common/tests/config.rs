@@ -32,6 +32,8 @@ fn a_bad_setting_is_named_with_its_fix() {
         ("lr = nan", "`lr` is NaN, and must be from 0 to 1"),
         ("seed = 1\nlr = = 2", "line 2"),
         ("format = 3", "upgrade Stagger"),
+        ("reward = 'unexpected'", "there is no reward `unexpected`; use"),
+        ("lr = 'fast'", "`lr` cannot be \"fast\": expected a number"),
         ("temperature = 0", "greedy samples have no gradient"),
         ("top_k = 2", "would bias every importance ratio"),
         ("deterministic = true\nlate = 'drop'", "needs `--late wait`"),

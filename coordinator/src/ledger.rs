@@ -166,7 +166,6 @@ pub struct Ledger<G> {
     evaluation: Option<(Version, BTreeMap<u64, G>)>,
     servers: BTreeMap<ServerId, Server>,
     joined: u64,
-    replaced: u64,
 }
 
 impl<G> Ledger<G> {
@@ -189,7 +188,6 @@ impl<G> Ledger<G> {
             evaluation: None,
             servers: BTreeMap::new(),
             joined: 0,
-            replaced: 0,
         };
         ledger.open(position.evaluating);
         ledger
@@ -312,7 +310,6 @@ impl<G> Ledger<G> {
         let open = self.close(task);
         if open {
             self.unleased.insert(Task::Train { slot, attempt: attempt + 1 });
-            self.replaced += 1;
         }
         open
     }
@@ -376,11 +373,6 @@ impl<G> Ledger<G> {
         self.latest.0 >= self.rules.steps && self.evaluation.is_none()
     }
 
-    /// How many groups were thrown away since the last call.
-    pub fn take_replaced(&mut self) -> u64 {
-        std::mem::take(&mut self.replaced)
-    }
-
     /// A lease's version, and whether it is pinned to it.
     pub(crate) fn terms(&self, task: Task) -> (Version, bool) {
         match task {
@@ -402,7 +394,6 @@ impl<G> Ledger<G> {
         });
         for Entry { slot, attempt, .. } in stale {
             self.unleased.insert(Task::Train { slot, attempt: attempt + 1 });
-            self.replaced += 1;
         }
     }
 }

@@ -38,6 +38,9 @@ pub struct Experiment {
     pub kept_defaults: String,
     /// Of the rows, and of the files of any Python rewards.
     pub data_fingerprint: u64,
+    /// Then that may differ from today's, though no file has changed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_be_misread: bool,
     pub status: Status,
     pub error: Option<String>,
 }

@@ -74,6 +74,8 @@ fn a_run_whose_rows_were_misread_goes_on_with_the_right_ones_and_says_so_once() 
     for release in [FIRST, SECOND] {
         let place = stored_by(release);
         place.refuses("--resume --data rows.csv --out misread", "have changed");
+        let stderr = place.run("--from misread --steps 4 --out twig").ok().stderr;
+        assert!(stderr.contains("misread some") && stderr.contains("changed: steps\n"), "{stderr}");
         let resume = |steps: u64| place.run(&format!("--resume --steps {steps} --out misread")).ok().stderr;
         let first = resume(4);
         assert!(first.contains("on 3 rows") && first.matches("misread some").count() == 1, "{first}");
@@ -134,4 +136,14 @@ fn a_sweep_that_began_in_fp32_stays_in_it_where_bf16_is_now_the_default() {
                  --checkpoint-every 0 --set eval.every=0 --seeds 1,2 --out in-fp32";
     assert_eq!(statuses(&place, sweep), ["done", "pending"]);
     assert_eq!(statuses(&place, &format!("{sweep} --precision bf16")), ["pending", "pending"]);
+}
+
+#[test]
+fn a_sweep_whose_rows_were_misread_keeps_its_runs_until_they_really_change() {
+    let place = stored_by(FIRST);
+    let sweep = format!("{} --seeds 1,2 --out misread-sweep", SMALL.replace("rows.csv", "joined.csv"));
+    let stderr = place.run(&format!("sweep {sweep} --resume")).ok().stderr;
+    assert!(stderr.contains("misread some") && stderr.contains("[1/1] seed-2: done"), "{stderr}");
+    place.write("joined.csv", "prompt,answer\n9+9=,18\n8+8=,16\n");
+    assert_eq!(statuses(&place, &sweep), ["pending", "pending"]);
 }

@@ -193,10 +193,14 @@ impl Overrides {
         let config: Config = serde_path_to_error::deserialize(table).map_err(|error| {
             let key = error.path().to_string();
             let message = error.inner().message();
-            let expected = message.find("expected").map_or(message, |start| &message[start..]);
-            let expected = expected.replace("usize", "u64").replace("u64", "a whole number from 0");
+            // serde says what it found before what it expected. A text's own error may quote the user.
+            let is_serde_s = message.starts_with("invalid ") || message.starts_with("unknown variant");
+            let expected = message.rfind("expected ").filter(|_| is_serde_s).map_or(message, |start| &message[start..]);
+            let in_words = [("usize", "a whole number from 0"), ("u64", "a whole number from 0"), ("f64", "a number")];
+            let word = in_words.iter().find(|(name, _)| expected.strip_prefix("expected ") == Some(name));
+            let expected = word.map_or(expected.into(), |(_, words)| format!("expected {words}"));
             let given = keys::hidden(&self.0.get(&key).map(Value::to_string).unwrap_or_default());
-            anyhow!("`{key}` cannot be {given}: {}", expected.replace("f64", "a number"))
+            anyhow!("`{key}` cannot be {given}: {expected}")
         })?;
         config.check_ranges()?;
         Ok(config)

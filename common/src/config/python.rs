@@ -19,7 +19,7 @@ impl FromStr for PythonItem {
 
     fn from_str(text: &str) -> Result<Self> {
         let parts = text.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':'));
-        let (file, name) = parts.context("name a function as python:FILE:FUNCTION, or a class as python:FILE:CLASS")?;
+        let (file, name) = parts.context("it must be python:FILE:FUNCTION, or python:FILE:CLASS for a class")?;
         Ok(Self { file: file.into(), name: name.into() })
     }
 }

@@ -218,5 +218,6 @@ fn a_slot_that_keeps_coming_back_stale_is_masked_on_its_fourth_attempt() {
         assert!(ledger.take().is_none());
         assert_eq!(finish(&mut ledger, 1, attempt, 1), Outcome::Kept);
     }
-    assert!(ledger.take().unwrap()[0].masked && ledger.take_replaced() == 3);
+    let entry = ledger.take().unwrap().remove(0);
+    assert!(entry.masked && entry.attempt == 3);
 }

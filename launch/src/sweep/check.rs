@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use stagger_common::Config;
 use stagger_common::config::{DeviceChoice, Overrides, Rule};
+use stagger_common::{Config, migrate};
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use super::{Request, Row};
@@ -73,6 +73,7 @@ pub fn check(
             config,
             kept_defaults,
             data_fingerprint,
+            may_be_misread: false,
             status: Status::Pending,
             error: None,
         };
@@ -167,9 +168,13 @@ pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Resu
                 }
                 None => paths::models(&before) == paths::models(&now),
             };
-            Ok(has_same_inputs
-                && old.data_fingerprint == new.data_fingerprint
-                && paths::without_places(&before)? == paths::without_places(&now)?)
+            let has_same_settings = has_same_inputs && paths::without_places(&before)? == paths::without_places(&now)?;
+            let has_same_rows = old.data_fingerprint == new.data_fingerprint;
+            let was_misread = has_same_settings && !has_same_rows && old.may_be_misread && before.data == now.data;
+            if was_misread {
+                migrate::warn_of_misreading();
+            }
+            Ok(has_same_settings && (has_same_rows || was_misread))
         };
         match earlier.get(&*new.id) {
             Some(old) if is_same(old)? => (new.status, new.error) = (old.status, old.error.clone()),

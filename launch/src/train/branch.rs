@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
-use stagger_common::Config;
 use stagger_common::config::{Algo, Overrides, Rule};
 use stagger_common::files::write_json;
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::terminal::warn;
+use stagger_common::{Config, migrate};
 use stagger_learner::checkpoint::Checkpoint;
 
 use super::inputs::Inputs;
@@ -134,12 +134,19 @@ pub fn begin(Plan { job, data, .. }: &Plan, out: &Path) -> Result<Option<Checkpo
     let Some(parent) = Parent::of(&job.config)? else { return Ok(None) };
     let changes = parent.changes(&job.config).into_iter();
     let changed = Map::from_iter(changes.map(|(key, old, new)| (key, json!({"from": old, "to": new}))));
-    let (step, has_same_rows) =
-        (parent.checkpoint.version(), parent.checkpoint.data_fingerprint() == data.fingerprint());
+    let step = parent.checkpoint.version();
+    let stored = parent.checkpoint.data_fingerprint();
+    let was_misread = stored != data.fingerprint()
+        && parent.config.data == job.config.data
+        && migrate::may_have_misread(&parent.folder);
+    if was_misread {
+        migrate::warn_of_misreading();
+    }
+    let has_same_rows = stored == data.fingerprint() || was_misread;
     let names = changed.keys().map(String::as_str).chain((!has_same_rows).then_some("the rows")).collect::<Vec<_>>();
     let names = if names.is_empty() { "nothing".into() } else { names.join(", ") };
     say!("branching from {} after step {step}; changed: {names}", parent.folder.display());
     let record = json!({"parent": parent.folder, "step": step, "changed": changed, "same_rows": has_same_rows});
     write_json(&out.join(FILE), &record)?;
-    parent.checkpoint.checked()?.branch(out, &parent.config, &job.config, data.fingerprint()).map(Some)
+    parent.checkpoint.checked()?.branch(out, &parent.config, &job.config, data.fingerprint(), has_same_rows).map(Some)
 }

@@ -63,7 +63,8 @@ pub fn plan(out: &Path, given: &Overrides) -> Result<(Plan, Inputs, Option<Check
         None if is_bound => check_unrecorded_inputs(&before, &plan.job.config)?,
         None => {}
     }
-    let is_gone = !before.data.is_built_in() && !before.data.places().into_iter().all(DataSource::is_present);
+    let is_gone =
+        before.data.places().iter().any(|place| Path::new(place).is_absolute() && !DataSource::is_present(place));
     if !(migrate::may_have_misread(out) && (plan.job.config.data == before.data || is_gone)) {
         check_data(&plan.job, &plan.data, checkpoint.as_ref())?;
     }

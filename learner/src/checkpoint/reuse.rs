@@ -53,7 +53,14 @@ impl Checkpoint {
     }
 
     /// Makes it the first checkpoint of the new run in `run`, whose parent had the settings `before`.
-    pub fn branch(self, run: &Path, before: &Config, config: &Config, data_fingerprint: u64) -> Result<Self> {
+    pub fn branch(
+        self,
+        run: &Path,
+        before: &Config,
+        config: &Config,
+        data_fingerprint: u64,
+        has_same_rows: bool,
+    ) -> Result<Self> {
         let Self { folder: from, mut state } = self;
         let all = run.join(CHECKPOINTS_FOLDER);
         let version = state.ledger.version.0;
@@ -66,7 +73,7 @@ impl Checkpoint {
         for (unused, _) in state.served.extract_if(..earliest, |_, _| true) {
             state.checksums.remove(&served_file(unused));
         }
-        let ledger = state.ledger.branch(config, Version(earliest), state.data_fingerprint == data_fingerprint);
+        let ledger = state.ledger.branch(config, Version(earliest), has_same_rows);
         let state = State { ledger, time_s: 0.0, data_fingerprint, ..state };
 
         let partial = all.join("partial");
