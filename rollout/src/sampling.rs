@@ -129,7 +129,7 @@ mod tests {
     fn a_client_s_stop_is_not_found_in_the_spelling_of_a_token_that_it_never_sees() {
         let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/qwen2");
         let tokenizer = stagger_task::Tokenizer::new(&stagger_model::Source::open(model).unwrap().files).unwrap();
-        let [special, plain] = ["a<start>", "a<"].map(|text| tokenizer.encode_rendered(text).unwrap());
+        let [special, plain] = ["a<bos>", "a<"].map(|text| tokenizer.encode_rendered(text).unwrap());
         let usual = Sampling::new(&Config::default(), &Arc::new(Chat::new(tokenizer)));
         let of_client = Sampling { shown_stops: vec!["<".into()], ..usual.clone() };
         assert_eq!([of_client.finish(&special), of_client.finish(&plain)], [None, Some(Finish::Stop)]);

@@ -201,7 +201,7 @@ fn a_program_that_cannot_work_is_refused_before_the_run() {
 #[test]
 fn a_stop_string_ends_each_turn_of_an_episode_and_stays_in_its_text() {
     let place = Place::new();
-    place.write("sums.jsonl", "{\"question\": \"655*320+10=\", \"answer\": 209610}\n");
+    place.write("sums.jsonl", "{\"question\": \"What is 655*320+10?\", \"answer\": 209610}\n");
     let generate = "generate --model tiny-calculator --tools calculator --data sums.jsonl --temperature 0 --json";
     let messages = |flags: &str| {
         place.run(&format!("{generate} --max-new-tokens 24 {flags}")).lines().remove(0)["messages"].take()

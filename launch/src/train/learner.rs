@@ -126,7 +126,14 @@ impl Learner<'_> {
     }
 
     fn coordinator(&self, data: Data, latest: Snapshot) -> Result<Arc<Coordinator>> {
-        let resumed = self.checkpoint.map(Checkpoint::resume_state).transpose()?;
+        let mut resumed = self.checkpoint.map(Checkpoint::resume_state).transpose()?;
+        for (older, _) in resumed.iter_mut().flat_map(|state| state.served.values_mut()) {
+            // Like the checkpoint's own weights, these may lack the model's last tensor.
+            latest.keep();
+            if let Some(lacking @ [_, ..]) = latest.bytes().get(older.bytes().len()..) {
+                *older = Arc::new(Snapshot::new(older.version(), [older.bytes(), lacking].concat()));
+            }
+        }
         Ok(Arc::new(Coordinator::new(&self.job.config, data, latest, resumed)))
     }
 
