@@ -1,0 +1,1 @@
+"""Generated inputs, each read by Stagger and by the library that defines the answer."""
