@@ -56,6 +56,13 @@ impl Row {
     }
 }
 
+/// How far a branch has moved the order of its rows against its steps, so that it goes on where its parent stopped.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct Shift {
+    pub train: i64,
+    pub pretraining: i64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Data {
     pub train: Vec<Row>,
@@ -65,6 +72,7 @@ pub struct Data {
     /// Rows left out for their length.
     pub skipped: usize,
     pub mix: Mix,
+    pub shift: Shift,
 }
 
 impl Data {
@@ -89,17 +97,17 @@ impl Data {
 
     /// The index of the training row at this position. Each `draw` gives another.
     pub fn pick(&self, position: u64, draw: u32, seed: u64) -> usize {
-        self.mix.pick(self.train.len(), position, draw, seed)
+        self.mix.pick(self.train.len(), position.saturating_add_signed(self.shift.train), draw, seed)
     }
 
     /// The groups of the `count` training rows that the step after `version` learns from.
     pub fn supervised_batch(&self, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
-        batch_of(&self.train, &self.mix, version, count, seed)
+        batch_of(&self.train, &self.mix, self.shift.train, version, count, seed)
     }
 
     /// As [`Self::supervised_batch`], from the pretraining rows, if there are any.
     pub fn pretraining_batch(&self, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
-        batch_of(&self.pretraining, &Mix::default(), version, count, seed)
+        batch_of(&self.pretraining, &Mix::default(), self.shift.pretraining, version, count, seed)
     }
 }
 
@@ -122,7 +130,8 @@ pub fn numbers(data: &Sources, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
     table.rows.iter().map(row).collect()
 }
 
-fn batch_of(rows: &[Row], mix: &Mix, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
+fn batch_of(rows: &[Row], mix: &Mix, shift: i64, version: Version, count: usize, seed: u64) -> Vec<TrajectoryGroup> {
     let positions = (0..count as u64).filter(|_| !rows.is_empty()).map(|index| version.0 * count as u64 + index);
+    let positions = positions.map(|position| position.saturating_add_signed(shift));
     positions.flat_map(|position| rows[mix.pick(rows.len(), position, 0, seed)].groups.clone()).collect()
 }

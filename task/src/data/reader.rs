@@ -65,7 +65,7 @@ impl Reader<'_> {
             skipped += left_out;
             pretraining = if pretrain.data.is_built_in() { split_built_in(rows).0 } else { rows };
         }
-        Ok(Data { mix: Mix::new(data, &train)?, train, held_out, pretraining, skipped })
+        Ok(Data { mix: Mix::new(data, &train)?, train, held_out, pretraining, skipped, ..Data::default() })
     }
 
     /// The first `wanted` rows of each set. Built-in tasks that are joined make one set.
