@@ -186,6 +186,14 @@ pub struct Evaluation {
     pub scores: BTreeMap<String, f64>,
     #[serde(default)]
     pub rewards_by_source: BTreeMap<String, f64>,
+    /// Samples that a failure left without a reward. `reward` and `prompts` are only of the others.
+    #[serde(default)]
+    pub lost_samples: usize,
+    /// With each of those counted as 0, or as the lowest reward if that is less. Absent when none was lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reward_floor: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
 }
 
 impl Record for Evaluation {

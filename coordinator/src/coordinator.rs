@@ -231,6 +231,7 @@ impl Coordinator {
             prompts: groups.len(),
             scores: mean_scores(&self.config.reward, samples()),
             rewards_by_source: mean_by_source(by_row.flat_map(|(row, samples)| rewards_of(row, samples))),
+            ..Evaluation::default()
         })
     }
 

@@ -141,6 +141,8 @@ settings! {
         max_tokens: usize = 2048 => [within(1, MANY)],
         /// What a longer prompt causes: `error`, or `skip` the row and count it
         over_long: OverLong = OverLong::Error,
+        /// What a row causes when the model cannot be shown all of it, such as its tools, reasoning or pictures: `error`, or `drop` that part
+        unseen: Unseen = Unseen::Error,
         /// When text becomes a user's message to a chat model: `always`, `never`, or `auto` for all but a `prompt` column
         chat: Chat = Chat::Auto,
         /// The column of the prompt; when empty, the usual names are tried
@@ -349,6 +351,8 @@ settings! {
         every: u64 = 0,
         /// Sets of held-out prompts, joined with ` + `; when empty, rows of `data` are held out
         data: Sources = Sources::default(),
+        /// Train on held-out prompts too, as to see whether a model can learn its rows by heart
+        allow_overlap: bool = false,
         /// How many held-out prompts to use, of each set in `eval.data`
         prompts: usize = 256 => [within(1, MANY)],
         /// Completions of each held-out prompt
@@ -362,10 +366,10 @@ settings! {
     }
 
     Tls {
-        /// The learner's certificate, as a PEM file; when given, all gRPC traffic uses TLS
+        /// A certificate, as a PEM file; when given, gRPC and `launch serve` use TLS
         certificate: String = String::new() => [OnHost],
         /// The file of that certificate's private key
-        key: String = String::new(),
+        key: String = String::new() => [OnHost],
         /// The certificate that rollout servers trust; when empty, the learner's own
         authority: String = String::new() => [OnHost],
         /// The name that the learner's certificate is for
@@ -373,7 +377,7 @@ settings! {
     }
 
     Prometheus {
-        /// Where each process serves its metrics: port 0 is any free one, another counts up on a host, and empty is nowhere
+        /// Where each process serves its metrics: port 0 is any free one, another counts up on a host, and empty is nowhere; beyond loopback it needs TLS and a token
         address: String = "127.0.0.1:0".into() => [OnHost];
     }
 
@@ -399,6 +403,7 @@ choices! {
     Estimator { K1, K2, K3 }
     Chat { Auto, Always, Never }
     OverLong { Error, Skip }
+    Unseen { Error, Drop }
     ClipAgainst { Old, Sampler }
     Aggregation { Token, Sequence, Constant }
     Schedule { Constant, Linear, Cosine }
