@@ -1,6 +1,6 @@
 //! A loss and advantages from Python, and a teacher.
 
-use crate::harness::{Place, are_close, column, mean};
+use crate::harness::{FIXTURES, Place, are_close, column, mean};
 
 const SMALL: &str = "--deterministic --threads 1 --prompts-per-step 8 --steps 4";
 const FUNCTIONS: &str = r#"
@@ -99,5 +99,16 @@ fn a_teacher_alone_brings_an_untrained_model_most_of_the_way_to_it() {
     assert!(teacher > start + 0.2 && student - start > 0.5 * (teacher - start), "{start} {student} {teacher}");
     let kl = column(&place.metrics("student"), "teacher_kl");
     assert!(mean(&kl[280..]) < 0.5 * mean(&kl[..20]) && !stderr.contains("warning"), "{stderr}");
+}
+
+#[test]
+fn a_teacher_with_other_tokens_or_another_stop_token_is_refused() {
+    let place = Place::new();
     place.refuses("--teacher tiny-calculator", "has another tokenizer");
+    for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        place.write(&format!("chat/{name}"), std::fs::read(format!("{FIXTURES}/../../model/tiny/{name}")).unwrap());
+    }
+    place.run("--teacher chat --dry-run").ok();
+    place.write("chat/generation_config.json", r#"{"eos_token_id": 5}"#);
+    place.refuses("--teacher chat", "add 5 to `eos_token_id`");
 }

@@ -86,9 +86,8 @@ impl Job {
     /// Whether each token id means the same to that model.
     pub fn shares_tokens_with(&self, other: &Source) -> Result<bool> {
         let size = self.source.architecture.vocabulary;
-        let theirs = Tokenizer::new(&other.files)?;
-        let ids = Vec::from_iter(0..size as u32);
-        Ok(other.architecture.vocabulary == size && theirs.show(&ids) == self.tokenizer.show(&ids))
+        let difference = self.tokenizer.first_difference(&Tokenizer::new(&other.files)?, size as u32);
+        Ok(other.architecture.vocabulary == size && difference.is_none())
     }
 
     pub fn training_data(&self) -> Result<Data> {

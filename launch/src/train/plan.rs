@@ -119,12 +119,27 @@ impl Plan {
             !teacher.architecture.scorer,
             "`{name}` is a reward model, and no teacher; use `--reward model:{name}`"
         );
-        let ids = Vec::from_iter(0..own.vocabulary as u32);
+        let theirs = Tokenizer::new(&teacher.files)?;
+        if let Some(difference) = tokenizer.first_difference(&theirs, own.vocabulary as u32) {
+            bail!(
+                "the teacher reads the policy's token ids, and `{name}` has another tokenizer: {difference}; \
+                 use one of the same family"
+            );
+        }
         ensure!(
-            teacher.architecture.vocabulary >= own.vocabulary
-                && Tokenizer::new(&teacher.files)?.show(&ids) == tokenizer.show(&ids),
-            "the teacher reads the policy's token ids, and `{name}` has another tokenizer; use one of the same family"
+            teacher.architecture.vocabulary >= own.vocabulary,
+            "the policy may sample any of its {} token ids, and the teacher `{name}` has a `vocab_size` of {}; \
+             use a teacher with no fewer",
+            own.vocabulary,
+            teacher.architecture.vocabulary
         );
+        if let Some(id) = theirs.stop_ids().iter().find(|id| !tokenizer.stop_ids().contains(id)) {
+            bail!(
+                "the teacher `{name}` ends an answer with {}, which is no stop token of the policy's, so the policy \
+                 would learn never to stop; add {id} to `eos_token_id` in the policy's generation_config.json",
+                theirs.name_of(*id)
+            );
+        }
         let prompt = if config.has_episodes() { None } else { self.data.train.iter().map(Row::longest).max() };
         let longest = own.context.min(prompt.unwrap_or(config.prompts.max_tokens) + config.longest_sample());
         let context = teacher.architecture.context;

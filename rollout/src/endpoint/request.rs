@@ -162,6 +162,7 @@ fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
         messages: messages.into_iter().enumerate().map(checked).collect::<Result<_, _>>()?,
         tools,
         variables,
+        observed: None,
     })
 }
 

@@ -66,8 +66,8 @@ impl Episode {
     /// As in TRL, the episode goes on for as long as the model calls tools.
     pub async fn play_with_tools(&self, player: &mut Player, row: &str) -> Result<()> {
         let mut dialogue = Dialogue::of_row(row, &self.stage.programs.found.tools)?;
-        if let (Some(observation), Some(last)) = (player.reset(row).await?, dialogue.messages.last_mut()) {
-            last["content"] = format!("{}{observation}", last["content"].as_str().unwrap_or_default()).into();
+        if let Some(observation) = player.reset(row).await? {
+            dialogue.observe(&observation);
         }
         loop {
             let reading = Reading { tools: dialogue.tools.clone(), ..Reading::default() };

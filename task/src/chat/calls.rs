@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::END_OF_THINKING;
+use super::typed::typed;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
@@ -40,7 +41,7 @@ const OPEN: &str = "<tool_call>";
 const CLOSE: &str = "</tool_call>";
 const PYTHON_TAG: &str = "<|python_tag|>";
 /// The markers of all formats. They may be special tokens, which decoding would leave out.
-pub(super) const MARKERS: [&str; 8] =
+pub(crate) const MARKERS: [&str; 8] =
     [OPEN, CLOSE, PYTHON_TAG, "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>", "<|/tool_call|>"];
 
 impl CallFormat {
@@ -114,10 +115,12 @@ impl CallFormat {
         Ok(calls)
     }
 
-    /// For a template that leaves a message's `tool_calls` out.
+    /// For a template that cannot write a message's `tool_calls`.
     pub(super) fn write(self, calls: &[ToolCall]) -> String {
-        let each = calls.iter().map(|call| spaced(&json!({"name": call.name, "arguments": call.arguments})));
+        let key = if self == Self::Bare { "parameters" } else { "arguments" };
+        let each = calls.iter().map(|call| spaced(&json!({"name": call.name, key: call.arguments})));
         match self {
+            Self::Bare => each.collect::<Vec<_>>().join("; "),
             Self::Mistral | Self::Listed => format!("{}[{}]", self.opening(), each.collect::<Vec<_>>().join(", ")),
             _ => each.map(|call| format!("{OPEN}\n{call}\n{CLOSE}")).collect::<Vec<_>>().join("\n"),
         }
@@ -167,7 +170,7 @@ fn take_parameters(text: &mut &str, tools: &[Value]) -> Result<ToolCall> {
         let (value, after) = after.split_once("</parameter>").context("a parameter has no </parameter>")?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         let value = value.strip_suffix('\n').unwrap_or(value);
-        arguments.insert(key.to_owned(), typed(value, &schema["parameters"]["properties"][key]));
+        arguments.insert(key.to_owned(), typed(value, key, &schema["parameters"]));
         rest = after;
     }
     let Some(rest) = rest.trim_start().strip_prefix("</function>") else { bail!("it has no </function>") };
@@ -175,20 +178,8 @@ fn take_parameters(text: &mut &str, tools: &[Value]) -> Result<ToolCall> {
     Ok(ToolCall { name: name.to_owned(), arguments: arguments.into() })
 }
 
-/// That format quotes nothing, so only the schema tells the text `42` from the number.
-fn typed(value: &str, schema: &Value) -> Value {
-    let json = match value.trim() {
-        _ if schema["type"] == "string" => return value.into(),
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    serde_json::from_str(json).unwrap_or_else(|_| value.into())
-}
-
 /// JSON as Python writes it, which is how models have seen it.
-pub(super) fn spaced(value: &Value) -> String {
+pub(crate) fn spaced(value: &Value) -> String {
     match value {
         Value::Array(items) => format!("[{}]", items.iter().map(spaced).collect::<Vec<_>>().join(", ")),
         Value::Object(fields) => {

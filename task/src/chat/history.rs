@@ -38,7 +38,7 @@ impl Chat {
             && content(echo).trim() == content(said).trim()
             && ToolCall::all_in(echo) == ToolCall::all_in(said);
         let rest = prompt.strip_prefix(before_thinking(&last.prompt)).filter(|_| is_same)?;
-        let quoted = self.tokenizer.stop_tokens_in(&echo.to_string()).len();
+        let quoted = self.tokenizer.stop_tokens_in(&self.tokenizer.quoting.special.quote(echo).to_string()).len();
         let stop = self.tokenizer.stop_tokens_in(rest).into_iter().nth(quoted)?;
         let (turn, next) = (letters(&rest[..stop.start]), dialogue.messages.get(last.asked.len() + 1).map(content));
         // With no stop token of its own, the turn would seem to run on through the next message.

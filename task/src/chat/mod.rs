@@ -3,18 +3,21 @@
 
 mod calls;
 mod history;
+mod typed;
 
 use anyhow::Result;
 pub use calls::{CallFormat, Said, ToolCall, before_possible};
-use calls::{MARKERS, spaced};
+pub(crate) use calls::{MARKERS, spaced};
 pub use history::Exchange;
 use serde_json::{Value, json};
 
-use crate::data::template_variables;
+use crate::data::{from_text, template_variables};
 use crate::reward::Row;
 use crate::{Prompt, Tokenizer, Variables};
 
 pub(crate) const END_OF_THINKING: &str = "</think>";
+pub(crate) const REPLY_TAG: &str = "<tool_response>";
+pub(crate) const TAGS: [&str; 4] = ["<think>", END_OF_THINKING, REPLY_TAG, "</tool_response>"];
 
 /// Messages, as templates take them, with the tools and any other variables for the template.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +25,8 @@ pub struct Dialogue {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub variables: Variables,
+    /// The message that ends with an environment's text, and the byte at which that starts.
+    pub observed: Option<(usize, usize)>,
 }
 
 impl Dialogue {
@@ -34,7 +39,15 @@ impl Dialogue {
             Prompt::Chat(messages) => messages,
             Prompt::Text(text) => vec![json!({"role": "user", "content": text})],
         };
-        Ok(Self { messages, tools: tools.to_vec(), variables })
+        Ok(Self { messages, tools: tools.to_vec(), variables, observed: None })
+    }
+
+    /// Adds an environment's first observation to the last message. Like a tool's reply, it stays text.
+    pub fn observe(&mut self, text: &str) {
+        let index = self.messages.len() - 1;
+        let own = content(&self.messages[index]);
+        self.observed = Some((index, own.len()));
+        self.messages[index]["content"] = format!("{own}{text}").into();
     }
 }
 
@@ -43,7 +56,8 @@ pub struct Chat {
     pub tokenizer: Tokenizer,
     pub format: CallFormat,
     shows_tools: bool,
-    writes_calls: bool,
+    /// The most that it writes in one turn.
+    most_calls: usize,
     writes_replies: bool,
     has_system_role: bool,
     markers: Vec<u32>,
@@ -62,11 +76,18 @@ impl Chat {
         let asked = render(std::slice::from_ref(&user)).unwrap_or_default();
         let whole = render(&[user.clone(), called, reply]).unwrap_or_default();
         let native = CallFormat::of(&format!("{asked}{whole}"), &call.name).filter(|_| asked.contains("shown_tool"));
+        let other = ToolCall { name: "second_tool".into(), ..call.clone() };
+        let calls = [call.in_message(id), other.in_message("call00001")];
+        let twice = [user.clone(), json!({"role": "assistant", "content": "", "tool_calls": calls})];
+        let twice = tokenizer.render(&twice, &variables, false).is_ok_and(|both| both.text.contains(&other.name));
         let system = render(&[json!({"role": "system", "content": "system_s_text"}), user]);
         Self {
             format: native.unwrap_or(CallFormat::Tagged),
             shows_tools: native.is_some(),
-            writes_calls: native.is_some() && whole.contains(&call.name),
+            most_calls: match native.is_some() && whole.contains(&call.name) {
+                true if twice => usize::MAX,
+                writes_one => writes_one.into(),
+            },
             writes_replies: native.is_some() && whole.contains("tool_s_reply"),
             has_system_role: system.is_some_and(|text| text.contains("system_s_text")),
             markers: MARKERS.iter().filter_map(|marker| tokenizer.id_of(marker)).collect(),
@@ -75,8 +96,10 @@ impl Chat {
     }
 
     /// The text up to the model's next turn.
-    pub fn render(&self, Dialogue { messages, tools, variables }: &Dialogue) -> Result<String> {
-        let (mut messages, mut variables) = (self.writable(messages), variables.clone());
+    pub fn render(&self, dialogue: &Dialogue) -> Result<String> {
+        let tools = &dialogue.tools;
+        let mut messages = self.writable(&self.quoted(dialogue));
+        let mut variables = dialogue.variables.clone();
         if !tools.is_empty() && self.shows_tools {
             variables.insert("tools".into(), tools.clone().into());
         } else if !tools.is_empty() {
@@ -85,16 +108,32 @@ impl Chat {
         Ok(self.tokenizer.render(&messages, &variables, true)?.text)
     }
 
+    /// Only the opening is the user's own. An agent may pass a web page on as the user's message, and the model may copy
+    /// from one, so from its first turn on no text becomes a special token.
+    fn quoted(&self, Dialogue { messages, observed, .. }: &Dialogue) -> Vec<Value> {
+        let quoting = &self.tokenizer.quoting;
+        let mut quoted = messages.clone();
+        if let Some((index, start)) = *observed {
+            let (own, observation) = content(&messages[index]).split_at(start);
+            quoted[index]["content"] = format!("{own}{}", quoting.controls.quote_text(observation)).into();
+        }
+        for message in quoted.iter_mut().skip_while(|message| message["role"] != "assistant") {
+            *message = quoting.special.quote(message);
+        }
+        quoted
+    }
+
     /// Puts the calls and the replies that the template would drop or refuse into plain messages.
     fn writable(&self, messages: &[Value]) -> Vec<Value> {
         let mut written: Vec<Value> = Vec::new();
         for (index, message) in messages.iter().enumerate() {
             let calls = ToolCall::all_in(message);
-            if !calls.is_empty() && !self.writes_calls {
+            if calls.len() > self.most_calls {
                 let content = format!("{}\n{}", content(message), self.format.write(&calls));
                 written.push(json!({"role": "assistant", "content": content.trim_start()}));
             } else if message["role"] == "tool" && !self.writes_replies {
-                let mut text = format!("<tool_response>\n{}\n</tool_response>", content(message));
+                let reply = self.tokenizer.quoting.controls.quote_text(content(message));
+                let mut text = format!("{REPLY_TAG}\n{reply}\n</tool_response>");
                 // Some templates insist that the roles take turns.
                 if let Some(earlier) = written.pop_if(|_| messages[index - 1]["role"] == "tool") {
                     text = format!("{}\n{text}", content(&earlier));
@@ -136,7 +175,7 @@ impl ToolCall {
         let calls = message["tool_calls"].as_array().into_iter().flatten();
         let call = |call: &Value| Self {
             name: call["name"].as_str().unwrap_or_default().to_owned(),
-            arguments: call["arguments"].clone(),
+            arguments: from_text(&call["arguments"]),
         };
         calls.map(|entry| call(entry.get("function").unwrap_or(entry))).collect()
     }

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use stagger_common::config::Prompts;
 
 use super::formats::INFINITY;
+use super::media::holds_media;
+use super::messages::{checked_message, from_text, schemas};
 use crate::{Prompt, Variables};
 
 const MAX_ROW_BYTES: usize = 16 << 20;
@@ -108,7 +110,8 @@ impl<'a> Columns<'a> {
             !text.starts_with("[{'role': '") && !text.starts_with("[{'content': "),
             "`{name}` holds messages as Python prints them; save them with `json.dumps`, or as JSONL or Parquet"
         );
-        Ok(turns(name, text).unwrap_or(found))
+        let is_messages = serde_json::from_str::<Value>(text).is_ok_and(|list| list[0]["role"].is_string());
+        if is_messages { turns(name, text) } else { Ok(found) }
     }
 
     pub fn prompt(&self) -> Result<Option<Asked>> {
@@ -139,8 +142,14 @@ impl<'a> Columns<'a> {
         Ok(Some(Asked { prompt, is_question: name != "prompt", reply }))
     }
 
-    pub fn variables(&self) -> Result<Variables> {
-        template_variables(&self.values)
+    /// What the row gives the template of `prompt`.
+    pub fn variables(&self, prompt: &Prompt) -> Result<Variables> {
+        if let Prompt::Chat(_) = prompt { template_variables(&self.values) } else { Ok(Variables::new()) }
+    }
+
+    /// The name of a column of pictures, sounds or videos.
+    pub fn media(&self) -> Option<&str> {
+        self.values.iter().find(|(name, json)| holds_media(name, json.get())).map(|(name, _)| name.as_str())
     }
 
     pub fn no_prompt(&self) -> anyhow::Error {
@@ -215,43 +224,25 @@ fn turns(name: &str, json: &str) -> Result<Prompt> {
         Value::String(text) => Prompt::Text(text),
         Value::Number(_) => Prompt::Text(json.into()),
         Value::Array(messages) if !messages.is_empty() => {
-            let checked = messages.into_iter().map(checked_message).collect::<Option<_>>();
-            Prompt::Chat(
-                checked
-                    .with_context(|| format!("each message in `{name}` needs a `role` and a `content`, both text"))?,
-            )
+            let checked =
+                |(index, message)| checked_message(message).with_context(|| format!("message {index} in `{name}`"));
+            Prompt::Chat((1..).zip(messages).map(checked).collect::<Result<_>>()?)
         }
         _ => bail!("`{name}` must be text, or a list of messages"),
     })
-}
-
-/// As in OpenAI's API, the content may be a list of text parts, and a turn that only calls tools or reasons needs none.
-fn checked_message(mut message: Value) -> Option<Value> {
-    message["role"].as_str()?;
-    if let Some(parts) = message["content"].as_array() {
-        message["content"] = parts.iter().map(|part| part["text"].as_str()).collect::<Option<String>>()?.into();
-    }
-    let says_more = message["tool_calls"].is_array() || message["reasoning_content"].is_string();
-    (message["content"].is_string() || (message["content"].is_null() && says_more)).then_some(message)
 }
 
 /// What a row gives the chat template, as in TRL: its `tools`, and the fields of its `chat_template_kwargs`.
 pub(crate) fn template_variables(columns: &BTreeMap<String, &RawValue>) -> Result<Variables> {
     let column = |name: &str| -> Result<Value> {
         let found = columns.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name));
-        Ok(match found.map(|(_, json)| serde_json::from_str(json.get())).transpose()? {
-            // Tables keep these as JSON text, since their fields differ from row to row.
-            Some(Value::String(text)) if text.trim().is_empty() => Value::Null,
-            Some(Value::String(text)) => serde_json::from_str(&text).unwrap_or(text.into()),
-            value => value.unwrap_or_default(),
-        })
+        Ok(from_text(&found.map(|(_, json)| serde_json::from_str(json.get())).transpose()?.unwrap_or_default()))
     };
     let mut variables = Variables::new();
-    match column("tools")? {
-        Value::Null => {}
-        // Given an empty list, Llama 3's template would still introduce the tools.
-        Value::Array(tools) if tools.is_empty() => {}
-        tools => drop(variables.insert("tools".into(), tools)),
+    let tools = schemas(&column("tools")?, &column("functions")?)?;
+    // Given an empty list, Llama 3's template would still introduce the tools.
+    if !tools.is_empty() {
+        variables.insert("tools".into(), tools.into());
     }
     match column("chat_template_kwargs")? {
         Value::Null => {}

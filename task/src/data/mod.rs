@@ -8,18 +8,23 @@ mod formats;
 mod held_out;
 mod layout;
 mod lesson;
+mod media;
+mod messages;
 mod mix;
 mod reader;
 mod splits;
 mod spreadsheet;
 mod supervised;
 mod table;
+mod unseen;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 pub(crate) use layout::template_variables;
 pub use lesson::Lesson;
+pub use messages::checked_message;
+pub(crate) use messages::from_text;
 pub use mix::Mix;
 use prost::Message;
 pub use reader::{Reader, Use};

@@ -11,7 +11,7 @@ use super::held_out::{split_built_in, split_files, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
 use super::{Data, Mix, Row, Table, mix};
 use crate::tokenizer::TooLong;
-use crate::{Prompt, Tokenizer, Variables};
+use crate::{Prompt, Tokenizer};
 
 /// What a command does with a row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -164,12 +164,14 @@ impl Reader<'_> {
 
     fn row(&self, line: usize, text: &str) -> Result<Row> {
         let columns = Columns::new(text, &self.config.prompts)?;
+        let media = self.unseen_media(&columns)?;
         let mut row = match self.usage {
             Use::Imitate => self.imitation(&columns)?,
             Use::Rank => self.ranking(&columns)?,
             Use::Complete | Use::Score => self.to_sample(&columns)?,
         };
         row.line = line;
+        row.warning = row.warning.or(media);
         let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
         let fits = supervised.chain(row.prompt.iter().copied()).all(|id| id < self.vocabulary);
         ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);
@@ -190,27 +192,14 @@ impl Reader<'_> {
         let prompt = self.dress(asked);
         let mut row = Row::default();
         if !config.has_own_prompts() {
-            let variables;
-            (variables, row) = self.variables(columns, &prompt)?;
+            let variables = columns.variables(&prompt)?;
             row.prompt = self.tokenizer.encode_with(&prompt, &variables)?;
+            row.warning = self.unseen_in_prompt(&prompt, &variables)?;
         }
         if self.usage == Use::Complete && !config.has_episodes() {
             return Ok(row);
         }
         self.scored(row, &prompt, columns, columns.answer()?.or(reply).or(columns.text("completion")?))
-    }
-
-    /// What a row gives the template of `prompt`, and an empty row with any warning about that.
-    pub(super) fn variables(&self, columns: &Columns, prompt: &Prompt) -> Result<(Variables, Row)> {
-        let mut variables = if let Prompt::Chat(_) = prompt { columns.variables()? } else { Variables::new() };
-        let mut warning = None;
-        if variables.contains_key("tools") && !self.tokenizer.reads_tools() {
-            warning = Some("the model's chat template does not show the row's `tools`");
-        } else if variables.get("tools").is_some_and(|tools| !tools.is_array()) {
-            variables.remove("tools");
-            warning = Some("the row's `tools` is no list, so the model is not shown it");
-        }
-        Ok((variables, Row { warning, ..Row::default() }))
     }
 
     fn asks(&self, is_question: bool) -> bool {

@@ -21,7 +21,7 @@ impl Reader<'_> {
         let Some(mut asked) = columns.prompt_to_imitate()? else {
             let text = columns.text("text")?.ok_or_else(|| columns.no_prompt())?;
             let mut prompt = self.tokenizer.encode(&Prompt::Text(text))?;
-            let tokens = [prompt.split_off(1), self.tokenizer.encode_answer("")?].concat();
+            let tokens = self.tokenizer.stopped(prompt.split_off(1))?;
             return Ok(Row { groups: vec![completion_of(prompt, tokens)], ..Row::default() });
         };
         let reply = asked.reply.take();
@@ -42,10 +42,10 @@ impl Reader<'_> {
             (Prompt::Text(_), _, answer) => (joined(&prompt, &answer.context(NO_ANSWER)?), 1),
         };
         let Prompt::Chat(messages) = &whole else { bail!(NO_ANSWER) };
-        let (variables, row) = self.variables(columns, &whole)?;
+        let variables = columns.variables(&whole)?;
         let conversation = Conversation { tokenizer: self.tokenizer, messages, variables: &variables };
-        let Encoded { groups, warning } = conversation.encode(first)?;
-        Ok(Row { groups, warning: row.warning.or(warning), ..row })
+        let Encoded { groups, unseen } = conversation.encode(first)?;
+        Ok(Row { groups, warning: self.allowed(unseen)?, ..Row::default() })
     }
 
     pub(super) fn ranking(&self, columns: &Columns) -> Result<Row> {
@@ -69,11 +69,16 @@ impl Reader<'_> {
             }
         };
         let wholes: Vec<Prompt> = answers.into_iter().map(whole).collect();
-        let (variables, row) = self.variables(columns, &wholes[0])?;
+        let variables = columns.variables(&wholes[0])?;
         let texts = wholes.iter().map(|whole| self.tokenizer.encode_finished(whole, &variables));
         let texts = texts.collect::<Result<Vec<_>>>()?;
         let are_confused = (1..texts.len()).any(|at| texts[at] == texts[at - 1] && wholes[at] != wholes[at - 1]);
-        let warning = row.warning.or(are_confused.then_some(SAME_TEXTS));
-        Ok(Row { groups: vec![TrajectoryGroup::to_rank(&texts)], warning, ..row })
+        let unseen = wholes.iter().find_map(|whole| {
+            let Prompt::Chat(messages) = whole else { return None };
+            let conversation = Conversation { tokenizer: self.tokenizer, messages, variables: &variables };
+            conversation.unseen_before(messages.len() - 1).or_else(|| conversation.unseen_in_turn(messages.len() - 1))
+        });
+        let warning = self.allowed(unseen)?.or(are_confused.then_some(SAME_TEXTS));
+        Ok(Row { groups: vec![TrajectoryGroup::to_rank(&texts)], warning, ..Row::default() })
     }
 }

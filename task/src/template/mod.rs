@@ -1,13 +1,16 @@
 //! A model's chat template, which must write exactly what it writes under transformers.
 
+mod habits;
 mod python;
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use habits::Habits;
+pub(crate) use habits::REASONING_FIELDS;
 use minijinja::{Environment, ErrorKind};
 use regex::{Captures, Regex};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::ModelFolder;
 
@@ -17,12 +20,16 @@ pub type Variables = Map<String, Value>;
 const DEFAULT: &str = "default";
 /// Some models keep a second template, for conversations that have tools.
 const TOOL_USE: &str = "tool_use";
-/// Stands around each `{% generation %}` block until the text is whole. Unicode keeps U+FDD0 out of all text.
-const MARK: &str = "\u{fdd0}generation\u{fdd0}";
+/// Starts each mark that stands in a text only while it is rendered. Unicode keeps U+FDD0 to U+FDEF out of all text.
+pub(crate) const RESERVED: &str = "\u{fdd0}";
+/// Stands around each `{% generation %}` block until the text is whole.
+const MARK: &str = "\u{fdd0}generation";
+/// Stands within the text of a token that must stay text, until that is tokenized.
+pub(crate) const BREAK: char = '\u{fdd1}';
 
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
-    reads_tools: bool,
+    habits: Habits,
 }
 
 pub(crate) struct Rendered {
@@ -32,7 +39,8 @@ pub(crate) struct Rendered {
 }
 
 impl ChatTemplate {
-    pub fn load(files: &impl ModelFolder) -> Result<Option<Self>> {
+    /// `special` has `bos_token` and its like.
+    pub fn load(files: &impl ModelFolder, special: &Variables) -> Result<Option<Self>> {
         let Some(default) = source(files, DEFAULT)? else { return Ok(None) };
         let mut environment = environment();
         python::imitate(&mut environment);
@@ -45,15 +53,29 @@ impl ChatTemplate {
             let source = generation.replace_all(source, as_filter).into_owned();
             environment.add_template_owned(name, source).context("the chat template")?;
         }
-        Ok(Some(Self { environment, reads_tools: with_tools.contains("tools") }))
+        let plain = Self { environment, habits: Habits::default() };
+        let written =
+            |turn| plain.render_as_given(vec![json!({"role": "user", "content": "?"}), turn], special.clone(), false);
+        let habits = Habits::of(|turn| written(turn).map(|rendered| rendered.text).ok());
+        Ok(Some(Self { habits, ..plain }))
     }
 
-    pub fn reads_tools(&self) -> bool {
-        self.reads_tools
+    pub fn mentions(&self, text: &str) -> bool {
+        self.environment.templates().any(|(_, template)| template.source().contains(text))
     }
 
     /// With `generation_prompt`, the text ends by opening a turn of the assistant's.
-    pub fn render(&self, messages: Vec<Value>, mut variables: Variables, generation_prompt: bool) -> Result<Rendered> {
+    pub fn render(&self, mut messages: Vec<Value>, variables: Variables, generation_prompt: bool) -> Result<Rendered> {
+        messages.iter_mut().for_each(|message| self.habits.adapt(message));
+        self.render_as_given(messages, variables, generation_prompt)
+    }
+
+    fn render_as_given(
+        &self,
+        messages: Vec<Value>,
+        mut variables: Variables,
+        generation_prompt: bool,
+    ) -> Result<Rendered> {
         variables.insert("messages".into(), messages.into());
         variables.insert("add_generation_prompt".into(), generation_prompt.into());
         for name in ["tools", "documents"] {

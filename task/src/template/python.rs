@@ -7,6 +7,8 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, Value};
 use regex::Regex;
 
+use super::BREAK;
+
 /// Replaces the filters and the tests that Python's Jinja answers otherwise.
 pub fn imitate(environment: &mut Environment) {
     environment.set_formatter(|output, _, value| Ok(output.write_str(&to_text(value))?));
@@ -117,7 +119,7 @@ fn float(number: f64) -> String {
 
 fn json_string(text: &str, ensure_ascii: bool) -> String {
     let escaped = |c: char| match c {
-        ..='~' => c.to_string(),
+        ..='~' | BREAK => c.to_string(),
         _ => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
     };
     let json = serde_json::Value::from(text).to_string();
@@ -130,6 +132,7 @@ fn python_string(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let escape = |found: &regex::Captures| match found[0].chars().next().unwrap_or_default() {
         '\'' if quote == '"' => "'".into(),
+        BREAK => BREAK.into(),
         c @ ('\'' | '\\' | '\n' | '\r' | '\t') => c.escape_default().to_string(),
         c @ ..='\u{ff}' => format!("\\x{:02x}", c as u32),
         c @ ..='\u{ffff}' => format!("\\u{:04x}", c as u32),

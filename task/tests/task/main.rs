@@ -3,6 +3,7 @@
 mod conversations;
 mod data;
 mod files;
+mod tokens;
 mod turns;
 
 use std::collections::BTreeMap;

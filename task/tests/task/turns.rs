@@ -119,3 +119,43 @@ fn tools_are_described_as_transformers_describes_them() {
     // As text, since the order of the fields reaches the model too.
     assert_eq!(json!(found.tools).to_string(), stored["schemas"].to_string());
 }
+
+#[test]
+fn an_unquoted_argument_has_the_type_that_its_schema_allows() {
+    let (text, none, number) = (json!({"type": "string"}), json!({"type": "null"}), json!({"type": "number"}));
+    for (schema, written, expected) in [
+        (json!({"anyOf": [text, none]}), "42", json!("42")),
+        (json!({"anyOf": [text, none]}), "None", json!(null)),
+        (json!({"type": "string", "nullable": true}), "null", json!(null)),
+        (json!({"type": ["string", "null"]}), "True", json!("True")),
+        (json!({"type": "string"}), "None", json!("None")),
+        (json!({"oneOf": [text, {"type": "integer"}]}), "42", json!(42)),
+        (json!({"oneOf": [text, {"type": "integer"}]}), "4.5", json!("4.5")),
+        (json!({"anyOf": [text, number]}), "3.10", json!("3.10")),
+        (json!({"anyOf": [number, none]}), "3.10", json!(3.1)),
+        (json!({"enum": ["1", 2]}), "1", json!("1")),
+        (json!({"enum": ["1", 2]}), "2", json!(2)),
+        (json!({"const": "7"}), "7", json!("7")),
+        (json!({"allOf": [{"$ref": "#/$defs/Code"}]}), "[1]", json!("[1]")),
+        (json!({"$ref": "#/$defs/Loop"}), "1", json!(1)),
+        (json!({"anyOf": [text, {"type": "array"}]}), "[1]", json!([1])),
+        (json!({}), "\"a\"", json!("\"a\"")),
+        (json!({}), "False", json!(false)),
+    ] {
+        let again = json!({"$ref": "#/$defs/Loop"});
+        let parameters =
+            json!({"properties": {"x": schema}, "$defs": {"Code": text, "Loop": {"anyOf": [again, again]}}});
+        let tools = [json!({"function": {"name": "say", "parameters": parameters}})];
+        let call = format!("<tool_call><function=say><parameter=x>\n{written}\n</parameter></function></tool_call>");
+        assert_eq!(CallFormat::Parameters.parse(&call, &tools, false).calls[0].arguments["x"], expected, "{schema}");
+    }
+}
+
+#[test]
+fn two_calls_get_their_replies_under_a_template_that_takes_one() {
+    let chat = calling("bare");
+    let written = r#"{"name": "say", "parameters": {"n": 1}}; {"name":"say","parameters":{"n":2}}"#;
+    assert_eq!(chat.format.parse(written, &tools(), false).calls.len(), 2);
+    let after = added(&chat, written, true, |same| same, message("tool", "R"));
+    assert_eq!(after.as_deref(), Some("\n<start>tool\nR<end>\n<start>assistant\n"));
+}

@@ -1,14 +1,21 @@
 //! Text to token ids and back, with the model's own chat template and stop ids.
 
+mod declared;
+mod endings;
+mod quoting;
+
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use declared::Declared;
+use quoting::Quoting;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use stagger_common::Trajectory;
 use stagger_common::config::TemplateVariables;
-use tokenizers::AddedToken;
+use tokenizers::{Encoding, OffsetType};
 
+use crate::chat::REPLY_TAG;
 use crate::template::{ChatTemplate, Rendered};
 use crate::{ModelFolder, Variables};
 
@@ -47,6 +54,7 @@ pub struct Tokenizer {
     template: Option<ChatTemplate>,
     /// `bos_token` and its like, and any other variables for the template.
     special: Variables,
+    pub(crate) quoting: Quoting,
     stop_ids: Vec<u32>,
     pad_id: Option<u32>,
     context: usize,
@@ -60,21 +68,9 @@ fn most_context(model: &Value) -> usize {
 
 impl Tokenizer {
     pub fn new(files: &impl ModelFolder) -> Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_bytes(files.required("tokenizer.json")?)
-            .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
-        // A saved tokenizer may remember the padding and truncation of its last use.
-        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
-
-        let config = files.json("tokenizer_config.json")?;
-        add_listed_tokens(&mut inner, &config)?;
-        let mut special = Variables::new();
-        for stored in [&files.json("special_tokens_map.json")?, &config] {
-            for (name, token) in stored.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token")) {
-                if let Some(text) = token.as_str().or(token["content"].as_str()) {
-                    special.insert(name.clone(), text.into());
-                }
-            }
-        }
+        let declared = Declared::read(files)?;
+        let special = declared.named();
+        let Declared { tokenizer: inner, config } = declared;
 
         let eos = special.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?));
         let mut stop_ids: Vec<u32> = eos.into_iter().collect();
@@ -91,14 +87,39 @@ impl Tokenizer {
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
 
-        Ok(Self {
-            template: ChatTemplate::load(files)?,
+        let template = ChatTemplate::load(files, &special)?;
+        let is_control = |text: &str| {
+            inner.token_to_id(text).is_some_and(|id| stop_ids.contains(&id))
+                || template.as_ref().is_some_and(|template| template.mentions(text))
+                || config["chat_control_tokens"].as_array().is_some_and(|listed| listed.contains(&text.into()))
+        };
+        let mut tokenizer = Self {
+            quoting: Quoting::new(&inner, is_control)?,
             pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),
             context: most_context(&model),
+            template,
             inner,
             special,
             stop_ids,
-        })
+        };
+        tokenizer.stop_ids.extend(tokenizer.ends_of_turn());
+        Ok(tokenizer)
+    }
+
+    /// What to set in an export's `tokenizer_config.json`, so that other programs give a text the ids that we do.
+    pub fn portable_config(files: &impl ModelFolder) -> Result<Value> {
+        Ok(Declared::read(files)?.portable_config())
+    }
+
+    /// How the two differ in the first `count` ids, if any of them does not stand for the same token in both.
+    pub fn first_difference(&self, other: &Self, count: u32) -> Option<String> {
+        let id = (0..count).find(|id| self.inner.id_to_token(*id) != other.inner.id_to_token(*id))?;
+        Some(format!("id {id} is {} to one, and {} to the other", self.name_of(id), other.name_of(id)))
+    }
+
+    /// A token, for a message to the user.
+    pub fn name_of(&self, id: u32) -> String {
+        self.inner.id_to_token(id).map_or("no token".into(), |token| format!("{token:?}"))
     }
 
     /// Gives the chat template more variables.
@@ -111,8 +132,9 @@ impl Tokenizer {
         self.template.is_some()
     }
 
-    pub(crate) fn reads_tools(&self) -> bool {
-        self.template.as_ref().is_some_and(ChatTemplate::reads_tools)
+    /// What TRL pads a batch with: the tokenizer's padding token, or else its stop token.
+    pub fn padding_id(&self) -> Option<u32> {
+        ["pad_token", "eos_token"].into_iter().find_map(|name| self.id_of(self.special.get(name)?.as_str()?))
     }
 
     /// Every id that ends a completion. The first is the tokenizer's own.
@@ -128,22 +150,28 @@ impl Tokenizer {
     pub fn encode_with(&self, prompt: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
         let ids = match prompt {
             // The template writes the special tokens itself.
-            Prompt::Chat(messages) => self.ids(&self.render(messages, variables, true)?.text, false)?,
-            Prompt::Text(text) => {
-                let bos = self.special.get("bos_token").and_then(Value::as_str);
-                self.ids(text, !bos.is_some_and(|bos| text.starts_with(bos)))?
-            }
+            Prompt::Chat(messages) => self.encode_rendered(&self.render(messages, variables, true)?.text)?,
+            Prompt::Text(text) => self.encode_text(text)?,
         };
         ensure!(!ids.is_empty(), "the prompt is empty");
         Ok(ids)
+    }
+
+    /// With what the tokenizer puts before a text, once. What it puts after one would end the text before its answer.
+    fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.refuse_huge(text)?;
+        let has_bos = self.special.get("bos_token").and_then(Value::as_str).is_some_and(|bos| text.starts_with(bos));
+        let encoding = self.inner.encode_fast(text, !has_bos).map_err(|_| self.no_token_in(text))?;
+        let last = encoding.get_special_tokens_mask().iter().rposition(|is_put| *is_put == 0);
+        Ok(encoding.get_ids()[..last.map_or(encoding.len(), |last| last + 1)].to_vec())
     }
 
     /// A finished text or conversation as a scorer reads it: text ends with the stop token, as in TRL, and padding
     /// at the end is left out, as transformers leaves it out.
     pub fn encode_finished(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
         let mut ids = match whole {
-            Prompt::Chat(messages) => self.ids(&self.render(messages, variables, false)?.text, false)?,
-            Prompt::Text(_) => [self.encode(whole)?, self.encode_answer("")?].concat(),
+            Prompt::Chat(messages) => self.encode_rendered(&self.render(messages, variables, false)?.text)?,
+            Prompt::Text(_) => self.stopped(self.encode(whole)?)?,
         };
         ids.truncate(1 + ids.iter().rposition(|id| Some(*id) != self.pad_id).context("the text is empty")?);
         Ok(ids)
@@ -151,15 +179,21 @@ impl Tokenizer {
 
     /// An answer as the model should write it, with the stop token.
     pub fn encode_answer(&self, text: &str) -> Result<Vec<u32>> {
+        self.stopped(self.encode_rendered(text)?)
+    }
+
+    /// With the stop token at their end, unless it is there already.
+    pub(crate) fn stopped(&self, mut ids: Vec<u32>) -> Result<Vec<u32>> {
         let stop = self.stop_ids.first().context("the model names no stop token; set `eos_token_id` in its config")?;
-        Ok(self.ids(text, false)?.into_iter().chain([*stop]).collect())
+        ids.extend(Some(stop).filter(|stop| ids.last() != Some(stop)));
+        Ok(ids)
     }
 
     /// As [`Self::encode_answer`], for an answer that goes on from `prompt`. Tokenized alone, it would get the space that
     /// a SentencePiece model puts before every text.
     pub(crate) fn encode_answer_after(&self, prompt: &str, answer: &str) -> Result<Vec<u32>> {
         // Where a token would span the prompt's end, the model will still be given the prompt's own ids.
-        Ok([self.encode_after(prompt, answer)?, self.encode_answer("")?].concat())
+        self.stopped(self.encode_after(prompt, answer)?)
     }
 
     /// The ids of a rendered text and, for each range of its bytes, the range of tokens that touch it.
@@ -168,14 +202,17 @@ impl Tokenizer {
         text: &str,
         spans: impl Iterator<Item = Range<usize>>,
     ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
-        self.refuse_huge(text)?;
-        let encoding = self.inner.encode(text, false).map_err(|_| self.no_token_in(text))?;
-        let offsets = encoding.get_offsets();
+        let encoding = self.encoding(text, OffsetType::Byte)?;
+        let (ids, offsets) = (encoding.get_ids(), encoding.get_offsets());
         let tokens = |span: Range<usize>| {
-            offsets.partition_point(|(_, end)| *end <= span.start)
-                ..offsets.partition_point(|(start, _)| *start < span.end)
+            let first = offsets.partition_point(|(_, end)| *end <= span.start);
+            // A header such as Phi-3's swallows the white space that the turn opens with.
+            let is_header =
+                offsets.get(first).is_some_and(|(start, _)| *start < span.start) && self.is_special(ids[first]);
+            let is_header = is_header && !self.stop_ids.contains(&ids[first]);
+            first + usize::from(is_header)..offsets.partition_point(|(start, _)| *start < span.end)
         };
-        Ok((encoding.get_ids().to_vec(), spans.map(tokens).collect()))
+        Ok((ids.to_vec(), spans.map(tokens).collect()))
     }
 
     /// The bytes of each stop token in `text`, in order.
@@ -191,19 +228,20 @@ impl Tokenizer {
 
     /// The ids of a text that a template wrote, with its special tokens.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, false)
+        Ok(self.encoding(text, OffsetType::None)?.get_ids().to_vec())
     }
 
     /// The ids that `text` has in the middle of a longer one, where it follows `before`.
     pub(crate) fn encode_after(&self, before: &str, text: &str) -> Result<Vec<u32>> {
         for before in [before, "\n"] {
-            if let (Ok(start), Ok(whole)) = (self.ids(before, false), self.ids(&format!("{before}{text}"), false))
+            if let (Ok(start), Ok(whole)) =
+                (self.encode_rendered(before), self.encode_rendered(&format!("{before}{text}")))
                 && let Some(rest) = whole.strip_prefix(&start[..])
             {
                 return Ok(rest.to_vec());
             }
         }
-        self.ids(text, false)
+        self.encode_rendered(text)
     }
 
     pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
@@ -212,6 +250,10 @@ impl Tokenizer {
 
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.inner.id_to_token(id).is_some_and(|token| self.inner.get_added_vocabulary().is_special_token(&token))
+    }
+
+    fn is_added(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
     }
 
     /// Takes ids one at a time, and gives the text that each completes. A character may take several.
@@ -236,16 +278,16 @@ impl Tokenizer {
         self.inner.decode(ids, false).unwrap_or_default()
     }
 
-    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+    fn encoding(&self, text: &str, offsets: OffsetType) -> Result<Encoding> {
         self.refuse_huge(text)?;
-        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|_| self.no_token_in(text))?;
-        Ok(encoding.get_ids().to_vec())
+        self.quoting.encode(&self.inner, text, offsets).map_err(|_| self.no_token_in(text))
     }
 
     fn refuse_huge(&self, text: &str) -> Result<()> {
         let lengths = std::iter::successors(Some(LONG_BYTES), |len| Some(2 * len)).take_while(|len| *len < text.len());
         for start in lengths.map(|len| &text[..text.floor_char_boundary(len)]) {
-            let count = self.inner.encode_fast(start, false).map_err(|_| self.no_token_in(start))?.len();
+            let count =
+                self.quoting.encode(&self.inner, start, OffsetType::None).map_err(|_| self.no_token_in(start))?.len();
             // The cut may split a few tokens that the whole text would have joined.
             ensure!(count <= self.context + 256, TooLong(self.context));
         }
@@ -253,42 +295,30 @@ impl Tokenizer {
     }
 
     fn no_token_in(&self, text: &str) -> anyhow::Error {
-        let unknown = text.chars().find(|c| self.inner.encode_fast(c.to_string(), false).is_err());
+        let unknown =
+            text.chars().find(|c| self.quoting.encode(&self.inner, &c.to_string(), OffsetType::None).is_err());
         anyhow!("the model has no token for {:?}; choose another with `--model`", unknown.unwrap_or_default())
     }
 
     pub(crate) fn render(&self, messages: &[Value], of_row: &Variables, generation_prompt: bool) -> Result<Rendered> {
         let template = self.template.as_ref();
         let template = template.context("the model has no chat template; give text prompts, or use a chat model")?;
-        let (mut messages, mut variables) = (messages.to_vec(), self.special.clone());
+        let mut variables = self.special.clone();
         variables.extend(of_row.clone());
-        // In a table every message has every field, and templates ask whether a message has `tool_calls`.
-        for message in messages.iter_mut().filter_map(Value::as_object_mut) {
-            message.retain(|name, value| name == "content" || !value.is_null());
-        }
-        template.render(messages, variables, generation_prompt)
-    }
-}
-
-/// As in transformers, the tokens that only `tokenizer_config.json` lists join the others, in the order of their ids.
-fn add_listed_tokens(tokenizer: &mut tokenizers::Tokenizer, config: &Value) -> Result<()> {
-    let mut listed = Vec::from_iter(config["added_tokens_decoder"].as_object().into_iter().flatten());
-    listed.sort_by_key(|(id, _)| id.parse::<u32>().ok());
-    let present = tokenizer.get_added_vocabulary().get_vocab();
-    let missing = listed.into_iter().filter_map(|(_, token)| {
-        let content = token["content"].as_str().filter(|content| !present.contains_key(*content))?;
-        let (is, special) = (|flag: &str| token[flag] == true, token["special"] == true);
-        let added = AddedToken::from(content, special).single_word(is("single_word"));
-        Some(
-            added
-                .lstrip(is("lstrip"))
-                .rstrip(is("rstrip"))
-                .normalized(token["normalized"].as_bool().unwrap_or(!special)),
+        template.render(
+            messages.iter().map(|message| self.with_reply_quoted(message)).collect(),
+            variables,
+            generation_prompt,
         )
-    });
-    let missing: Vec<AddedToken> = missing.collect();
-    if !missing.is_empty() {
-        tokenizer.add_tokens(missing).map_err(|error| anyhow!("tokenizer_config.json: {error}"))?;
     }
-    Ok(())
+
+    /// Templates have many names for a tool's role, and some data gives its replies as the user's, between tags.
+    fn with_reply_quoted(&self, message: &Value) -> Value {
+        let is_tagged = message["content"].as_str().is_some_and(|text| text.trim_start().starts_with(REPLY_TAG));
+        match message["role"].as_str() {
+            Some("user") if is_tagged => self.quoting.special.quote(message),
+            Some("system" | "developer" | "user" | "assistant") => message.clone(),
+            _ => self.quoting.controls.quote(message),
+        }
+    }
 }

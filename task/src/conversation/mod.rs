@@ -4,9 +4,11 @@
 //! token, so that the model learns just what it will be asked to write. Usually the conversation is one trajectory. A turn
 //! needs one of its own only if the later text no longer holds it, as when a template drops old reasoning.
 
+mod unseen;
+
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use stagger_common::TrajectoryGroup;
 
@@ -14,14 +16,13 @@ use crate::chat::END_OF_THINKING;
 use crate::template::Rendered;
 use crate::{Tokenizer, Variables};
 
-/// Stands for some text while a template renders. Unicode keeps U+FDD1 out of all text.
-const STAND_IN: &str = "\u{fdd1}";
-const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-
-const LOST_REASONING: &str = "the model's chat template does not write the reasoning of a turn, so it is not learned";
-const LOST_CONTENT: &str = "the model's chat template drops the `content` beside a tool call, so it is not learned";
-const QUOTED_ARGUMENTS: &str =
-    "a tool call's `arguments` are text, which the chat template quotes once more; store them as an object";
+/// Stands for some text while a template renders. It starts with [`crate::template::RESERVED`].
+const STAND_IN: &str = "\u{fdd0}stand-in";
+/// The fields with which OpenAI, slime and others keep a turn out of the loss, by a 0.
+const WEIGHTS: [&str; 3] = ["weight", "loss_mask", "step_loss_mask"];
+/// Those of Axolotl, ms-swift and torchtune, each with the value that does so.
+const SWITCHES: [(&str, bool); 5] =
+    [("train", false), ("training", false), ("trainable", false), ("loss", false), ("masked", true)];
 
 pub(crate) struct Conversation<'a> {
     pub tokenizer: &'a Tokenizer,
@@ -32,8 +33,8 @@ pub(crate) struct Conversation<'a> {
 pub(crate) struct Encoded {
     /// Each with one trajectory, in the order of their last turns.
     pub groups: Vec<TrajectoryGroup>,
-    /// What some turn holds that will not be learned as it was meant.
-    pub warning: Option<&'static str>,
+    /// What the template leaves out of those turns, or of all that they follow.
+    pub unseen: Option<&'static str>,
 }
 
 /// A turn of the assistant's, written as the last of its conversation.
@@ -50,10 +51,17 @@ struct Turn {
 impl Conversation<'_> {
     /// Trains on the assistant's turns from message `first` on.
     pub fn encode(&self, first: usize) -> Result<Encoded> {
-        let own = (first.max(1)..self.messages.len()).filter(|index| self.messages[*index]["role"] == "assistant");
-        let mut turns = own.map(|index| self.turn(index)).collect::<Result<Vec<_>>>()?;
-        ensure!(!turns.is_empty(), "the row has no turn of the assistant's to learn from");
-        let warning = turns.iter().find_map(|turn| self.what_is_lost(turn));
+        let mut turns = Vec::new();
+        for index in (first.max(1)..self.messages.len()).filter(|index| self.messages[*index]["role"] == "assistant") {
+            if is_learned(&self.messages[index]).with_context(|| format!("message {}", index + 1))?
+                && self.is_asked(index)
+            {
+                turns.push(self.turn(index)?);
+            }
+        }
+        let last = turns.last().context("the row has no turn of the assistant's to learn from")?;
+        let unseen =
+            self.unseen_before(last.index).or_else(|| turns.iter().find_map(|turn| self.unseen_in_turn(turn.index)));
         let mut groups = Vec::new();
         while let Some(last) = turns.pop() {
             let mut spans = Vec::new();
@@ -61,7 +69,14 @@ impl Conversation<'_> {
             spans.push(last.span.clone());
             groups.insert(0, self.tokenize(&last, &spans)?);
         }
-        Ok(Encoded { groups, warning })
+        Ok(Encoded { groups, unseen })
+    }
+
+    /// Some templates cannot ask for a turn before the user has spoken. A greeting is then only context.
+    fn is_asked(&self, index: usize) -> bool {
+        let before = &self.messages[..index];
+        let has_user = |messages: &[Value]| messages.iter().any(|message| message["role"] == "user");
+        has_user(before) || !has_user(self.messages) || self.render(before, true).is_ok()
     }
 
     fn render(&self, messages: &[Value], generation_prompt: bool) -> Result<Rendered> {
@@ -93,42 +108,13 @@ impl Conversation<'_> {
         };
         let stop = self.end_of_turn(message, &whole.text, start);
         let span = start..stop.unwrap_or(whole.text.trim_end().len().max(start));
-        let calls_tools = message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
         ensure!(
-            !calls_tools
-                || self.writes(index, "/tool_calls/0/function/name")
-                || self.writes(index, "/tool_calls/0/name"),
+            self.writes_calls(index),
             "the model's chat template does not write the `tool_calls` of message {}, so they cannot be learned; \
              use a model whose template has tools, or write the calls into `content`",
             index + 1
         );
         Ok(Turn { index, whole, span, lacks_stop: stop.is_none() })
-    }
-
-    /// Whether the template writes the part of a message at this JSON pointer. To search for the part's own words would
-    /// not tell, since another part may have them too.
-    fn writes(&self, index: usize, part: &str) -> bool {
-        let mut message = self.messages[index].clone();
-        let is_present = message.pointer_mut(part).map(|value| *value = STAND_IN.into()).is_some();
-        is_present && self.render_with(index, message).is_ok_and(|rendered| rendered.text.contains(STAND_IN))
-    }
-
-    fn what_is_lost(&self, turn: &Turn) -> Option<&'static str> {
-        let message = &self.messages[turn.index];
-        let has = |field: &&str| message[field].as_str().is_some_and(|text| !text.trim().is_empty());
-        let is_written = |field: &str| self.writes(turn.index, &format!("/{field}"));
-        let calls = message["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
-        let is_quoted = |call: &Value| {
-            let arguments = &call.get("function").unwrap_or(call)["arguments"];
-            arguments.is_string() && turn.text().contains(&arguments.to_string())
-        };
-        if REASONING_FIELDS.iter().any(has) && !REASONING_FIELDS.into_iter().filter(has).any(is_written) {
-            Some(LOST_REASONING)
-        } else if !calls.is_empty() && has(&"content") && !is_written("content") {
-            Some(LOST_CONTENT)
-        } else {
-            calls.iter().any(is_quoted).then_some(QUOTED_ARGUMENTS)
-        }
     }
 
     /// DeepSeek-R1's template cuts the reasoning out of every turn, the last included, since it was written for
@@ -191,6 +177,19 @@ impl Turn {
         let found = [self.text()].into_iter().chain(bare).find(|text| rest.starts_with(text))?;
         Some(start..start + found.len())
     }
+}
+
+fn is_learned(message: &Value) -> Result<bool> {
+    let mut is_learned = SWITCHES.iter().all(|(name, off)| message[name] != *off && message[name] != u8::from(*off));
+    for name in WEIGHTS {
+        let weight = &message[name];
+        match weight.as_f64().or(weight.as_bool().map(f64::from)).or(weight.is_null().then_some(1.0)) {
+            Some(0.0) => is_learned = false,
+            Some(1.0) => {}
+            _ => bail!("its `{name}` is {weight}, and must be 1 to learn the turn or 0 to leave it out"),
+        }
+    }
+    Ok(is_learned)
 }
 
 /// Where the turn after `prompt` starts in `text`, unless that has another history. A generation prompt may open more
