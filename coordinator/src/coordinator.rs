@@ -211,24 +211,30 @@ impl Coordinator {
             }
             Outcome::Evaluated(version, groups) => {
                 let evaluation = self.summarize(version, state.snapshots[&version].1, &groups);
-                state.standings.0.extend(evaluation.as_ref().map(|evaluation| (version.0, evaluation.reward)));
+                evaluation.iter().for_each(|evaluation| state.standings.add(evaluation));
                 state.evaluations.extend(evaluation);
             }
         }
         Ok(())
     }
 
-    /// Nothing, if no sample was scored.
+    /// Nothing, if no sample was to be scored.
     fn summarize(&self, Version(step): Version, time_s: f64, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
         let samples = || groups.iter().flatten().filter(|sample| sample.reward.is_some());
-        let mean = |value: fn(&Trajectory) -> f64| samples().map(value).sum::<f64>() / samples().count() as f64;
+        let losses = Vec::from_iter(groups.iter().flatten().filter_map(Trajectory::loss_of_reward));
+        let rewards = || samples().filter_map(|sample| sample.reward);
+        let (scored, lost) = (samples().count() as f64, losses.len() as f64);
+        let (total, worst) = (rewards().sum::<f64>(), rewards().fold(0.0, f64::min));
         let by_row = self.data.held_out.iter().zip(groups);
-        samples().next().map(|_| Evaluation {
+        (scored + lost > 0.0).then(|| Evaluation {
             step,
             time_s,
-            reward: mean(|sample| sample.reward.unwrap_or_default()),
-            length: mean(|sample| sample.trained_len() as f64),
-            prompts: groups.len(),
+            reward: total / scored.max(1.0),
+            length: samples().map(|sample| sample.trained_len() as f64).sum::<f64>() / scored.max(1.0),
+            prompts: groups.iter().filter(|group| group.iter().any(|sample| sample.reward.is_some())).count(),
+            lost_samples: losses.len(),
+            reward_floor: (scored > 0.0 && lost > 0.0).then(|| (total + lost * worst) / (scored + lost)),
+            error: losses.last().map(|error| (*error).to_owned()),
             scores: mean_scores(&self.config.reward, samples()),
             rewards_by_source: mean_by_source(by_row.flat_map(|(row, samples)| rewards_of(row, samples))),
             ..Evaluation::default()

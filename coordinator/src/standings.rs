@@ -22,7 +22,22 @@ impl Standings {
     }
 
     pub fn of(evaluations: &[Evaluation]) -> Self {
-        Self(evaluations.iter().map(|evaluation| (evaluation.step, evaluation.reward)).collect())
+        let mut standings = Self::default();
+        evaluations.iter().for_each(|evaluation| standings.add(evaluation));
+        standings
+    }
+
+    /// What an evaluation can claim. One that lost samples does not get the mean of the rest, and one that lost all has nothing.
+    pub fn score(evaluation: &Evaluation) -> Option<f64> {
+        (evaluation.prompts > 0).then(|| evaluation.reward_floor.unwrap_or(evaluation.reward))
+    }
+
+    /// Where only its losses keep an evaluation from being the best, it is left out, so that an outage does not end a run.
+    pub fn add(&mut self, evaluation: &Evaluation) {
+        let best = self.best(0).map(|step| self.0[&step]);
+        let is_in_doubt = |score: &f64| best.is_some_and(|best| *score <= best && best < evaluation.reward);
+        self.0
+            .extend(Self::score(evaluation).filter(|score| !is_in_doubt(score)).map(|score| (evaluation.step, score)));
     }
 
     pub fn of_supervised(steps: &[SupervisedMetrics]) -> Self {

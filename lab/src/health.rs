@@ -61,8 +61,19 @@ impl Health {
         found.into_iter().map(|(_, warning)| format!("step {}: {warning}", step.step)).collect()
     }
 
-    /// A warning, the first time that the held-out reward is below that of the first evaluation.
-    pub fn observe_evaluation(&mut self, &Evaluation { step, reward, prompts, .. }: &Evaluation) -> Option<String> {
+    /// A warning for each evaluation that lost samples, and the first time that the held-out reward is below that of the first.
+    pub fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Option<String> {
+        let &Evaluation { step, reward, prompts, lost_samples, .. } = evaluation;
+        if let Some(error) = &evaluation.error {
+            let outcome = evaluation.reward_floor.map_or("it has no score".into(), |floor| {
+                format!(
+                    "its score is {floor:.3} with those as failures, and {reward:.3} on the other {prompts} prompts"
+                )
+            });
+            return Some(format!(
+                "step {step}: the held-out evaluation lost {lost_samples} samples, so {outcome}; {error}"
+            ));
+        }
         let start = *self.start_reward.get_or_insert(reward);
         (reward < start && self.warned.insert("held out")).then(|| {
             format!(

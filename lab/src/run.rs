@@ -77,7 +77,7 @@ impl Run {
 
     pub fn summary(&self) -> Summary {
         let (steps, window) = (&self.steps, self.window());
-        let held_out = |step: u64| self.evaluations.iter().find(|one| one.step == step).map(|one| one.reward);
+        let held_out = |step: u64| self.evaluations.iter().find(|one| one.step == step).and_then(Standings::score);
         let rewards = || steps.iter().map(|step| step.reward);
         let last_supervised = self.supervised.last();
         let last_step = self.config.first_version() + (steps.len() + self.supervised.len()) as u64;

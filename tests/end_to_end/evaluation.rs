@@ -56,3 +56,28 @@ fn eval_s_figures_follow_from_its_completions_and_compare_matches_a_plain_calcul
     );
     place.refuses("compare tiny FIXTURES/pytorch/qwen2", "compare a model with its own base");
 }
+
+#[test]
+fn an_evaluation_that_loses_samples_claims_only_what_it_scored() {
+    let place = Place::with_python();
+    place
+        .write("held.jsonl", String::from_iter((0..4).map(|n| format!("{{\"prompt\": \"{n}=\", \"answer\": {n}}}\n"))));
+    // Half of the held-out rows are solved. The others fail at step 2, and all do at step 4.
+    let reward = "def judge(completions, answer, trainer_state, **_):
+    step, row = trainer_state.global_step, int(answer[0])
+    if len(completions) == 1 and (step == 4 or step == 2 and row >= 2):
+        raise ConnectionError('no judge')
+    return [float(row < 2)] * len(completions)";
+    place.write("judge.py", reward);
+    let flags = "--single-node --threads 1 --prompts-per-step 2 --steps 4 --reward python:judge.py:judge --json";
+    let ended =
+        place.run(&format!("{flags} --set eval.data=held.jsonl --set eval.every=1 --set eval.patience=3 --out run"));
+    for step in [2, 4] {
+        assert!(ended.stderr.contains(&format!("step {step}: the held-out evaluation lost")), "{}", ended.stderr);
+    }
+    let summary = ended.json();
+    assert!(summary["best_step"] == 0 && summary["steps"] == 4 && summary["held_out_reward"].is_null(), "{summary}");
+    let partial = &place.rows("run/eval.jsonl")[2];
+    let found = ["prompts", "lost_samples", "reward", "reward_floor"].map(|name| partial[name].as_f64().unwrap());
+    assert_eq!(found, [2.0, 2.0, 1.0, 0.5]);
+}

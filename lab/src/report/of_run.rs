@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use serde_json::Value;
 use stagger_common::records::{Evaluation, Record, Role, SampleRecord, Span, StepMetrics};
+use stagger_coordinator::Standings;
 use stagger_coordinator::SupervisedMetrics;
 
 use super::chart::{self, Chart, Figure, Point};
@@ -27,8 +28,9 @@ pub(super) fn reward_by_time(runs: &[Run]) -> Vec<Point> {
 
 pub(super) fn held_out(runs: &[Run], x: fn(&Evaluation) -> f64) -> Vec<Point> {
     curve(
-        runs.iter()
-            .map(|run| run.evaluations.iter().map(|evaluation| (x(evaluation), Some(evaluation.reward))).collect()),
+        runs.iter().map(|run| {
+            run.evaluations.iter().map(|evaluation| (x(evaluation), Standings::score(evaluation))).collect()
+        }),
     )
 }
 

@@ -114,13 +114,12 @@ fn records(Trial { job, rows, .. }: &Trial, answers: &Answers) -> impl Iterator<
 }
 
 fn rows_of(TaskResult { task, on_task, scores, base, change, kl, .. }: &TaskResult) -> Vec<Value> {
+    const VALUE: &str = "value (95% interval)";
+    let kind = if *on_task { "on-task" } else { "off-task" };
     let row = |measure: &str, figure: &dyn Fn(&Scores) -> Option<Estimate>, change: Option<Estimate>| {
         let [score, base, change] = [Some(figure(scores)?), base.as_ref().and_then(figure), change]
             .map(|found| found.map(|found| format!("{found:.3}")));
-        let kind = if *on_task { "on-task" } else { "off-task" };
-        Some(
-            json!({"task": task, "kind": kind, "measure": measure, "value (95% interval)": score, "base": base, "change": change}),
-        )
+        Some(json!({"task": task, "kind": kind, "measure": measure, VALUE: score, "base": base, "change": change}))
     };
     let mut ks: Vec<&String> = scores.pass_at.keys().collect();
     ks.sort_by_key(|k| k.len());
@@ -128,5 +127,9 @@ fn rows_of(TaskResult { task, on_task, scores, base, change, kl, .. }: &TaskResu
     let kl = row("KL an answer", &|own| kl.filter(|_| std::ptr::eq(own, scores)), None);
     let greedy = row("greedy", &|scores| scores.greedy, change.as_ref().and_then(|change| change.greedy));
     let mean = row("mean", &|scores| scores.mean, change.as_ref().and_then(|change| change.mean));
-    [greedy, mean].into_iter().chain(passes).chain([kl]).flatten().collect()
+    let unscored = (scores.unscored > 0 || base.as_ref().is_some_and(|base| base.unscored > 0)).then(|| {
+        let base = base.as_ref().map(|base| base.unscored);
+        json!({"task": task, "kind": kind, "measure": "unscored, and left out", VALUE: scores.unscored, "base": base, "change": null})
+    });
+    [greedy, mean].into_iter().chain(passes).chain([kl, unscored]).flatten().collect()
 }
