@@ -5,6 +5,7 @@ Standard input is a socket with three requests: is the client there, start on th
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -24,6 +25,8 @@ RETRY_S = 30.0
 # A table is a file to upload, so one goes with only a few of the steps.
 TABLES_A_RUN = 20
 MOST_STEPS_BETWEEN_TABLES = 50
+# The newest line of the metrics that has been read for sending.
+SENT = "sent.json"
 SAMPLE_COLUMNS = ["step", "prompt", "completion", "answer", "reward"]
 
 
@@ -56,15 +59,34 @@ def numbers(record: dict[str, Any], prefix: str) -> dict[str, Any]:
     return flat
 
 
+def replace(path: Path, text: str) -> None:
+    path.with_suffix(".partial").write_text(text)
+    path.with_suffix(".partial").rename(path)
+
+
+def is_wound_back(folder: Path) -> bool:
+    sent = folder / "wandb" / SENT
+    return sent.exists() and json.loads(sent.read_text()) not in Tail(folder / "metrics.jsonl").read()
+
+
+class WoundBack(Exception):
+    """The run has started again from a checkpoint, before steps that were sent."""
+
+
 class Copier:
     def __init__(self, folder: Path, project: str, settings: dict[str, Any]) -> None:
         import wandb
 
         own = folder / "wandb"
         own.mkdir(exist_ok=True)
+        self.folder = folder
+        # W&B keeps the first figures that it gets for a step, so steps that are trained again need another run there.
+        replaces = is_wound_back(folder)
+        if replaces:
+            (own / "id").unlink(missing_ok=True)
+            (own / SENT).unlink()
         if not (own / "id").exists():
-            (own / "id.partial").write_text(secrets.token_hex(8))
-            (own / "id.partial").rename(own / "id")
+            replace(own / "id", secrets.token_hex(8))
         earlier, (entity, _, project) = list(own.glob("offline-run-*")), project.rpartition("/")
         self.table = wandb.Table
         self.run = wandb.init(
@@ -83,7 +105,8 @@ class Copier:
             if not Path(self.run.dir).resolve().is_relative_to(stale.resolve()):
                 shutil.rmtree(stale)
         if not self.run.offline:
-            print(f"Weights & Biases: {self.run.url}", file=sys.stderr)
+            why = ", a new run, since steps are trained again" if replaces else ""
+            print(f"Weights & Biases: {self.run.url}{why}", file=sys.stderr)
         self.step: int = self.run.step - 1 if self.run.resumed else 0
         self.evaluated: int = self.run.summary.get("eval/step", -1) if self.run.resumed else -1
         # An evaluation ends some steps after the one that it is of.
@@ -96,7 +119,14 @@ class Copier:
         self.row: dict[str, Any] = {}
 
     def copy(self) -> None:
+        inode = self.tails[0].inode
         steps, samples, evaluations = (tail.read() for tail in self.tails)
+        if self.tails[0].inode != inode and is_wound_back(self.folder):
+            self.run.tags = (*(self.run.tags or ()), "replaced")
+            self.run.finish()
+            raise WoundBack
+        if steps:
+            replace(self.folder / "wandb" / SENT, json.dumps(steps[-1]))
         for sample in samples:
             if sample["step"] > self.step and sample["step"] % self.table_every == 0:
                 self.samples.setdefault(sample["step"], []).append([sample[name] for name in SAMPLE_COLUMNS])
@@ -128,22 +158,27 @@ class Copier:
         self.run.finish()
 
 
-def follow(request: Any, over: threading.Event) -> None:
-    os.nice(10)
+def connect(request: Any, over: threading.Event) -> Copier:
     has_warned = False
     while True:
         try:
-            copier = Copier(Path(request["folder"]), request["project"], request["settings"])
-            break
+            return Copier(Path(request["folder"]), request["project"], request["settings"])
         except Exception as error:
             if not has_warned:
                 print(f"warning: cannot reach Weights & Biases, and will try again: {error}", file=sys.stderr)
             has_warned = True
             if over.wait(RETRY_S):
                 raise
-    while not over.wait(POLL_S):
-        copier.copy()
-    copier.finish()
+
+
+def follow(request: Any, over: threading.Event) -> None:
+    os.nice(10)
+    while True:
+        with contextlib.suppress(WoundBack):
+            copier = connect(request, over)
+            while not over.wait(POLL_S):
+                copier.copy()
+            return copier.finish()
 
 
 def serve(socket: int) -> None:
