@@ -60,7 +60,8 @@ impl Trainer {
     }
 
     fn update_critic(&mut self, minibatch: &mut Minibatch, tally: &mut Tally) -> Result<()> {
-        let Self { config, critic: Some(critic), mesh, economy, version, .. } = self else { return Ok(()) };
+        self.before_passes();
+        let Self { config, critic: Some(critic), mesh, economy, .. } = self else { return Ok(()) };
         *tally = economy.fit(mesh, |economy, mesh| {
             let mut tally = tally.clone();
             let Share { critic_passes, targets, .. } = minibatch.share(economy);
@@ -71,6 +72,8 @@ impl Trainer {
             })?;
             Ok(tally)
         })?;
+        self.before_update()?;
+        let Self { config, critic: Some(critic), mesh, version, .. } = self else { return Ok(()) };
         let lr = schedule(&config.optimizer, version.0, 0..config.steps) * config.critic.lr;
         let norm = if minibatch.has_samples() { critic.update(&config.optimizer, mesh, lr)? } else { Some(0.0) };
         tally.critic_norms.push(norm);
@@ -84,6 +87,7 @@ impl Trainer {
         is_first_epoch: bool,
         tally: &mut Tally,
     ) -> Result<()> {
+        self.before_passes();
         let Self { config, policy, mesh, economy, own_loss, .. } = self;
         let settings = LossSettings::of(config);
         *tally = economy.fit(mesh, |economy, mesh| {
@@ -122,6 +126,8 @@ impl Trainer {
         let Share { tokens, pretraining_tokens, .. } = minibatch.share(*economy);
         let scale = tally.add_trust(own_loss.as_ref().map_or(&settings, |own| &own.settings), mesh, tokens)?;
         let learns = has_samples || *pretraining_tokens > 0.0;
+        self.before_update()?;
+        let Self { config, policy, mesh, .. } = self;
         tally.norms.push(if learns { policy.update(&config.optimizer, mesh, lr * scale)? } else { Some(0.0) });
         Ok(())
     }

@@ -68,6 +68,8 @@ impl Trainer {
             Ok((total, passes.iter().map(|(packed, _)| packed.rows() as f64).sum()))
         })?;
         let lr = config.lr * schedule(&config.optimizer, version.0, 0..config.steps);
+        self.before_update()?;
+        let Self { config, policy, mesh, .. } = self;
         let grad_norm = policy.update(&config.optimizer, mesh, lr)?;
         let [loss, rows] = mesh.sum([total.read()[0], rows])?;
         Ok(StepMetrics {

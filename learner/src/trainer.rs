@@ -2,6 +2,8 @@
 
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
@@ -14,7 +16,7 @@ use stagger_model::{Compute, Decoder, Holding, Lora, Mesh, Peak, Publisher, Reac
 use stagger_task::PythonAdvantage;
 
 use crate::Trainable;
-use crate::checkpoint::{Checkpoint, Saving};
+use crate::checkpoint::{Checkpoint, GivenUp, Ready, Saving, Standby};
 use crate::economy::Economy;
 use crate::own_loss::OwnLoss;
 
@@ -36,6 +38,7 @@ pub struct Trainer {
     /// The last step's samples, under `learner.log_tokens`.
     pub(crate) token_details: Vec<TokenDetails>,
     peak: Option<Peak>,
+    standby: Standby,
 }
 
 impl Trainer {
@@ -68,6 +71,7 @@ impl Trainer {
             mesh,
             version: Version(0),
             token_details: Vec::new(),
+            standby: Standby::default(),
         })
     }
 
@@ -100,8 +104,14 @@ impl Trainer {
         Ok(())
     }
 
-    /// Trains until the run in `folder` is over or interrupted. Rank 0, and no other, brings the orchestrator.
-    pub fn train(&mut self, folder: &Path, mut orchestrator: Option<&mut dyn Orchestrator>) -> Result<Ending> {
+    /// Trains until the run in `folder` is over or `interrupted`. Rank 0, and no other, brings the orchestrator.
+    pub fn train(
+        &mut self,
+        folder: &Path,
+        interrupted: &Arc<AtomicBool>,
+        mut orchestrator: Option<&mut dyn Orchestrator>,
+    ) -> Result<Ending> {
+        self.standby = Standby::watching(interrupted);
         let every = self.config.checkpoint_every;
         let mut saved = self.version;
         let mut skipped = 0;
@@ -113,7 +123,10 @@ impl Trainer {
             let (ending, save) = match self.broadcast(command)? {
                 Command::Wait => continue,
                 Command::Train(batch) => {
-                    let metrics = self.step(&batch)?;
+                    let metrics = match self.step(&batch) {
+                        Err(error) if error.is::<GivenUp>() => continue,
+                        result => result?,
+                    };
                     let rows = &batch.evaluation;
                     let held_out = (!rows.is_empty()).then(|| self.evaluate(rows)).transpose()?;
                     skipped = if metrics.grad_norm.is_none() && metrics.skipped_updates > 0 { skipped + 1 } else { 0 };
@@ -137,22 +150,45 @@ impl Trainer {
                     // The last step's checkpoint waits for the last evaluation.
                     (None, every > 0 && is_due && step < self.config.steps)
                 }
+                Command::End(ending) if self.standby.is_saving_instead(&mut self.mesh)? => (Some(ending), false),
                 Command::End(ending) => (Some(ending), every > 0 || ending == Ending::Interrupted),
             };
-            if save && saved != self.version {
-                saving.take().map(Saving::wait).transpose()?;
+            self.standby.withdrawn = None;
+            if saved != self.version && (save || ending.is_none()) {
+                if save {
+                    saving.take().map(Saving::wait).transpose()?;
+                }
                 let state = orchestrator.as_mut().map(|own| anyhow::Ok((own.resume_state()?, own.data_fingerprint())));
-                let Self { config, policy, critic, mesh, version, .. } = self;
+                let Self { config, policy, critic, mesh, version, standby, .. } = self;
                 let mut models = Vec::from_iter([policy].into_iter().chain(critic));
-                saving = Some(Saving::start(folder, *version, &mut models, mesh, config, state.transpose()?)?);
-                saved = self.version;
+                if save {
+                    saving = Some(Saving::start(folder, *version, &mut models, mesh, config, state.transpose()?)?);
+                    saved = *version;
+                } else {
+                    standby.offer(Ready::new(folder, *version, &models, mesh, config, state.transpose()?));
+                }
             }
             if let Some(ending) = ending {
                 saving.map(Saving::wait).transpose()?;
+                self.standby.wait()?;
                 self.mesh.part();
                 return Ok(ending);
             }
         }
+    }
+
+    /// Comes before the passes of each update. After a step's first, the last whole step is gone. A stop then saves the updates so
+    /// far in its place, which a deterministic run cannot go on from, so that finishes the step.
+    pub(crate) fn before_passes(&mut self) {
+        let Self { config, policy, critic, mesh, standby, .. } = self;
+        if let Some(earlier) = standby.withdrawn.take().filter(|_| !config.deterministic) {
+            standby.offer(earlier.renewed(&Vec::from_iter([policy].into_iter().chain(critic)), mesh, config));
+        }
+    }
+
+    /// Comes between those passes and the update.
+    pub(crate) fn before_update(&mut self) -> Result<()> {
+        if self.standby.is_saving_instead(&mut self.mesh)? { Err(GivenUp.into()) } else { Ok(()) }
     }
 
     /// Trains on one batch, which every rank must be given.

@@ -22,6 +22,7 @@ mod reward_files;
 mod reward_services;
 mod rewards;
 mod shards;
+mod stops;
 mod studies;
 mod sweeps;
 mod tools;

@@ -1,6 +1,7 @@
 //! `launch learner`: one rank of a run. Rank 0 holds the run's folder, and tells the others what to train.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
@@ -123,7 +124,7 @@ fn learner<'a>(
     job: &'a Job,
     out: &'a Path,
     checkpoint: Option<&'a Checkpoint>,
-    interrupted: &'a AtomicBool,
+    interrupted: &'a Arc<AtomicBool>,
 ) -> Learner<'a> {
     let tuner = Tuner::Measured { sharing: world.sharing(job.compute.device) };
     let threads = world.threads(&job.config);

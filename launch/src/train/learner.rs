@@ -38,7 +38,7 @@ pub struct Learner<'a> {
     pub tuner: Tuner,
     pub out: &'a Path,
     pub checkpoint: Option<&'a Checkpoint>,
-    pub interrupted: &'a AtomicBool,
+    pub interrupted: &'a Arc<AtomicBool>,
 }
 
 /// Who fits the kernels and the micro-batch to the device.
@@ -74,8 +74,9 @@ impl Learner<'_> {
         let for_servers = is_served.then(|| trainer.for_servers()).transpose()?.flatten();
         let mut centring = Vec::new();
         let ending = match head {
-            None => trainer.train(self.out, None)?,
-            Some(Head { data, servers }) => {
+            None => trainer.train(self.out, self.interrupted, None)?,
+            Some(Head { mut data, servers }) => {
+                data.shift = branch::shift(self.out)?;
                 resume::check_data(self.job, &data, self.checkpoint)?;
                 centring = centring_rows(&data);
                 match (servers, for_servers) {
@@ -156,7 +157,7 @@ impl Learner<'_> {
         let _service = Service::start(coordinator.clone(), model, listener, access)?;
         let tokenizer = Tokenizer::new(&source.files)?;
         let mut orchestrator = RlOrchestrator::new(coordinator.clone(), tokenizer, self.out, self.interrupted, None)?;
-        trainer.train(self.out, Some(&mut orchestrator)).inspect(|_| coordinator.see_off())
+        trainer.train(self.out, self.interrupted, Some(&mut orchestrator)).inspect(|_| coordinator.see_off())
     }
 
     fn train_alone(&self, trainer: &mut Trainer, data: Data, tuning: &Tuning) -> Result<Ending> {
@@ -175,12 +176,12 @@ impl Learner<'_> {
         let tokenizer = Tokenizer::new(&source.files)?;
         let mut orchestrator =
             RlOrchestrator::new(coordinator.clone(), tokenizer, self.out, self.interrupted, Some(turn))?;
-        trainer.train(self.out, Some(&mut orchestrator))
+        trainer.train(self.out, self.interrupted, Some(&mut orchestrator))
     }
 
     fn train_supervised(&self, trainer: &mut Trainer, data: Data) -> Result<Ending> {
         let mut orchestrator = SupervisedOrchestrator::new(&self.job.config, data, self.out, self.interrupted)?;
-        trainer.train(self.out, Some(&mut orchestrator))
+        trainer.train(self.out, self.interrupted, Some(&mut orchestrator))
     }
 }
 

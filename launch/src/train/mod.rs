@@ -17,6 +17,7 @@ pub mod worker;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail, ensure};
 use inputs::Inputs;
@@ -109,7 +110,7 @@ fn single_node(
     tuning: Tuning,
     folder: &RunFolder,
     checkpoint: Option<&Checkpoint>,
-    interrupted: &AtomicBool,
+    interrupted: &Arc<AtomicBool>,
 ) -> Result<Ending> {
     let out = &folder.path;
     output::log_to(Mutex::new(folder.log("single-node")?));

@@ -1,6 +1,7 @@
 //! A worker process as the launcher sees it: alive, hung, or ended, and why.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use stagger_common::Config;
 use stagger_common::records::Role;
+use stagger_model::Mesh;
 
 use super::run_folder::RunFolder;
 use super::worker::Assignment;
@@ -20,6 +22,9 @@ use crate::job::placement::LOOPBACK;
 
 /// Loading libtorch comes before a worker's first sign of life.
 const START_UP_S: f64 = 30.0;
+/// What c10d logs when a rank has waited too long in NCCL, or hears that another has. It then aborts the process.
+const NCCL_TIMEOUTS: [&str; 3] =
+    ["Watchdog caught collective operation timeout", "Observed flight recorder dump signal", "Received a dump signal"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fate {
@@ -38,6 +43,8 @@ pub struct Process {
     child: Child,
     tether: UnixStream,
     log: PathBuf,
+    /// How much of it earlier processes wrote.
+    log_start: u64,
     /// Seconds since any sign of life, and since its work moved.
     silent_s: f64,
     stuck_s: f64,
@@ -49,13 +56,24 @@ impl Process {
         let name = format!("{}-{}", assignment.seat.role, assignment.seat.rank);
         let ((tether, theirs), log) = (UnixStream::pair()?, folder.log(&name)?);
         tether.set_nonblocking(true)?;
+        let log_start = log.metadata()?.len();
         let mut command = signals::this_program()?;
         command.args(["worker", &serde_json::to_string(&assignment)?]).envs(LOOPBACK);
         // In a group of its own it gets no Ctrl-C from the terminal, so the launcher decides how it stops.
         command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log);
         let child = command.spawn().with_context(|| format!("cannot start {name}"))?;
         let (log, polled) = (folder.log_path(&name), Instant::now());
-        Ok(Self { assignment, fate: None, child, tether, log, silent_s: -START_UP_S, stuck_s: -START_UP_S, polled })
+        Ok(Self {
+            assignment,
+            fate: None,
+            child,
+            tether,
+            log,
+            log_start,
+            silent_s: -START_UP_S,
+            stuck_s: -START_UP_S,
+            polled,
+        })
     }
 
     pub fn id(&self) -> u32 {
@@ -102,12 +120,24 @@ impl Process {
         Ok(())
     }
 
+    /// Whether it is a learner that has stopped waiting for another, and so is not itself at fault.
+    pub fn has_given_up(&self) -> bool {
+        let read = || -> std::io::Result<_> {
+            let (mut file, mut bytes) = (File::open(&self.log)?, Vec::new());
+            file.seek(SeekFrom::Start(self.log_start))?;
+            file.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
+        };
+        matches!(&self.fate, Some(Fate::Failed(error)) if error.contains(Mesh::LOST))
+            || read().is_ok_and(|log| NCCL_TIMEOUTS.iter().any(|line| log.contains(line)))
+    }
+
     /// The role, the rank, the cause and the log.
     pub fn obituary(&self) -> String {
         let cause = match &self.fate {
             Some(Fate::Lost(cause)) => cause.clone(),
             Some(Fate::Failed(error)) => format!("failed: {error}"),
-            _ => "stopped".into(),
+            Some(Fate::Done | Fate::Interrupted) => "stopped".into(),
+            None => "stalled".into(),
         };
         format!("{} {} {cause} (see {})", self.assignment.seat.role, self.assignment.seat.rank, self.log.display())
     }

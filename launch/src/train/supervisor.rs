@@ -5,13 +5,12 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use stagger_common::files::write_atomically;
 use stagger_common::records::{Role, WORKERS_FILE};
 use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::{self, Checkpoint};
-use stagger_model::Mesh;
 
 use super::access::{self, Door};
 use super::process::{Fate, Process};
@@ -24,6 +23,8 @@ use crate::job::placement::{Placement, Seat};
 use crate::sizing::tuning::Tuning;
 
 const TICK: Duration = Duration::from_millis(25);
+/// Learners that wait for the same stalled one give up within so many ticks of each other.
+const WAITERS_TICKS: usize = 400;
 
 pub fn write_workers<'a>(out: &Path, workers: impl Iterator<Item = (&'a Seat, u32)>) -> Result<()> {
     let workers: Vec<_> =
@@ -123,7 +124,7 @@ impl<'a> Crew<'a> {
             if !stopping && interrupted.load(Ordering::Relaxed) {
                 stopping = true;
                 self.progress.bar.say("saving a checkpoint; interrupt again to stop at once");
-                self.learners[0].ask_to_stop();
+                self.learners.iter().for_each(Process::ask_to_stop);
             }
             match self.learners[0].fate {
                 Some(Fate::Done) => return Ok(Ok(Ending::Finished)),
@@ -147,18 +148,30 @@ impl<'a> Crew<'a> {
     /// One learner's end takes the others with it, so this looks for the first cause. An error of a learner's own
     /// would only come again, and ends the run.
     fn blame(&mut self) -> Result<String> {
-        for _ in 0..10 {
+        for tick in 0..WAITERS_TICKS {
             std::thread::sleep(TICK);
             self.poll_learners()?;
+            let suspects = self.learners.iter().filter(|learner| !learner.has_given_up());
+            if tick >= 10 && (suspects.clone().count() <= 1 || suspects.clone().any(|learner| learner.fate.is_some())) {
+                break;
+            }
         }
+        let (gave_up, others): (Vec<_>, Vec<_>) = self.learners.iter().partition(|learner| learner.has_given_up());
         let guilt = |learner: &&Process| match &learner.fate {
             Some(Fate::Lost(_)) => 0,
-            Some(Fate::Failed(error)) if !error.contains(Mesh::LOST) => 1,
-            Some(Fate::Failed(_) | Fate::Interrupted) => 2,
-            Some(Fate::Done) | None => 3,
+            Some(Fate::Failed(_)) => 1,
+            Some(Fate::Interrupted) => 2,
+            None => 3,
+            Some(Fate::Done) => 4,
         };
-        let culprit = self.learners.iter().min_by_key(guilt).expect("there is a learner");
-        if guilt(&culprit) == 1 { bail!(culprit.obituary()) } else { Ok(culprit.obituary()) }
+        let culprit = others.iter().copied().min_by_key(guilt).filter(|learner| guilt(learner) < 4);
+        let Some(culprit) = culprit else { return Ok(gave_up[0].obituary()) };
+        ensure!(guilt(&culprit) != 1, culprit.obituary());
+        if culprit.fate.is_some() {
+            return Ok(culprit.obituary());
+        }
+        let stalled = Vec::from_iter(others.iter().filter(|other| other.fate.is_none()).map(|other| other.obituary()));
+        Ok(format!("{}, and learner {} gave up waiting", stalled.join(" or "), gave_up[0].assignment.seat.rank))
     }
 
     fn tend_servers(&mut self) -> Result<()> {

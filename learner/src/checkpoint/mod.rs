@@ -5,6 +5,7 @@ mod retention;
 mod reuse;
 mod saving;
 mod shard;
+mod standby;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -24,10 +25,15 @@ use stagger_coordinator::ledger::Position;
 use stagger_model::Mesh;
 use xxhash_rust::xxh3::Xxh3;
 
-pub(crate) use self::saving::Saving;
+pub(crate) use self::saving::{Ready, Saving};
+pub(crate) use self::standby::{GivenUp, Standby};
 use crate::Trainable;
 
 const FORMAT: u32 = 1;
+/// The names of a checkpoint's folder before it is whole, and while it is removed. A stop may come while another is written.
+const PARTIAL: &str = "partial";
+const PARTIAL_AT_STOP: &str = "partial-at-stop";
+const PRUNED: &str = "pruned";
 
 #[derive(Serialize, Deserialize)]
 struct State {
@@ -51,6 +57,8 @@ struct State {
 pub struct Checkpoint {
     pub folder: PathBuf,
     state: State,
+    /// Its folder, under a lock that keeps a run that is still going from pruning it.
+    _held: Option<File>,
 }
 
 fn served_file(version: u64) -> String {
@@ -60,7 +68,7 @@ fn served_file(version: u64) -> String {
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let state = serde_json::from_str(&read_text(&folder.join(STATE_FILE))?).context(STATE_FILE)?;
-        Ok(Self { folder: folder.to_owned(), state })
+        Ok(Self { folder: folder.to_owned(), state, _held: None })
     }
 
     /// The newest checkpoint of a run whose every byte is as it was written. `damaged` hears of each newer one.
@@ -140,6 +148,7 @@ pub fn rewind(run: &Path, checkpoint: Option<&Checkpoint>) -> Result<()> {
         remove(&folder.with_extension("damaged"))?;
         std::fs::rename(folder, folder.with_extension("damaged"))?;
     }
+    [PARTIAL, PARTIAL_AT_STOP].iter().try_for_each(|name| remove(&run.join(CHECKPOINTS_FOLDER).join(name)))?;
     let evaluating = state.and_then(|state| state.ledger.evaluating);
     StepMetrics::retain(run, |row| done(row.step))?;
     SampleRecord::retain(run, |row| done(row.step))?;

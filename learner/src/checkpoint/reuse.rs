@@ -1,19 +1,33 @@
 //! What a checkpoint is good for besides resuming: an export of its weights, and the start of another run.
 
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use stagger_common::files::write_atomically;
 use stagger_common::records::{CHECKPOINTS_FOLDER, MODEL_FOLDER, Record, StepMetrics};
 use stagger_common::{Config, Version};
 use stagger_coordinator::Standings;
 use stagger_model::Buckets;
 
-use super::{Checkpoint, STATE_FILE, State, list, remove, served_file, shard};
+use super::{Checkpoint, PARTIAL, STATE_FILE, State, list, remove, served_file, shard};
 
 impl Checkpoint {
-    /// A kept checkpoint of a run, by its step's number, or as `best` or `last`. It is not yet verified.
+    /// A kept checkpoint of a run, by its step's number, or as `best` or `last`. It is not yet verified. While this lives, the run
+    /// does not prune it.
     pub fn find(run: &Path, config: &Config, which: &str) -> Result<Self> {
+        loop {
+            let folder = Self::choose(run, config, which)?;
+            // A file system without locks only loses this protection.
+            let held = File::open(&folder).ok().inspect(|folder| drop(folder.lock_shared()));
+            if folder.symlink_metadata().is_ok() {
+                let opened = Self::open(&folder).map(|checkpoint| Self { _held: held, ..checkpoint });
+                return opened.with_context(|| format!("the checkpoint {} is damaged", folder.display()));
+            }
+        }
+    }
+
+    fn choose(run: &Path, config: &Config, which: &str) -> Result<PathBuf> {
         let all = list(run)?;
         let name = run.display();
         ensure!(!all.is_empty(), "{name} has no checkpoint; a run keeps none under `--checkpoint-every 0`");
@@ -35,8 +49,7 @@ impl Checkpoint {
                 .ok()
                 .with_context(|| format!("a step is a number, `best` or `last`, and not `{which}`"))?,
         };
-        let Some(folder) = all.get(&step) else { bail!("{name} has no checkpoint of step {step}; it has {kept:?}") };
-        Self::open(folder).with_context(|| format!("the checkpoint {} is damaged", folder.display()))
+        all.get(&step).cloned().with_context(|| format!("{name} has no checkpoint of step {step}; it has {kept:?}"))
     }
 
     /// Fails unless every byte is as it was written.
@@ -61,7 +74,7 @@ impl Checkpoint {
         data_fingerprint: u64,
         has_same_rows: bool,
     ) -> Result<Self> {
-        let Self { folder: from, mut state } = self;
+        let Self { folder: from, mut state, _held } = self;
         let all = run.join(CHECKPOINTS_FOLDER);
         let version = state.ledger.version.0;
         // Older versions are stored in the sampler's precision, and only a deterministic run asks for them.
@@ -76,7 +89,7 @@ impl Checkpoint {
         let ledger = state.ledger.branch(config, Version(earliest), has_same_rows);
         let state = State { ledger, time_s: 0.0, data_fingerprint, ..state };
 
-        let partial = all.join("partial");
+        let partial = all.join(PARTIAL);
         let folder = all.join(format!("step-{version:08}"));
         let write = || -> Result<()> {
             remove(&partial).and_then(|()| std::fs::create_dir_all(&partial))?;
@@ -90,6 +103,6 @@ impl Checkpoint {
             Ok(std::fs::rename(&partial, &folder)?)
         };
         write().with_context(|| format!("cannot copy the checkpoint {}", from.display()))?;
-        Ok(Self { folder, state })
+        Ok(Self { folder, state, _held: None })
     }
 }

@@ -17,9 +17,10 @@ use stagger_common::records::{CHECKPOINTS_FOLDER, Evaluation, Record, SampleReco
 use stagger_common::{Config, Version, pulse};
 use stagger_coordinator::ResumeState;
 use stagger_model::{Mark, Mesh, runtime};
+use tch::Tensor;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{FORMAT, STATE_FILE, State, remove, retention, served_file, shard};
+use super::{FORMAT, PARTIAL, STATE_FILE, State, retention, served_file, shard};
 use crate::Trainable;
 
 const POLL: Duration = Duration::from_millis(5);
@@ -32,34 +33,33 @@ pub(crate) struct Saving {
     wanted: Option<Sender<()>>,
 }
 
+/// All that one rank needs to write its part of a checkpoint, for as long as no update comes.
+pub(crate) struct Ready {
+    run: PathBuf,
+    version: Version,
+    rank: usize,
+    tensors: Vec<Tensor>,
+    updated: Mark,
+    head: Option<Head>,
+}
+
 /// What rank 0 adds to the ranks' files.
 struct Head {
-    run: PathBuf,
     state: State,
     resumed: ResumeState,
     config: Config,
 }
 
-impl Saving {
-    /// Every rank calls this, once its last checkpoint is done, with the policy and then any critic. Rank 0 brings the
-    /// orchestrator's state and its data's fingerprint.
-    pub fn start(
+impl Ready {
+    /// `models` are the policy and then any critic. Rank 0 brings the orchestrator's state and its data's fingerprint.
+    pub fn new(
         run: &Path,
         version: Version,
-        models: &mut [&mut Trainable],
-        mesh: &mut Mesh,
+        models: &[&mut Trainable],
+        mesh: &Mesh,
         config: &Config,
         head: Option<(ResumeState, u64)>,
-    ) -> Result<Self> {
-        let all = run.join(CHECKPOINTS_FOLDER);
-        let partial = all.join("partial");
-        let whole = all.join(format!("step-{:08}", version.0));
-        let failure = format!("cannot write the checkpoint {}", whole.display());
-        if head.is_some() {
-            remove(&partial).and_then(|()| std::fs::create_dir_all(&partial)).context(failure.clone())?;
-        }
-        // No rank writes before the folder is there.
-        mesh.sum([0.0])?;
+    ) -> Self {
         let head = head.map(|(resumed, data_fingerprint)| {
             let state = State {
                 format: FORMAT,
@@ -73,25 +73,57 @@ impl Saving {
                 served: resumed.served.iter().map(|(version, (_, time_s))| (version.0, *time_s)).collect(),
                 checksums: BTreeMap::new(),
             };
-            Head { run: run.into(), state, resumed, config: config.clone() }
+            Head { state, resumed, config: config.clone() }
         });
-        let tensors = shard::tensors(models);
-        let own = shard::file(mesh.rank());
+        let updated = Mark::after_queued_work(models[0].device());
+        Self { run: run.into(), version, rank: mesh.rank(), tensors: shard::tensors(models), updated, head }
+    }
+
+    /// The same checkpoint, with the updates that the `models` have had since.
+    pub fn renewed(self, models: &[&mut Trainable], mesh: &Mesh, config: &Config) -> Self {
+        let head = self.head.map(|head| (head.resumed, head.state.data_fingerprint));
+        Self::new(&self.run, self.version, models, mesh, config, head)
+    }
+
+    /// Begins to write into the folder `partial`, which holds nothing of any other checkpoint. `readers` are dropped once the
+    /// tensors have been read.
+    pub fn start(self, partial: &str, readers: Vec<Sender<()>>) -> Saving {
+        let Self { run, version, rank, tensors, updated, head } = self;
+        let partial = run.join(CHECKPOINTS_FOLDER).join(partial);
+        let whole = partial.with_file_name(format!("step-{:08}", version.0));
+        let failure = format!("cannot write the checkpoint {}", whole.display());
+        let (wanted, abandoned) = mpsc::channel();
+        let write = move || {
+            std::fs::create_dir_all(&partial)?;
+            let own = partial.join(shard::file(rank));
+            let checksum = updated.then(|| shard::write(&own, tensors))?;
+            drop(readers);
+            write_atomically(&own.with_extension("sum"), checksum.to_string())?;
+            head.map_or(Ok(()), |head| head.complete(&run, &partial, &whole, &abandoned))
+        };
+        Saving { thread: Some(std::thread::spawn(|| runtime::guard(write).context(failure))), wanted: Some(wanted) }
+    }
+}
+
+impl Saving {
+    /// Every rank calls this, once its last checkpoint is done. The arguments are those of [`Ready::new`].
+    pub fn start(
+        run: &Path,
+        version: Version,
+        models: &mut [&mut Trainable],
+        mesh: &mut Mesh,
+        config: &Config,
+        head: Option<(ResumeState, u64)>,
+    ) -> Result<Self> {
+        // No rank writes before rank 0 has given the last one its name.
+        mesh.sum([0.0])?;
         let mut readers = Vec::new();
         for model in models.iter_mut() {
             let (reader, being_saved) = mpsc::channel();
             model.being_saved = Some(being_saved);
             readers.push(reader);
         }
-        let (wanted, abandoned) = mpsc::channel();
-        let updated = Mark::after_queued_work(models[0].device());
-        let write = move || {
-            let checksum = updated.then(|| shard::write(&partial.join(&own), tensors))?;
-            drop(readers);
-            write_atomically(&partial.join(own).with_extension("sum"), checksum.to_string())?;
-            head.map_or(Ok(()), |head| head.complete(&partial, &whole, &abandoned))
-        };
-        Ok(Self { thread: Some(std::thread::spawn(|| runtime::guard(write).context(failure))), wanted: Some(wanted) })
+        Ok(Ready::new(run, version, models, mesh, config, head).start(PARTIAL, readers))
     }
 
     pub fn is_done(&self) -> bool {
@@ -112,7 +144,7 @@ impl Drop for Saving {
 }
 
 impl Head {
-    fn complete(mut self, partial: &Path, whole: &Path, abandoned: &Receiver<()>) -> Result<()> {
+    fn complete(mut self, run: &Path, partial: &Path, whole: &Path, abandoned: &Receiver<()>) -> Result<()> {
         for (version, (snapshot, _)) in &self.resumed.served {
             let mut file = File::create(partial.join(served_file(version.0)))?;
             file.write_all(snapshot.bytes())?;
@@ -137,14 +169,14 @@ impl Head {
         write_atomically(&partial.join(STATE_FILE), serde_json::to_vec(&self.state)?)?;
         // The records of the steps that the checkpoint stands for must be as durable as it is.
         let records = [StepMetrics::FILE, SampleRecord::FILE, TokenRecord::FILE, Evaluation::FILE, Span::FILE]
-            .map(|name| self.run.join(name));
+            .map(|name| run.join(name));
         let sync = |path: &Path| File::open(path)?.sync_all();
         records.iter().filter(|path| path.exists()).try_for_each(|path| sync(path))?;
         sync(partial)?;
 
         std::fs::rename(partial, whole)?;
-        sync(&self.run.join(CHECKPOINTS_FOLDER))?;
-        sync(&self.run)?;
-        retention::prune(&self.run, &self.config, self.state.ledger.evaluating)
+        sync(&run.join(CHECKPOINTS_FOLDER))?;
+        sync(run)?;
+        retention::prune(run, &self.config, self.state.ledger.evaluating)
     }
 }
