@@ -15,6 +15,7 @@ mod cluster;
 mod commands;
 mod console;
 mod help;
+mod http;
 mod job;
 mod sampling;
 mod sizing;

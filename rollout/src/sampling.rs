@@ -28,6 +28,8 @@ pub struct Sampling {
     /// A client's, which are looked for only in the text that it is shown. Which tokens those are depends on `has_tools`.
     pub shown_stops: Vec<String>,
     pub has_tools: bool,
+    /// What an earlier request drew of the same answer, in which one of those may begin.
+    pub drawn_before: Vec<u32>,
     /// Reads the ids, to find those.
     pub chat: Option<Arc<Chat>>,
 }
@@ -65,7 +67,8 @@ impl Sampling {
         let ends_with = |stops: &[String], is_read: &dyn Fn(u32) -> bool| {
             // Only the end of the text need be read, and a token has at least one byte.
             let Some(longest) = stops.iter().map(String::len).max() else { return false };
-            let mut tail = Vec::from_iter(ids.iter().rev().copied().filter(|id| is_read(*id)).take(longest + MARGIN));
+            let backwards = self.drawn_before.iter().chain(ids).rev();
+            let mut tail = Vec::from_iter(backwards.copied().filter(|id| is_read(*id)).take(longest + MARGIN));
             tail.reverse();
             let text = chat.tokenizer.show(&tail);
             stops.iter().any(|stop| text.contains(stop))
@@ -116,7 +119,7 @@ impl Nucleus {
         let (best, tokens) = logits.topk(self.top_k.min(logits.size()[1] as usize) as i64, 1, true, true);
         let temperatures = Tensor::from_slice(&temperatures).to_device(logits.device()).unsqueeze(1);
         let masses = (&best / temperatures).softmax(1, Kind::Float);
-        let beyond = (masses.cumsum(1, Kind::Float) - masses).ge(self.top_p);
+        let beyond = (masses.cumsum(1, Kind::Float) - masses).ge(self.top_p.max(f32::MIN_POSITIVE.into()));
         logits.full_like(EXCLUDED).scatter(1, &tokens, &best.masked_fill(&beyond, EXCLUDED))
     }
 }

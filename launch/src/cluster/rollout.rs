@@ -47,6 +47,7 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
             bail!("`{key}` comes from the learner; a rollout server sets only {}", own.join(", "));
         }
         let config = given.resolve()?;
+        prometheus::check(&config.prometheus, &config.tls)?;
         let host = Host {
             rank: world.rank as u32,
             device: world.compute(&config)?.device,
@@ -57,7 +58,7 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
         Ok((world, config, host, access))
     })?;
     crate::console::output::log_to(std::io::stderr);
-    prometheus::serve(&config.prometheus, "rollout", world.rank, world.local_rank, None)?;
+    prometheus::serve(&config.prometheus, &config.tls, "rollout", world.rank, world.local_rank, None)?;
     runtime::start(world.threads(&config), false);
     let mut tune = |config: &Config, files: &ModelFiles, compute: Compute| {
         tuning::tune_own(config, files, compute, Role::Rollout, world.sharing(compute.device))?

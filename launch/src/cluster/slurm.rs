@@ -15,7 +15,7 @@ use crate::console::output;
 use crate::console::settings::Settings;
 use crate::sizing::memory::{self, Need};
 use crate::sizing::on_gpus;
-use crate::train::{Plan, access, branch, resume, run_folder};
+use crate::train::{Plan, access, branch, prometheus, resume, run_folder};
 
 /// Holds the id of the last job submitted.
 const JOB_FILE: &str = "job";
@@ -89,6 +89,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             branch::check(&plan)?;
         }
         let config = plan.job.config;
+        prometheus::check(&config.prometheus, &config.tls)?;
         given.insert("device", if gpus > 0 { "cuda" } else { "cpu" })?;
         let gpu_gb = arguments.gpu_gb.unwrap_or(USUAL_GPU_GB);
         let (on_gpus, models) = on_gpus::settle(&given, gpu_gb)?;
@@ -199,7 +200,10 @@ fn script(arguments: &Arguments, config: &Config, gpus: usize, needs: &[Need; 3]
     }
     let quoted = |text: &str| anyhow::Ok(shlex::try_quote(text)?.into_owned());
     let path = |path: &Path| quoted(path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?);
-    let is_for_network = |setting: &Setting| setting.key.starts_with("tls.") || setting.key.starts_with("prometheus.");
+    let is_for_network = |setting: &Setting| match setting.key.as_str() {
+        "tls.key" => prometheus::is_public(&config.prometheus),
+        key => key.starts_with("tls.") || key.starts_with("prometheus."),
+    };
     let own = config.values().into_iter().filter(|(setting, _)| setting.has(Rule::OnHost) && is_for_network(setting));
     let own = own.filter_map(|(setting, value)| Some(quoted(&format!("--set={}={}", setting.key, value.as_str()?))));
     // From a wheel, the nodes must start the script that finds PyTorch.

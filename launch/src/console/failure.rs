@@ -57,7 +57,10 @@ pub fn exit_code(command: impl FnOnce() -> Result<()>) -> ExitCode {
         if backtrace.status() == BacktraceStatus::Captured {
             say!("{panic}\n{backtrace}");
         }
-        if std::thread::current().name() != Some("main") {
+        let thread = std::thread::current();
+        if thread.name() == Some(crate::http::THREAD_NAME) {
+            say!("warning: a request failed: {}", panic.to_string().replace('\n', " "));
+        } else if thread.name() != Some("main") {
             say!("error: {}", panic.to_string().replace('\n', " "));
             std::process::exit(1);
         }

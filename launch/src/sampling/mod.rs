@@ -29,11 +29,15 @@ pub fn demand(job: &Job, prompts: usize, samples: usize) -> Demand {
     Demand { useful_lanes, ..job.config.demand_of_groups(samples, samples) }
 }
 
-pub fn engine(Job { config, source, compute, .. }: &Job, demand: Demand) -> Result<Engine> {
+pub fn engine(job: &Job, demand: Demand) -> Result<Engine> {
+    engine_reaching(job, demand, Reach::of(&job.config))
+}
+
+pub fn engine_reaching(Job { config, source, compute, .. }: &Job, demand: Demand, reach: Reach) -> Result<Engine> {
     let tuning = tuning::tune(config, demand, &source.files, *compute, &[(Role::Rollout, compute.device)])?[0];
     let config = tuning.adopt(config, compute.device)?;
     let limits = Limits::new(&config, demand, &source.architecture, *compute);
-    let decoder = || Ok(Decoder::load(source, *compute, config.kernels)?.reaching(Reach::of(&config)));
+    let decoder = || Ok(Decoder::load(source, *compute, config.kernels)?.reaching(reach));
     advised(|| decoder().map(|decoder| Engine::new(decoder, limits)))
 }
 

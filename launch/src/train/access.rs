@@ -20,12 +20,16 @@ pub struct Door {
     pub token_file: Option<PathBuf>,
 }
 
+/// The user's own token of this name.
+pub fn usual_file(name: &str) -> Result<PathBuf> {
+    let folder =
+        std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".config")));
+    Ok(folder.context("there is no home folder for the token; set HOME")?.join("stagger").join(name))
+}
+
 /// The file that was named, or the user's own. It is made if it is missing, so that roles may start in any order.
 pub fn token_file(named: Option<&Path>) -> Result<PathBuf> {
-    let usual =
-        || std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(Some(std::env::home_dir()?.join(".config")));
-    let path = named.map(Path::to_owned).or_else(|| Some(usual()?.join("stagger/token")));
-    let path = std::path::absolute(path.context("there is no home folder for the token; give `--token-file`")?)?;
+    let path = std::path::absolute(named.map_or_else(|| usual_file("token"), |named| Ok(named.into()))?)?;
     let make = || -> Result<()> {
         let folder = path.parent().context("it is no file")?;
         std::fs::create_dir_all(folder)?;

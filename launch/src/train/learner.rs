@@ -66,7 +66,14 @@ impl Learner<'_> {
     /// Rank 0, and no other, brings the `head`.
     pub fn run(&self, mut collective: Mesh, head: Option<Head>) -> Result<Ending> {
         let config = &self.job.config;
-        prometheus::serve(&config.prometheus, "learner", collective.rank(), self.local_rank, Some(self.out))?;
+        prometheus::serve(
+            &config.prometheus,
+            &config.tls,
+            "learner",
+            collective.rank(),
+            self.local_rank,
+            Some(self.out),
+        )?;
         runtime::start(self.threads, config.deterministic);
         let tuning = self.tune(&mut collective)?;
         let mut trainer = self.load(&tuning, collective)?;

@@ -136,6 +136,9 @@ pub fn start(
         let is_lost = arguments.resume && !resumed && given == Overrides::default();
         ensure!(!is_lost, "{} holds no run to resume; check `--out`", out.display());
         implied(&mut given)?;
+        let fits = |plan: &Plan| {
+            prometheus::check(&plan.job.config.prometheus, &plan.job.config.tls).and_then(|()| fits(plan))
+        };
         if resumed {
             let (plan, inputs, checkpoint) = resume::plan(&out, &given)?;
             return fits(&plan).map(|()| (plan, Some(inputs), checkpoint));

@@ -52,7 +52,7 @@ pub fn run(assignment: &str) -> Result<()> {
     if seat.role == Role::Learner {
         return learn(&assignment, config, access);
     }
-    prometheus::serve(&config.prometheus, "rollout", seat.rank, config.learners + seat.rank, Some(out))?;
+    prometheus::serve(&config.prometheus, &config.tls, "rollout", seat.rank, config.learners + seat.rank, Some(out))?;
     runtime::start(seat.threads, config.deterministic);
     while !private.join(ADDRESS_FILE).exists() {
         pulse::beat();

@@ -1,5 +1,6 @@
 //! An HTTP endpoint that OpenAI's clients can talk to. Agents in training and `launch serve` are its two back ends.
 
+mod long_rope;
 mod refusal;
 mod request;
 mod response;
@@ -22,9 +23,9 @@ pub use request::{Ask, Input};
 use response::Writer;
 use serde_json::{Value, json};
 use stagger_task::Chat;
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{Sender, channel, unbounded_channel};
 use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::wrappers::ReceiverStream;
 
 use crate::answer::Answer;
 
@@ -55,9 +56,12 @@ pub trait Backend: Send + Sync + 'static {
 pub fn spawn<B: Backend>(listener: TcpListener, backend: Arc<B>) -> std::io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));
-    let router = Router::new().fallback(handle::<B>).with_state(backend);
-    tokio::spawn(axum::serve(listener, router).into_future());
+    tokio::spawn(axum::serve(listener, router(backend)).into_future());
     Ok(())
+}
+
+fn router<B: Backend>(backend: Arc<B>) -> Router {
+    Router::new().fallback(handle::<B>).with_state(backend)
 }
 
 /// The usual limit of 256 or 1,024 open files is too few for hundreds of episodes. Workers inherit the new one.
@@ -92,11 +96,12 @@ async fn handle<B: Backend>(State(backend): State<Arc<B>>, request: Request) -> 
             &Writer::new(form, &backend.chat().tokenizer, backend.model()).whole(&prompt, &answer),
         ));
     }
-    let (sender, mut events) = unbounded_channel();
+    // A chunk is far larger than its token, so it is made only when the client is ready for it.
+    let (sender, mut events) = channel(1);
     tokio::spawn(stream(backend, caller, ask, form, sender));
     // A request that is refused before its first token gets the status that says so.
     let first = events.recv().await.transpose()?;
-    let chunks = tokio_stream::iter(first.map(Ok)).chain(UnboundedReceiverStream::new(events));
+    let chunks = tokio_stream::iter(first.map(Ok)).chain(ReceiverStream::new(events));
     let lines = chunks.map(|chunk| chunk.unwrap_or_else(|refusal| refusal.body()).to_string());
     let lines =
         lines.chain(tokio_stream::once("[DONE]".into())).map(|data| Ok::<_, Infallible>(format!("data: {data}\n\n")));
@@ -124,25 +129,32 @@ async fn stream<B: Backend>(
     caller: B::Caller,
     mut ask: Ask,
     form: Form,
-    events: UnboundedSender<Result<Value, Refusal>>,
+    events: Sender<Result<Value, Refusal>>,
 ) {
-    let (listener, mut tokens) = unbounded_channel();
+    let (listener, tokens) = unbounded_channel();
     ask.reading.listener = Some(listener);
     let mut writer = Writer::new(form, &backend.chat().tokenizer, backend.model());
-    let forward = async {
+    let send_all = async {
+        let mut tokens = tokens;
         while let Some((token, text)) = tokens.recv().await {
-            let _ = events.send(Ok(writer.chunk(token, &text)));
+            let _ = events.send(Ok(writer.chunk(token, &text))).await;
         }
+    };
+    // The back end learns that its client has left when the listener closes.
+    let forward = async {
+        tokio::select! { () = send_all => {}, () = events.closed() => {} }
     };
     let answered = tokio::select! {
         (answered, ()) = async { tokio::join!(backend.answer(caller, ask), forward) } => answered,
         () = events.closed(), if !B::FINISHES_STREAMS => return,
     };
-    let last = match answered {
+    let last: Vec<_> = match answered {
         Ok((prompt, answer)) => writer.last_chunks(&prompt, &answer).into_iter().map(Ok).collect(),
         Err(refusal) => vec![Err(refusal)],
     };
-    let _ = last.into_iter().try_for_each(|event| events.send(event));
+    for event in last {
+        let _ = events.send(event).await;
+    }
 }
 
 fn json_response(body: &Value) -> Response {

@@ -1,4 +1,4 @@
-//! Reads a request in OpenAI's form. A field that would change the answer is either honoured or refused.
+//! Reads a request in OpenAI's form. A field is honoured, or is known to change nothing, or is refused.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -10,6 +10,14 @@ use crate::sampling::Nucleus;
 
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+/// The fields that are honoured: by both routes, by a chat, and by a completion.
+const OF_BOTH: &str = "stop max_tokens max_completion_tokens stream stream_options logprobs temperature top_p top_k seed return_token_ids";
+const OF_CHAT: &str = "messages tools parallel_tool_calls top_logprobs chat_template_kwargs";
+const OF_COMPLETION: &str = "prompt";
+/// Those that are about a client's account, or about how a host caches and queues.
+const BESIDE_THE_POINT: &str = "model user metadata store service_tier safety_identifier prompt_cache_key \
+                                prompt_cache_retention request_id priority cache_salt";
 
 pub enum Input {
     Chat(Dialogue),
@@ -64,19 +72,27 @@ impl Fields {
         self.get(name)
     }
 
-    fn refuse_unsupported(&self) -> Result<(), Refusal> {
+    fn refuse_unsupported(&self, is_chat: bool) -> Result<(), Refusal> {
         let harmless = json!({
             "n": [1], "best_of": [1], "presence_penalty": [0], "frequency_penalty": [0], "repetition_penalty": [1],
             "min_p": [0], "min_tokens": [0], "logit_bias": [{}], "echo": [false], "suffix": [""], "functions": [[]],
             "ignore_eos": [false], "continue_final_message": [false], "add_generation_prompt": [true],
             "include_stop_str_in_output": [false], "stop_token_ids": [[]],
             "response_format": [{"type": "text"}], "tool_choice": ["auto", "none"],
+            "function_call": ["none"], "modalities": [["text"]], "use_beam_search": [false], "length_penalty": [1],
+            "skip_special_tokens": [true], "spaces_between_special_tokens": [true], "add_special_tokens": [!is_chat],
+            "bad_words": [[]], "documents": [[]], "return_tokens_as_token_ids": [false], "include_reasoning": [true],
         });
-        for (name, given) in self.0.iter().filter(|(_, given)| !given.is_null()) {
+        let known = [OF_BOTH, if is_chat { OF_CHAT } else { OF_COMPLETION }, BESIDE_THE_POINT];
+        let is_known = |name: &str| known.iter().flat_map(|names| names.split(' ')).any(|own| own == name);
+        for (name, given) in self.0.iter().filter(|(name, given)| !given.is_null() && !is_known(name)) {
             let is_same = |value: &Value| value == given || (value.is_number() && value.as_f64() == given.as_f64());
-            if let Some(values) = harmless[name].as_array().filter(|values| !values.iter().any(is_same)) {
-                return Err(Refusal::of_field(name, format!("is supported only as {}; leave it out", values[0])));
-            }
+            let problem = match harmless[name].as_array() {
+                Some(values) if values.iter().any(is_same) => continue,
+                Some(values) => format!("is supported only as {}", values[0]),
+                None => "is not supported on this route".into(),
+            };
+            return Err(Refusal::of_field(name, format!("{problem}; leave it out")));
         }
         Ok(())
     }
@@ -93,7 +109,7 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
     let fields = serde_json::from_slice(body)
         .map_err(|error| Refusal::invalid(format!("the body is no JSON object: {error}")))?;
     let fields = Fields(fields);
-    fields.refuse_unsupported()?;
+    fields.refuse_unsupported(is_chat)?;
     let input = if is_chat { Input::Chat(dialogue(&fields)?) } else { prompt(&fields)? };
     let mut stop = match fields.get("stop")? {
         None => Vec::new(),
@@ -103,6 +119,12 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
     stop.retain(|text| !text.is_empty());
     if stop.len() > MAX_STOPS {
         return Err(Refusal::of_field("stop", format!("has {} texts, and the limit is {MAX_STOPS}", stop.len())));
+    }
+    if stop.iter().any(|text| text.len() > MAX_STOP_BYTES) {
+        return Err(Refusal::of_field(
+            "stop",
+            format!("has a text of over {MAX_STOP_BYTES} bytes, which is the limit"),
+        ));
     }
     let tools = match &input {
         Input::Chat(dialogue) if fields.get("tool_choice")? != Some("none") => dialogue.tools.clone(),
@@ -133,6 +155,9 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
         has_logprobs: if is_chat { fields.get("logprobs")? == Some(true) } else { alternatives.is_some() },
         has_token_ids: fields.get("return_token_ids")? == Some(true),
     };
+    if ask.alternatives > 0 && !form.has_logprobs {
+        return Err(Refusal::of_field("top_logprobs", "needs `logprobs` to be true"));
+    }
     Ok((ask, form))
 }
 

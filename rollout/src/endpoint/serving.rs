@@ -1,22 +1,25 @@
 //! The chat endpoint over a model that is not being trained. Each request stands alone, and is sampled as it asks.
 
-use std::net::TcpListener;
 use std::sync::Arc;
 
 use anyhow::Result;
+use axum::Router;
 use axum::http::StatusCode;
 use stagger_common::Config;
 use stagger_common::random::Seed;
 use stagger_model::Architecture;
 use stagger_task::{Chat, Prompt, Tokenizer, TooLong};
 use subtle::ConstantTimeEq;
-use tokio::runtime::Runtime;
 
+use super::long_rope::Switching;
 use super::{Ask, Backend, Input, Refusal};
 use crate::answer::{Answer, Reading};
 use crate::engine::Engine;
 use crate::sampler::{Request, Sampler};
 use crate::sampling::Sampling;
+
+/// Clients that cannot send a temperature of 0 send a tiny one, by which logits cannot be divided.
+const GREEDY_BELOW: f64 = 1e-5;
 
 pub struct Serving {
     model: String,
@@ -27,7 +30,6 @@ pub struct Serving {
     sampler: Arc<dyn Sampler>,
     /// The most tokens in a prompt and its answer.
     longest: usize,
-    short_context: Option<usize>,
     vocabulary: u32,
 }
 
@@ -39,19 +41,19 @@ impl Serving {
             sampling: Sampling::new(config, &chat),
             chat,
             key: key.to_owned(),
-            sampler: engine.sampler(),
+            sampler: match model.short_context() {
+                Some(short_context) => Arc::new(Switching { engine: engine.sampler(), short_context }),
+                None => engine.sampler(),
+            },
             longest: model.context.min(engine.limits().cache_rows),
-            short_context: model.short_context(),
             vocabulary: model.vocabulary as u32,
         }
     }
 
-    /// Serves until the runtime is dropped. The engine's owner must keep calling `step`.
-    pub fn start(self, listener: TcpListener) -> Result<Runtime> {
+    /// The engine's owner must keep calling `step`.
+    pub fn into_router(self) -> Router {
         super::allow_many_connections();
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        runtime.block_on(async { super::spawn(listener, Arc::new(self)) })?;
-        Ok(runtime)
+        super::router(Arc::new(self))
     }
 
     /// The ids, and whether the answer starts inside a block of thinking.
@@ -94,9 +96,7 @@ impl Backend for Serving {
         };
         let fail = |cause: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause);
         let (prompt, starts_in_thought) = self.encode(ask.input).map_err(refuse)?;
-        // A sequence that starts on LongRoPE's short factors must end within their reach.
-        let short = self.short_context.filter(|short| prompt.len() + self.sampling.max_tokens <= *short);
-        let longest = short.unwrap_or(usize::MAX).min(self.longest);
+        let longest = self.longest;
         let max_tokens = ask.max_tokens.unwrap_or(self.sampling.max_tokens).min(longest.saturating_sub(prompt.len()));
         if max_tokens == 0 {
             let length = prompt.len();
@@ -105,8 +105,9 @@ impl Backend for Serving {
             )));
         }
         let seed = Seed::new(ask.seed.map_or_else(getrandom::u64, Ok).map_err(|cause| fail(cause.to_string()))?);
+        let temperature = ask.temperature.unwrap_or(self.sampling.temperature);
         let sampling = Sampling {
-            temperature: ask.temperature.unwrap_or(self.sampling.temperature),
+            temperature: if temperature < GREEDY_BELOW { 0.0 } else { temperature },
             max_tokens,
             nucleus: ask.nucleus.or(self.sampling.nucleus),
             alternatives: ask.alternatives,
@@ -114,6 +115,6 @@ impl Backend for Serving {
         };
         let reading = Reading { starts_in_thought, ..ask.reading };
         let answer = reading.answer(&self.chat, &*self.sampler, Request::new(prompt.clone(), 1, sampling, seed)).await;
-        Ok((prompt, answer.map_err(|cause| fail(cause.to_string()))?))
+        Ok((prompt, answer.map_err(|_| fail("the model could not be computed; see the server's output".into()))?))
     }
 }

@@ -22,7 +22,7 @@ use stagger_common::{Snapshot, Version};
 use stagger_model::{
     Arriving, Carried, Decoder, Draw, Drawing, Feed, Graphs, KvCache, Peak, Prefill, REFEED_TOKENS, upload,
 };
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::sampler::{Pending, Request, Sampler, Token};
 
@@ -78,15 +78,16 @@ impl Experts {
     }
 }
 
+fn cache_size(decoder: &Decoder, limits: &Limits) -> RowCount {
+    let recent = decoder.cache_shape().recent_rows(limits.cache_rows, limits.lanes, limits.longest_sample);
+    RowCount { rows: limits.cache_rows, recent }
+}
+
 impl Engine {
     pub fn new(mut decoder: Decoder, limits: Limits) -> Self {
         decoder.prepack();
         let (sender, asked) = mpsc::channel();
-        let shape = decoder.cache_shape();
-        let size = RowCount {
-            rows: limits.cache_rows,
-            recent: shape.recent_rows(limits.cache_rows, limits.lanes, limits.longest_sample),
-        };
+        let size = cache_size(&decoder, &limits);
         Self {
             sampler: Arc::new(Handle(sender)),
             asked,
@@ -94,12 +95,21 @@ impl Engine {
             graphs: Graphs::new(&decoder).filter(|_| limits.graphs),
             queued: None,
             peak: Peak::of(decoder.compute()),
-            scheduler: Scheduler::new(&limits, RowPool::new(size, shape)),
+            scheduler: Scheduler::new(&limits, RowPool::new(size, decoder.cache_shape())),
             decoder,
             limits,
             version: Version(0),
             effort: Effort::default(),
         }
+    }
+
+    /// After a step has failed, drops every request that it had taken. Fails if the device itself no longer computes.
+    pub fn start_afresh(&mut self) -> Result<()> {
+        self.queued = None;
+        let pool = RowPool::new(cache_size(&self.decoder, &self.limits), self.decoder.cache_shape());
+        self.scheduler = Scheduler::new(&self.limits, pool);
+        Tensor::f_ones([1], (Kind::Float, self.decoder.compute().device))?.f_double_value(&[0])?;
+        Ok(())
     }
 
     /// A request waits, in order, until it has lanes and its prompt has cache rows. Somebody must keep calling [`Self::step`].
