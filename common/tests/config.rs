@@ -65,12 +65,14 @@ fn a_recipe_or_an_algorithm_over_a_stored_config_replaces_the_old_one_and_keeps_
 }
 
 #[test]
-fn only_the_keys_in_a_url_are_hidden() {
-    let shown = stagger_common::config::keys::hidden(
-        "a=http://me:p@ss@host:1/x@y?pass_mark=0.9&model=llama-3-70b-instruct-judge&API_KEY=k&u=http://z + math",
-    );
-    assert_eq!(
-        shown,
-        "a=http://[hidden]@host:1/x@y?pass_mark=0.9&model=llama-3-70b-instruct-judge&API_KEY=[hidden]&u=http://z + math"
-    );
+fn only_a_url_s_host_is_shown_and_only_another_service_looks_different() {
+    use stagger_common::config::keys::hidden;
+    let shown = hidden("a=http://me:p@ss@host:1/x@y?pass_mark=0.9&API_KEY=k&u=http://z + http://plain:2/ + math");
+    let (start, end) = ("a=http://host:1/[hidden]#", " + http://plain:2/ + math");
+    assert!(shown.starts_with(start) && shown.ends_with(end) && shown.len() == start.len() + 4 + end.len(), "{shown}");
+    assert_eq!(hidden(&shown), shown);
+    let usual = hidden("http://h/a1b2c3d4e5f6g7h8/score?key=1&mark=5");
+    assert_eq!(hidden("http://me:pw@h/z9y8x7w6v5u4t3s2/score?key=2&mark=5"), usual);
+    assert_ne!(hidden("http://h/a1b2c3d4e5f6g7h8/grade?key=1&mark=5"), usual);
+    assert_ne!(hidden("http://h/a1b2c3d4e5f6g7h8/score?key=1&mark=6"), usual);
 }

@@ -30,16 +30,17 @@ fn holding(word: &str, folder: &std::path::Path) -> Vec<std::path::PathBuf> {
 
 #[test]
 fn keys_reach_the_service_and_one_private_file_and_nothing_else() {
-    let url = mock(|head, body| match head.contains("key=sesame1") && head.contains("x-key: is sesame2") {
-        true if !body.contains("\"answer\":\"1\"") => (200, String::new(), (body.len() % 3).to_string()),
-        _ => (400, String::new(), format!("no: {head}")),
-    });
+    let url =
+        mock(|head, body| match head.contains("/hooks/sesame3?key=sesame1") && head.contains("x-key: is sesame2") {
+            true if !body.contains("\"answer\":\"1\"") => (200, String::new(), (body.len() % 3).to_string()),
+            _ => (400, String::new(), format!("no: {head}")),
+        });
     let place = Place::new().with("JUDGE", "sesame2");
     place
         .write("rows.jsonl", (0..4).map(|n| format!("{}\n", json!({"prompt": "1=", "answer": n}))).collect::<String>());
     place.write("judge.toml", "rewards.http_headers = 'X-Key: is $JUDGE'");
     let common = format!(
-        "--config judge.toml --data rows.jsonl --reward {url}/?key=sesame1 --threads 1 --steps 2 --prompts-per-step 2"
+        "--config judge.toml --data rows.jsonl --reward {url}/hooks/sesame3?key=sesame1 --threads 1 --steps 2 --prompts-per-step 2"
     );
     let mut said = Vec::new();
     for command in [
@@ -49,6 +50,8 @@ fn keys_reach_the_service_and_one_private_file_and_nothing_else() {
         "--config out/run/config.toml --single-node --out out/again".into(),
         format!("sweep {common} --single-node --set eval.every=0 --seeds 1,2 --ids seed-1 --out out/sweep"),
         "sweep --resume --out out/sweep".into(),
+        format!("slurm {common} --device cpu --out out/job"),
+        "--config out/job/slurm/settings.toml --out out/job".into(),
     ] {
         let ended = place.run(&command).ok();
         said.extend([ended.stdout, ended.stderr]);
@@ -58,6 +61,8 @@ fn keys_reach_the_service_and_one_private_file_and_nothing_else() {
     let files = holding("sesame", &place.path("out"));
     assert!(files.iter().all(|path| path.ends_with("reward-keys.json") && is_private(path)), "{files:?}");
 
+    place.refuses(&format!("--resume --reward {url}/other --out out/run"), "`reward` was");
+    place.refuses(&format!("--reward {url} --set rewards.http_headers=X-Key:sesame4"), "`X-Key` seems to hold a key");
     place.write("shared.toml", place.read("out/run/config.toml"));
     place.refuses("--config shared.toml", "give `--reward` again");
     Place::new()

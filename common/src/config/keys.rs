@@ -1,7 +1,7 @@
 //! Keeps the keys in a reward's URL out of what people pass around.
 //!
-//! A stored config has a mark in each key's place. The whole `reward` setting lies beside it, in a file that only its
-//! owner can read.
+//! Any part of a URL but its host may be a key, so a stored config has a mark in the place of the rest. The whole `reward`
+//! setting lies beside it, in a file that only its owner can read.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,6 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Config, Judge};
 use crate::files::{read_json, write_atomically};
@@ -20,51 +21,66 @@ pub const FILE: &str = "reward-keys.json";
 pub const MARK: &str = "[hidden]";
 /// How the names of parameters that are keys end.
 const NAMES: &str =
-    "key token secret pass password passwd pwd auth authorization sig signature code credential session";
+    "key token secret pass password passwd pwd auth authorization sig signature code credential session cookie";
 
 /// By its name, or by a long stretch of letters and digits that no person made up.
-fn is_key(name: &str, value: &str) -> bool {
+pub fn is_key(name: &str, value: &str) -> bool {
     let is_random =
         |part: &str| part.len() >= 16 && part.contains(char::is_numeric) && part.contains(char::is_alphabetic);
     (!value.is_empty() && NAMES.split(' ').any(|end| name.to_lowercase().ends_with(end)))
         || value.split(|c: char| !c.is_alphanumeric()).any(is_random)
 }
 
-/// Where the URLs in `text` have a user and a password, or a key as a parameter's value.
-fn places(text: &str) -> Vec<Range<usize>> {
-    let mut places: Vec<Range<usize>> = Vec::new();
+/// What follows `://` in each URL of `text`.
+fn urls(text: &str) -> Vec<Range<usize>> {
+    let mut urls: Vec<Range<usize>> = Vec::new();
     for (at, separator) in text.match_indices("://") {
         let start = at + separator.len();
-        if places.last().is_some_and(|last| start <= last.end) {
-            continue;
-        }
-        let url = text[start..].split(|c: char| c.is_whitespace() || "\"`".contains(c)).next().unwrap_or_default();
-        let authority = url.split(['/', '?', '#']).next().unwrap_or_default();
-        places.extend(authority.rfind('@').map(|end| start..start + end));
-        let Some((before, query)) = url.split_once('?') else { continue };
-        let mut next = start + before.len() + 1;
-        for parameter in query.split('&') {
-            let (name, value) = parameter.split_once('=').unwrap_or(("", parameter));
-            next += parameter.len() + 1;
-            if is_key(name, value) {
-                places.push(next - 1 - value.len()..next - 1);
-            }
+        if urls.last().is_none_or(|last| start > last.end) {
+            let length = text[start..].find(|c: char| c.is_whitespace() || "\"`".contains(c));
+            urls.push(start..length.map_or(text.len(), |length| start + length));
         }
     }
-    places
+    urls
 }
 
-pub fn found_in(text: &str) -> impl Iterator<Item = &str> {
-    places(text).into_iter().map(|place| &text[place])
+/// Its user and password, its host, and the rest.
+fn parts(url: &str) -> (Option<&str>, &str, &str) {
+    let (authority, rest) = url.split_at(url.find(['/', '?', '#']).unwrap_or(url.len()));
+    authority.rsplit_once('@').map_or((None, authority, rest), |(user, host)| (Some(user), host, rest))
 }
 
+/// The segments of a path and the parameters of a query, each as its name and its value.
+fn pieces(rest: &str) -> impl Iterator<Item = (&str, &str)> {
+    let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let parameters = query.split('&').map(|parameter| parameter.split_once('=').unwrap_or(("", parameter)));
+    path.split('/').map(|segment| ("", segment)).chain(parameters)
+}
+
+/// What a service may repeat of the URLs in `text`: each one's path and query, and whatever in it looks like a key.
+pub fn found_in(text: &str) -> Vec<&str> {
+    let mut found = Vec::new();
+    for (user, _, rest) in urls(text).into_iter().map(|url| parts(&text[url])) {
+        found.extend(rest.split('?'));
+        found.extend(user.into_iter().flat_map(|user| user.split(':')));
+        found.extend(pieces(rest).filter(|(name, value)| is_key(name, value)).map(|(_, value)| value));
+    }
+    found
+}
+
+/// With only the host of each URL. Four digits after the mark tell one host's services apart. What looks like a key has no part
+/// in them, so a key can be renewed.
 pub fn hidden(text: &str) -> String {
     let (mut shown, mut done) = (String::new(), 0);
-    for place in places(text) {
-        if place.start >= done {
-            shown.extend([&text[done..place.start], MARK]);
-            done = place.end;
+    for url in urls(text) {
+        let (user, host, rest) = parts(&text[url.clone()]);
+        if user.is_none() && (rest.len() <= 1 || rest[1..].starts_with(&format!("{MARK}#"))) {
+            continue;
         }
+        let plain = pieces(rest).flat_map(|(name, value)| [name, if is_key(name, value) { MARK } else { value }]);
+        let service = xxh3_64(Vec::from_iter(plain).join(" ").as_bytes()) as u16;
+        shown += &format!("{}{host}/{MARK}#{service:04x}", &text[done..url.start]);
+        done = url.end;
     }
     shown + &text[done..]
 }
@@ -96,7 +112,7 @@ impl Keys {
 
     /// The whole of a stored `reward`, unless that was edited since.
     pub fn whole(&self, id: &str, reward: &str) -> Option<String> {
-        self.0.get(id).filter(|whole| hidden(whole) == reward).cloned()
+        self.0.get(id).filter(|whole| reward.contains(MARK) && hidden(whole) == hidden(reward)).cloned()
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use stagger_common::Config;
 use stagger_common::config::DeviceChoice;
+use stagger_common::config::keys::Keys;
 use stagger_common::config::{Rule, Setting};
 use stagger_common::records::CONFIG_FILE;
 
@@ -60,7 +61,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let out = std::path::absolute(run_folder::choose(arguments.out.as_deref()))?;
-    let (given, script) = preflight(|| {
+    let (mut given, script) = preflight(|| {
         let mut given = arguments.settings.for_training()?;
         if arguments.resume {
             given = resume::settings(&out, &given)?;
@@ -108,6 +109,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let (folder, mut job) = (out.join("slurm"), None);
     access::token_file(Some(&folder.join("token")))?;
+    if given.contains("reward") {
+        let mut keys = Keys::default();
+        given.insert("reward", keys.hide("", given.text("reward")))?;
+        keys.save(&folder)?;
+    }
     std::fs::write(folder.join("settings.toml"), given.to_toml())?;
     std::fs::write(folder.join("job.sh"), script)?;
     if arguments.submit {

@@ -75,9 +75,10 @@ pub fn reward_files(config: &Config) -> Vec<&str> {
     all.filter(|_| !config.algo.is_supervised()).map(|item| item.file.as_str()).collect()
 }
 
-/// A key may be renewed, but what is hidden as one might be some other parameter.
+/// A key may be renewed, but what looks like one might be some other parameter.
 pub fn warn_of_new_keys(before: &Config, now: &Config) {
-    if !keys::found_in(&before.reward.to_string()).eq(keys::found_in(&now.reward.to_string())) {
+    let [before_text, now_text] = [before, now].map(|config| config.reward.to_string());
+    if keys::found_in(&before_text) != keys::found_in(&now_text) && !before_text.contains(keys::MARK) {
         warn(format!("a hidden part of `{}` has changed, and is taken to be only a key", now.reward));
     }
 }

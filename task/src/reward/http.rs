@@ -34,10 +34,10 @@ struct Body<'a> {
 pub fn pool(settings: &Rewards, url: &str, verdicts: &Sender<Verdict>) -> Result<Pool> {
     ensure!(
         !url.contains(keys::MARK),
-        "its URL's key was left out of this config, and {} is not beside it; give `--reward` again",
+        "its URL may hold a key, so this config has only the host, and {} is not beside it; give `--reward` again",
         keys::FILE
     );
-    let mut secrets: Vec<String> = keys::found_in(url).flat_map(|key| key.split(':')).map(str::to_owned).collect();
+    let mut secrets: Vec<String> = keys::found_in(url).into_iter().map(str::to_owned).collect();
     let headers = headers(&settings.http_headers, &mut secrets).context("`rewards.http_headers`")?;
     // A redirect would take the headers to whatever host it names.
     let redirects = if headers.is_empty() { Policy::default() } else { Policy::none() };
@@ -63,6 +63,10 @@ fn headers(setting: &str, secrets: &mut Vec<String>) -> Result<HeaderMap> {
     let (variable, mut headers) = (Regex::new(r"\$(?:(\w+)|\{(\w+)\})")?, HeaderMap::new());
     for line in setting.lines().filter(|line| !line.trim().is_empty()) {
         let (name, written) = line.split_once(':').context("write each as in `Authorization: Bearer $JUDGE_KEY`")?;
+        ensure!(
+            variable.is_match(written) || !keys::is_key(name.trim(), written.trim()),
+            "`{name}` seems to hold a key, which would be stored with the run; put it in the environment, and write `$NAME` here"
+        );
         let (mut value, mut done) = (String::new(), 0);
         for found in variable.captures_iter(written) {
             let (place, (_, [name])) = (found.get_match().range(), found.extract());
