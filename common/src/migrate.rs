@@ -1,6 +1,6 @@
 //! Turns what an earlier release stored into today's formats. No other module knows that there was one.
 //!
-//! Format 1 has two writers. The first release lacked many settings, and misread some files. The second kept the first's
+//! Format 1 has two writers, and both misread some files. The first release lacked many settings. The second kept the first's
 //! runs going with its `legacy` settings. Whoever only reads a folder gets the new form in memory, and a resume stores it.
 
 use std::path::Path;
@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value as Json;
 use toml::{Table, Value};
 
-use crate::config::{DeviceChoice, FORMAT, Precision, Schedule, Tis};
+use crate::config::{DeviceChoice, FORMAT, Precision, Schedule, Sources, Tis};
 use crate::files::{read_json, read_text, write_atomically};
-use crate::records::{CHECKPOINTS_FOLDER, CONFIG_FILE, STATE_FILE};
+use crate::records::{CHECKPOINTS_FOLDER, CONFIG_FILE, Record, STATE_FILE, StepMetrics};
 use crate::{Config, terminal};
 
 /// An empty file in a run's folder. Its config is of format 2, but its checkpoints know the rows as they were once read.
@@ -43,6 +43,10 @@ pub(crate) fn settings(table: &mut Table) -> Result<()> {
     let is_whole = ["optimizer", "rollout", "tls"].iter().all(|section| table.contains_key(*section));
     if let (Some(Value::Table(eval)), true) = (table.get_mut("eval"), is_whole) {
         eval.entry("keep_best").or_insert(false.into());
+        eval.entry("allow_overlap").or_insert(true.into());
+    }
+    if let (Some(Value::Table(prompts)), true) = (table.get_mut("prompts"), is_whole) {
+        prompts.entry("unseen").or_insert("drop".into());
     }
     Ok(())
 }
@@ -51,7 +55,11 @@ pub(crate) fn settings(table: &mut Table) -> Result<()> {
 fn has_fault(config: &str, name: &str) -> bool {
     let stored: Table = config.parse().unwrap_or_default();
     let switch = stored.get("legacy").and_then(|legacy| legacy.get(name)?.as_bool());
-    stored.get("format").and_then(Value::as_integer) == Some(1) && switch != Some(false)
+    is_format_1(config) && switch != Some(false)
+}
+
+fn is_format_1(config: &str) -> bool {
+    config.parse::<Table>().is_ok_and(|stored| stored.get("format").and_then(Value::as_integer) == Some(1))
 }
 
 fn stored_config(run: &Path) -> String {
@@ -66,12 +74,20 @@ pub(crate) fn before_new_config(run: &Path, config: &Config) -> Result<()> {
                        and from here on it does not count";
         terminal::warn(warning.into());
     }
-    if has_fault(&stored_config(run), "inputs") { write_atomically(&run.join(MISREAD_MARK), "") } else { Ok(()) }
+    if may_have_misread(run) { write_atomically(&run.join(MISREAD_MARK), "") } else { Ok(()) }
 }
 
 /// Whether the checkpoints of `run` may hold another fingerprint of its rows, though none of them has changed.
+///
+/// The second release misread few files, so it gets the benefit of the doubt only for those that are older than its records.
 pub fn may_have_misread(run: &Path) -> bool {
-    run.join(MISREAD_MARK).exists() || has_fault(&stored_config(run), "inputs")
+    let stored = stored_config(run);
+    let config = Config::from_toml(&stored).unwrap_or_default();
+    let modified = |path: &Path| path.metadata().and_then(|status| status.modified()).ok();
+    let places = [&config.data, &config.eval.data, &config.pretrain.data].into_iter().flat_map(Sources::places);
+    let files = |place: &str| [place.into()].into_iter().chain(glob::glob(place).into_iter().flatten().flatten());
+    let is_untouched = || places.flat_map(files).all(|file| modified(&file) <= modified(&run.join(StepMetrics::FILE)));
+    run.join(MISREAD_MARK).exists() || has_fault(&stored, "inputs") || (is_format_1(&stored) && is_untouched())
 }
 
 /// Gives the checkpoints of such a run the `fingerprint` of its rows as they are read today, and says so if that is news.

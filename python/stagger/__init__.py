@@ -69,7 +69,6 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """Trains once for each point of `grid` and each seed. Returns a row for each run, as in results.csv."""
     with Inputs.of_run(out) as inputs:
-        inputs.goes_by_source = True
         flags = ["sweep", f"--out={inputs.run}", f"--parallel={parallel}", *["--resume"] * resume]
         for key, values in (grid or {}).items():
             texts = [plain(key, value, inputs) for value in values]

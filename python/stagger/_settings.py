@@ -37,8 +37,6 @@ class Inputs:
     def __init__(self, run: Path) -> None:
         self.run = run
         self.created: list[Path] = []
-        # A sweep runs again whatever has changed, and one function may pickle differently in each process.
-        self.goes_by_source = False
         self.functions = 0
 
     @classmethod
@@ -79,7 +77,8 @@ class Inputs:
         pickled = base64.b64encode(cloudpickle.dumps(function)).decode()
         text = FUNCTION_FILE.format(paths=[os.path.abspath(each) for each in sys.path], name=name, pickled=pickled)
         self.functions += 1
-        identity = f"{self.functions} {name} {source_of(function)}" if self.goes_by_source else None
+        # A resume must know whether it has changed, and one function may pickle differently in each process.
+        identity = f"{self.functions} {name} {source_of(function)}"
         return f"python:{self.store('function.py', text, identity)}:{name}"
 
     def rows(self, rows: Any, name: str) -> str:

@@ -115,3 +115,51 @@ fn adapters_on_some_of_the_fused_projections_compute_what_their_merged_model_doe
     assert_ne!(figures(&adapted[0]), figures(&adapted[1]));
     assert_eq!(figures(&adapted[1]), figures(&merged[0]));
 }
+
+#[test]
+fn a_branch_goes_on_at_its_parent_s_place_in_the_rows_or_at_the_start_of_new_ones() {
+    let place = Place::new();
+    let rows = |numbers: std::ops::Range<u32>| {
+        numbers.map(|n| format!("{}\n", json!({"prompt": format!("{n}+1="), "answer": n + 1})))
+    };
+    place.write("old.jsonl", String::from_iter(rows(10..40)));
+    place.write("new.jsonl", String::from_iter(rows(50..62)));
+    let prompts = |runs: &[&str]| {
+        let samples = runs.iter().flat_map(|run| place.rows(&format!("{run}/samples.jsonl")));
+        let mut numbers = Vec::from_iter(samples.map(|sample| sample["prompt"].as_str().unwrap().replace("<bos>", "")));
+        numbers.sort();
+        numbers
+    };
+    let each_once = |numbers: std::ops::Range<u32>| Vec::from_iter(numbers.map(|n| format!("{n}+1=")));
+    let batch = |size: usize| format!("--prompts-per-step {size} --set learner.logged_samples={size}");
+    place.run(&format!("--single-node --threads 1 --data old.jsonl {} --steps 3 --out a", batch(2))).ok();
+    place.run(&format!("--from a {} --reward exact --steps 4 --out b", batch(5))).ok();
+    place.run("--resume --steps 6 --out b").ok();
+    place.run(&format!("--from b {} --steps 9 --out c", batch(3))).ok();
+    assert_eq!(prompts(&["a", "b", "c"]), each_once(10..40));
+    place.run("--from a --data new.jsonl --passes 1 --out d").ok();
+    assert_eq!(prompts(&["d"]), each_once(50..62));
+
+    place
+        .refuses("--from c --steps 10 --set eval.every=1 --set eval.prompts=2", "the parent has trained on 2 of the 2");
+    place.run("--from c --steps 10 --set eval.data=new.jsonl --dry-run").ok();
+}
+
+#[test]
+fn a_parent_that_is_still_going_keeps_the_checkpoint_that_a_branch_has_chosen() {
+    let place = Place::with_python();
+    let mut parent =
+        place.start("--single-node --threads 1 --prompts-per-step 2 --steps 1000000 --checkpoint-every 1 --out parent");
+    parent.reach("parent", 3);
+    // It is loaded after the checkpoint was chosen, and waits until the parent has saved ten more.
+    let reward = "import os, time
+count = lambda: len(open('parent/metrics.jsonl').readlines())
+first = count()
+while not os.path.exists('branch') and count() < first + 10:
+    time.sleep(0.01)
+def f(completions): return [len(text) for text in completions]";
+    place.write("slow.py", reward);
+    place.run("--from parent --reward python:slow.py:f --passes 0.0001 --out branch").ok();
+    parent.reach("parent", place.metrics("parent").len() + 5);
+    assert!(!place.path(&format!("parent/checkpoints/step-{:08}", kept(&place, "branch")[0])).exists());
+}

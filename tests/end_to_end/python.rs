@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Place, signal};
+use crate::harness::{Place, column, signal};
 
 #[test]
 fn the_package_trains_sweeps_and_evaluates_with_rows_and_functions_of_its_own() {
@@ -23,6 +23,14 @@ last = run.metrics[-1]
 assert set(last["rewards_by_source"]) == {"first", "second"}, last
 assert abs(last["reward"] - last["scores"]["right"] - 0.5 * last["scores"]["reward"]) < 1e-9, last
 assert stagger.train(from_=run, steps=4, lr=1e-5, out="branch").metrics[0]["lr"] == 1e-5
+stagger.train(data=rows, reward=right, out="own", **small)
+right.note = "This changes its pickle, and not its source."
+assert stagger.train(data=rows, reward=right, out="own", resume=True, **small | {"steps": 4}).summary["steps"] == 4
+try:
+    stagger.train(data=rows, reward=lambda completions: [1] * len(completions), out="own", resume=True, **small)
+    raise AssertionError
+except stagger.StaggerError as error:
+    assert error.code == 2
 
 result = stagger.evaluate(model=run.model, data=rows, reward=lambda completions: [2] * len(completions), samples=2)
 assert result["tasks"][0]["rows"] == 40 and result["tasks"][0]["greedy"]["mean"] == 2, result
@@ -41,6 +49,7 @@ else:
 "#;
     let place = Place::with_clients();
     place.python(script, &[]);
+    std::fs::remove_dir_all(place.path("a b")).unwrap();
     place.run("--resume --steps 5 --out branch").ok();
 }
 
@@ -81,4 +90,41 @@ fn offline_wandb_holds_each_step_once_after_a_kill_and_a_resume() {
     let stderr = run.wait().stderr;
     assert!(!stderr.contains("Weights & Biases"), "{stderr}");
     place.python(include_str!("wandb_test.py"), &[]);
+}
+
+/// As online, where each run keeps the first figures that it gets for a step.
+const ONLINE_WANDB: &str = r#"
+import json, os, types
+Settings = Table = dict
+class Run:
+    offline, url, tags, summary = False, "", (), {}
+    def __init__(self, id):
+        self.path = f"cloud-{id}.jsonl"
+        self.resumed = os.path.exists(self.path)
+        self.step = len(open(self.path).readlines()) + 1 if self.resumed else 0
+    def log(self, row, step, commit):
+        if step >= self.step:
+            with open(self.path, "a") as file:
+                print(json.dumps({"time_s": row["train/time_s"]}), file=file)
+    define_metric = finish = lambda *_, **__: None
+init = lambda id, **_: Run(id)
+"#;
+
+#[test]
+fn online_wandb_gets_the_new_figures_of_steps_that_are_trained_again() {
+    let place = Place::with_python().with("PYTHONPATH", "modules");
+    place.write("modules/wandb.py", ONLINE_WANDB);
+    let sent = |arguments: &str| {
+        place.run(&format!("{arguments} --out run")).ok();
+        let id = place.text("run/wandb/id");
+        assert_eq!(
+            column(&place.rows(&format!("cloud-{id}.jsonl")), "time_s"),
+            column(&place.metrics("run"), "time_s")
+        );
+        id
+    };
+    let first = sent("--wandb tests --single-node --threads 1 --prompts-per-step 2 --steps 2");
+    assert_eq!(sent("--resume --steps 4"), first);
+    std::fs::remove_dir_all(place.path("run/checkpoints/step-00000004")).unwrap();
+    assert_ne!(sent("--resume --steps 5"), first);
 }

@@ -94,7 +94,8 @@ fn follow(world: &World, mut collective: Mesh) -> Result<()> {
     if briefing.is_empty() {
         return Ok(());
     }
-    // A scheduler signals every rank, and learner 0 decides when they stop.
+    branch::let_go();
+    // A scheduler signals every rank, and each then saves its part.
     let interrupted = signals::stop_request()?;
     let briefing: Briefing = serde_json::from_slice(&briefing)?;
     let Briefing { release, out, checkpoint, identity } = &briefing;

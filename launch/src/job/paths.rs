@@ -87,11 +87,16 @@ fn data_settings(config: &mut Config) -> [&mut Sources; 3] {
     [&mut config.data, &mut config.eval.data, &mut config.pretrain.data]
 }
 
+pub fn change_all(config: &mut Config, change: impl Fn(&str) -> Result<String>) -> Result<()> {
+    data_settings(config).into_iter().try_for_each(|data| data.relocate(&change))?;
+    change_others(config, change)
+}
+
 /// Every path but the data's, which may be several, or a glob.
 pub fn change_others(config: &mut Config, change: impl Fn(&str) -> Result<String>) -> Result<()> {
-    let change_all =
+    let change_each =
         |paths: Vec<&mut String>| paths.into_iter().try_for_each(|path| change(path).map(|new| *path = new));
-    change_all(config.servers_files())?;
+    change_each(config.servers_files())?;
     let Config { model, teacher, tls, critic, reward, rewards, loss, advantage, .. } = config;
     let mut paths = vec![model, teacher, &mut critic.model, &mut tls.certificate, &mut tls.key, &mut tls.authority];
     for term in &mut reward.terms {
@@ -102,5 +107,5 @@ pub fn change_others(config: &mut Config, change: impl Fn(&str) -> Result<String
     // A bare name is looked up on the PATH.
     paths.extend(Some(&mut rewards.python).filter(|python| python.contains('/')));
     paths.extend(loss.function.0.iter_mut().chain(&mut advantage.function.0).map(|item| &mut item.file));
-    change_all(paths)
+    change_each(paths)
 }

@@ -10,7 +10,7 @@ use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use super::{Request, Row};
 use crate::job::{Job, paths, placement, settle};
-use crate::train::inputs::{Inputs, warn_of_reward};
+use crate::train::inputs::Inputs;
 use crate::train::{Plan, branch, fit};
 
 /// The defaults that this experiment or, if it is new, the `earlier` sweep's first had, and that need not be today's or
@@ -161,7 +161,6 @@ pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Resu
         let mut is_same = |old: &Experiment| -> Result<bool> {
             let before = Config::from_toml(&old.config)?;
             let now = Config::from_toml(&new.config)?;
-            paths::warn_of_new_keys(&before, &now);
             let has_same_inputs = match Inputs::read(&new.folder(out))? {
                 Some(inputs) => {
                     inputs.has_models_of(&now, &mut hashes)? && inputs.changed_reward_files(&now).is_empty()
@@ -169,6 +168,9 @@ pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Resu
                 None => paths::models(&before) == paths::models(&now),
             };
             let has_same_settings = has_same_inputs && paths::without_places(&before)? == paths::without_places(&now)?;
+            if has_same_settings {
+                paths::warn_of_new_keys(&before, &now);
+            }
             let has_same_rows = old.data_fingerprint == new.data_fingerprint;
             let was_misread = has_same_settings && !has_same_rows && old.may_be_misread && before.data == now.data;
             if was_misread {
@@ -184,16 +186,23 @@ pub fn carry_over(mut sweep: Sweep, earlier: Option<&Sweep>, out: &Path) -> Resu
     Ok((sweep, changed))
 }
 
-/// For a sweep that goes on as it is stored: finds the inputs that have moved along with it, and warns of edited rewards.
+/// For a sweep that goes on as it is stored: finds the inputs that have moved along with it, and refuses edited rewards,
+/// with which the runs to come could not be compared with those that were made.
 pub fn take_up(mut sweep: Sweep, out: &Path) -> Result<Sweep> {
     let mut runs = sweep.experiments.iter().map(|experiment| experiment.folder(out));
     let Some((inputs, run)) = runs.find_map(|run| Some((Inputs::read(&run).ok()??, run))) else { return Ok(sweep) };
+    let has_work_left = sweep.experiments.iter().any(|experiment| experiment.status != Status::Done);
     for experiment in &mut sweep.experiments {
         let stored = Config::from_toml(&experiment.config)?;
         let mut config = stored.clone();
         inputs.follow(&mut config, &run)?;
-        if let Some(own) = Inputs::read(&experiment.folder(out))? {
-            own.changed_reward_files(&config).iter().for_each(|file| warn_of_reward(file));
+        if let Some(own) = Inputs::read(&experiment.folder(out))?.filter(|_| has_work_left)
+            && let Some(file) = own.changed_reward_files(&config).iter().find(|file| file.exists())
+        {
+            bail!(
+                "{} has changed since the sweep began; put it back, or give the sweep's file or grid again, to repeat its runs",
+                file.display()
+            );
         }
         if config != stored {
             experiment.config = config.to_toml();

@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::files::{read_json, write_json};
-use stagger_common::terminal::warn;
 use stagger_model::Source;
 use stagger_task::hub::Repository;
 use xxhash_rust::xxh3::xxh3_64;
@@ -135,7 +134,7 @@ impl Inputs {
         Ok(self.models.get("model").is_some_and(|model| model.hash == hash))
     }
 
-    /// Refuses a model that the run still computes with and that has changed, and warns of any other change.
+    /// Refuses Python that has changed, and so a model that the run still computes with.
     pub fn check_against(&self, before: &Self, config: &Config) -> Result<()> {
         for (role, Model { name, hash, .. }) in &self.models {
             let Some(old) = before.models.get(role).filter(|old| old.hash != *hash) else { continue };
@@ -148,14 +147,14 @@ impl Inputs {
             );
             say!("warning: the model `{name}` has changed since the run began; its weights come from the checkpoint");
         }
-        before.changed_reward_files(config).iter().for_each(|file| warn_of_reward(file));
-        Ok(())
+        before.changed_reward_files(config).iter().try_for_each(|file| refuse_edited(file))
     }
 }
 
-pub fn warn_of_reward(file: &Path) {
-    warn(format!(
-        "{} has changed since the run began, so rewards from here on may mean something else",
+pub fn refuse_edited(file: &Path) -> Result<()> {
+    bail!(
+        "{} has changed since the run began, and one record must not hold two experiments; put it back, \
+         or go on in a branch, with `--from RUN --out NEW`",
         file.display()
-    ));
+    )
 }

@@ -22,7 +22,7 @@ use stagger_task::data::Data;
 use tch::{Kind, Tensor};
 use tracing::info;
 
-use super::{prometheus, resume};
+use super::{branch, prometheus, resume};
 use crate::job::Job;
 use crate::sizing::shapes;
 use crate::sizing::tuning::{self, Tuning};

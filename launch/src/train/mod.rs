@@ -3,6 +3,7 @@
 pub mod access;
 pub mod branch;
 pub mod fit;
+mod inherited;
 pub mod inputs;
 pub mod learner;
 mod plan;
@@ -15,7 +16,6 @@ mod supervisor;
 pub mod worker;
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -131,7 +131,7 @@ pub fn start(
     let out = run_folder::choose(arguments.out.as_deref());
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();
-    let (plan, inputs, mut checkpoint) = preflight(|| {
+    let (mut plan, inputs, mut checkpoint) = preflight(|| {
         let mut given = arguments.settings.for_training()?;
         let is_lost = arguments.resume && !resumed && given == Overrides::default();
         ensure!(!is_lost, "{} holds no run to resume; check `--out`", out.display());
@@ -150,6 +150,9 @@ pub fn start(
     })?;
     if arguments.dry_run {
         return describe(&plan, arguments.json).map(|()| None);
+    }
+    if plan.job.config.parent().is_some() {
+        inherited::copy(&mut plan.job.config, &out)?;
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
     migrate::checkpoints(&out, plan.data.fingerprint())?;
@@ -175,6 +178,9 @@ pub fn start(
         Some(_) if is_new => {}
         Some(checkpoint) => say!("resuming after step {}", checkpoint.version()),
         None if resumed && !arguments.tethered => say!("there is no checkpoint, so the run starts from step 0"),
+        None if arguments.resume && !resumed => {
+            say!("{} held no run to resume, so this starts from step 0", out.display())
+        }
         None => {}
     }
     Ok(Some(Start { wandb: follow()?, plan, folder, checkpoint }))

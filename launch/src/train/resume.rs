@@ -11,8 +11,8 @@ use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::Source;
 use stagger_task::data::Data;
 
-use super::inputs::{Inputs, warn_of_reward};
-use super::{Plan, branch};
+use super::inputs::{Inputs, refuse_edited};
+use super::{Plan, branch, inherited};
 use crate::job::{Job, paths};
 
 /// The run's own settings, if it has begun, with those `given` on top.
@@ -26,7 +26,7 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
         "{} did not begin from that checkpoint; leave out `--from`",
         out.display()
     );
-    Ok(stored.then(&given.clone().without(|key| key == "from")))
+    inherited::prefer_own(stored.then(&given.clone().without(|key| key == "from")), out)
 }
 
 /// A run's own settings, ready for those `given` to go on top.
@@ -102,8 +102,8 @@ pub fn check_data(job: &Job, data: &Data, checkpoint: Option<&Checkpoint>) -> Re
 /// With no hash on record, an input in a new place is compared with the old place, if that is still there.
 fn check_unrecorded_inputs(before: &Config, now: &Config) -> Result<()> {
     for (old, new) in paths::reward_files(before).into_iter().zip(paths::reward_files(now)) {
-        if std::fs::read(old).ok() != std::fs::read(new).ok() {
-            warn_of_reward(new.as_ref());
+        if std::fs::read(old).is_ok_and(|before| Some(before) != std::fs::read(new).ok()) {
+            refuse_edited(new.as_ref())?;
         }
     }
     for ((_, old), (_, new)) in paths::models(before).into_iter().zip(paths::models(now)).filter(|(a, b)| a != b) {
