@@ -1,7 +1,9 @@
 //! Models and data from a mock of the Hub.
 
-use std::sync::Arc;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
@@ -130,4 +132,124 @@ fn a_second_process_waits_for_a_download_however_long_it_takes() {
     until("its patience", || run.stream("stderr").contains("waiting for it").then_some(()));
     drop(held);
     run.wait().ok();
+}
+
+const ROW: &str = r#"{"prompt": "2+2=", "answer": 4}"#;
+const SNAPSHOT: &str = "cache/hub/datasets--us--sums/snapshots/0000000000000000000000000000000000000007";
+
+/// Serves `us/sums`, whose files `a.jsonl` and `b.jsonl` both hold [`ROW`]. `get` answers each request for their contents.
+fn data_hub(get: impl Fn(&str) -> (u16, String, String) + Send + Sync + 'static) -> Place {
+    let hub = mock(move |request, _| {
+        let etag = if request.contains("/a.jsonl") { "a" } else { "b" };
+        match request {
+            _ if request.contains("/tree/") => (
+                200,
+                String::new(),
+                json!(["a.jsonl", "b.jsonl"].map(|path| json!({"type": "file", "path": path}))).to_string(),
+            ),
+            _ if request.starts_with("HEAD") => {
+                (200, format!("etag: \"{etag}\"\r\nx-repo-commit: {:040}\r\n", 7), ROW.into())
+            }
+            _ => get(request),
+        }
+    });
+    Place::new().with("HF_ENDPOINT", hub).with("HF_HOME", "cache")
+}
+
+#[test]
+fn a_failed_download_never_enters_the_cache_and_an_error_page_that_is_there_is_replaced() {
+    let status = Arc::new(AtomicUsize::new(0));
+    let given = status.clone();
+    let place = data_hub(move |request| match given.load(SeqCst) {
+        status @ 1.. if request.contains("/b.jsonl") => (status as u16, String::new(), "Sorry".into()),
+        _ => (200, String::new(), ROW.into()),
+    });
+    let blob = "cache/hub/datasets--us--sums/blobs/b";
+    for (code, cause) in [(403, "error (403"), (429, "error (429"), (502, "error (502"), (200, "5 bytes came")] {
+        status.store(code, SeqCst);
+        place.refuses("--data us/sums --dry-run", cause);
+        assert!(!place.path(blob).exists() && !place.path(SNAPSHOT).exists(), "{code}");
+    }
+    status.store(0, SeqCst);
+    place.write(blob, "Sorry");
+    place.run("--data us/sums --dry-run").ok();
+    assert_eq!(place.text(&format!("{SNAPSHOT}/b.jsonl")), ROW);
+    assert_eq!(place.text("cache/hub/datasets--us--sums/refs/main"), format!("{:040}", 7));
+
+    std::fs::remove_file(place.path(&format!("{SNAPSHOT}/b.jsonl"))).unwrap();
+    place.with("HF_HUB_OFFLINE", "1").refuses("--data us/sums --dry-run", "it is not on this machine");
+}
+
+#[test]
+fn a_download_that_stalls_or_is_cut_goes_on_where_it_was_and_the_token_stays_with_the_hub() {
+    let store = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, heads) = (store.local_addr().unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let seen = heads.clone();
+    std::thread::spawn(move || {
+        let mut stalled = Vec::new();
+        for (mut socket, (from, to)) in store.incoming().flatten().zip([(0, 5), (5, 9), (9, ROW.len())]) {
+            let head = BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            seen.lock().unwrap().push(Vec::from_iter(head).join("\n"));
+            let (status, length) = (if from == 0 { 200 } else { 206 }, ROW.len() - from);
+            write!(socket, "HTTP/1.1 {status} Mock\r\ncontent-length: {length}\r\n\r\n{}", &ROW[from..to]).unwrap();
+            stalled.extend((from == 0).then_some(socket));
+        }
+    });
+    let place = data_hub(move |request| match request.contains("/b.jsonl") {
+        true => (302, format!("location: http://{address}/b\r\n"), String::new()),
+        false => (200, String::new(), ROW.into()),
+    });
+    let place = place.with("HF_HUB_DOWNLOAD_TIMEOUT", "2").with("HF_TOKEN", "mine");
+    place.run("--data us/sums --dry-run").ok();
+    assert_eq!(place.text(&format!("{SNAPSHOT}/b.jsonl")), ROW);
+    let heads = heads.lock().unwrap().join("\n");
+    assert!(
+        heads.contains("range: bytes=5-") && heads.contains("range: bytes=9-") && !heads.contains("mine"),
+        "{heads}"
+    );
+}
+
+#[test]
+fn the_token_the_cache_and_offline_mode_come_from_where_python_finds_them() {
+    let requests = Arc::new(Mutex::new(Vec::new()));
+    let seen = requests.clone();
+    let hub = mock(move |request, _| {
+        seen.lock().unwrap().push(request.to_owned());
+        (404, String::new(), String::new())
+    });
+    let place = Place::new().with("HF_ENDPOINT", hub).with("HOME", "home").with("ROOT", "root");
+    for (file, token) in
+        [("home/.cache/huggingface/token", "usual"), ("home/hf/token", "own"), ("root/huggingface/token", "xdg")]
+    {
+        place.write(file, format!("{token}\r\n"));
+    }
+    // Nothing if the Hub is not asked.
+    let token = |variables: &[(&str, &str)]| {
+        assert_eq!(place.start_with("--model us/model --dry-run", variables).wait().code, Some(2));
+        let request = requests.lock().unwrap().pop()?;
+        Some(request.lines().find_map(|line| line.strip_prefix("authorization: Bearer ")).unwrap_or("none").to_owned())
+    };
+    for (variables, expected) in [
+        (&[("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0"), ("TRANSFORMERS_OFFLINE", "1")][..], Some("usual")),
+        (&[("HF_TOKEN", " first\n"), ("HUGGING_FACE_HUB_TOKEN", "second")], Some("first")),
+        (&[("HUGGING_FACE_HUB_TOKEN", "second"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")], Some("second")),
+        (&[("HF_HOME", "~/hf"), ("XDG_CACHE_HOME", "root")], Some("own")),
+        (&[("XDG_CACHE_HOME", "${ROOT}")], Some("xdg")),
+        (&[("HF_TOKEN_PATH", "$ROOT/absent")], Some("none")),
+        (&[("HF_TOKEN", "first"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "on")], Some("none")),
+        (&[("HF_HUB_OFFLINE", "Yes")], None),
+        (&[("TRANSFORMERS_OFFLINE", "ON")], None),
+    ] {
+        assert_eq!(token(variables).as_deref(), expected, "{variables:?}");
+    }
+    let place = data_hub(|_| (200, String::new(), ROW.into())).with("HF_HUB_CACHE", "elsewhere");
+    place.run("--data us/sums --dry-run").ok();
+    assert!(place.path("elsewhere/datasets--us--sums").exists() && !place.path("cache").exists());
+}
+
+#[test]
+fn a_hub_that_never_answers_is_given_up() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let place = Place::new().with("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
+    place.with("HF_HOME", "cache").with("HF_HUB_DOWNLOAD_TIMEOUT", "1").refuses("--model us/model", "timed out");
 }

@@ -10,8 +10,9 @@ pub(super) const TRAIN: &str = "train";
 const SPLITS: [&str; 8] = [TRAIN, "test", "validation", "valid", "val", "dev", "eval", "evaluation"];
 /// Shards that are called so say nothing about their split.
 const PLAIN_SHARDS: [&str; 4] = ["data", "dataset", "part", "shard"];
-/// What the `datasets` library saves beside the rows.
-const METADATA: [&str; 4] = ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
+/// What the `datasets` library saves beside the rows, or passes over.
+const METADATA: [&str; 5] =
+    ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
 
 const NO_DATA: &str = "it has no Parquet, Arrow, JSONL, JSON, CSV or TSV file";
 
@@ -37,7 +38,7 @@ impl<'a> Choice<'a> {
     /// A file's subset, and any split. Shards are called `SPLIT-00000-of-00001`, and other files have the split as a word.
     fn label(self, path: &str) -> (&str, Option<&str>) {
         let (folder, file) = path.rsplit_once('/').unwrap_or(("", path));
-        let named = path.rsplit(['/', '-', '_', '.', ' ', '=']).find_map(split_named);
+        let named = path.rsplit(|c: char| "/-_. =".contains(c) || c.is_ascii_digit()).find_map(split_named);
         let is_split = |name: &&str| {
             *name == self.split
                 || name.split('_').any(|word| split_named(word).is_some())
@@ -58,6 +59,11 @@ fn split_named(word: &str) -> Option<&'static str> {
 
 pub(super) fn is_data(path: &str) -> bool {
     format_of(path).is_some() && !METADATA.contains(&path.rsplit('/').next().unwrap_or_default())
+}
+
+/// The split that a file's path names.
+pub(super) fn split_of<'a>(path: &'a str, choice: Choice) -> Option<&'a str> {
+    choice.label(path).1
 }
 
 /// Whether somebody who made this choice might expect the file to be read.

@@ -1,15 +1,53 @@
 //! Downloads from the Hugging Face Hub, into the cache that Python shares.
 
+mod cache;
+mod client;
+mod environment;
+
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, anyhow};
-use hf_hub::repository::RepoTreeEntry;
-use hf_hub::{HFClientSync, HFError};
+use anyhow::{Context, Result, anyhow, ensure};
+use glob::Pattern;
+use rayon::prelude::*;
+use stagger_common::files::read_json;
 use stagger_common::{pulse, terminal};
+
+use self::cache::Cache;
+use self::client::{Client, Remote, is_outage};
+
+/// How many files are fetched at a time.
+const STREAMS: usize = 8;
 
 /// Set once the Hub has failed to answer and the cache has stood in, so that later calls do not wait for it again.
 static IS_UNREACHABLE: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Model,
+    DataSet,
+}
+
+impl Kind {
+    fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::DataSet => "datasets",
+        }
+    }
+
+    fn is_offline(self) -> bool {
+        let switches = ["HF_DATASETS_OFFLINE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"];
+        environment::is_on(if self == Self::DataSet { &switches } else { &switches[1..] })
+    }
+}
+
+/// The paths of a data set's files.
+pub(crate) struct Listing {
+    pub paths: Vec<String>,
+    /// If not, they are only those that another program left in the cache.
+    pub is_whole: bool,
+}
 
 #[derive(Clone, Copy)]
 pub struct Repository<'a> {
@@ -34,79 +72,94 @@ impl<'a> Repository<'a> {
 
     /// The folder with a model's files that match `patterns`. It is named after its commit.
     pub fn model(self, patterns: &[&str]) -> Result<PathBuf> {
-        let repository = HFClientSync::new()?.model(self.owner, self.name);
-        self.fetch(|is_local| {
-            let request = repository.snapshot_download().maybe_revision(self.revision);
-            let request = request.allow_patterns(patterns.iter().map(|pattern| pattern.to_string()).collect());
-            request.local_files_only(is_local).send()
-        })
+        let patterns = patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<Vec<_>, _>>()?;
+        let wanted = |client: &Client| {
+            let mut paths = client.list()?;
+            paths.retain(|path| patterns.iter().any(|pattern| pattern.matches(path)));
+            Ok(paths)
+        };
+        self.fetch(Kind::Model, wanted, |_| true)
     }
 
-    /// The path of every file in a data set or, without the Hub, of those in the cache.
-    pub(crate) fn data_files(self) -> Result<Vec<String>> {
-        let repository = HFClientSync::new()?.dataset(self.owner, self.name);
-        self.fetch(|is_local| {
-            if is_local {
-                let request = repository.snapshot_download().maybe_revision(self.revision);
-                return Ok(files_under(&request.local_files_only(true).send()?));
-            }
-            let entries = repository.list_tree().maybe_revision(self.revision).recursive(true).send()?;
-            let path = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
-            Ok(entries.into_iter().filter_map(path).collect())
-        })
+    pub(crate) fn list_data(self) -> Result<Listing> {
+        let cache = Cache::of(self, Kind::DataSet);
+        let cached = || {
+            let snapshot = cache.snapshot()?;
+            let kept: Option<Vec<String>> = read_json(&cache.listing_of(&snapshot)).ok();
+            Some(Listing { is_whole: kept.is_some(), paths: kept.unwrap_or_else(|| files_under(&snapshot)) })
+        };
+        let asked = || Ok(Listing { paths: Client::new(self, Kind::DataSet)?.list()?, is_whole: true });
+        self.ask(Kind::DataSet, asked, cached)
     }
 
-    pub(crate) fn data_file(self, path: &str) -> Result<PathBuf> {
-        let repository = HFClientSync::new()?.dataset(self.owner, self.name);
-        self.fetch(|is_local| {
-            repository.download_file().filename(path).maybe_revision(self.revision).local_files_only(is_local).send()
-        })
-    }
-
-    /// Makes a `request` of the Hub or, if it is told so, of the cache alone.
-    fn fetch<T>(self, request: impl Fn(bool) -> Result<T, HFError>) -> Result<T> {
-        if is_cache_only()
-            && let cached = request(true)
-            && (is_offline() || cached.is_ok())
-        {
-            return cached.map_err(refusal);
+    /// The folder with these `paths` of a data set. Its `listing` is kept, so that the same files are chosen offline.
+    pub(crate) fn data(self, paths: &[String], listing: &Listing) -> Result<PathBuf> {
+        let has_all = |snapshot: &Path| paths.iter().all(|path| snapshot.join(path).exists());
+        let snapshot = self.fetch(Kind::DataSet, |_| Ok(paths.to_vec()), has_all)?;
+        let kept = Cache::of(self, Kind::DataSet).listing_of(&snapshot);
+        if listing.is_whole && !kept.exists() {
+            // A cache that can only be read serves all the same.
+            let _ = cache::replace(&kept, |new| std::fs::write(new, serde_json::json!(listing.paths).to_string()));
         }
-        loop {
-            match request(false) {
-                Err(HFError::CacheLockTimeout { .. }) => {
-                    pulse::beat();
-                    terminal::warn(format!("another process is downloading {}; waiting for it", self.id()));
-                }
-                Err(error) if is_outage(&error) => {
-                    let cached = request(true).map_err(|_| refusal(error))?;
-                    IS_UNREACHABLE.store(true, Ordering::Relaxed);
-                    terminal::warn(format!("the Hub does not answer, so {} comes from the cache", self.id()));
-                    return Ok(cached);
-                }
-                answer => return answer.map_err(refusal),
-            }
+        Ok(snapshot)
+    }
+
+    /// The folder with the `wanted` files. Without the Hub it is the cached one, if that `suffices`.
+    fn fetch(
+        self,
+        kind: Kind,
+        wanted: impl Fn(&Client) -> Result<Vec<String>>,
+        suffices: impl Fn(&Path) -> bool,
+    ) -> Result<PathBuf> {
+        let (cache, client) = (Cache::of(self, kind), Client::new(self, kind)?);
+        let streams = rayon::ThreadPoolBuilder::new().num_threads(STREAMS).build()?;
+        let described = || {
+            let paths = wanted(&client)?;
+            streams.install(|| paths.par_iter().map(|path| client.describe(path).context(path.clone())).collect())
+        };
+        let cached = || cache.snapshot().filter(|snapshot| suffices(snapshot));
+        let remotes: Vec<Remote> = self.ask(kind, described, || cached().map(|_| Vec::new()))?;
+        let Some(Remote { commit, .. }) = remotes.first() else {
+            return cached().context("it has none of the files that are needed");
+        };
+        ensure!(remotes.iter().all(|remote| remote.commit == *commit), "it got a new commit just now; try again");
+        let store = |remote: &Remote| cache.store(remote, &client).context(remote.path.clone());
+        streams.install(|| remotes.par_iter().try_for_each(store)).map_err(refusal)?;
+        // Only now, or a later run without the Hub would take some of the files for all.
+        cache.link(commit, &remotes)
+    }
+
+    /// What the Hub gives or, offline or if it fails, what is `cached`.
+    fn ask<T>(self, kind: Kind, asked: impl Fn() -> Result<T>, cached: impl Fn() -> Option<T>) -> Result<T> {
+        if kind.is_offline() {
+            return cached().context(
+                "it is not on this machine, and HF_HUB_OFFLINE, TRANSFORMERS_OFFLINE or HF_DATASETS_OFFLINE keeps the Hub out",
+            );
         }
+        if let Some(found) = IS_UNREACHABLE.load(Ordering::Relaxed).then(&cached).flatten() {
+            return Ok(found);
+        }
+        asked().or_else(|error| {
+            let Some(found) = cached() else { return Err(refusal(error)) };
+            IS_UNREACHABLE.fetch_or(is_outage(&error), Ordering::Relaxed);
+            terminal::warn(format!("the Hub fails ({}), so {} comes from the cache", error.root_cause(), self.id()));
+            Ok(found)
+        })
+    }
+
+    fn revision_or_main(self) -> &'a str {
+        self.revision.unwrap_or("main")
+    }
+
+    fn note_waiting(self) {
+        pulse::beat();
+        terminal::warn(format!("another process is downloading {}; waiting for it", self.id()));
     }
 }
 
-fn is_offline() -> bool {
-    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true"))
-}
-
-pub(crate) fn is_cache_only() -> bool {
-    is_offline() || IS_UNREACHABLE.load(Ordering::Relaxed)
-}
-
-fn is_outage(error: &HFError) -> bool {
-    match error {
-        HFError::Http { context } => context.status.is_server_error(),
-        error => matches!(error, HFError::Request { .. } | HFError::RateLimited { .. }),
-    }
-}
-
-fn refusal(error: HFError) -> anyhow::Error {
+fn refusal(error: anyhow::Error) -> anyhow::Error {
     anyhow!(
-        "it is not on this machine, and the Hub did not give it ({error}); check the name, HF_TOKEN and the network"
+        "it is not on this machine, and the Hub did not give it ({error:#}); check the name, HF_TOKEN and the network"
     )
 }
 
