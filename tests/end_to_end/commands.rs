@@ -64,8 +64,8 @@ fn sft_teaches_answers_that_generate_then_gives_in_order() {
         "pairs.jsonl",
         pairs.map(|(prompt, answer)| format!("{}\n", json!({"prompt": prompt, "completion": answer}))).concat(),
     );
-    let settings =
-        "--set sft.from_scratch=true --set sft.target_accuracy=0.9 --set eval.every=5 --set eval.data=pairs.jsonl";
+    let settings = "--set sft.from_scratch=true --set sft.target_accuracy=0.9 --set eval.every=5 --set eval.data=pairs.jsonl \
+         --set eval.allow_overlap=true";
     let summary = place
         .run(&format!("sft --data pairs.jsonl --threads 1 --prompts-per-step 3 {settings} --out sft --json"))
         .json();

@@ -83,13 +83,15 @@ fn a_deterministic_run_that_replaces_groups_repeats_its_metrics_across_servers_a
 }
 
 #[test]
-fn repeated_data_adds_up_and_held_out_prompts_that_are_trained_on_are_named() {
+fn repeated_data_adds_up_and_held_out_prompts_are_left_out() {
     let place = Place::new();
     place.write("a.jsonl", sums(10..20));
     place.write("b.jsonl", sums(20..25));
     place.write("test.jsonl", sums(23..29));
     let ended = place.run("--data a.jsonl --data b.jsonl --set eval.data=test.jsonl --dry-run").ok();
-    assert!(ended.stdout.contains("The first of 15 prompts") && ended.stderr.contains("2 of 6 held-out prompts"));
+    assert!(
+        ended.stdout.contains("The first of 13 prompts") && ended.stderr.contains("2 rows of `data` repeat a held-out")
+    );
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Settings in layers: defaults, then a file, then flags.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
 use super::keys::{self, Keys};
@@ -38,22 +38,29 @@ impl Overrides {
     }
 
     pub fn from_toml(text: &str) -> Result<Self> {
+        // So that a text of several lines is the same prompt whichever system saved the file.
+        let text = text.replace("\r\n", "\n");
         let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
             anyhow!("line {}: {}", before.split(|byte| *byte == b'\n').count(), error.message())
         })?;
         migrate::settings(&mut table)?;
-        let mut overrides = Self::default();
-        table.into_iter().try_for_each(|(key, value)| overrides.insert_nested(&key, value))?;
+        let (mut overrides, mut seen) = (Self::default(), BTreeSet::new());
+        for (key, value) in table.into_iter().flat_map(|(key, value)| Self::flattened(key, value)) {
+            let setting = &Self::setting(&key)?.key;
+            ensure!(seen.insert(setting), "`{setting}` is given twice, once as `{key}`; give it once");
+            overrides.insert(&key, value)?;
+        }
         Ok(overrides)
     }
 
-    fn insert_nested(&mut self, key: &str, value: Value) -> Result<()> {
+    fn flattened(key: String, value: Value) -> Vec<(String, Value)> {
         match value {
-            Value::Table(section) if !key.contains('.') || Self::setting(key).is_err() => {
-                section.into_iter().try_for_each(|(inner, value)| self.insert_nested(&format!("{key}.{inner}"), value))
-            }
-            value => self.insert(key, value),
+            Value::Table(section) if !key.contains('.') || Self::setting(&key).is_err() => section
+                .into_iter()
+                .flat_map(|(inner, value)| Self::flattened(format!("{key}.{inner}"), value))
+                .collect(),
+            value => vec![(key, value)],
         }
     }
 

@@ -1,7 +1,14 @@
 //! CSV and TSV, as a person or a spreadsheet saves them.
 
-use anyhow::{Result, bail, ensure};
+mod cells;
+mod extra_rows;
+
+use std::borrow::Cow;
+
+use anyhow::{Result, bail};
 use csv::{ReaderBuilder, StringRecord};
+
+pub use self::cells::{could_mark_thousands, is_number, pattern, refuse_ambiguous, refuse_error_value};
 
 pub struct Sheet {
     file: String,
@@ -9,7 +16,7 @@ pub struct Sheet {
     pub header_line: usize,
     /// Without white space around them.
     pub header: Vec<String>,
-    /// The rows under the header that have anything in them, each with the number of its first line.
+    /// The rows of data under the header, each with the number of its first line.
     pub rows: Vec<(usize, StringRecord)>,
 }
 
@@ -17,8 +24,11 @@ impl Sheet {
     /// The header is the first row with a cell that `is_known`, and the separator is the one that finds it first, in
     /// the most cells. Nothing, if there is no such row.
     pub fn parse(text: &str, file: &str, is_known: impl Fn(&str) -> bool) -> Result<Option<Self>> {
-        let headers = [b',', b';', b'\t'].into_iter().filter_map(|separator| {
-            let mut headers = records(text, separator).filter(|(.., cells)| cells.iter().any(|c| is_known(c.trim())));
+        // A header of one column has no separator to show.
+        let separators = if file.to_lowercase().contains(".tsv") { *b"\t,;" } else { *b",;\t" };
+        let is_name = |cell: &str| is_known(cell.trim().trim_matches('"'));
+        let headers = separators.into_iter().filter_map(|separator| {
+            let mut headers = records(text, separator).filter(|(.., cells)| cells.iter().any(is_name));
             // A title of one word may look like a header of one column.
             let first = headers.next()?;
             let is_narrow = |cells: &StringRecord| cells.iter().filter(|cell| !cell.trim().is_empty()).count() == 1;
@@ -28,6 +38,10 @@ impl Sheet {
         });
         let best = headers.min_by_key(|(narrow, line, _, cells)| (*narrow, *line, std::cmp::Reverse(cells.len())));
         let Some((_, header_line, separator, header)) = best else { return Ok(None) };
+        let is_spaced = header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(' '));
+        let text = &*if is_spaced { without_padding(text, separator) } else { text.into() };
+        let header =
+            records(text, separator).find(|(line, ..)| *line == header_line).map_or(header, |(.., cells)| cells);
         let header = header.iter().map(|name| name.trim().to_owned()).collect();
         let mut sheet = Self { file: file.into(), separator, header_line, header, rows: Vec::new() };
         for (line, raw, cells) in records(text, separator).filter(|(line, ..)| *line > header_line) {
@@ -39,6 +53,7 @@ impl Sheet {
             }
             sheet.rows.push((line, cells));
         }
+        sheet.drop_extra_rows(is_known)?;
         Ok(Some(sheet))
     }
 
@@ -56,17 +71,10 @@ impl Sheet {
     }
 }
 
-/// A number with a decimal point for its decimal comma.
-pub fn with_point(number: &str, surely_decimal: bool) -> Result<String> {
-    let grouped = |(head, tail): (&str, &str)| {
-        let head = head.trim_start_matches('-');
-        (1..=3).contains(&head.len()) && !head.starts_with('0') && tail.len() == 3 && tail.parse::<u16>().is_ok()
-    };
-    ensure!(
-        surely_decimal || !number.split_once(',').is_some_and(grouped),
-        "the comma in `{number}` could mark thousands or decimals; write the number without it"
-    );
-    Ok(number.replace(',', "."))
+/// Without the spaces that somebody typed after each separator. Quoted cells stay as they are.
+fn without_padding(text: &str, separator: u8) -> Cow<'_, str> {
+    let starts = pattern(&format!(r#"(?:({}) *|(^|[\r\n]))("(?:[^"]|"")*")?"#, char::from(separator)));
+    starts.replace_all(text, "$1$2$3")
 }
 
 /// Each row that has anything in it: the number of its first line, its text, and its cells.

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use stagger_common::config::{Overrides, Setting};
 use stagger_common::files::read_text;
-use stagger_common::sheet::{Sheet, with_point};
+use stagger_common::sheet::{Sheet, could_mark_thousands, refuse_ambiguous, refuse_error_value};
 
 use super::Row;
 
@@ -50,7 +50,11 @@ pub fn parse(text: &str, file: &str, fill: &dyn Fn(&str) -> String) -> Result<Ve
         let mut row = Row { origin: format!("{file}, row {line}"), ..Row::default() };
         for (index, cell) in cells.iter().map(str::trim).enumerate().filter(|(_, cell)| !cell.is_empty()) {
             let place = || place(*line, index);
-            match columns.get(index).unwrap_or(&Column::Unnamed) {
+            let column = columns.get(index).unwrap_or(&Column::Unnamed);
+            if !matches!(column, Column::Remark) {
+                refuse_error_value(cell).with_context(place)?;
+            }
+            match column {
                 Column::Id => row.id = cell.into(),
                 Column::Name => row.name = cell.into(),
                 Column::Phase => row.phase = cell.into(),
@@ -85,13 +89,15 @@ fn column(name: &str) -> Result<Column> {
 
 /// The cell as a flag would give it, checked by itself.
 fn value(setting: &Setting, cell: &str, separator: u8) -> Result<String> {
-    let mut text = cell.to_owned();
+    let mut text = cell.replace("\r\n", "\n");
     if !setting.default.is_str() {
-        let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
-        text = with_point(cell, separator == b';')?;
-        // A column with empty cells often comes back as decimals. With three zeros they could be thousands.
-        if let Some(whole) = text.strip_suffix(".0").or(text.strip_suffix(".00")).filter(|whole| digits(whole)) {
-            text = whole.to_owned();
+        // Spreadsheets use semicolons where the comma is taken for decimals, and the point for thousands.
+        refuse_ambiguous(cell, if separator == b';' { '.' } else { ',' })?;
+        text = cell.replace(',', ".").replace('−', "-");
+        // A whole number often comes back as `20.0` or `2E+01`. A large one has lost digits by then.
+        let number = text.parse().ok().filter(|number: &f64| number.fract() == 0.0 && number.abs() < 1e6);
+        if let Some(whole) = number.filter(|_| setting.default.is_integer() && !could_mark_thousands(&text, '.')) {
+            text = whole.to_string();
         }
     }
     let mut alone = Overrides::default();
@@ -115,10 +121,18 @@ mod tests {
         assert_eq!((clean[0].2.lr, clean[0].2.steps, &clean[1].2), (3e-4, 20, &stagger_common::Config::default()));
         for saved in [
             "Plan, December;;;\r\n;;;\r\nID;Name;Phase;LR;TIS;Steps;Single node;Notes\r\n\r\na;x, y;1;0,0003;Seq-TIS;20,0;TRUE;first\r\n## later;;;oops\r\nb;;1\r\n;;;;\r\n",
+            "id, name, phase, lr, tis, steps, single_node\na, \"x, y\", 1, 0.0003, seq-tis, 2E+01, true\nb, , 1",
             "sep=\t\r\tid\tname\tphase\tlr\ttis\tsteps\tsingle-node\t\r\t a \tx, y\t1\t3,00E-04\tseq-tis\t20\tTrue\r\tb\t\t1",
         ] {
             assert_eq!(meaning(saved), clean);
         }
+    }
+
+    #[test]
+    fn a_totals_row_is_no_experiment_and_one_called_sum_is() {
+        let ids = |text: &str| Vec::from_iter(meaning(text).into_iter().map(|(id, ..)| id));
+        assert_eq!(ids("id,steps,lr\na,10,0.1\nb,20,0.2\nTotal,30,0.3"), ["a", "b"]);
+        assert_eq!(ids("id,steps\nbase,\nmean,10\nid,steps\nsum,20"), ["base", "mean", "sum"]);
     }
 
     #[test]
@@ -127,7 +141,10 @@ mod tests {
             ("id,lr\r\na,1e-3\r\n\r\nb,fast\r\n", "row 4, column `lr`: `lr` cannot be \"fast\""),
             ("title\nid,stalenes\n", "row 2, column `stalenes`: unknown setting `stalenes`; did you mean `staleness`?"),
             ("id,steps\na,\"1,000\"", "could mark thousands or decimals"),
-            ("id;steps\na;1.000", "row 2, column `steps`: `steps` cannot be 1.0"),
+            ("id,steps\na,1.000", "row 2, column `steps`: `steps` cannot be 1.0"),
+            ("id;learner.timeout_s\na;1.200", "row 2, column `learner.timeout_s`: the point in `1.200` could mark"),
+            ("id,prompts.system\na,#NAME?", "row 2, column `prompts.system`: `#NAME?` is a spreadsheet's error"),
+            ("id,steps\na,10\nb,20\nTotal,2", "row 4 looks like a totals row"),
             ("id,lr\na,0,5", "row 2, column 3: `5` has no header"),
             ("id,lr,LR\na,1,1", "this column twice"),
             ("id,lr\n,1", "row 2, column `id`: the id is empty"),

@@ -13,6 +13,10 @@ pub(super) fn format_of(path: &str) -> Option<&'static str> {
     FORMATS.into_iter().find(|format| *format == extension)
 }
 
+pub(super) fn is_workbook(path: &str) -> bool {
+    [".xlsx", ".xls", ".ods", ".numbers"].iter().any(|extension| path.to_lowercase().ends_with(extension))
+}
+
 /// A file's name without the extensions of its format and its compression.
 pub(super) fn without_format(mut name: &str) -> &str {
     for extensions in [&COMPRESSIONS[..], &FORMATS] {

@@ -1,11 +1,16 @@
 //! Which rows are held out, and what becomes of training rows that repeat them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
+use anyhow::{Result, ensure};
+use serde_json::Value;
 use stagger_common::random::Seed;
 use stagger_common::terminal::warn;
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::layout::{Asked, Columns, content};
 use super::{Lesson, Row, builtin};
+use crate::Prompt;
 
 /// Each task holds out the same rows, alone or in a mix, and they come out in turn.
 pub(super) fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
@@ -50,41 +55,50 @@ fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
     (rows.into_iter().flatten().collect(), held_out)
 }
 
-/// Takes out of `train` the rows that repeat a held-out prompt, if it `may_drop` them and most rows would stay.
-/// Either way it says so.
-pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &[Row], may_drop: bool) {
-    if held_out.is_empty() {
-        return;
+/// Takes out of `train` the rows that ask what a held-out row asks. If that is most of them, something else was meant.
+pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &HashSet<u64>, setting: &str) -> Result<()> {
+    let total = train.len();
+    train.retain(|row| !held_out.contains(&row.asked));
+    let repeats = total - train.len();
+    ensure!(
+        2 * repeats <= total,
+        "{repeats} of the {total} rows of `{setting}` repeat a held-out prompt; give `eval.data` other prompts, \
+         or set `eval.allow_overlap=true` to evaluate on what is trained on"
+    );
+    if repeats > 0 {
+        warn(format!("{repeats} rows of `{setting}` repeat a held-out prompt, and are left out"));
     }
-    let (held, trained): (HashSet<_>, Vec<_>) =
-        (held_out.iter().map(asked).collect(), train.iter().map(asked).collect());
-    let repeats = trained.iter().filter(|prompt| held.contains(*prompt)).count();
-    if repeats > 0 && may_drop && 2 * repeats <= train.len() {
-        let mut trained = trained.iter();
-        train.retain(|_| trained.next().is_some_and(|prompt| !held.contains(prompt)));
-        warn(format!("{repeats} training rows repeat a held-out prompt, and are left out"));
-    } else if repeats > 0 {
-        let trained: HashSet<_> = trained.into_iter().collect();
-        let shared: Vec<&Row> = held_out.iter().filter(|row| trained.contains(&asked(row))).collect();
-        warn(format!(
-            "{} of {} held-out prompts are trained on too, so the held-out score flatters the model (the first is row {})",
-            shared.len(),
-            held_out.len(),
-            shared[0].line
-        ));
-    }
+    Ok(())
 }
 
-/// A hash of all that the model is given of a row. Plain text has no prompt, so there it is the whole.
-fn asked(row: &Row) -> u64 {
-    // An environment or an agent writes its prompt from any of the columns.
-    if row.prompt.is_empty() && row.groups.is_empty() {
-        return xxhash_rust::xxh3::xxh3_64(row.context.as_bytes());
-    }
-    let mut ids = row.prompt.clone();
+/// A hash of what a row asks, the same in any format, under any column's name and with any white space.
+pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool) -> u64 {
+    let texts = match columns.prompt() {
+        // An environment or an agent writes its prompt from any of the columns.
+        _ if has_own_prompts && row.groups.is_empty() => cells(columns),
+        Ok(Some(Asked { prompt: Prompt::Text(text), .. })) => vec![text],
+        Ok(Some(Asked { prompt: Prompt::Chat(turns), .. })) => turns.iter().map(content).collect(),
+        _ => return given_ids(row),
+    };
+    xxh3_64(Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ").as_bytes())
+}
+
+/// The names and the values of a row's columns, but for those that only say where it came from.
+fn cells(columns: &Columns) -> Vec<String> {
+    let all: BTreeMap<String, Value> = serde_json::from_str(columns.written).unwrap_or_default();
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let told =
+        all.iter().filter(|(name, value)| !value.is_null() && !["", "data_source", "split"].contains(&name.as_str()));
+    let cells: Vec<String> = told.map(|(name, value)| format!("{name}={}", text(value))).collect();
+    if cells.is_empty() { vec![columns.written.into()] } else { cells }
+}
+
+/// For a row with no column for its prompt. Plain text has no prompt at all, so there it is the whole.
+fn given_ids(row: &Row) -> u64 {
+    let mut ids = Vec::new();
     for part in Lesson::of(&row.groups).parts {
         ids.extend(&part.prompt);
         ids.extend(part.completion.iter().filter(|_| part.prompt.len() == 1));
     }
-    xxhash_rust::xxh3::xxh3_64(&Vec::from_iter(ids.into_iter().flat_map(u32::to_le_bytes)))
+    xxh3_64(&Vec::from_iter(ids.into_iter().flat_map(u32::to_le_bytes)))
 }

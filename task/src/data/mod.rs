@@ -1,21 +1,26 @@
 //! A run's rows as token ids, and which of them fills each slot.
 
+mod answers;
+mod arrow;
 mod builtin;
 mod card;
-mod columnar;
 mod files;
 mod formats;
 mod held_out;
+mod json;
 mod layout;
 mod lesson;
 mod media;
 mod messages;
 mod mix;
+mod padding;
+mod parquet;
 mod reader;
 mod splits;
 mod spreadsheet;
 mod supervised;
 mod table;
+mod typed;
 mod unseen;
 
 use std::sync::Arc;
@@ -29,7 +34,6 @@ pub use mix::Mix;
 use prost::Message;
 pub use reader::{Reader, Use};
 use stagger_common::config::{Prompts, Sources};
-use stagger_common::sheet::with_point;
 use stagger_common::{Task, TrajectoryGroup, Version};
 use table::Table;
 
@@ -42,6 +46,8 @@ pub struct Row {
     /// For sampling and scoring.
     pub prompt: Vec<u32>,
     pub answer: String,
+    /// A hash of what it asks, by which a held-out prompt is found among the training rows.
+    pub asked: u64,
     /// A lease's `row`, if a reward reads it.
     pub context: String,
     /// For supervised training: a conversation's trajectories, or one group of ranked texts.
@@ -119,12 +125,12 @@ impl Data {
 /// Two columns of numbers, from a file in any supported format.
 pub fn numbers(data: &Sources, columns: [&str; 2]) -> Result<Vec<[f64; 2]>> {
     let settings = Prompts { column: columns[0].into(), answer_column: columns[1].into(), ..Prompts::default() };
-    let table = Table::open(data, &settings, false)?;
+    let table = Table::open(data, &settings, false, &columns)?;
     let number = |text: &str, column: &str| -> Result<f64> {
         let cell = layout::Columns::new(text, &settings)?
             .text(column)?
             .with_context(|| format!("the row has no `{column}`"))?;
-        let number = with_point(cell.trim(), false)?.parse().ok().filter(|number: &f64| number.is_finite());
+        let number = cell.trim().parse().ok().filter(|number: &f64| number.is_finite());
         number.with_context(|| format!("`{column}` is {cell:?}, and must be a finite number"))
     };
     let row = |(line, text): &(usize, String)| {

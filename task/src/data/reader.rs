@@ -1,13 +1,13 @@
 //! Turns rows into token ids, for one model and one use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use stagger_common::Config;
 use stagger_common::config::{Chat, OverLong, Sources};
 
-use super::held_out::{split_built_in, split_files, stop_leaks};
+use super::held_out::{asked, split_built_in, split_files, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
 use super::{Data, Mix, Row, Table, mix};
 use crate::tokenizer::TooLong;
@@ -46,17 +46,21 @@ impl Reader<'_> {
             }
             _ => split_files(rows, wanted, data.has_shares()),
         };
+        // All of an evaluation set stays unseen, since `launch eval` may later use more of it than the run does.
+        let mut unseen = HashSet::new();
         if wanted > 0 && !eval.data.is_empty() {
-            let (rows, left_out) = self.evaluation_sets(&eval.data, wanted)?;
-            (held_out, skipped) = (rows, skipped + left_out);
+            let (sets, left_out) = self.evaluation_sets(&eval.data)?;
+            unseen.extend(sets.iter().flatten().map(|row| row.asked));
+            held_out = sets.into_iter().flat_map(|set| set.into_iter().take(wanted)).collect();
+            skipped += left_out;
         } else if data.is_built_in() {
             held_out.truncate(wanted);
         }
+        unseen.extend(held_out.iter().map(|row| row.asked));
         ensure!(
             wanted == 0 || !held_out.is_empty(),
             "no row of {data} can be held out; set `eval.data`, or `eval.every=0`"
         );
-        stop_leaks(&mut train, &held_out, eval.data.is_empty());
         let mut pretraining = Vec::new();
         if !pretrain.data.is_empty() {
             let mut config = self.config.clone();
@@ -65,11 +69,15 @@ impl Reader<'_> {
             skipped += left_out;
             pretraining = if pretrain.data.is_built_in() { split_built_in(rows).0 } else { rows };
         }
+        if !eval.allow_overlap {
+            stop_leaks(&mut train, &unseen, "data")?;
+            stop_leaks(&mut pretraining, &unseen, "pretrain.data")?;
+        }
         Ok(Data { mix: Mix::new(data, &train)?, train, held_out, pretraining, skipped, ..Data::default() })
     }
 
-    /// The first `wanted` rows of each set. Built-in tasks that are joined make one set.
-    fn evaluation_sets(&self, setting: &Sources, wanted: usize) -> Result<(Vec<Row>, usize)> {
+    /// The rows of each set. Built-in tasks that are joined make one set.
+    fn evaluation_sets(&self, setting: &Sources) -> Result<(Vec<Vec<Row>>, usize)> {
         let sets = match setting.is_built_in() {
             true => vec![setting.clone()],
             false => setting.all.iter().map(|source| Sources::of(vec![source.clone()])).collect(),
@@ -80,7 +88,7 @@ impl Reader<'_> {
             let (rows, left_out) = self.for_testing(set)?;
             let alone = mix::names(&[set.as_str()]).remove(0);
             let named = |row: Row| if *row.source == alone { Row { source: name.as_str().into(), ..row } } else { row };
-            all.extend(rows.into_iter().take(wanted).map(named));
+            all.push(rows.into_iter().map(named).collect());
             skipped += left_out;
         }
         Ok((all, skipped))
@@ -153,7 +161,7 @@ impl Reader<'_> {
     }
 
     fn open(&self, name: &Sources) -> Result<Table> {
-        let mut table = Table::open(name, &self.config.prompts, self.asks(true))?;
+        let mut table = Table::open(name, &self.config.prompts, self.asks(true), &[])?;
         let reward = &self.config.reward;
         reward.terms.iter().filter_map(|term| term.source.as_ref()).for_each(|source| table.label(source));
         if self.config.has_own_prompts() || reward.functions().next().is_some() {
@@ -172,6 +180,7 @@ impl Reader<'_> {
         };
         row.line = line;
         row.warning = row.warning.or(media);
+        row.asked = asked(&row, &columns, self.config.has_own_prompts());
         let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
         let fits = supervised.chain(row.prompt.iter().copied()).all(|id| id < self.vocabulary);
         ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);

@@ -8,15 +8,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
-use regex::{Captures, Regex};
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use serde_json::value::RawValue;
 use stagger_common::config::{Prompts, Sources};
 use stagger_common::files::decode_text;
 
-use super::formats::{INFINITY, format_of};
-use super::{builtin, columnar, files, mix, spreadsheet};
+use super::formats::{format_of, is_workbook};
+use super::{arrow, builtin, files, json, mix, padding, parquet, spreadsheet};
 
 pub struct Table {
     /// Each with its line in a single file, or its place among the rows of several.
@@ -34,8 +32,9 @@ struct Origin {
 }
 
 impl Table {
-    /// Opens what a `data` setting names. `asked` words the built-in sets as questions.
-    pub fn open(setting: &Sources, settings: &Prompts, asked: bool) -> Result<Self> {
+    /// Opens what a `data` setting names. `asked` words the built-in sets as questions. The columns called one of
+    /// `numbers` hold nothing else.
+    pub fn open(setting: &Sources, settings: &Prompts, asked: bool, numbers: &[&str]) -> Result<Self> {
         let mut table = Self { rows: Vec::new(), files: Vec::new(), parts: Vec::new() };
         ensure!(!setting.is_empty(), "`data` is empty; give `addition`, a file of prompts, or a Hub id");
         let sources = setting.places();
@@ -52,7 +51,7 @@ impl Table {
             let before = table.rows.len();
             for file in files::of(source)? {
                 ensure!(seen.insert(file.clone()), "{} is given twice; give it once", file.display());
-                table.add(&file.display().to_string(), read(&file, settings)?);
+                table.add(&file.display().to_string(), read(&file, settings, numbers)?);
             }
             ensure!(table.rows.len() > before, "{source} has 0 rows; give a file with data in it");
             table.parts.push((own_name.into(), table.rows.len()));
@@ -115,13 +114,13 @@ impl Table {
 }
 
 /// What the numbers count, and the rows.
-type Numbered = (&'static str, Vec<(usize, String)>);
+pub(super) type Numbered = (&'static str, Vec<(usize, String)>);
 
-fn numbered(rows: Vec<String>) -> Numbered {
+pub(super) fn numbered(rows: Vec<String>) -> Numbered {
     ("row", (1..).zip(rows).collect())
 }
 
-fn read(path: &Path, settings: &Prompts) -> Result<Numbered> {
+fn read(path: &Path, settings: &Prompts, numbers: &[&str]) -> Result<Numbered> {
     let name = path.display().to_string();
     let columnar = |kind: &str, read: &dyn Fn() -> Result<Vec<String>>| {
         // The libraries panic on some damaged files.
@@ -130,20 +129,17 @@ fn read(path: &Path, settings: &Prompts) -> Result<Numbered> {
             .map(numbered)
             .with_context(|| format!("cannot read {name} as {kind}"))
     };
-    let format = format_of(&name);
-    let text = match format {
-        Some("parquet") => return columnar("Parquet", &|| columnar::from_parquet(path)),
-        Some("arrow" | "feather") => return columnar("Arrow", &|| columnar::from_arrow(path)),
-        Some("csv" | "tsv") => return Ok(("row", spreadsheet::rows(&text_of(path)?, &name, settings)?)),
-        _ => as_strict_json(text_of(path)?)?,
-    };
-    if text.trim_start().starts_with('[') && format != Some("jsonl") {
-        let rows: Vec<&RawValue> = serde_json::from_str(&text).context(name)?;
-        return Ok(numbered(rows.into_iter().map(|row| row.get().to_owned()).collect()));
+    match format_of(&name) {
+        Some("parquet") => columnar("Parquet", &|| parquet::rows(path)),
+        Some("arrow" | "feather") => columnar("Arrow", &|| arrow::rows(path)),
+        Some("csv" | "tsv") => Ok(("row", spreadsheet::rows(&text_of(path)?, &name, settings, numbers)?)),
+        _ if is_workbook(&name) => bail!("{name} is a workbook; save its sheet as CSV"),
+        _ => {
+            let (unit, mut rows) = json::rows(text_of(path)?, &name)?;
+            padding::drop_from(&mut rows);
+            Ok((unit, rows))
+        }
     }
-    // Each file that was joined on may have brought a byte-order mark.
-    let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));
-    Ok(("line", lines.filter(|(_, text)| !text.trim().is_empty()).map(|(at, text)| (at, text.to_owned())).collect()))
 }
 
 fn text_of(path: &Path) -> Result<String> {
@@ -159,17 +155,4 @@ fn text_of(path: &Path) -> Result<String> {
         reader.read_to_end(&mut bytes).map(|_| bytes)
     };
     decode_text(&bytes().with_context(|| format!("cannot read {}", path.display()))?, path)
-}
-
-/// Python writes `NaN` for a missing number, and `Infinity`, which JSON lacks.
-fn as_strict_json(text: String) -> Result<String> {
-    if !text.contains("NaN") && !text.contains("Infinity") {
-        return Ok(text);
-    }
-    let strict = |found: &Captures| match &found[0] {
-        "NaN" => "null".to_owned(),
-        "Infinity" => INFINITY.to_owned(),
-        string => string.to_owned(),
-    };
-    Ok(Regex::new(r#""(?:[^"\\\n]|\\.)*"|NaN|Infinity"#)?.replace_all(&text, strict).into_owned())
 }

@@ -210,6 +210,25 @@ fn a_held_out_prompt_s_duplicates_are_not_trained_on() {
 }
 
 #[test]
+fn no_prompt_of_an_evaluation_set_is_trained_on_in_any_form() {
+    let sums = |count: usize| {
+        String::from_iter((0..count).map(|n| format!("{}\n", json!({"prompt": format!("{n}="), "answer": n}))))
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let [test, texts] = ["test.csv", "texts.jsonl"].map(|name| folder.path().join(name).display().to_string());
+    std::fs::write(&test, "Question,answer\n1= ,1\n9=,9\n2=,2").unwrap();
+    std::fs::write(&texts, sums(5)).unwrap();
+    let settings = format!("eval.every = 1\neval.prompts = 1\neval.data = '{test}'");
+
+    let (data, prompts) = read(Some(&sums(5)), &format!("{settings}\npretrain.data = '{texts}'")).unwrap();
+    assert_eq!(prompts, ["0=", "3=", "4="]);
+    assert_eq!(Vec::from_iter(data.pretraining.iter().map(|row| row.line)), [1, 4, 5]);
+    assert!(read(Some(&sums(3)), &settings).unwrap_err().contains("2 of the 3 rows of `data` repeat a held-out"));
+    assert_eq!(read(Some(&sums(3)), &format!("{settings}\neval.allow_overlap = true")).unwrap().1.len(), 3);
+    assert!(read(Some(&sums(1).repeat(20)), "eval.every = 1").unwrap_err().contains("eval.allow_overlap"));
+}
+
+#[test]
 fn a_huge_prompt_is_refused_or_skipped_after_a_look_at_its_start() {
     let rows =
         format!("{}\n{}", json!({"prompt": "1", "answer": 1}), json!({"prompt": "1 ".repeat(7 << 20), "answer": 1}));

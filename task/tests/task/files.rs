@@ -95,12 +95,19 @@ fn folders_globs_and_joined_sources_give_each_file_once_and_never_the_test_split
         ("x-train-0-of-1.jsonl x-test-0-of-1.jsonl", "@", "x-train-0-of-1.jsonl"),
         ("train/x-0-of-1.jsonl test/x-0-of-1.jsonl", "@", "train/x-0-of-1.jsonl"),
         ("train.jsonl train.jsonl.gz test.parquet", "@", "train.jsonl"),
+        ("2024train.jsonl 2024test.jsonl", "@", "2024train.jsonl"),
+        ("a.jsonl stats.json", "@", "a.jsonl"),
+        ("x-0-of-3.jsonl x-1-of-3.jsonl", "@/x-[01]-*", "x-0-of-3.jsonl x-1-of-3.jsonl"),
+        ("x-1-of-2.jsonl x-2-of-2.jsonl", "@/x-*", "x-1-of-2.jsonl x-2-of-2.jsonl"),
         ("a1.jsonl a2.jsonl b.jsonl", "@/b.jsonl + @/a?.jsonl", "b.jsonl a1.jsonl a2.jsonl"),
     ] {
         assert_eq!(among(files, "", data), expected);
     }
     for (files, data, expected) in [
         ("train-00000-of-00003.jsonl train-00002-of-00003.jsonl", "@", "only 2 of the 3 files train-*"),
+        ("x-00-of-03.jsonl x-02-of-03.jsonl", "@/*.jsonl", "a shard is missing"),
+        ("x_1_of_3.jsonl x_2_of_3.jsonl", "@/x*", "only 2 of the 3 files"),
+        ("a.jsonl b.csv", "@", "a.jsonl and b.csv differ in format"),
         ("a.jsonl", "@/*.csv", "no file matches"),
         ("a.jsonl", "@/a.jsonl + @", "is given twice"),
         ("a.jsonl", "@/a.jsonl + addition", "cannot be joined"),
@@ -143,4 +150,60 @@ fn european_numbers_and_infinities_keep_their_values() {
     let row = r#"{"prompt": "Infinity", "answer": -Infinity, "limit": [Infinity]}"#;
     let read = read_as("a.jsonl", row, "", Use::Score).unwrap();
     assert_eq!((read.1[0].clone(), answers(read)), ("Infinity".into(), "-Infinity".into()));
+}
+
+#[test]
+fn json_is_read_by_its_contents_whatever_its_name() {
+    let (a, b) = (json!({"prompt": "a", "answer": 1}), json!({"prompt": "b", "answer": 2}));
+    for text in [
+        format!("[{a},\n{b}]"),
+        format!("[{a}]\n[{b}]"),
+        format!("{a:#}\n{b:#}"),
+        format!("{a}\r{b}"),
+        format!("{a}{b}"),
+    ] {
+        for name in ["a.jsonl", "a.json"] {
+            assert_eq!(read_as(name, &text, "", Use::Score).map(answers).as_deref(), Ok("1 2"), "{text}");
+        }
+    }
+    for (text, expected) in [
+        (format!("{a:#}\n{:#}", json!({"prompt": "b"})), "line 5: the row has no answer"),
+        (format!("[{a},\n{b}"), "EOF while parsing a list at line 2"),
+        (json!({"prompt": {"0": "a"}, "answer": {"0": 1}}).to_string(), "orient='records'"),
+    ] {
+        let message = read_as("a.jsonl", text, "", Use::Score).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn the_nulls_that_a_table_gave_its_tools_are_dropped_from_json_and_a_writer_s_own_are_not() {
+    let contexts = |name: &str, rows: [serde_json::Value; 2]| {
+        let rows = rows.map(|row| json!({"prompt": "a", "answer": 1, name: row}).to_string()).join("\n");
+        let (data, _) = read_as("a.jsonl", rows, "reward = 'http://unused'", Use::Score).unwrap();
+        String::from_iter(data.train.into_iter().map(|row| row.context))
+    };
+    let tool = |properties| json!([{"name": "tide", "parameters": {"properties": properties}}]);
+    let (port, day) = (json!({"type": "string"}), json!({"type": "integer"}));
+    assert_eq!(
+        contexts("tools", [tool(json!({"port": port, "day": null})), tool(json!({"port": null, "day": day}))]),
+        contexts("tools", [tool(json!({"port": port})), tool(json!({"day": day}))])
+    );
+    let optional = tool(json!({"day": {"type": "integer", "default": null}}));
+    assert_eq!(contexts("tools", [optional.clone(), optional]).matches(r#""default":null"#).count(), 2);
+
+    let calls = |user: &serde_json::Value| {
+        [json!(null), json!(3)]
+            .map(|day| json!([user, {"role": "assistant", "tool_calls": [{"arguments": {"day": day}}]}]))
+    };
+    assert!(!contexts("turns", calls(&json!({"role": "user", "tool_calls": null}))).contains(r#""day":null"#));
+    assert!(contexts("turns", calls(&json!({"role": "user"}))).contains(r#""day":null"#));
+}
+
+#[test]
+fn a_config_s_line_ends_change_no_prompt_and_two_spellings_of_one_key_are_refused() {
+    let config = Config::from_toml("[prompts]\r\nsystem = '''\r\nBe brief.\r\nBe kind.'''\r\n").unwrap();
+    assert_eq!(config.prompts.system, "Be brief.\nBe kind.");
+    let twice = Config::from_toml("group_size = 4\nGroup-Size = 8").unwrap_err().to_string();
+    assert!(twice.contains("`group_size` is given twice"), "{twice}");
 }

@@ -3,6 +3,7 @@
 mod conversations;
 mod data;
 mod files;
+mod sheets;
 mod tokens;
 mod turns;
 
