@@ -28,7 +28,9 @@ fn a_run_that_moved_with_its_inputs_resumes_and_one_whose_inputs_changed_says_so
     assert!(!place.run("--resume --steps 2 --out there/runs/one").ok().stderr.contains("warning"));
 
     place.write("there/helper.py", "SIGN = -1");
-    assert!(place.run("--resume --steps 3 --out there/runs/one").ok().stderr.contains("helper.py has changed"));
+    place.refuses("--resume --steps 3 --out there/runs/one", "helper.py has changed");
+    place.write("there/helper.py", "SIGN = 1");
+    place.run("--resume --steps 3 --out there/runs/one").ok();
     let mut weights = place.read("there/base/model.safetensors");
     *weights.iter_mut().nth_back(1000).unwrap() ^= 1;
     place.write("there/base/model.safetensors", weights);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
+use stagger_common::config::Eval;
 use stagger_common::random::Seed;
 use stagger_common::terminal::warn;
 use xxhash_rust::xxh3::xxh3_64;
@@ -56,18 +57,19 @@ fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
 }
 
 /// Takes out of `train` the rows that ask what a held-out row asks. If that is most of them, something else was meant.
-pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &HashSet<u64>, setting: &str) -> Result<()> {
-    let total = train.len();
-    train.retain(|row| !held_out.contains(&row.asked));
-    let repeats = total - train.len();
+pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &HashSet<u64>, setting: &str, eval: &Eval) -> Result<()> {
+    let (total, repeats) = (train.len(), train.iter().filter(|row| held_out.contains(&row.asked)).count());
+    let are_most = 2 * repeats > total;
+    if repeats == 0 || (eval.allow_overlap && (are_most || !eval.data.is_empty())) {
+        return Ok(());
+    }
     ensure!(
-        2 * repeats <= total,
+        !are_most,
         "{repeats} of the {total} rows of `{setting}` repeat a held-out prompt; give `eval.data` other prompts, \
          or set `eval.allow_overlap=true` to evaluate on what is trained on"
     );
-    if repeats > 0 {
-        warn(format!("{repeats} rows of `{setting}` repeat a held-out prompt, and are left out"));
-    }
+    train.retain(|row| !held_out.contains(&row.asked));
+    warn(format!("{repeats} rows of `{setting}` repeat a held-out prompt, and are left out"));
     Ok(())
 }
 
@@ -77,7 +79,10 @@ pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool) -> u64 
         // An environment or an agent writes its prompt from any of the columns.
         _ if has_own_prompts && row.groups.is_empty() => cells(columns),
         Ok(Some(Asked { prompt: Prompt::Text(text), .. })) => vec![text],
-        Ok(Some(Asked { prompt: Prompt::Chat(turns), .. })) => turns.iter().map(content).collect(),
+        Ok(Some(Asked { prompt: Prompt::Chat(turns), .. })) => {
+            let is_learned = |turn: &Value| turn["role"] == "assistant" && !row.groups.is_empty();
+            turns.iter().filter(|turn| !is_learned(turn)).map(content).collect()
+        }
         _ => return given_ids(row),
     };
     xxh3_64(Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ").as_bytes())

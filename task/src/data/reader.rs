@@ -69,10 +69,8 @@ impl Reader<'_> {
             skipped += left_out;
             pretraining = if pretrain.data.is_built_in() { split_built_in(rows).0 } else { rows };
         }
-        if !eval.allow_overlap {
-            stop_leaks(&mut train, &unseen, "data")?;
-            stop_leaks(&mut pretraining, &unseen, "pretrain.data")?;
-        }
+        stop_leaks(&mut train, &unseen, "data", eval)?;
+        stop_leaks(&mut pretraining, &unseen, "pretrain.data", eval)?;
         Ok(Data { mix: Mix::new(data, &train)?, train, held_out, pretraining, skipped, ..Data::default() })
     }
 
