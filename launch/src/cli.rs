@@ -78,6 +78,8 @@ pub enum Command {
     /// Check libtorch, the devices and the kernels, and run a collective between processes
     Doctor(doctor::Arguments),
     #[command(hide = true)]
+    DryRuns,
+    #[command(hide = true)]
     Probe { request: String },
     #[command(hide = true)]
     Worker { assignment: String },

@@ -64,6 +64,7 @@ fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> 
         Some(Command::Settings) => output::line(help::settings()),
         Some(Command::Completions { shell }) => output::line(help::completions(shell, Cli::command())?),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
+        Some(Command::DryRuns) => commands::dry_runs::run(),
         Some(Command::Probe { request }) => sizing::probe::Probe::answer(&request),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),
     }

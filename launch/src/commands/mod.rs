@@ -2,6 +2,7 @@
 
 pub mod compare;
 pub mod doctor;
+pub mod dry_runs;
 pub mod eval;
 pub mod export;
 pub mod generate;

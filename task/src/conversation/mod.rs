@@ -197,6 +197,11 @@ fn is_learned(message: &Value) -> Result<bool> {
 fn start_of_turn(prompt: &str, history: usize, text: &str) -> Option<usize> {
     let shared = common_prefix(prompt, text);
     let opening = prompt.get(history..shared)?;
+    // OLMo 2's puts a line break before the turn's header only once the turn is there.
+    let (header, rest) = (prompt[shared..].trim(), &text[shared..]);
+    if opening.is_empty() && !header.is_empty() && rest.trim_start().starts_with(header) {
+        return None;
+    }
     // `<think>` and `<tool_call>` part at their third letter, but the whole tag is the turn's.
     let open_tag = opening.rfind('<').filter(|at| shared < prompt.len() && !opening[*at..].contains('>'));
     Some(open_tag.map_or(shared, |at| history + at))

@@ -176,7 +176,7 @@ impl<'a> Columns<'a> {
         };
         let mut likely =
             ["instruction", "input", "query", "context"].into_iter().filter_map(|name| self.text(name).ok()?);
-        matches!(&answers[0], Prompt::Chat(turns) if turns[0]["role"] == "assistant")
+        matches!(&answers[0], Prompt::Chat(turns) if turns[0]["role"] == "assistant" && turns.iter().all(|turn| turn["role"] != "user"))
             || likely.any(|prompt| !answers.iter().all(|answer| holds(answer, prompt.trim())))
     }
 
