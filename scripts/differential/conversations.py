@@ -1,7 +1,7 @@
 """Conversations under real chat templates, against transformers' ids and the masks of TRL's training templates.
 
-The templates are those that the installed TRL keeps for our families, and three from the Hub. A row is read as a prompt,
-as a pair for a reward model, or by SFT. It must be refused just when transformers raises or leaves some of it out.
+The templates are those that the installed TRL keeps for our families, and three from the Hub. A row is read as a
+prompt, as a pair, or by SFT. It must be refused just when transformers raises or leaves some of it out.
 """
 
 import datetime
@@ -198,17 +198,18 @@ def compare(dry_run: DryRuns, work: Path, seed: int) -> Outcome:
     use = draw.choice(["sft", "sft", "sft", "sft", "completion", "prompt", "pair"])
     if use == "completion" and drawn.messages[last - 1]["role"] == "assistant":
         use = "sft"
-    command, row = {
+    layouts: dict[str, tuple[list[str], dict[str, Any]]] = {
         "sft": (["sft"], {"messages": drawn.stored}),
         "completion": (["sft"], {"prompt": drawn.stored[:last], "completion": drawn.stored[last:]}),
         "prompt": ([], {"messages": drawn.stored, "answer": "1"}),
         "pair": (["reward-model"], {"chosen": drawn.stored, "rejected": drawn.stored}),
-    }[use]
+    }
+    command, row = layouts[use]
     turns = {"sft": reference.learned(1), "completion": reference.learned(last), "prompt": [], "pair": [last]}[use]
     faults = [reference.fault_before(max(turns, default=last)), *map(reference.fault_in, turns)]
     if command == ["sft"]:
         faults += ["raises" for at in turns if reference.text(at, asks=True) is None]
-    expected = {"chat template": f"the template {fault}" for fault in faults if fault}
+    expected = {"chat template": f"the template {max(faults)}"} if any(faults) else {}
     if drawn.fault:
         expected[drawn.fault] = "pictures"
     if command == ["sft"] and not turns:

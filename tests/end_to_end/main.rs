@@ -26,5 +26,6 @@ mod shards;
 mod stops;
 mod studies;
 mod sweeps;
+mod tokens;
 mod tools;
 mod training;

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use stagger_task::data::checked_message;
 use stagger_task::{Dialogue, Variables};
 
 use super::Refusal;
@@ -176,8 +177,10 @@ fn prompt(fields: &Fields) -> Result<Input, Refusal> {
 fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
     let messages = fields.get::<Vec<Map<String, Value>>>("messages")?.filter(|messages| !messages.is_empty());
     let messages = messages.ok_or_else(|| Refusal::of_field("messages", "must list at least one message"))?;
-    let checked =
-        |(index, given)| message(given).map_err(|problem| Refusal::of_field(&format!("messages[{index}]"), problem));
+    let checked = |(index, given)| {
+        message(given)
+            .map_err(|problem| Refusal::of_field(&format!("messages[{index}]"), format!("cannot be read: {problem:#}")))
+    };
     let tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
     if tools.iter().any(|tool| !tool["function"]["name"].is_string()) {
         return Err(Refusal::of_field("tools", "must each have a `function` with a `name`"));
@@ -192,26 +195,17 @@ fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
 }
 
 /// As templates take it: its content is text, and its calls' arguments are objects.
-fn message(given: Map<String, Value>) -> Result<Value, &'static str> {
-    let mut message =
-        Value::Object(given.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([])).collect());
-    match message["role"].as_str() {
-        Some("developer") => message["role"] = "system".into(),
-        Some(_) => {}
-        None => return Err("has no `role`"),
+fn message(mut given: Map<String, Value>) -> anyhow::Result<Value> {
+    given.retain(|_, value| !value.is_null() && *value != json!([]));
+    given.entry("content").or_insert("".into());
+    let mut message = checked_message(given.into())?;
+    if message["role"] == "developer" {
+        message["role"] = "system".into();
     }
-    let content = match &message["content"] {
-        Value::Null => Some(String::new()),
-        Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),
-        other => other.as_str().map(str::to_owned),
-    };
-    message["content"] = content.ok_or("has content that is not text")?.into();
-    let Some(calls) = message.get_mut("tool_calls") else { return Ok(message) };
-    for call in calls.as_array_mut().ok_or("has `tool_calls` that are no list")? {
-        let arguments =
-            call.pointer_mut("/function/arguments").ok_or("has a tool call with no `function.arguments`")?;
-        if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
-            *arguments = parsed;
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if let Some(text) = arguments.as_str() {
+            *arguments = serde_json::from_str(text)?;
         }
     }
     Ok(message)

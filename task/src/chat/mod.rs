@@ -32,7 +32,9 @@ pub struct Dialogue {
 impl Dialogue {
     /// How an episode with tools opens, for a lease's `row`.
     pub fn of_row(row: &str, tools: &[Value]) -> Result<Self> {
-        let Row { prompt, columns } = Row::parse(row)?;
+        let Row { prompt, mut columns } = Row::parse(row)?;
+        // The episode has its own tools, and a column of that name may mean anything to an environment.
+        columns.retain(|name, _| !name.trim().eq_ignore_ascii_case("tools"));
         let mut variables = template_variables(&columns)?;
         variables.remove("tools");
         let messages = match prompt {

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-const NAMES: &str = "image|img|picture|photo|figure|diagram|screenshot|audio|speech|video";
+const NAMES: &str = "image|img|picture|photo|screenshot|audio|video";
+/// These may well hold text.
+const LOOSE_NAMES: &str = "figure|diagram|speech";
 const EXTENSIONS: &str = "png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|mov|avi|mkv|webm";
 
 struct Signs {
@@ -23,7 +25,7 @@ static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
     let pattern = |source: &str| Regex::new(&format!("(?i-u){source}")).expect("the pattern is valid");
     Signs {
         exact_name: pattern(&format!("^({NAMES})s?$")),
-        near_name: pattern(&format!("(^|[_ .-])({NAMES})s?($|[_ .0-9-])|^file_name$")),
+        near_name: pattern(&format!("(^|[_ .-])({NAMES}|{LOOSE_NAMES})s?($|[_ .0-9-])|^file_name$")),
         reference: pattern(r#"^\[[\s\[]*(["{0-9])|^"https?://"#),
         contents: pattern(&format!(r#"\.({EXTENSIONS})\b|[a-z0-9+/]{{80}}|"(bytes|array)":\s*["\[]"#)),
         stored_form: pattern(r#"^[\[\s]*("data:(image|audio|video)/|\{\s*"(bytes|array|path)":)"#),

@@ -7,7 +7,7 @@ use super::media::is_media;
 use crate::chat::spaced;
 use crate::template::REASONING_FIELDS;
 
-const ONLY_TEXT: &str = "and the model reads only text";
+const ONLY_TEXT: &str = "which is not text, and the model reads only text";
 
 /// Its content is then text, or null beside calls or reasoning. Its `tool_calls`, if any, are a list of named calls.
 pub fn checked_message(mut message: Value) -> Result<Value> {
@@ -81,10 +81,11 @@ fn checked_call(mut call: Value) -> Result<Value> {
 /// of the template's.
 pub(super) fn schemas(tools: &Value, functions: &Value) -> Result<Vec<Value>> {
     let is_schema = |function: &Value| function["name"].is_string() && function["parameters"].is_object();
+    let is_named = |tool: &Value| tool.get("function").unwrap_or(tool)["name"].is_string();
     let older = listed(Some(functions)).filter(|all| all.iter().all(is_schema)).unwrap_or_default();
     match listed(Some(tools)) {
-        Some(tools) if !tools.is_empty() => Ok(tools),
-        None if tools.to_string().contains('{') => {
+        Some(all) if !all.is_empty() && (all.iter().all(is_named) || from_text(tools).is_array()) => Ok(all),
+        _ if tools.to_string().contains('{') && tools.to_string().contains("name") => {
             bail!("`tools` must be a list of schemas, or the JSON text of one; save it with `json.dumps`")
         }
         _ => Ok(older.into_iter().map(as_function).collect()),

@@ -350,3 +350,17 @@ fn pictures_sounds_and_videos_are_refused_and_columns_that_only_have_such_a_name
         }
     }
 }
+
+#[test]
+fn a_header_that_the_template_respells_is_not_learned_and_a_pair_may_open_with_a_greeting() {
+    let respelling = with_template(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{{ ' ' if not loop.last }}{% endfor %}\
+         {{ 'assistant:' if add_generation_prompt }}",
+    );
+    assert_eq!(learned_with(&respelling, json!({"messages": chat(&["a", "b"])})), ["U:a<end>A:«b<end>»"]);
+
+    let greeted = |answer| chat(&["", "hello", "a", answer]).as_array().unwrap()[1..].to_vec();
+    let pair =
+        read(&tokenizer("plain"), Use::Rank, &json!({"chosen": greeted("b"), "rejected": greeted("c")})).unwrap();
+    assert_eq!(pair.groups[0].samples.len(), 2);
+}
