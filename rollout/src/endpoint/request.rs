@@ -80,6 +80,7 @@ impl Fields {
             "ignore_eos": [false], "continue_final_message": [false], "add_generation_prompt": [true],
             "include_stop_str_in_output": [false], "stop_token_ids": [[]],
             "response_format": [{"type": "text"}], "tool_choice": ["auto", "none"],
+            "function_call": ["none", "auto"], "extra_body": [{}],
             "function_call": ["none"], "modalities": [["text"]], "use_beam_search": [false], "length_penalty": [1],
             "skip_special_tokens": [true], "spaces_between_special_tokens": [true], "add_special_tokens": [!is_chat],
             "bad_words": [[]], "documents": [[]], "return_tokens_as_token_ids": [false], "include_reasoning": [true],
@@ -131,7 +132,8 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
         Input::Chat(dialogue) if fields.get("tool_choice")? != Some("none") => dialogue.tools.clone(),
         _ => Vec::new(),
     };
-    let top_p = fields.within("top_p", f64::MIN_POSITIVE, 1.0)?.filter(|top_p| *top_p < 1.0);
+    // At 0, the likeliest token must still be kept.
+    let top_p = fields.within("top_p", 0.0, 1.0)?.filter(|top_p| *top_p < 1.0).map(|top_p| top_p.max(1e-9));
     let top_k = fields.get::<i64>("top_k")?.filter(|top_k| *top_k > 0).map(|top_k| top_k as usize);
     let alternatives = fields.count(if is_chat { "top_logprobs" } else { "logprobs" }, 0, MAX_ALTERNATIVES)?;
     let length = |name| fields.count(name, 1, u32::MAX as usize);
