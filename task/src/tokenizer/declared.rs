@@ -20,10 +20,14 @@ impl Declared {
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(files.required("tokenizer.json")?)
             .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
         // A saved tokenizer may remember the padding and truncation of its last use.
+        let padding = tokenizer.get_padding().map(|padding| padding.pad_token.clone());
         tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
 
         let stored = files.json("tokenizer_config.json")?;
         let mut config = Map::from_iter(fields(&class_defaults(&stored)).map(owned));
+        if let Some(padding) = padding {
+            config.entry("pad_token").or_insert(padding.into());
+        }
         config.retain(|name, token| !name.ends_with("_token") || tokenizer.token_to_id(text_of(token)).is_some());
         config.extend(fields(&stored).map(owned));
         let mut listed = Vec::from_iter(fields(&stored["added_tokens_decoder"]).map(owned));
