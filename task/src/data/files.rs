@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use glob::Pattern;
@@ -16,7 +17,23 @@ use super::formats::{format_of, without_format};
 use super::splits::{self, Choice};
 use crate::hub::{Repository, files_under};
 
+/// As in `train-00001-of-00004.parquet`.
+static SHARD: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^(.*[-_./]|)([0-9]{1,6})([-_]of[-_])([0-9]{1,6})([^0-9].*|)$").expect("a valid pattern")
+});
+
 pub(super) fn of(source: &str) -> Result<Vec<PathBuf>> {
+    let files = named(source)?;
+    for shard in
+        files.iter().filter(|file| file.file_name().is_some_and(|name| SHARD.is_match(&name.to_string_lossy())))
+    {
+        let is_empty = shard.metadata().is_ok_and(|stored| stored.is_file() && stored.len() == 0);
+        ensure!(!is_empty, "the shard {} is empty, as a failed copy leaves it; fetch it again", shard.display());
+    }
+    Ok(files)
+}
+
+fn named(source: &str) -> Result<Vec<PathBuf>> {
     let (place, choice) =
         if Path::new(source).exists() { (source, Choice::default()) } else { Choice::split_off(source) };
     if Path::new(place).is_dir() {
@@ -99,11 +116,10 @@ fn on_the_hub(repository: Repository, choice: Choice) -> Result<Vec<PathBuf>> {
     Ok(chosen.iter().map(|path| folder.join(path)).collect())
 }
 
-/// Of files named as in `train-00001-of-00004`, each that `is_meant` must be there.
+/// Of a numbered set, each shard that `is_meant` must be there.
 fn check_shards(paths: &[String], is_meant: impl Fn(&str) -> bool) -> Result<()> {
-    let numbered = Regex::new(r"^(.*[-_./]|)([0-9]{1,6})([-_]of[-_])([0-9]{1,6})([^0-9].*|)$")?;
     let mut sets = BTreeMap::<_, BTreeMap<usize, _>>::new();
-    for found in paths.iter().filter_map(|path| numbered.captures(path)) {
+    for found in paths.iter().filter_map(|path| SHARD.captures(path)) {
         let (_, [name, index, of, count, rest]) = found.extract();
         let (number, ending) = (index.parse()?, format!("{of}{count}{rest}"));
         sets.entry((name, count.parse::<usize>()?)).or_default().insert(number, (index.len(), ending));

@@ -245,6 +245,14 @@ impl Reader<'_> {
                 source.unwrap_or_default()
             );
         }
+        let own = source.as_deref().unwrap_or_default();
+        let mut named = terms.iter().filter_map(|term| term.source.as_deref());
+        if let Some(alike) = named.clone().find(|name| name.eq_ignore_ascii_case(own.trim())) {
+            ensure!(
+                named.any(|name| name == own),
+                "the `data_source` is {own:?}, and a reward is for {alike:?}; spell them alike"
+            );
+        }
         // An agent may give the reward itself.
         if self.config.agent.is_empty() && applying().any(|term| term.judge.is_rule()) {
             let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());

@@ -41,16 +41,14 @@ impl<'a> Cache<'a> {
             ensure!(stays_within && !name.is_empty(), "{name:?} cannot be a name in the cache");
         }
         let blob = self.folder.join("blobs").join(&remote.etag);
-        // By its size, so that an error page which was once stored as the file is replaced.
-        let is_whole = || blob.metadata().is_ok_and(|stored| remote.size.is_none_or(|size| size == stored.len()));
-        if is_whole() {
+        if remote.is_at(&blob) || remote.is_at(&self.folder.join("snapshots").join(&remote.commit).join(&remote.path)) {
             return Ok(());
         }
         if remote.is_on_xet && !blob.exists() {
             return client.download_from_xet(remote);
         }
         let _lock = self.lock(&remote.etag)?;
-        if is_whole() {
+        if remote.is_at(&blob) {
             return Ok(());
         }
         let partial = with_folder(self.folder.join("blobs").join(format!("{}.partial", remote.etag)))?;
@@ -61,13 +59,9 @@ impl<'a> Cache<'a> {
     /// Gives stored files of one `commit` their names, and returns their folder.
     pub fn link(&self, commit: &str, remotes: &[Remote]) -> Result<PathBuf> {
         let snapshot = self.folder.join("snapshots").join(commit);
-        for Remote { path, etag, .. } in remotes {
-            let (link, blob) =
-                (snapshot.join(path), format!("{}blobs/{etag}", "../".repeat(path.split('/').count() + 1)));
-            let is_right = || fs::read_link(&link).is_ok_and(|target| target == Path::new(&blob));
-            if !is_right() {
-                replace(&link, |new| std::os::unix::fs::symlink(&blob, new))?;
-            }
+        for Remote { path, etag, .. } in remotes.iter().filter(|remote| !remote.is_at(&snapshot.join(&remote.path))) {
+            let blob = format!("{}blobs/{etag}", "../".repeat(path.split('/').count() + 1));
+            replace(&snapshot.join(path), |new| std::os::unix::fs::symlink(&blob, new))?;
         }
         if self.snapshot().as_ref() != Some(&snapshot) {
             replace(&self.reference(), |new| fs::write(new, commit))?;

@@ -32,6 +32,13 @@ pub(super) struct Remote {
     pub is_on_xet: bool,
 }
 
+impl Remote {
+    /// By its size, so that an error page which was once stored as the file does not pass for it.
+    pub fn is_at(&self, path: &Path) -> bool {
+        path.metadata().is_ok_and(|stored| self.size.is_none_or(|size| size == stored.len()))
+    }
+}
+
 pub(super) struct Client<'a> {
     repository: Repository<'a>,
     kind: Kind,

@@ -73,12 +73,9 @@ impl<'a> Repository<'a> {
     /// The folder with a model's files that match `patterns`. It is named after its commit.
     pub fn model(self, patterns: &[&str]) -> Result<PathBuf> {
         let patterns = patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<Vec<_>, _>>()?;
-        let wanted = |client: &Client| {
-            let mut paths = client.list()?;
-            paths.retain(|path| patterns.iter().any(|pattern| pattern.matches(path)));
-            Ok(paths)
-        };
-        self.fetch(Kind::Model, wanted, |_| true)
+        let is_wanted = |path: &String| patterns.iter().any(|pattern| pattern.matches(path));
+        let wanted = |client: &Client| Ok(client.list()?.into_iter().filter(is_wanted).collect());
+        self.fetch(Kind::Model, wanted, |snapshot| files_under(snapshot).iter().any(is_wanted))
     }
 
     pub(crate) fn list_data(self) -> Result<Listing> {
@@ -117,10 +114,10 @@ impl<'a> Repository<'a> {
             let paths = wanted(&client)?;
             streams.install(|| paths.par_iter().map(|path| client.describe(path).context(path.clone())).collect())
         };
-        let cached = || cache.snapshot().filter(|snapshot| suffices(snapshot));
-        let remotes: Vec<Remote> = self.ask(kind, described, || cached().map(|_| Vec::new()))?;
+        let nothing_to_fetch = || cache.snapshot().filter(|snapshot| suffices(snapshot)).map(|_| Vec::new());
+        let remotes: Vec<Remote> = self.ask(kind, described, nothing_to_fetch)?;
         let Some(Remote { commit, .. }) = remotes.first() else {
-            return cached().context("it has none of the files that are needed");
+            return cache.snapshot().context("it has none of the files that are needed");
         };
         ensure!(remotes.iter().all(|remote| remote.commit == *commit), "it got a new commit just now; try again");
         let store = |remote: &Remote| cache.store(remote, &client).context(remote.path.clone());

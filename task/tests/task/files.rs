@@ -207,3 +207,13 @@ fn a_config_s_line_ends_change_no_prompt_and_two_spellings_of_one_key_are_refuse
     let twice = Config::from_toml("group_size = 4\nGroup-Size = 8").unwrap_err().to_string();
     assert!(twice.contains("`group_size` is given twice"), "{twice}");
 }
+
+#[test]
+fn an_empty_shard_and_a_source_that_a_reward_spells_otherwise_are_refused() {
+    let empty = read_as("train-00000-of-00001.jsonl", "", "", Use::Score).unwrap_err();
+    assert!(empty.contains("as a failed copy leaves it"), "{empty}");
+    let settings = "reward = 'exact + math for sums'";
+    let read =
+        |source: &str| read_as("a.csv", format!("prompt,answer,data_source\na,1,{source}"), settings, Use::Score);
+    assert!(read("sums").is_ok() && read("words").is_ok() && read("Sums").unwrap_err().contains("spell them alike"));
+}
