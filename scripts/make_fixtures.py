@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 import reference_families
 import reference_steps
-from fixtures import chats, episodes, files
+from fixtures import adapters, chats, episodes, files
 from reference_steps import TEMPERATURE
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/fixtures/pytorch"
@@ -242,6 +242,7 @@ def main() -> None:
     files.make(FOLDER)
     episodes.make(FOLDER)
     reference_families.make(FOLDER)
+    adapters.make(FOLDER)
 
 
 if __name__ == "__main__":

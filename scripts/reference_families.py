@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-VOCABULARY, NEW_TOKENS = 275, 12
+VOCABULARY, NEW_TOKENS, PADDING = 275, 12, 2
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -27,7 +27,7 @@ SHAPE = {
     "max_position_embeddings": 512,
     "tie_word_embeddings": True,
     "bos_token_id": None,
-    "pad_token_id": None,
+    "pad_token_id": PADDING,
     "eos_token_id": 1,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 300.0}
@@ -142,6 +142,8 @@ def make_one(name: str, folder: Path) -> None:
         return list(torch.randint(3, VOCABULARY, (count,)).tolist())
 
     groups = [(ids(75), [ids(1), ids(3), ids(70)]), (ids(2), [ids(17)])]
+    # Its row of the embedding gets a gradient only as a row of the output layer.
+    groups[0][0][70] = groups[1][1][0][5] = PADDING
     chosen = torch.cat([log_probs(model, prompt, one) for prompt, completions in groups for one in completions])
     (chosen * torch.arange(len(chosen)).cos()).sum().backward()
     expected = {"groups": groups, "greedy": [greedy(model, prompt) for prompt, _ in groups]}

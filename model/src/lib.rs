@@ -26,7 +26,7 @@ pub use decoder::{
 pub use device::{
     Arriving, HostBuffer, HostBuffers, Mark, Peak, copy_in, copy_out, download, lasting_zeros, simulated, upload,
 };
-pub use files::export::export;
+pub use files::export::{Destination, export};
 pub use files::source::{ModelFiles, Source};
 pub use mesh::{Mesh, Partition};
 pub use ops::cuda::is_built as has_gpu_kernels;

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_common::config::Kernels;
+use stagger_common::config::{Kernels, Precision};
 use stagger_model::{
-    Architecture, Compute, Decoder, Draw, Feed, Graphs, Keep, Output, Prefill, Source, Values, download,
+    Architecture, Compute, Decoder, Destination, Draw, Feed, Graphs, Keep, Output, Prefill, Source, Values, download,
 };
 use support::{load, pack, to_train};
 use tch::{Device, Kind, Tensor};
@@ -138,12 +138,13 @@ fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its
         let source = Source::open(origin).unwrap();
         let read =
             |folder: PathBuf| BTreeMap::from_iter(Tensor::read_safetensors(folder.join("model.safetensors")).unwrap());
-        stagger_model::export(&source, &load(&source, compute), origin, run.path()).unwrap();
+        stagger_model::export(&source, &load(&source, compute), Destination::run(run.path())).unwrap();
         assert!(read(run.path().join("model")) == read(folder.clone()), "{origin}");
 
         let adapted = to_train(Values::Stored(&source), compute, 2);
         adapted.trained.kept().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(0.125)));
-        stagger_model::export(&source, &adapted, origin, run.path()).unwrap();
+        let exactly = Destination { precision: Precision::Fp32, ..Destination::run(run.path()) };
+        stagger_model::export(&source, &adapted, exactly).unwrap();
         let [merged, over_base, base] =
             [run.path().join("model"), run.path().join("adapter"), folder.clone()].map(|folder| {
                 let source = Source::open(folder.to_str().unwrap()).unwrap();
@@ -154,10 +155,80 @@ fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its
 }
 
 #[test]
+fn an_adapter_for_qwen3_5_has_the_names_of_both_classes_that_load_its_base() {
+    let source = Source::open(&format!("{FAMILIES}/qwen3.5-vision")).unwrap();
+    let (compute, run) = (Compute { device: Device::Cpu, kind: Kind::Float }, tempfile::tempdir().unwrap());
+    stagger_model::export(&source, &to_train(Values::Stored(&source), compute, 2), Destination::run(run.path()))
+        .unwrap();
+    let stored =
+        BTreeMap::from_iter(Tensor::read_safetensors(run.path().join("adapter/adapter_model.safetensors")).unwrap());
+    let config = std::fs::read(run.path().join("adapter/adapter_config.json")).unwrap();
+    let pattern = serde_json::from_slice::<Value>(&config).unwrap()["target_modules"].take();
+    let targets = regex::Regex::new(&format!("^{}$", pattern.as_str().unwrap())).unwrap();
+    for module in ["model.layers.1.self_attn.q_proj", "model.language_model.layers.1.self_attn.q_proj"] {
+        assert!(targets.is_match(module) && stored.contains_key(&format!("base_model.model.{module}.lora_A.weight")));
+    }
+    assert!(!targets.is_match("model.vision_tower.encoder.layers.0.self_attn.q_proj"));
+}
+
+/// That of a fixture, in which `changes` are set or, if null, taken out.
+fn architecture(family: &str, changes: Value) -> Architecture {
+    let mut config: Value =
+        serde_json::from_slice(&std::fs::read(format!("{FAMILIES}/{family}/config.json")).unwrap()).unwrap();
+    let keys = config.as_object_mut().unwrap();
+    for (key, value) in changes.as_object().unwrap() {
+        if value.is_null() {
+            keys.remove(key)
+        } else {
+            keys.insert(key.clone(), value.clone())
+        };
+    }
+    Architecture::from_json(config.to_string().as_bytes()).unwrap()
+}
+
+#[test]
+fn the_original_context_at_the_top_of_a_config_wins_wherever_it_does_in_transformers() {
+    let original = "original_max_position_embeddings";
+    for family in
+        ["../llama", "../qwen3", "mistral", "olmo2", "smollm3", "qwen2-yarn", "qwen3-moe", "granite-moe", "qwen3.5"]
+    {
+        let with = |within: Option<u32>, at_top: Option<u32>| {
+            let rope = json!({"rope_type": "yarn", "factor": 64.0, "rope_theta": 300.0, original: within});
+            architecture(family, json!({"rope_scaling": null, "rope_parameters": rope, original: at_top}))
+        };
+        let expected = with(Some(32), None);
+        assert!(with(None, Some(32)) == expected && with(Some(256), Some(32)) == expected, "{family}");
+        assert!(with(Some(256), None) != expected, "{family}");
+    }
+    // It does not for settings that are given by layer type.
+    let scaled = json!({"rope_type": "yarn", "factor": 4.0});
+    let gemma = |at_top: Option<u32>| architecture("gemma3", json!({"rope_scaling": scaled, original: at_top}));
+    assert_eq!(gemma(Some(32)), gemma(None));
+}
+
+#[test]
+fn a_window_holds_in_a_context_that_yarn_has_made_longer() {
+    // The fixture's window is 5 tokens, and its YaRN makes room for 512.
+    let short = architecture("qwen2-yarn", json!({"max_position_embeddings": 5}));
+    assert_eq!(short, architecture("qwen2-yarn", json!({})));
+}
+
+#[test]
+fn the_padding_token_is_the_one_that_transformers_gives_the_embedding() {
+    let with = |family, id: Option<i64>| architecture(family, json!({"pad_token_id": id}));
+    assert!(with("gemma3", None) == with("gemma3", Some(0)) && with("olmo2", None) == with("olmo2", Some(1)));
+    assert!(
+        with("mistral", Some(-1)) == with("mistral", Some(274)) && with("mistral", None) != with("mistral", Some(0))
+    );
+    assert_eq!(with("gemma3-vision", Some(9)), with("gemma3-vision", None));
+}
+
+#[test]
 fn an_option_that_changes_the_arithmetic_and_is_not_implemented_is_refused_by_name() {
     for (family, key, value, expected) in [
         ("../qwen2", "model_type", json!("gpt2"), "`gpt2` is not supported"),
-        ("../qwen2", "rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "`dynamic` is not supported"),
+        ("../qwen2", "rope_parameters", json!({"type": "dynamic", "factor": 4.0}), "`dynamic` is not supported"),
+        ("qwen2-yarn", "rope_scaling", json!({"type": "linear", "factor": 4.0}), "stands beside `rope_parameters`"),
         ("../qwen2", "quantization_config", json!({}), "quantized"),
         ("../qwen2", "num_key_value_heads", json!(3), "cannot share"),
         ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
@@ -172,7 +243,12 @@ fn an_option_that_changes_the_arithmetic_and_is_not_implemented_is_refused_by_na
             json!({"type": "yarn", "factor": 2, "llama_4_scaling_beta": 1}),
             "llama_4_scaling_beta",
         ),
-        ("phi3", "rope_scaling", json!({"type": "su", "short_factor": [1], "long_factor": [1]}), "has 1 numbers for 6"),
+        (
+            "phi3",
+            "rope_parameters",
+            json!({"type": "su", "short_factor": [1], "long_factor": [1]}),
+            "has 1 numbers for 6",
+        ),
         ("qwen3.5", "model_type", json!("qwen3_5_moe_text"), "`qwen3_5_moe_text`"),
         ("qwen3-moe", "num_experts_per_tok", json!(9), "there are 5 experts"),
         ("granite-moe", "model_type", json!("granitemoehybrid"), "`granitemoehybrid`"),

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::config::Kernels;
 use stagger_common::{Snapshot, Version};
-use stagger_model::{Compute, Decoder, Feed, Keep, Mesh, Output, Prefill, Publisher, Source, Values};
+use stagger_model::{Compute, Decoder, Destination, Feed, Keep, Mesh, Output, Prefill, Publisher, Source, Values};
 use stagger_task::{Prompt, Tokenizer};
 use support::{logits, pack, to_train};
 use tch::{Device, Kind, Tensor};
@@ -181,7 +181,7 @@ fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
         let version = Publisher::new(&learner.trained, compute.kind).publish(Version(1), &mut Mesh::alone());
         case.decoder.weights.trained.set(&Snapshot::new(Version(1), version.unwrap().unwrap().bytes().to_vec()));
         let folder = tempfile::tempdir().unwrap();
-        stagger_model::export(&case.source, &learner, "", folder.path()).unwrap();
+        stagger_model::export(&case.source, &learner, Destination::run(folder.path())).unwrap();
         let exported = Source::open(folder.path().join("model").to_str().unwrap()).unwrap();
         assert_eq!(&exported.architecture, architecture);
         assert_eq!(exported.files.0["tokenizer.json"], case.source.files.0["tokenizer.json"]);

@@ -70,11 +70,11 @@ def check_small(fixture: Path, scratch: Path) -> dict[str, float]:
     for file in (FIXTURES / "qwen2").glob("tokenizer*"):
         shutil.copy(file, base)
     whole, adapted = (train(base, data, f"--lr 0.01 {flags}", scratch) for flags in ("", "--lora-rank 2"))
-    before, after = generate(base, data, 12), generate(adapted / "model", data, 12)
+    before, after = generate(base, data, 12), generate(adapted / "adapter", data, 12)
     assert before != after, "the adapter changed nothing"
     return {
         "whole": largest_gap(load(whole / "model"), generate(whole / "model", data, 12)),
-        "merged": largest_gap(load(adapted / "model"), after),
+        "merged": largest_gap(load(adapted / "model"), generate(adapted / "model", data, 12)),
         "adapter": largest_gap(load(adapted / "adapter", base), after),
     }
 

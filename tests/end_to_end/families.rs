@@ -1,5 +1,7 @@
 //! Each family of models through whole runs. model/tests/families.rs compares their arithmetic with transformers'.
 
+use tch::{Kind, Tensor};
+
 use crate::harness::{FIXTURES, Place, column};
 
 /// With the model in `m`, prompts that are longer than its window, and a reward that tells samples apart.
@@ -78,4 +80,34 @@ def play(row, base_url, api_key):
             assert!(step["expert_flip_share"].as_f64().unwrap_or(0.0) < 1e-3, "{family}: {step}");
         }
     }
+}
+
+#[test]
+fn the_padding_token_s_row_stays_as_it_is_over_sharded_learners() {
+    let place = place("mistral");
+    place.write("rows.jsonl", "{\"prompt\": \"x<start>x\", \"completion\": \"y\"}\n".repeat(2));
+    let sharded = "--learners 2 --set learner.shard=parameters --set optimizer.weight_decay=0 --set eval.every=0";
+    place.run(&format!("sft --model m --data rows.jsonl --steps 2 --lr 0.01 --threads 1 {sharded} --out run")).ok();
+    let [before, after] = ["m", "run/model"].map(|model| {
+        let all = Tensor::read_safetensors(place.path(&format!("{model}/model.safetensors"))).unwrap();
+        all.into_iter().find(|(name, _)| name.contains("embed_tokens")).unwrap().1.to_kind(Kind::Float)
+    });
+    // The ids of `<start>`, which pads in this config, and of `x`.
+    assert_eq!([2, 90].map(|id| before.get(id).equal(&after.get(id))), [true, false]);
+}
+
+#[test]
+fn a_reward_model_pads_as_its_tokenizer_does_and_an_adapter_has_the_tokenizer() {
+    let place = place("gemma3-vision");
+    place.run("reward-model --model m --data rows.jsonl --steps 1 --threads 1 --out scorer").ok();
+    let json = |file: &str| serde_json::from_slice::<serde_json::Value>(&place.read(file)).unwrap();
+    assert_eq!(json("scorer/model/config.json")["pad_token_id"], 1);
+
+    place.run(&format!("{RL} --single-node --lora-rank 2 --out run")).ok();
+    assert!(place.read("run/adapter/tokenizer.json") == place.read("m/tokenizer.json"));
+    place.run("export run --precision fp32 --out exact").ok();
+    assert_eq!(
+        ["run/model", "exact"].map(|model| json(&format!("{model}/config.json"))["dtype"].clone()),
+        ["bfloat16", "float32"]
+    );
 }

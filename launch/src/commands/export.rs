@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use stagger_common::config::{Algo, Kernels, Overrides, Shard};
+use stagger_common::config::{Algo, Kernels, Overrides, Precision, Shard};
 use stagger_common::records::{ADAPTER_FOLDER, CONFIG_FILE, MODEL_FOLDER};
 use stagger_common::{Config, migrate};
 use stagger_coordinator::Standings;
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Compute, Holding, Lora, Mesh, Source, Values, Weights, export};
+use stagger_model::{Compute, Destination, Holding, Lora, Mesh, Source, Values, Weights, export};
 use tch::{Device, Kind};
 
 use crate::console::failure::preflight;
@@ -29,12 +29,15 @@ pub struct Arguments {
     /// A new folder for the model; under LoRA, the adapter goes into `adapter` within it
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// The model's: `fp32`, with every digit that training kept, `bf16`, or `auto` for what the run would have written
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = ["auto", "fp32", "bf16"])]
+    precision: String,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(Arguments { run, step, out, json }: &Arguments) -> Result<()> {
+pub fn run(Arguments { run, step, out, precision, json }: &Arguments) -> Result<()> {
     let (job, checkpoint) = preflight(|| {
         ensure!(run.join(CONFIG_FILE).exists(), "{} holds no run", run.display());
         let is_free = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
@@ -56,7 +59,8 @@ pub fn run(Arguments { run, step, out, json }: &Arguments) -> Result<()> {
     let around = whole.parent().unwrap_or(&whole);
     let scratch = std::fs::create_dir_all(around).and_then(|()| tempfile::tempdir_in(around));
     let scratch = scratch.with_context(|| format!("cannot write in {}", around.display()))?;
-    write(&job, run, &checkpoint, scratch.path())?;
+    let precision = serde_json::from_value(json!(precision))?;
+    write(&job, run, &checkpoint, Destination { folder: scratch.path(), home: out, precision })?;
     let [model, adapter] = [MODEL_FOLDER, ADAPTER_FOLDER].map(|name| scratch.path().join(name));
     if adapter.exists() {
         std::fs::rename(adapter, model.join(ADAPTER_FOLDER))?;
@@ -77,7 +81,7 @@ pub fn run(Arguments { run, step, out, json }: &Arguments) -> Result<()> {
     output::fields(*json, &result)
 }
 
-fn write(job: &Job, run: &Path, checkpoint: &Checkpoint, folder: &Path) -> Result<()> {
+fn write(job: &Job, run: &Path, checkpoint: &Checkpoint, to: Destination) -> Result<()> {
     let Job { config, source, compute, .. } = job;
     if config.algo == Algo::RewardModel {
         // Its offset comes from scoring the run's rows.
@@ -87,10 +91,11 @@ fn write(job: &Job, run: &Path, checkpoint: &Checkpoint, folder: &Path) -> Resul
         resume::check_data(job, &data, Some(checkpoint).filter(|_| !migrate::may_have_misread(run)))?;
         let mut trainer = Trainer::new(&config, source, *compute, Mesh::alone())?;
         trainer.restore(checkpoint)?;
-        return learner::export(job, &mut trainer, learner::centring_rows(&data), folder);
+        return learner::export(job, &mut trainer, learner::centring_rows(&data), to);
     }
     let lora = Lora::new(config.lora_rank, &config.lora);
-    let weights = Weights::load(Values::Stored(source), Holding { lora, ..Holding::plain(*compute) })?;
+    let compute = if to.precision == Precision::Fp32 { compute.with(Precision::Fp32) } else { *compute };
+    let weights = Weights::load(Values::Stored(source), Holding { lora, ..Holding::plain(compute) })?;
     checkpoint.read_weights(&weights.trained)?;
-    export(source, &weights, &config.model, folder)
+    export(source, &weights, to)
 }

@@ -61,9 +61,10 @@ impl Job {
     }
 
     pub fn new(config: Config, source: Source, compute: Compute) -> Result<Self> {
-        let tokenizer =
-            Tokenizer::new(&source.files).with_context(|| format!("cannot load the model `{}`", config.model))?;
-        let source = if config.algo == Algo::RewardModel { source.into_scorer()? } else { source };
+        let unloadable = || format!("cannot load the model `{}`", config.model);
+        let is_scorer = config.algo == Algo::RewardModel;
+        let source = if is_scorer { source.into_reward_model().with_context(unloadable)? } else { source };
+        let tokenizer = Tokenizer::new(&source.files).with_context(unloadable)?;
         Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables), config, source, compute })
     }
 

@@ -14,7 +14,7 @@ use stagger_common::{Snapshot, TrajectoryGroup};
 use stagger_coordinator::{Coordinator, Ending, RlOrchestrator, ServedModel, Service, SupervisedOrchestrator};
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Mesh, Scorer, runtime};
+use stagger_model::{Destination, Mesh, Scorer, runtime};
 use stagger_proto::Access;
 use stagger_rollout::Server;
 use stagger_task::Tokenizer;
@@ -96,7 +96,7 @@ impl Learner<'_> {
             }
         };
         if ending == Ending::Finished {
-            export(self.job, &mut trainer, centring, self.out)?;
+            export(self.job, &mut trainer, centring, Destination::run(self.out))?;
         }
         info!("{ending:?}");
         Ok(ending)
@@ -198,7 +198,7 @@ pub fn centring_rows(data: &Data) -> Vec<TrajectoryGroup> {
 }
 
 /// Every rank takes part, and rank 0 writes. A reward model gets the offset that centres its scores on `centring`.
-pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, out: &Path) -> Result<()> {
+pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, to: Destination) -> Result<()> {
     let Job { config, source, .. } = job;
     let mut source = source.clone();
     trainer.mesh.stay();
@@ -209,5 +209,5 @@ pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, 
     trainer.policy.optimizer.moments.clear();
     let gathered = trainer.policy.decoder.weights.gather(&mut trainer.mesh)?;
     trainer.mesh.part();
-    gathered.map_or(Ok(()), |weights| stagger_model::export(&source, &weights, &config.model, out))
+    gathered.map_or(Ok(()), |weights| stagger_model::export(&source, &weights, to))
 }

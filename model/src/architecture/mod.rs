@@ -5,7 +5,7 @@ pub mod rope;
 pub mod spec;
 
 use rope::Rope;
-use spec::{DeltaShape, Heads, LayerSpec, Layout, Scales};
+use spec::{DeltaShape, Heads, LayerSpec, Layout, Scales, Stack};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -23,6 +23,8 @@ pub struct Architecture {
     pub tied: bool,
     /// The output is one number, as for a critic or a reward model, instead of logits.
     pub scorer: bool,
+    /// The token whose row of the embedding learns nothing from being looked up, as under PyTorch's `padding_idx`.
+    pub(crate) padding: Option<i64>,
     pub(crate) blocks: Vec<Vec<LayerSpec>>,
     pub(crate) scales: Scales,
     /// How the name of its classifier starts in transformers.
@@ -65,6 +67,10 @@ impl Architecture {
     /// How many experts a token goes through, in all layers together.
     pub fn experts_per_token(&self) -> usize {
         self.specs().filter_map(LayerSpec::experts).map(|experts| experts.active as usize).sum()
+    }
+
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.specs().filter_map(LayerSpec::experts).flat_map(|experts| [&experts.gate_up, &experts.down])
     }
 
     /// How many layers have experts, if any do, and how many each has.

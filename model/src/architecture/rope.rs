@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::architecture::config_file::Keys;
 
@@ -12,6 +12,8 @@ use crate::architecture::config_file::Keys;
 const KNOWN: &str = "rope_type type rope_theta factor low_freq_factor high_freq_factor original_max_position_embeddings \
     partial_rotary_factor attention_factor mscale mscale_all_dim beta_fast beta_slow truncate short_factor long_factor \
     mrope_section mrope_interleaved finetuned attn_factor";
+const ORIGINAL: &str = "original_max_position_embeddings";
+const THETA: f64 = 1e4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
@@ -34,8 +36,17 @@ impl Rope {
     /// A config's RoPE settings, from where transformers 4 or 5 keeps them.
     pub fn settings(config: &Keys) -> Result<Keys> {
         let scaling = config.section("rope_scaling")?;
-        let own = if scaling.0.is_empty() { config.section("rope_parameters")? } else { scaling };
-        let theta = config.section("rope_parameters")?.get::<f64>("rope_theta")?.or(config.get("rope_theta")?);
+        let parameters = config.section("rope_parameters")?;
+        let theta = config.get::<f64>("rope_theta")?;
+        let scaled_theta = scaling.get("rope_theta")?.or(theta).unwrap_or(THETA);
+        ensure!(
+            scaling.0.is_empty() || parameters.get::<f64>("rope_theta")?.is_none_or(|own| own == scaled_theta),
+            "`rope_scaling` stands beside `rope_parameters`, whose `rope_theta` transformers then drops; \
+             move the scaling's keys into `rope_parameters`"
+        );
+        let mut own = if scaling.0.is_empty() { parameters } else { scaling };
+        // At the top of a config, this one key wins over the same key within the settings.
+        own.0.extend(config.get::<Value>(ORIGINAL)?.map(|original| (ORIGINAL.into(), original)));
         Ok(own.over(json!({"rope_theta": theta, "partial_rotary_factor": config.0.get("partial_rotary_factor")})))
     }
 
@@ -47,10 +58,10 @@ impl Rope {
     pub fn new(settings: &Keys, width: i64, context: usize) -> Result<Self> {
         let kind = Self::kind(settings)?;
         ensure!(width > 0 && width % 2 == 0, "RoPE would turn {width} values of a head, which must be an even number");
-        let theta: f64 = settings.get("rope_theta")?.unwrap_or(1e4);
+        let theta: f64 = settings.get("rope_theta")?.unwrap_or(THETA);
         let plain = Vec::from_iter((0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)));
         let given = |key: &str| settings.need::<f64>(key).context("the RoPE scaling is incomplete");
-        let original: f64 = settings.get("original_max_position_embeddings")?.unwrap_or(context as f64);
+        let original: f64 = settings.get(ORIGINAL)?.unwrap_or(context as f64);
         let stretch = settings.get("factor")?.unwrap_or(context as f64 / original);
         // Each frequency keeps a share of its speed, and the rest is slowed by the factor.
         let blend = |kept: &dyn Fn(f64, f64) -> f64| -> Vec<f32> {

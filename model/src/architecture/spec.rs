@@ -137,9 +137,11 @@ pub struct Projection {
     pub bias: bool,
 }
 
-/// Tensors that lie end to end, and so make a matrix for each expert.
+/// Tensors of one size that lie end to end, and so make a matrix for each expert.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stack {
+    /// The name of the one parameter into which transformers 5 joins them.
+    pub joined: String,
     pub tensors: Vec<Named>,
     /// `[experts, out, in]`.
     pub shape: [i64; 3],

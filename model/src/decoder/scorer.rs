@@ -1,6 +1,7 @@
 //! A reward model: a sequence classifier with one output, which reads text through its own tokenizer.
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 use stagger_common::config::Kernels;
 use stagger_common::{Config, Trajectory, pulse};
 use stagger_task::{ModelFolder, Prompt, RewardModel, Rewards, Tokenizer, Variables};
@@ -33,7 +34,9 @@ impl Scorer {
     }
 
     fn load(model: &str, compute: Compute, kernels: Kernels) -> Result<Self> {
-        let source = Self::find(model)?;
+        let mut source = Self::find(model)?;
+        // A config may leave it to its family's default.
+        source.files.amend_text_model(json!({"pad_token_id": source.architecture.padding}))?;
         Ok(Self {
             decoder: Decoder::load(&source, compute, kernels)?,
             tokenizer: Tokenizer::new(&source.files)?,

@@ -118,6 +118,9 @@ impl Decoder {
             leave(index + 1)?;
         }
         if let Some(total) = &self.weights.embedding.gradient {
+            if let Some(padding) = self.architecture.padding {
+                let _ = gradient.exact.masked_fill_(&packed.tokens.rows.eq(padding).unsqueeze(1), 0.0);
+            }
             self.ops.add_rows(total, &packed.tokens, &scaled(gradient.exact, self.architecture.scales.embedding));
         }
         leave(0)

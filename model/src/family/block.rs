@@ -103,9 +103,7 @@ impl Block<'_> {
     pub fn window(&self, usually_slides: bool) -> Result<Option<i64>> {
         let slides = self
             .is_of_type("sliding_attention", usually_slides && self.config.get::<i64>("sliding_window")?.is_some())?;
-        let window = slides.then(|| self.config.size("sliding_window")).transpose()?;
-        // Some configs turn it off by making it longer than any sequence.
-        Ok(window.filter(|window| (*window as usize) < self.model.context))
+        slides.then(|| self.config.size("sliding_window")).transpose()
     }
 
     pub fn activation(&self, key: &str) -> Result<Activation> {

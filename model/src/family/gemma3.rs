@@ -16,6 +16,7 @@ pub const FAMILY: Family = Family {
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131_072,
             "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
             "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+            "pad_token_id": 0,
         })
     },
     scales,
@@ -32,12 +33,14 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     // The two types of layer turn at different speeds, and only full attention is scaled.
     let by_type = config.section("rope_parameters")?;
     ensure!(by_type.0.values().all(|value| value.is_object()), "`rope_parameters` must be given for each layer type");
-    let settings = if block.is_of_type("sliding_attention", usually_slides)? {
+    let mut settings = if block.is_of_type("sliding_attention", usually_slides)? {
         by_type.section("sliding_attention")?.over(json!({"rope_theta": config.0["rope_local_base_freq"]}))
     } else {
         let own = by_type.section("full_attention")?.over(json!({"rope_theta": config.0["rope_theta"]}));
         config.section("rope_scaling")?.over(own.0.into())
     };
+    // transformers does not look for this key of YaRN's within a layer type.
+    settings.0.remove("truncate");
     let mut attention = block.attention_with(config.is_on("attention_bias")?, block.partial_rope(&settings, 1.0)?);
     attention.qk_norms = block.qk_norms(true);
     attention.heads.scale = config.need::<f64>("query_pre_attn_scalar")?.sqrt().recip();

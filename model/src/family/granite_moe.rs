@@ -34,12 +34,13 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     let mut attention = block.attention(config.is_on("attention_bias")?)?;
     attention.heads.scale = config.need("attention_multiplier")?;
     let count = block.expert_count("num_local_experts")?;
-    let stack = |module: &str, outputs, inputs| {
+    let stack = |module: &str, joined: &str, outputs, inputs| {
         let shape = [count, outputs, inputs];
-        Stack { tensors: vec![(block.name(&format!("block_sparse_moe.{module}.weight")), shape.into())], shape }
+        let tensors = vec![(block.name(&format!("block_sparse_moe.{module}.weight")), shape.into())];
+        Stack { joined: block.name(&format!("block_sparse_moe.experts.{joined}")), tensors, shape }
     };
-    let gate_up = stack("input_linear", 2 * model.intermediate, model.hidden);
-    let down = stack("output_linear", model.hidden, model.intermediate);
+    let gate_up = stack("input_linear", "gate_up_proj", 2 * model.intermediate, model.hidden);
+    let down = stack("output_linear", "down_proj", model.hidden, model.intermediate);
     Ok(block
         .usual(KindSpec::Attention(attention), block.experts("block_sparse_moe.router.layer", gate_up, down, true)?))
 }

@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
+use crate::architecture::spec::KindSpec;
 
 const FAMILIES: [Family; 11] = [
     gemma3::FAMILY,
@@ -49,7 +50,7 @@ pub(crate) const CLASSIFIER: &str = "ForSequenceClassification";
 /// The text model's own keys, with those that hold for the whole checkpoint.
 pub(crate) fn text_config(whole: &Keys) -> Result<Keys> {
     let mut text = if whole.0.contains_key("text_config") { whole.section("text_config")? } else { whole.clone() };
-    for key in ["architectures", "tie_word_embeddings", "quantization_config", "eos_token_id", "pad_token_id"] {
+    for key in ["architectures", "tie_word_embeddings", "quantization_config", "eos_token_id"] {
         text.0.extend(whole.get::<Value>(key)?.map(|value| (key.to_owned(), value)));
     }
     Ok(text)
@@ -81,8 +82,12 @@ impl Architecture {
         let head_size = config.get::<u16>("head_dim")?.map_or(hidden / heads, i64::from);
         ensure!(head_size > 0 && head_size % 2 == 0, "the head size is {head_size}, and must be even");
         let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        let vocabulary = config.size("vocab_size")?;
+        // A negative one counts from the end.
+        let padding = config.0.get("pad_token_id").and_then(Value::as_i64);
         let mut model = Self {
-            vocabulary: config.size("vocab_size")?,
+            vocabulary,
+            padding: padding.filter(|id| (-vocabulary..vocabulary).contains(id)).map(|id| id.rem_euclid(vocabulary)),
             hidden,
             intermediate: config.size("intermediate_size")?,
             layers: config.need::<u16>("num_hidden_layers")?.into(),
@@ -101,7 +106,23 @@ impl Architecture {
         let block = |index| (family.block)(&Block { model: &model, config: &config, index });
         model.blocks = (0..model.layers).map(block).collect::<Result<_>>()?;
         model.context = model.ropes().iter().map(|rope| rope.context).fold(model.context, usize::max);
+        for layer in model.blocks.iter_mut().flatten() {
+            if let KindSpec::Attention(attention) = &mut layer.kind {
+                // Some configs turn a window off by making it longer than any sequence.
+                attention.heads.window.take_if(|window| *window as usize >= model.context);
+            }
+        }
         Ok(model)
+    }
+
+    /// How the text model's modules begin, in each class as which transformers may load the checkpoint.
+    pub(crate) fn prefixes(&self) -> &'static [&'static str] {
+        match self.is_nested {
+            false => &["model."],
+            // `AutoModelForCausalLM` leaves this family's tower out.
+            true if self.class == qwen3_5::FAMILY.class => &["model.", "model.language_model."],
+            true => &["model.language_model."],
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::architecture::spec::{KindSpec, LayerSpec, Scales};
 pub const FAMILY: Family = Family {
     model_type: "olmo2",
     class: "Olmo2",
-    defaults: || json!({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}),
+    defaults: || json!({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1}),
     scales: |_| Ok(Scales::NONE),
     block,
 };

@@ -7,12 +7,15 @@ use super::block::{Block, Family};
 use crate::architecture::rope::Rope;
 use crate::architecture::spec::{KindSpec, LayerSpec, Scales};
 
-const ORIGINAL: &str = "original_max_position_embeddings";
-
 pub const FAMILY: Family = Family {
     model_type: "phi3",
     class: "Phi3",
-    defaults: || json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
+    defaults: || {
+        json!({
+            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
+            "pad_token_id": 32000,
+        })
+    },
     scales: |_| Ok(Scales::NONE),
     block,
 };
@@ -23,7 +26,6 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     if ["su", "yarn"].contains(&Rope::kind(&settings)?.as_str()) {
         settings.0.insert("rope_type".into(), "longrope".into());
     }
-    settings.0.insert(ORIGINAL.into(), block.config.size(ORIGINAL)?.into());
     let mut attention = block.attention_with(false, block.partial_rope(&settings, 1.0)?);
     attention.qkv = block.projection(&[("self_attn.qkv_proj", attention.qkv.shape()[0])], model.hidden, false);
     attention.heads.window = block.window(true)?;

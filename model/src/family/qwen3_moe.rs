@@ -38,12 +38,14 @@ fn experts(block: &Block) -> Result<KindSpec> {
         "num_experts"
     })?;
     let (hidden, inner) = (block.model.hidden, block.config.size("moe_intermediate_size")?);
-    let stack = |modules: &[&str], outputs: i64, inputs: i64| {
+    let stack = |modules: &[&str], joined: &str, outputs: i64, inputs: i64| {
         let names = (0..count)
             .flat_map(|expert| modules.iter().map(move |module| format!("mlp.experts.{expert}.{module}.weight")));
         let tensors = names.map(|name| (block.name(&name), vec![outputs, inputs])).collect();
-        Stack { tensors, shape: [count, modules.len() as i64 * outputs, inputs] }
+        let joined = block.name(&format!("mlp.experts.{joined}"));
+        Stack { joined, tensors, shape: [count, modules.len() as i64 * outputs, inputs] }
     };
-    let (gate_up, down) = (stack(&["gate_proj", "up_proj"], inner, hidden), stack(&["down_proj"], hidden, inner));
+    let gate_up = stack(&["gate_proj", "up_proj"], "gate_up_proj", inner, hidden);
+    let down = stack(&["down_proj"], "down_proj", hidden, inner);
     block.experts("mlp.gate", gate_up, down, block.config.is_on("norm_topk_prob")?)
 }

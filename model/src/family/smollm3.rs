@@ -13,7 +13,7 @@ pub const FAMILY: Family = Family {
     defaults: || {
         json!({
             "max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": true,
-            "no_rope_layer_interval": 4,
+            "no_rope_layer_interval": 4, "pad_token_id": 128_004,
         })
     },
     scales: |_| Ok(Scales::NONE),

@@ -8,19 +8,37 @@ use anyhow::{Context, Result};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, View};
 use serde_json::json;
+use stagger_common::config::Precision;
+use stagger_common::pulse;
 use stagger_common::records::{ADAPTER_FOLDER, MODEL_FOLDER};
-use stagger_task::hub::Repository;
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
-use crate::files::peft;
-use crate::files::source::{HEAD, INDEX_FILE, MERGED, WEIGHTS_FILE};
-use crate::files::stored::text_name;
-use crate::weights::lora;
-use crate::{Buckets, Frozen, Lora, ModelFiles, Source, Weights, device};
+use crate::files::names::{HEAD, own_name};
+use crate::files::peft::{self, writing};
+use crate::files::source::{INDEX_FILE, MERGED, TRAINED_IN_FP32, WEIGHTS_FILE};
+use crate::files::stored::{StoredTensor, round_without_bias, shape_of};
+use crate::weights::lora::Factors;
+use crate::{Frozen, Lora, ModelFiles, Source, Weights, device};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";
+
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    /// Gets the model's folder and, under LoRA, the adapter's.
+    pub folder: &'a Path,
+    /// The folder in which the adapter's will lie in the end.
+    pub home: &'a Path,
+    /// Of the model.
+    pub precision: Precision,
+}
+
+impl<'a> Destination<'a> {
+    pub fn run(folder: &'a Path) -> Self {
+        Self { folder, home: folder, precision: Precision::Auto }
+    }
+}
 
 struct Stored<'a> {
     shape: Vec<usize>,
@@ -30,22 +48,16 @@ struct Stored<'a> {
 
 enum Contents<'a> {
     /// Worked out, and fetched from the device, only as they are written.
-    Trained { tensor: Tensor, adapter: Option<Adapter> },
+    Trained { name: String, tensor: Tensor, adapter: Option<Factors> },
     /// Of another tower, as its base has them.
     Untouched(&'a [u8]),
 }
 
-struct Adapter {
-    down: Tensor,
-    up: Tensor,
-    scale: f64,
-}
-
 impl<'a> Stored<'a> {
-    fn new(tensor: Tensor, kind: Kind, adapter: Option<Adapter>) -> Self {
+    fn named(name: &str, tensor: Tensor, kind: Kind, adapter: Option<Factors>) -> (String, Self) {
         let shape = tensor.size().iter().map(|&size| size as usize).collect();
         let dtype = if kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
-        Self { shape, dtype, values: Contents::Trained { tensor, adapter } }
+        (name.into(), Self { shape, dtype, values: Contents::Trained { name: name.into(), tensor, adapter } })
     }
 
     fn untouched(view: &TensorView<'a>) -> Self {
@@ -63,14 +75,16 @@ impl View for Stored<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        let values = match &self.values {
+        pulse::beat();
+        let (name, exact) = match &self.values {
             Contents::Untouched(bytes) => return (*bytes).into(),
-            Contents::Trained { tensor, adapter: Some(Adapter { down, up, scale }) } => {
-                lora::merged(tensor, down, up, *scale)
-            }
-            Contents::Trained { tensor, .. } => {
-                tensor.to_kind(if self.dtype == Dtype::BF16 { Kind::BFloat16 } else { Kind::Float })
-            }
+            Contents::Trained { name, tensor, adapter: Some(adapter) } => (name, adapter.added_to(tensor)),
+            Contents::Trained { name, tensor, adapter: None } => (name, tensor.shallow_clone()),
+        };
+        let values = match (self.dtype, exact.kind()) {
+            (Dtype::BF16, Kind::BFloat16) => exact,
+            (Dtype::BF16, _) => round_without_bias(name, &exact).to_kind(Kind::BFloat16),
+            _ => exact.to_kind(Kind::Float),
         };
         let mut bytes = vec![0; self.data_len()];
         device::copy_out(&values, &mut bytes);
@@ -82,74 +96,120 @@ impl View for Stored<'_> {
     }
 }
 
-/// Writes the model into `run`. Under LoRA it also writes the adapter, whose base is `origin`. The model is then the sum
-/// of the two in fp32, since bf16 would round most of the adapter away.
+/// Writes the model. Under LoRA that is the base with the adapter merged in, and the adapter is written too.
 ///
-/// `source` is the model that `origin` named. Its small files and its other towers go into the export as they are.
-pub fn export(source: &Source, weights: &Weights, origin: &str, run: &Path) -> Result<()> {
+/// `source` is the model that the run began with. Its small files and its other towers go into the export.
+pub fn export(source: &Source, weights: &Weights, to: Destination) -> Result<()> {
     let mut files = source.files.clone();
-    let is_nested = source.architecture.is_nested;
+    if files.file("tokenizer.json").is_some() {
+        files.amend_file("tokenizer_config.json", Tokenizer::portable_config(&files)?)?;
+        list_stop_tokens(&mut files)?;
+    }
+    let is_from_bf16 = source.has_bf16_values()?;
+    let mut compute = weights.trained.compute();
     if let Some(Frozen { lora, .. }) = &weights.frozen {
-        replace(&run.join(ADAPTER_FOLDER), |folder| write_adapter(&weights.trained, lora, origin, is_nested, folder))?;
+        replace(&to.folder.join(ADAPTER_FOLDER), |folder| {
+            write_adapter(source, weights, lora, &files, folder, to.home)
+        })?;
         files.amend(json!({MERGED: true}))?;
-    }
-    let mut parameters = parameters(weights);
-    let dtype = if parameters[0].1.dtype == Dtype::BF16 { "bfloat16" } else { "float32" };
-    // Transformers 5 reads the first, and 4 the second.
-    files.amend(json!({"dtype": dtype, "torch_dtype": dtype}))?;
-    if is_nested {
-        let mut text = files.json("config.json")?["text_config"].take();
-        text["dtype"] = dtype.into();
-        text["torch_dtype"] = dtype.into();
-        files.amend(json!({"text_config": text}))?;
-        parameters = among_towers(parameters, source)?;
-    }
-    list_stop_tokens(&mut files)?;
-    replace(&run.join(MODEL_FOLDER), |folder| {
-        write_weights(parameters, folder, SHARD_BYTES)?;
-        for (name, bytes) in &files.0 {
-            let path = folder.join(name);
-            std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
-            std::fs::write(path, bytes)?;
+        // Servers narrow fp32 to the nearest bf16 number, which for most weights of such a base is the base's own.
+        if is_from_bf16 {
+            compute.kind = Kind::BFloat16;
         }
-        Ok(())
-    })
+    } else if is_from_bf16 && compute.with(to.precision).kind == Kind::Float {
+        files.amend(json!({TRAINED_IN_FP32: true}))?;
+    }
+    let kind = compute.with(to.precision).kind;
+    replace(&to.folder.join(MODEL_FOLDER), |folder| write_model(source, weights, kind, files, folder))
+}
+
+fn write_model(source: &Source, weights: &Weights, kind: Kind, mut files: ModelFiles, folder: &Path) -> Result<()> {
+    let dtype = if kind == Kind::BFloat16 { "bfloat16" } else { "float32" };
+    // Transformers 5 reads the first, and 4 the second.
+    files.amend_text_model(json!({"dtype": dtype, "torch_dtype": dtype}))?;
+    let mut parameters = parameters(weights, kind);
+    if source.architecture.is_nested {
+        parameters = among_towers(parameters, source, kind)?;
+    }
+    write_small_files(&files, folder)?;
+    write_weights(parameters, folder, SHARD_BYTES)
+}
+
+fn write_adapter(
+    source: &Source,
+    weights: &Weights,
+    lora: &Lora,
+    files: &ModelFiles,
+    folder: &Path,
+    home: &Path,
+) -> Result<()> {
+    let adapter = match writing::products_of(source)? {
+        Some(beneath) => writing::adapter_of(weights, lora, beneath, &source.origin)?,
+        // No adapter over the first model gives the start of this run, so that start is written whole.
+        None => {
+            let start = weights.base().context("adapters have a base")?;
+            write_model(source, &start, start.trained.compute().kind, files.clone(), &folder.join(peft::BASE_FOLDER))?;
+            let base = std::path::absolute(home)?.join(ADAPTER_FOLDER).join(peft::BASE_FOLDER);
+            writing::adapter_of(weights, lora, Default::default(), &base.to_string_lossy())?
+        }
+    };
+    let tensors = adapter.tensors.into_iter().map(|(name, tensor)| Stored::named(&name, tensor, Kind::Float, None));
+    write_file(tensors, &folder.join(peft::WEIGHTS_FILE))?;
+    // With a config.json, transformers would look for the whole model here.
+    let mut files = files.clone();
+    files.0.remove("config.json");
+    files.0.insert(peft::CONFIG_FILE.into(), format!("{:#}\n", adapter.config).into());
+    write_small_files(&files, folder)
+}
+
+fn write_small_files(files: &ModelFiles, folder: &Path) -> Result<()> {
+    for (name, bytes) in &files.0 {
+        let path = folder.join(name);
+        std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
+        std::fs::write(path, bytes)?;
+    }
+    Ok(())
 }
 
 /// Every tensor that `base` has, under its own name, with the trained values wherever there are some.
-fn among_towers<'a>(trained: Vec<(String, Stored<'a>)>, base: &'a Source) -> Result<Vec<(String, Stored<'a>)>> {
+fn among_towers<'a>(
+    trained: Vec<(String, Stored<'a>)>,
+    base: &'a Source,
+    kind: Kind,
+) -> Result<Vec<(String, Stored<'a>)>> {
     let mut trained = BTreeMap::from_iter(trained);
+    let changes = base.changes()?;
     let mut whole = Vec::new();
     for (name, view) in base.stored()? {
-        match trained.remove(&text_name(&name)) {
-            Some(values) => whole.push((name, values)),
+        let own = own_name(&name);
+        match (trained.remove(&own), changes.get(&own)) {
+            (Some(values), _) => whole.push((name, values)),
             // A stored copy of a tied embedding would now be out of date.
-            None if text_name(&name) == HEAD => {}
-            None => whole.push((name, Stored::untouched(&view))),
+            _ if own == HEAD => {}
+            (None, Some(changes)) => {
+                let stored = StoredTensor::new(&name, &view, &shape_of(&view))?.read();
+                let changed = changes.iter().fold(stored, |tensor, change| change.apply(tensor));
+                whole.push(Stored::named(&name, changed, kind, None));
+            }
+            (None, None) => whole.push((name, Stored::untouched(&view))),
         }
     }
+    // The base has no output layer if an adapter has parted it from the embedding.
+    let prefix =
+        if whole.iter().any(|(name, _)| name.starts_with("language_model.model.")) { "language_model." } else { "" };
+    whole.extend(trained.remove(HEAD).map(|head| (format!("{prefix}{HEAD}"), head)));
     let lost = trained.keys().next();
     lost.map_or(Ok(whole), |name| anyhow::bail!("the base model has no place for {name}"))
 }
 
-fn parameters<'a>(weights: &Weights) -> Vec<(String, Stored<'a>)> {
-    let kind = if weights.frozen.is_some() { Kind::Float } else { weights.trained.compute().kind };
-    let adapter = |name: &str| {
-        let module = name.strip_suffix(".weight")?;
-        let halves = ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"));
-        let [down, up] = halves.map(|half| weights.trained.stacked(&half, &half));
-        Some(Adapter { down: down?, up: up?, scale: weights.frozen.as_ref()?.lora.scale() })
-    };
-    weights
-        .of_model()
-        .named()
-        .map(|(name, tensor)| (name.to_owned(), Stored::new(tensor, kind, adapter(name))))
-        .collect()
+fn parameters<'a>(weights: &Weights, kind: Kind) -> Vec<(String, Stored<'a>)> {
+    let adapter = |name: &str| weights.adapter(name.strip_suffix(".weight")?);
+    weights.of_model().named().map(|(name, tensor)| Stored::named(name, tensor, kind, adapter(name))).collect()
 }
 
 /// Training stops at the stop token of the tokenizer and of both configs, and transformers at those of one config alone.
 fn list_stop_tokens(files: &mut ModelFiles) -> Result<()> {
-    if files.file("tokenizer.json").is_none() || files.architecture()?.scorer {
+    if files.architecture()?.scorer {
         return Ok(());
     }
     let mut ids = Tokenizer::new(files)?.stop_ids().to_vec();
@@ -186,31 +246,6 @@ fn replace(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> 
 
 fn write_file<'a>(tensors: impl IntoIterator<Item = (String, Stored<'a>)>, path: &Path) -> Result<()> {
     Ok(safetensors::serialize_to_file(tensors, Some([("format".into(), "pt".into())].into()), path)?)
-}
-
-fn write_adapter(adapters: &Buckets, lora: &Lora, origin: &str, is_nested: bool, folder: &Path) -> Result<()> {
-    let mut tensors = Vec::new();
-    let mut modules = Vec::new();
-    for (name, tensor) in adapters.named() {
-        let path = if is_nested { name.replacen("model.", "model.language_model.", 1) } else { name.to_owned() };
-        tensors.push((format!("base_model.model.{path}"), Stored::new(tensor, adapters.compute().kind, None)));
-        modules.extend(name.rsplit('.').nth(2).filter(|module| !modules.contains(module)));
-    }
-    write_file(tensors, &folder.join(peft::WEIGHTS_FILE))?;
-    // A vision tower has modules of the same names.
-    let targets =
-        if is_nested { json!(format!(r".*language_model\..*\.({})", modules.join("|"))) } else { json!(modules) };
-    let repository = Repository::parse(origin).filter(|_| !Path::new(origin).exists());
-    let config = json!({
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": repository.map_or(origin.into(), Repository::id),
-        "revision": repository.and_then(|repository| repository.revision),
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "target_modules": targets,
-    });
-    Ok(std::fs::write(folder.join(peft::CONFIG_FILE), format!("{config:#}\n"))?)
 }
 
 fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: usize) -> Result<()> {
@@ -252,7 +287,7 @@ mod tests {
         let compute = Compute { device: tch::Device::Cpu, kind: Kind::Float };
         let load = |source| Weights::load(Values::Stored(source), Holding::plain(compute)).unwrap();
         let weights = load(&tiny);
-        write_weights(parameters(&weights), folder.path(), 100_000).unwrap();
+        write_weights(parameters(&weights, Kind::Float), folder.path(), 100_000).unwrap();
         std::fs::write(folder.path().join("config.json"), &tiny.files.0["config.json"]).unwrap();
         assert!(folder.path().join("model-00004-of-00004.safetensors").exists());
         let again = Source::open(folder.path().to_str().unwrap()).unwrap();

@@ -1,6 +1,7 @@
 //! Models on disk: finding and reading them, and writing them for other libraries.
 
 pub mod export;
+pub mod names;
 pub mod peft;
 pub mod source;
 pub mod stored;

@@ -8,23 +8,26 @@ use bytes::Bytes;
 use safetensors::{SafeTensors, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_common::{pulse, terminal};
-use stagger_task::ModelFolder;
+use stagger_common::pulse;
 use stagger_task::hub::Repository;
-use tch::Tensor;
+use stagger_task::{ModelFolder, Tokenizer};
+use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
+use crate::architecture::spec::Named;
 use crate::bridge::MappedFile;
 use crate::family::{CLASSIFIER, text_config};
+use crate::files::names::{EMBEDDING, HEAD, Tensors, divide_experts, own_name};
+use crate::files::peft::change::{Change, Changes};
 use crate::files::peft::{self, Adapter};
-use crate::files::stored::{StoredTensor, text_name};
+use crate::files::stored::{StoredTensor, shape_of};
 
-/// The field of config.json which says that the weights are a base and an adapter, added up in fp32.
+/// Fields of config.json. Each says that weights in fp32 may differ from a base in bf16 by less than bf16 can hold:
+/// they are that base and an adapter added up, or they were trained from it in fp32.
 pub(crate) const MERGED: &str = "has_merged_adapter";
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
+pub(crate) const TRAINED_IN_FP32: &str = "was_trained_in_fp32";
 /// An adapter's base may be an adapter in turn, up to this depth.
 const MAX_ADAPTERS: usize = 8;
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
@@ -81,6 +84,15 @@ impl ModelFiles {
         self.amend_file("config.json", changes)
     }
 
+    /// As [`Self::amend`], and in the text model's own config too, since each class of transformers reads only one.
+    pub fn amend_text_model(&mut self, changes: Value) -> Result<()> {
+        if let Some(Value::Object(mut text)) = self.json("config.json")?.get_mut("text_config").map(Value::take) {
+            text.extend(changes.as_object().cloned().unwrap_or_default());
+            self.amend(json!({"text_config": text}))?;
+        }
+        self.amend(changes)
+    }
+
     pub(crate) fn amend_file(&mut self, file: &str, changes: Value) -> Result<()> {
         let mut config = self.json(file)?;
         changes.as_object().into_iter().flatten().for_each(|(name, value)| config[name] = value.clone());
@@ -100,7 +112,11 @@ pub struct Source {
     pub architecture: Architecture,
     /// Absent for the built-in model.
     pub folder: Option<PathBuf>,
+    /// The name of the model that has the whole weights, beneath any adapters.
+    pub(crate) origin: String,
     shards: Vec<(String, Bytes)>,
+    /// The shards need hold only one of the embedding and the output layer.
+    is_stored_tied: bool,
     /// Those of the shards that are files.
     maps: Vec<MappedFile>,
     /// Added to the shards' weights, in this order.
@@ -124,21 +140,20 @@ impl Source {
     fn open_within(model: &str, depth: usize) -> Result<Self> {
         let open = || {
             let folder = match Repository::parse(model) {
-                _ if model == Self::TINY => return Self::built_in(embedded!("tiny")),
+                _ if model == Self::TINY => return Self::built_in(model, embedded!("tiny")),
                 // The user's own folder of this name wins.
                 _ if model == Self::TINY_CALCULATOR && !Path::new(model).is_dir() => {
-                    return Self::built_in(embedded!("tiny-calculator"));
+                    return Self::built_in(model, embedded!("tiny-calculator"));
                 }
                 _ if Path::new(model).is_dir() => model.into(),
                 _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),
                 Some(repository) => download(repository)?,
                 _ => bail!("there is no such folder; give `tiny`, a folder, or a Hub id such as owner/name"),
             };
-            let mut source = match folder.join(peft::CONFIG_FILE).exists() {
-                true => Self::from_adapter(&folder, depth)?,
-                false => Self::from_folder(&folder)?,
+            let source = match folder.join(peft::CONFIG_FILE).exists() {
+                true => Self::from_adapter(model, &folder, depth)?,
+                false => Self::from_folder(model, &folder)?,
             };
-            source.untie_a_stored_head()?;
             let _ = source.parameters()?;
             Ok(source)
         };
@@ -146,35 +161,65 @@ impl Source {
     }
 
     /// Its base lies beside it or, if not, where its config says.
-    fn from_adapter(folder: &Path, depth: usize) -> Result<Self> {
+    fn from_adapter(model: &str, folder: &Path, depth: usize) -> Result<Self> {
         ensure!(depth < MAX_ADAPTERS, "the adapters' bases go round in a circle");
         let adapter = Adapter::open(folder)?;
-        let mut source = if [WEIGHTS_FILE, INDEX_FILE].iter().any(|name| folder.join(name).exists()) {
-            Self::from_folder(folder)?
+        let within = folder.join(peft::BASE_FOLDER);
+        let base = if [WEIGHTS_FILE, INDEX_FILE].iter().any(|name| folder.join(name).exists()) {
+            Self::from_folder(model, folder)?
+        } else if Path::new(&adapter.base).ends_with(peft::BASE_FOLDER) && within.is_dir() {
+            Self::from_folder(&within.to_string_lossy(), &within)?
         } else {
             Self::open_within(&adapter.base, depth + 1).context("it is an adapter, and needs its base")?
         };
-        let own = small_files(folder)?.0.into_iter().filter(|(name, _)| name != "config.json");
-        source.files.0.extend(own);
-        source.files.amend(json!({MERGED: true}))?;
-        source.adapters.push(adapter);
-        Ok(Self { folder: Some(folder.to_owned()), ..source })
+        let mut source = Self { folder: Some(folder.to_owned()), ..base.with_adapter(adapter)? };
+        let own = small_files(folder)?;
+        // A template in a file of its own would win over the one in the adapter's config.
+        if !own.json("tokenizer_config.json")?["chat_template"].is_null() {
+            source.files.0.retain(|name, _| !name.contains("chat_template"));
+        }
+        source.files.0.extend(own.0.into_iter().filter(|(name, _)| name != "config.json"));
+        Ok(source)
     }
 
-    /// As in transformers, an output layer that differs from the embedding wins over a config that ties the two.
-    fn untie_a_stored_head(&mut self) -> Result<()> {
-        let stored = self.by_text_name()?;
-        let differ = stored.get(HEAD).zip(stored.get(EMBEDDING)).is_some_and(|(a, b)| a.data() != b.data());
-        if self.architecture.tied && !self.architecture.scorer && differ {
-            terminal::warn(format!("config.json has `tie_word_embeddings`, but {HEAD} differs, and is used"));
-            self.files.amend(json!({"tie_word_embeddings": false}))?;
+    /// An adapter may also resize the vocabulary, make the model a classifier, or part a tied pair.
+    fn with_adapter(mut self, mut adapter: Adapter) -> Result<Self> {
+        adapter.is_base_tied = self.architecture.tied;
+        if adapter.is_classifier()? {
+            self = Self { lacks_head: false, ..self.into_scorer()? };
+        }
+        if let Some(vocabulary) = adapter.vocabulary()?.filter(|own| *own != self.architecture.vocabulary) {
+            self.files.amend_text_model(json!({"vocab_size": vocabulary}))?;
+            self.architecture = self.files.architecture()?;
+        }
+        self.files.amend(json!({MERGED: true}))?;
+        self.adapters.push(adapter);
+        let changes = self.changes()?;
+        if changes.get(EMBEDDING) != changes.get(HEAD) {
+            self.untie()?;
+        }
+        Ok(self)
+    }
+
+    fn untie(&mut self) -> Result<()> {
+        if self.architecture.tied && !self.architecture.scorer {
             self.architecture.tied = false;
+            self.files.amend_text_model(json!({"tie_word_embeddings": false}))?;
         }
         Ok(())
     }
 
-    pub(crate) fn has_merged_adapter(&self) -> bool {
-        self.files.json("config.json").is_ok_and(|config| config[MERGED] == true)
+    /// Whether rounding its weights to the nearest bf16 number might undo its training.
+    pub(crate) fn has_fine_changes(&self) -> bool {
+        self.files.json("config.json").is_ok_and(|config| config[MERGED] == true || config[TRAINED_IN_FP32] == true)
+    }
+
+    /// Whether the shards have no more digits than bf16, whatever their type. The embedding stands for all.
+    pub(crate) fn has_bf16_values(&self) -> Result<bool> {
+        let stored = self.by_own_name()?;
+        let embedding = stored.get(EMBEDDING).context("the weights lack an embedding")?;
+        let values = StoredTensor::new(EMBEDDING, embedding, &shape_of(embedding))?.read();
+        Ok(values.to_kind(Kind::BFloat16).to_kind(values.kind()).equal(&values))
     }
 
     /// The same model as a sequence classifier with one output, if it is not one already.
@@ -194,27 +239,46 @@ impl Source {
         Ok(self)
     }
 
-    fn built_in(all: [(&str, &'static [u8]); 4]) -> Result<Self> {
-        let [small @ .., weights] = all.map(|(name, bytes)| (name.to_owned(), Bytes::from_static(bytes)));
-        Self::new(ModelFiles(small.into()), None, vec![weights])
+    /// A scorer that is to be trained on texts. As in TRL, it pads with its tokenizer's token, without which
+    /// transformers could not find the ends of a batch's texts.
+    pub fn into_reward_model(self) -> Result<Self> {
+        let mut scorer = self.into_scorer()?;
+        if let Some(id) = Tokenizer::new(&scorer.files)?.padding_id() {
+            scorer.files.amend_text_model(json!({"pad_token_id": id}))?;
+        }
+        Ok(scorer)
     }
 
-    fn new(files: ModelFiles, folder: Option<PathBuf>, shards: Vec<(String, Bytes)>) -> Result<Self> {
+    fn built_in(model: &str, all: [(&str, &'static [u8]); 4]) -> Result<Self> {
+        let [small @ .., weights] = all.map(|(name, bytes)| (name.to_owned(), Bytes::from_static(bytes)));
+        Self::new(model, ModelFiles(small.into()), vec![weights])
+    }
+
+    fn new(model: &str, files: ModelFiles, shards: Vec<(String, Bytes)>) -> Result<Self> {
         let architecture = files.architecture()?;
-        let config_hash = xxh3_64(files.required("config.json")?);
-        Ok(Self {
+        let mut source = Self {
+            config_hash: xxh3_64(files.required("config.json")?),
+            is_stored_tied: architecture.tied,
             files,
             architecture,
-            folder,
+            folder: None,
+            origin: model.into(),
             shards,
             maps: Vec::new(),
             adapters: Vec::new(),
-            config_hash,
             lacks_head: false,
-        })
+        };
+        // As in transformers, an output layer that differs from the embedding wins over a config that ties the two.
+        let stored = source.by_own_name()?;
+        if source.is_stored_tied
+            && stored.get(HEAD).map(TensorView::data) != stored.get(EMBEDDING).map(TensorView::data)
+        {
+            source.untie()?;
+        }
+        Ok(source)
     }
 
-    fn from_folder(folder: &Path) -> Result<Self> {
+    fn from_folder(model: &str, folder: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
@@ -231,11 +295,11 @@ impl Source {
         let map = |name: &String| MappedFile::open(&folder.join(name)).with_context(|| format!("cannot read {name}"));
         let maps = names.iter().map(map).collect::<Result<Vec<_>>>()?;
         let shards = names.into_iter().zip(maps.iter().cloned().map(Bytes::from_owner)).collect();
-        Ok(Self { maps, ..Self::new(files, Some(folder.to_owned()), shards)? })
+        Ok(Self { maps, folder: Some(folder.to_owned()), ..Self::new(model, files, shards)? })
     }
 
     /// Every tensor of every shard, by name.
-    pub(crate) fn stored(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
+    pub(crate) fn stored(&self) -> Result<Tensors<'_>> {
         let mut stored = BTreeMap::new();
         for (name, bytes) in &self.shards {
             let shard = SafeTensors::deserialize(bytes);
@@ -244,8 +308,16 @@ impl Source {
         Ok(stored)
     }
 
-    fn by_text_name(&self) -> Result<BTreeMap<String, TensorView<'_>>> {
-        Ok(self.stored()?.into_iter().map(|(name, tensor)| (text_name(&name), tensor)).collect())
+    /// A tied pair is there under both its names.
+    fn by_own_name(&self) -> Result<Tensors<'_>> {
+        let mut stored = Tensors::from_iter(self.stored()?.into_iter().map(|(name, tensor)| (own_name(&name), tensor)));
+        divide_experts(&mut stored, &self.architecture)?;
+        for [from, to] in [[EMBEDDING, HEAD], [HEAD, EMBEDDING]] {
+            if let Some(tensor) = stored.get(from).filter(|_| self.is_stored_tied).cloned() {
+                stored.entry(to.into()).or_insert(tensor);
+            }
+        }
+        Ok(stored)
     }
 
     /// Tells models of one shape apart, from a little of each parameter, whichever way they are sharded.
@@ -264,10 +336,7 @@ impl Source {
             pulse::beat();
             hash.update(&tensor.data()[..bytes_of_each.min(tensor.data().len())]);
         }
-        for adapter in &self.adapters {
-            hash.update(&adapter.weights);
-            hash.update(&adapter.alpha.to_le_bytes());
-        }
+        self.adapters.iter().for_each(|adapter| adapter.hash(&mut hash));
         Ok(hash.digest())
     }
 
@@ -277,27 +346,49 @@ impl Source {
         [("config.json", hash("config.json")), ("tokenizer.json", hash("tokenizer.json")), ("weights", fingerprint)]
     }
 
+    /// What all the adapters do to the stored tensors, those of other towers included.
+    pub(crate) fn changes(&self) -> Result<Changes<'_>> {
+        let Architecture { vocabulary, hidden, .. } = self.architecture;
+        let mut parameters = self.architecture.buckets().concat();
+        let mut others =
+            BTreeMap::from_iter(self.by_own_name()?.iter().map(|(name, own)| (name.clone(), shape_of(own))));
+        others.insert(HEAD.into(), vec![vocabulary, hidden]);
+        parameters.iter().for_each(|(name, _)| drop(others.remove(name)));
+        // A module's weight must come before its bias.
+        parameters.extend(others.into_iter().rev());
+        let mut all = Changes::new();
+        for adapter in &self.adapters {
+            for (name, changes) in adapter.changes(&self.architecture, &parameters)? {
+                let earlier = all.entry(name).or_default();
+                if adapter.takes_the_place_of_others() {
+                    earlier.clear();
+                }
+                earlier.extend(changes);
+            }
+        }
+        Ok(all)
+    }
+
     /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
     pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
-        let stored = self.by_text_name()?;
+        let stored = self.by_own_name()?;
+        let mut changes = self.changes()?;
         let mut wanted = self.architecture.buckets().concat();
         wanted.pop_if(|_| self.lacks_head);
-        let find = |(name, shape): &(String, Vec<i64>)| {
-            // A model saved without its output layer has no `model.` prefix, and a tied pair may be stored as either.
-            let tensor = stored.get(name).or_else(|| stored.get(name.strip_prefix("model.")?));
-            let tensor = tensor.or_else(|| stored.get(HEAD).filter(|_| name == EMBEDDING && self.architecture.tied));
-            let tensor = tensor.with_context(|| format!("the weights lack {name}, which config.json calls for"))?;
-            Ok((name.clone(), StoredTensor::new(name, tensor, shape)?))
+        let find = |(name, shape): Named| {
+            let changes = changes.remove(&name).unwrap_or_default();
+            // The base may lack a tensor that an adapter replaces, or have it in another size.
+            let start = match (changes.first(), stored.get(&name)) {
+                (Some(Change::Replace(whole)), _) => whole.clone(),
+                (_, Some(tensor)) => StoredTensor::new(&name, tensor, &shape)?,
+                (_, None) => bail!("the weights lack {name}, which config.json calls for"),
+            };
+            Ok((name, start, changes))
         };
-        let found = wanted.iter().map(find).collect::<Result<Vec<_>>>()?;
-        if self.lacks_head && !self.architecture.tied {
-            // A scorer has no use for the output layer, which an adapter may change all the same.
-            wanted.push((HEAD.into(), vec![self.architecture.vocabulary, self.architecture.hidden]));
-        }
-        let changes = self.adapters.iter().map(|adapter| adapter.changes(&wanted)).collect::<Result<Vec<_>>>()?;
-        Ok(found.into_iter().map(move |(name, tensor)| {
-            let own = changes.iter().filter_map(|changes| changes.get(&name));
-            let parameter = own.fold(tensor.read(), |parameter, change| change.apply(parameter));
+        let found = wanted.into_iter().map(find).collect::<Result<Vec<_>>>()?;
+        Ok(found.into_iter().map(|(name, start, changes)| {
+            pulse::beat();
+            let parameter = changes.iter().fold(start.read(), |parameter, change| change.apply(parameter));
             self.maps.iter().for_each(MappedFile::release_pages);
             (name, parameter)
         }))

@@ -1,5 +1,7 @@
 //! One tensor in a safetensors file, and how its digits survive a narrower type.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -7,7 +9,9 @@ use stagger_common::random::Seed;
 use tch::{Device, Kind, Tensor};
 
 use crate::device;
+use crate::files::names::SCORE;
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct StoredTensor<'a> {
     shape: Vec<i64>,
     kind: Kind,
@@ -17,7 +21,10 @@ pub(crate) struct StoredTensor<'a> {
 impl<'a> StoredTensor<'a> {
     /// It must have the `shape` that the model's config calls for.
     pub fn new(name: &str, tensor: &TensorView<'a>, shape: &[i64]) -> Result<Self> {
-        let found: Vec<i64> = tensor.shape().iter().map(|&size| size as i64).collect();
+        let found = shape_of(tensor);
+        if let (SCORE, [labels @ (2..), _]) = (name, &found[..]) {
+            bail!("the classifier has {labels} labels, and a reward model has one; train it with `num_labels=1`");
+        }
         ensure!(found == shape, "{name} has shape {found:?}, and config.json calls for {shape:?}");
         let kind = match tensor.dtype() {
             Dtype::F32 => Kind::Float,
@@ -28,6 +35,20 @@ impl<'a> StoredTensor<'a> {
         Ok(Self { shape: found, kind, bytes: tensor.data() })
     }
 
+    pub fn row_count(&self) -> i64 {
+        self.shape[0]
+    }
+
+    pub fn rows(&self, rows: Range<i64>) -> Self {
+        let each = self.bytes.len() / self.shape[0] as usize;
+        let shape = [&[rows.end - rows.start], &self.shape[1..]].concat();
+        Self { shape, kind: self.kind, bytes: &self.bytes[rows.start as usize * each..rows.end as usize * each] }
+    }
+
+    pub fn read_in_fp32(&self) -> Tensor {
+        self.read().to_kind(Kind::Float)
+    }
+
     pub fn read(&self) -> Tensor {
         let tensor = Tensor::empty(&self.shape, (self.kind, Device::Cpu));
         device::copy_in(&tensor, self.bytes);
@@ -35,9 +56,8 @@ impl<'a> StoredTensor<'a> {
     }
 }
 
-/// The name that a tensor of a checkpoint with several towers would have in its text model alone.
-pub(crate) fn text_name(stored: &str) -> String {
-    stored.replacen("language_model.", "", 1)
+pub(crate) fn shape_of(tensor: &TensorView) -> Vec<i64> {
+    tensor.shape().iter().map(|&size| size as i64).collect()
 }
 
 /// Rounds each fp32 value up or down to bf16, with the odds that leave its mean as it is, and the same way each time.
@@ -51,7 +71,7 @@ pub(crate) fn round_without_bias(name: &str, exact: &Tensor) -> Tensor {
         let noise = (stream.uniform(index) * 65536.0) as u32;
         *value = (u32::from_le_bytes(*value).saturating_add(noise) & 0xffff_0000).to_le_bytes();
     }
-    let rounded = exact.empty_like();
+    let rounded = Tensor::empty(exact.size(), (Kind::Float, exact.device()));
     device::copy_in(&rounded, &bytes);
     rounded
 }

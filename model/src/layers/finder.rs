@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 use super::linear::{Adapter, GroupedLinear, Linear};
 use crate::architecture::spec::{Projection, Stack};
 use crate::ops::Parameter;
+use crate::weights::lora::halves_of;
 use crate::{Architecture, Buckets, Frozen};
 
 const LISTED: &str = "the architecture lists every parameter";
@@ -41,15 +42,14 @@ impl Finder<'_> {
         };
         let adapter = |(index, (module, _)): (usize, &(String, i64))| {
             let first_column = parts[..index].iter().map(|(_, outputs)| outputs).sum();
-            let halves = ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"));
-            let [down, up] = halves.map(|name| self.stacked(&name, &name).map(Linear::plain));
+            let [down, up] = halves_of(module).map(|name| self.stacked(&name, &name).map(Linear::plain));
             Some(Adapter { down: down?, up: up?, scale: self.frozen?.lora.scale(), first_column })
         };
         let adapters = parts.iter().enumerate().filter_map(adapter).collect();
         Linear { bias: joined("bias"), adapters, ..Linear::plain(joined("weight").expect(LISTED)) }
     }
 
-    pub fn grouped(&self, Stack { tensors, shape }: &Stack) -> GroupedLinear {
+    pub fn grouped(&self, Stack { tensors, shape, .. }: &Stack) -> GroupedLinear {
         let Parameter { value, gradient } = self.stacked(&tensors[0].0, &tensors[tensors.len() - 1].0).expect(LISTED);
         let weights = Parameter { value: value.view(*shape), gradient: gradient.map(|all| all.view(*shape)) };
         let one = |value: Tensor| Linear::plain(Parameter { value, gradient: None });

@@ -42,8 +42,8 @@ impl Lora {
 
     /// Refuses a target that names no module which could have an adapter.
     pub fn check_targets(&self, architecture: &Architecture) -> Result<()> {
-        let all = Self { targets: Vec::new(), ..*self }.layout(architecture).concat();
-        let known = BTreeSet::from_iter(all.iter().filter_map(|(name, _)| name.rsplit('.').nth(2)));
+        let all = Self::candidates(architecture).concat();
+        let known = BTreeSet::from_iter(all.iter().map(|(module, _)| target_of(module)));
         let unknown = self.targets.iter().find(|target| !known.contains(target.as_str()));
         unknown.map_or(Ok(()), |target| bail!("`lora.targets` names `{target}`, and this model has {known:?}"))
     }
@@ -52,25 +52,34 @@ impl Lora {
         self.alpha / self.rank as f64
     }
 
-    /// As many buckets as the model has, of which the first and the last are empty.
-    pub(crate) fn layout(&self, architecture: &Architecture) -> Layout {
+    /// Each block's modules that could have an adapter, with their `[out, in]`.
+    pub(crate) fn candidates(architecture: &Architecture) -> Vec<Vec<(String, [i64; 2])>> {
         // PEFT has no common form for adapters on experts, so in such a model only attention has them.
         let is_dense = architecture.experts_per_token() == 0;
-        let is_target = |module: &str| {
-            self.targets.is_empty() || self.targets.iter().any(|target| module.rsplit('.').next() == Some(target))
-        };
         let of_block = |block: &Vec<LayerSpec>| {
-            let mut tensors = Vec::new();
+            let mut modules = Vec::new();
             let layers = block.iter().filter(|layer| is_dense || layer.attention().is_some());
             for Projection { parts, inputs, .. } in layers.flat_map(LayerSpec::projections) {
-                for (module, outputs) in parts.iter().filter(|(module, _)| is_target(module)) {
-                    tensors.push((format!("{module}.lora_A.weight"), vec![self.rank, *inputs]));
-                    tensors.push((format!("{module}.lora_B.weight"), vec![*outputs, self.rank]));
-                }
+                modules.extend(parts.iter().map(|(module, outputs)| (module.clone(), [*outputs, *inputs])));
             }
-            tensors
+            modules
         };
-        [Vec::new()].into_iter().chain(architecture.blocks().map(of_block)).chain([Vec::new()]).collect()
+        architecture.blocks().map(of_block).collect()
+    }
+
+    /// As many buckets as the model has, of which the first and the last are empty.
+    pub(crate) fn layout(&self, architecture: &Architecture) -> Layout {
+        let is_target =
+            |module: &str| self.targets.is_empty() || self.targets.iter().any(|own| own == target_of(module));
+        let halves = |(module, [outputs, inputs]): (String, [i64; 2])| {
+            let [down, up] = halves_of(&module);
+            [(down, vec![self.rank, inputs]), (up, vec![outputs, self.rank])]
+        };
+        let of_block = |modules: Vec<(String, [i64; 2])>| {
+            modules.into_iter().filter(|(module, _)| is_target(module)).flat_map(halves).collect()
+        };
+        let blocks = Self::candidates(architecture).into_iter().map(of_block);
+        [Vec::new()].into_iter().chain(blocks).chain([Vec::new()]).collect()
     }
 
     /// Draws each `A` uniformly within `1 / sqrt(inputs)`. Each `B` stays 0, so training starts from the base.
@@ -84,8 +93,29 @@ impl Lora {
     }
 }
 
-/// A matrix with its adapter's product added, in fp32 and on the matrix's device.
-pub(crate) fn merged(weight: &Tensor, down: &Tensor, up: &Tensor, scale: f64) -> Tensor {
-    let [weight, down, up] = [weight, down, up].map(|tensor| tensor.to_device(weight.device()).to_kind(Kind::Float));
-    weight + up.mm(&down) * scale
+/// The last part of a module's name, by which it is chosen.
+pub(crate) fn target_of(module: &str) -> &str {
+    module.rsplit_once('.').map_or(module, |(_, last)| last)
+}
+
+/// The names of a module's `A` and `B`.
+pub(crate) fn halves_of(module: &str) -> [String; 2] {
+    ["A", "B"].map(|half| format!("{module}.lora_{half}.weight"))
+}
+
+/// What an adapter adds to a matrix: `scale * up down`.
+pub(crate) struct Factors {
+    /// `[rank, in]`.
+    pub down: Tensor,
+    /// `[out, rank]`.
+    pub up: Tensor,
+    pub scale: f64,
+}
+
+impl Factors {
+    /// In fp32, on the matrix's device.
+    pub fn added_to(&self, weight: &Tensor) -> Tensor {
+        let exact = |tensor: &Tensor| tensor.to_device(weight.device()).to_kind(Kind::Float);
+        exact(weight) + exact(&self.up).mm(&exact(&self.down)) * self.scale
+    }
 }

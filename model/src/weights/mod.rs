@@ -8,7 +8,8 @@ mod shards;
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use crate::files::source::EMBEDDING;
+use self::lora::{Factors, halves_of};
+use crate::files::names::EMBEDDING;
 use crate::files::stored::round_without_bias;
 use crate::layers::linear::Linear;
 use crate::layers::{Finder, Layer};
@@ -67,7 +68,7 @@ impl Values<'_> {
         match self {
             Self::Stored(source) => {
                 let mut all = source.parameters()?;
-                let needs_care = working == Kind::BFloat16 && source.has_merged_adapter();
+                let needs_care = working == Kind::BFloat16 && source.has_fine_changes();
                 buckets.fill(|_, parameter| {
                     // A new scorer's head is not stored, and stays 0.
                     let Some((name, stored)) = all.next() else { return };
@@ -75,7 +76,7 @@ impl Values<'_> {
                     parameter.copy_(&if is_wide { round_without_bias(&name, &stored) } else { stored });
                 });
             }
-            Self::Random(architecture, seed) => buckets.fill(random(seed, architecture.scales.norm_offset)),
+            Self::Random(architecture, seed) => buckets.fill(random(seed, architecture)),
             Self::Zeros(_) => {}
         }
         Ok(buckets)
@@ -134,6 +135,12 @@ impl Weights {
         self.frozen.as_ref().map_or(&self.trained, |frozen| &frozen.base)
     }
 
+    /// The adapter that is trained on a module, if there is one.
+    pub(crate) fn adapter(&self, module: &str) -> Option<Factors> {
+        let [down, up] = halves_of(module).map(|half| self.trained.stacked(&half, &half));
+        Some(Factors { down: down?, up: up?, scale: self.frozen.as_ref()?.lora.scale() })
+    }
+
     /// Under LoRA, the model without its adapters, in the same memory.
     pub fn base(&self) -> Option<Self> {
         self.frozen.as_ref().map(|frozen| Self::new(&self.architecture, frozen.base.clone(), None, None))
@@ -173,7 +180,9 @@ impl Weights {
 }
 
 /// Sets each tensor in turn to the starting point of an untrained model, as transformers draws it.
-fn random(seed: u64, norm_offset: f64) -> impl FnMut(&str, &mut Tensor) {
+fn random(seed: u64, architecture: &Architecture) -> impl FnMut(&str, &mut Tensor) {
+    let norm_offset = architecture.scales.norm_offset;
+    let padding = architecture.padding;
     tch::manual_seed(seed as i64);
     move |name, parameter| {
         let _ = match name {
@@ -183,5 +192,8 @@ fn random(seed: u64, norm_offset: f64) -> impl FnMut(&str, &mut Tensor) {
             _ if name.ends_with(".bias") => parameter.zero_(),
             _ => parameter.normal_(0.0, 0.02),
         };
+        if let Some(padding) = padding.filter(|_| name == EMBEDDING) {
+            let _ = parameter.get(padding).zero_();
+        }
     }
 }

@@ -1,0 +1,40 @@
+//! transformers has several names for one tensor, by its version and by the class that saved it. Here each has one.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use safetensors::tensor::TensorView;
+
+use crate::Architecture;
+use crate::architecture::spec::Stack;
+use crate::files::stored::shape_of;
+
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";
+pub(crate) const SCORE: &str = "score.weight";
+
+pub(crate) type Tensors<'a> = BTreeMap<String, TensorView<'a>>;
+
+/// The name that a tensor has in the checkpoint of a causal model without other towers.
+pub(crate) fn own_name(stored: &str) -> String {
+    let name = stored.replacen("language_model.", "", 1).replacen("vision_model.", "", 1);
+    // Granite's router has an inner layer in its checkpoints, and none in memory.
+    let name = name.replacen(".router.layer.", ".router.", 1).replacen(".router.", ".router.layer.", 1);
+    // A model that was saved without its output layer has no prefix.
+    let bare = name.trim_start_matches("model.");
+    if bare.starts_with("lm_head.") || bare.starts_with("score.") { bare.into() } else { format!("model.{bare}") }
+}
+
+/// Experts that are stored joined become the tensors that the architecture lists.
+pub(crate) fn divide_experts(tensors: &mut Tensors, architecture: &Architecture) -> Result<()> {
+    for Stack { joined, tensors: parts, shape } in architecture.stacks() {
+        let Some(whole) = tensors.remove(joined) else { continue };
+        let found = shape_of(&whole);
+        ensure!(found == shape, "{joined} has shape {found:?}, and config.json calls for {shape:?}");
+        for ((name, shape), bytes) in parts.iter().zip(whole.data().chunks(whole.data().len() / parts.len())) {
+            let shape = shape.iter().map(|&size| size as usize).collect();
+            tensors.insert(name.clone(), TensorView::new(whole.dtype(), shape, bytes)?);
+        }
+    }
+    Ok(())
+}
