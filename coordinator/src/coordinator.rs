@@ -32,6 +32,8 @@ struct State {
     ledger: Ledger<Vec<Trajectory>>,
     curriculum: Curriculum,
     standings: Standings,
+    /// 0, or the lowest that any sample has had. An evaluation counts a lost one as that.
+    worst_reward: f64,
     /// Each version that may still be fetched, and when it was published.
     snapshots: BTreeMap<Version, (Arc<Snapshot>, f64)>,
     /// Short queues: the ledger grants no more than a server has room for.
@@ -122,6 +124,7 @@ impl Coordinator {
             ledger,
             curriculum,
             standings: Standings::default(),
+            worst_reward: 0.0,
             snapshots,
             earlier_s,
             outboxes: BTreeMap::new(),
@@ -190,6 +193,7 @@ impl Coordinator {
         if let (Some(error), true) = (samples.iter().find_map(Trajectory::loss_of_reward), self.config.deterministic) {
             state.fatal = Some(format!("{error}; going on without that score would change a deterministic run"));
         }
+        state.worst_reward = samples.iter().filter_map(|sample| sample.reward).fold(state.worst_reward, f64::min);
         let flat = flat_reward(&samples).filter(|_| self.config.advantage.filter_flat);
         let useless = flat.is_some() || samples.iter().all(|sample| sample.reward.is_none());
         if state.fatal.is_some() {
@@ -210,7 +214,7 @@ impl Coordinator {
                 return Err(Invalid(format!("no lease allowed versions {oldest} to {newest} for {task:?}")));
             }
             Outcome::Evaluated(version, groups) => {
-                let evaluation = self.summarize(version, state.snapshots[&version].1, &groups);
+                let evaluation = self.summarize(state, version, &groups);
                 evaluation.iter().for_each(|evaluation| state.standings.add(evaluation));
                 state.evaluations.extend(evaluation);
             }
@@ -219,16 +223,15 @@ impl Coordinator {
     }
 
     /// Nothing, if no sample was to be scored.
-    fn summarize(&self, Version(step): Version, time_s: f64, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
+    fn summarize(&self, state: &State, version: Version, groups: &[Vec<Trajectory>]) -> Option<Evaluation> {
         let samples = || groups.iter().flatten().filter(|sample| sample.reward.is_some());
         let losses = Vec::from_iter(groups.iter().flatten().filter_map(Trajectory::loss_of_reward));
-        let rewards = || samples().filter_map(|sample| sample.reward);
         let (scored, lost) = (samples().count() as f64, losses.len() as f64);
-        let (total, worst) = (rewards().sum::<f64>(), rewards().fold(0.0, f64::min));
+        let (total, worst) = (samples().filter_map(|sample| sample.reward).sum::<f64>(), state.worst_reward);
         let by_row = self.data.held_out.iter().zip(groups);
         (scored + lost > 0.0).then(|| Evaluation {
-            step,
-            time_s,
+            step: version.0,
+            time_s: state.snapshots[&version].1,
             reward: total / scored.max(1.0),
             length: samples().map(|sample| sample.trained_len() as f64).sum::<f64>() / scored.max(1.0),
             prompts: groups.iter().filter(|group| group.iter().any(|sample| sample.reward.is_some())).count(),

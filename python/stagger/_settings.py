@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import datetime
+import functools
 import hashlib
 import inspect
 import itertools
@@ -94,8 +95,10 @@ class Inputs:
 
 def source_of(function: Any) -> str:
     """Empty for a class in a notebook, whose source Python does not keep."""
+    if isinstance(function, functools.partial):
+        return source_of(function.func)
     try:
-        return inspect.getsource(function)
+        return inspect.getsource(function if inspect.isroutine(function) or inspect.isclass(function) else type(function))
     except (OSError, TypeError):
         return ""
 

@@ -140,9 +140,13 @@ fn a_branch_goes_on_at_its_parent_s_place_in_the_rows_or_at_the_start_of_new_one
     place.run("--from a --data new.jsonl --passes 1 --out d").ok();
     assert_eq!(prompts(&["d"]), each_once(50..62));
 
-    place
-        .refuses("--from c --steps 10 --set eval.every=1 --set eval.prompts=2", "the parent has trained on 2 of the 2");
+    place.refuses("--from c --steps 10 --set eval.every=1 --set eval.prompts=2", "has trained on");
     place.run("--from c --steps 10 --set eval.data=new.jsonl --dry-run").ok();
+    place.refuses("--from d --passes 1 --set eval.data=old.jsonl", "a has trained on 6 of the 30");
+
+    place.write("old.jsonl", String::from_iter(rows(10..50)));
+    place.run("--from a --max-new-tokens 2 --passes 1 --out e").ok();
+    assert_eq!(prompts(&["e"]), each_once(10..50));
 }
 
 #[test]

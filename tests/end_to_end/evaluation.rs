@@ -67,7 +67,7 @@ fn an_evaluation_that_loses_samples_claims_only_what_it_scored() {
     step, row = trainer_state.global_step, int(answer[0])
     if len(completions) == 1 and (step == 4 or step == 2 and row >= 2):
         raise ConnectionError('no judge')
-    return [float(row < 2)] * len(completions)";
+    return [-float(row >= 2)] * len(completions)";
     place.write("judge.py", reward);
     let flags = "--single-node --threads 1 --prompts-per-step 2 --steps 4 --reward python:judge.py:judge --json";
     let ended =
@@ -79,5 +79,5 @@ fn an_evaluation_that_loses_samples_claims_only_what_it_scored() {
     assert!(summary["best_step"] == 0 && summary["steps"] == 4 && summary["held_out_reward"].is_null(), "{summary}");
     let partial = &place.rows("run/eval.jsonl")[2];
     let found = ["prompts", "lost_samples", "reward", "reward_floor"].map(|name| partial[name].as_f64().unwrap());
-    assert_eq!(found, [2.0, 2.0, 1.0, 0.5]);
+    assert_eq!(found, [2.0, 2.0, 0.0, -0.5]);
 }

@@ -33,7 +33,7 @@ fn keys_reach_the_service_and_one_private_file_and_nothing_else() {
     let url =
         mock(|head, body| match head.contains("/hooks/sesame3?key=sesame1") && head.contains("x-key: is sesame2") {
             true if !body.contains("\"answer\":\"1\"") => (200, String::new(), (body.len() % 3).to_string()),
-            _ => (400, String::new(), format!("no: {head}")),
+            _ => (400, String::new(), format!("no sesame3: {head}")),
         });
     let place = Place::new().with("JUDGE", "sesame2");
     place

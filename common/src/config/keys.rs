@@ -27,7 +27,9 @@ const NAMES: &str =
 pub fn is_key(name: &str, value: &str) -> bool {
     let is_random =
         |part: &str| part.len() >= 16 && part.contains(char::is_numeric) && part.contains(char::is_alphabetic);
-    (!value.is_empty() && NAMES.split(' ').any(|end| name.to_lowercase().ends_with(end)))
+    let is_uuid = value.len() >= 32 && value.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    is_uuid
+        || (!value.is_empty() && NAMES.split(' ').any(|end| name.to_lowercase().ends_with(end)))
         || value.split(|c: char| !c.is_alphanumeric()).any(is_random)
 }
 
@@ -57,13 +59,15 @@ fn pieces(rest: &str) -> impl Iterator<Item = (&str, &str)> {
     path.split('/').map(|segment| ("", segment)).chain(parameters)
 }
 
-/// What a service may repeat of the URLs in `text`: each one's path and query, and whatever in it looks like a key.
+/// What a service may repeat of the URLs in `text`: each one's path and query, and any piece that could be a key.
 pub fn found_in(text: &str) -> Vec<&str> {
     let mut found = Vec::new();
     for (user, _, rest) in urls(text).into_iter().map(|url| parts(&text[url])) {
         found.extend(rest.split('?'));
         found.extend(user.into_iter().flat_map(|user| user.split(':')));
-        found.extend(pieces(rest).filter(|(name, value)| is_key(name, value)).map(|(_, value)| value));
+        found.extend(
+            pieces(rest).filter(|(name, value)| value.len() >= 6 || is_key(name, value)).map(|(_, value)| value),
+        );
     }
     found
 }

@@ -3,7 +3,6 @@
 pub mod access;
 pub mod branch;
 pub mod fit;
-mod inherited;
 pub mod inputs;
 pub mod learner;
 mod plan;
@@ -152,7 +151,7 @@ pub fn start(
         return describe(&plan, arguments.json).map(|()| None);
     }
     if plan.job.config.parent().is_some() {
-        inherited::copy(&mut plan.job.config, &out)?;
+        branch::copy_inputs(&mut plan.job.config, &out)?;
     }
     let folder = preflight(|| RunFolder::claim(&out, &plan.job.config, resumed))?;
     migrate::checkpoints(&out, plan.data.fingerprint())?;

@@ -12,7 +12,7 @@ use stagger_model::Source;
 use stagger_task::data::Data;
 
 use super::inputs::{Inputs, refuse_edited};
-use super::{Plan, branch, inherited};
+use super::{Plan, branch};
 use crate::job::{Job, paths};
 
 /// The run's own settings, if it has begun, with those `given` on top.
@@ -26,7 +26,7 @@ pub fn settings(out: &Path, given: &Overrides) -> Result<Overrides> {
         "{} did not begin from that checkpoint; leave out `--from`",
         out.display()
     );
-    inherited::prefer_own(stored.then(&given.clone().without(|key| key == "from")), out)
+    branch::prefer_own_inputs(stored.then(&given.clone().without(|key| key == "from")), out)
 }
 
 /// A run's own settings, ready for those `given` to go on top.

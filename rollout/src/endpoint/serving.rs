@@ -10,6 +10,7 @@ use stagger_common::random::Seed;
 use stagger_model::Architecture;
 use stagger_task::{Chat, Prompt, Tokenizer, TooLong};
 use subtle::ConstantTimeEq;
+use tokio::task::block_in_place;
 
 use super::long_rope::Switching;
 use super::{Ask, Backend, Input, Refusal};
@@ -95,7 +96,7 @@ impl Backend for Serving {
             if error.is::<TooLong>() { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
         };
         let fail = |cause: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause);
-        let (prompt, starts_in_thought) = self.encode(ask.input).map_err(refuse)?;
+        let (prompt, starts_in_thought) = block_in_place(|| self.encode(ask.input)).map_err(refuse)?;
         let longest = self.longest;
         let max_tokens = ask.max_tokens.unwrap_or(self.sampling.max_tokens).min(longest.saturating_sub(prompt.len()));
         if max_tokens == 0 {

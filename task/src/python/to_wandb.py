@@ -130,7 +130,7 @@ class Copier:
         for sample in samples:
             if sample["step"] > self.step and sample["step"] % self.table_every == 0:
                 self.samples.setdefault(sample["step"], []).append([sample[name] for name in SAMPLE_COLUMNS])
-        self.evaluations += evaluations
+        self.evaluations += [evaluation for evaluation in evaluations if evaluation["prompts"]]
         for record in steps:
             if record["step"] > self.step:
                 self.commit()

@@ -50,10 +50,11 @@ pub fn pool(settings: &Rewards, url: &str, verdicts: &Sender<Verdict>) -> Result
             answer: &case.answer,
             messages: super::conversation_of(&case.samples[samples.start]),
         })?;
-        let score = post(&client, &url, &body, timeout).and_then(|reply| score(&reply));
         // A service may repeat the key that it refuses.
         let hide = |text: String, key: &String| if key.len() > 3 { text.replace(key, keys::MARK) } else { text };
-        Ok(vec![score.map_err(|error| anyhow!(secrets.iter().fold(format!("{error:#}"), hide)))?])
+        let shown = |reply: &str| secrets.iter().fold(reply.trim().to_owned(), hide);
+        let reply = post(&client, &url, &body, timeout, shown)?;
+        Ok(vec![score(&reply).map_err(|problem| anyhow!("{problem}, and was: {}", shown(&reply)))?])
     };
     Ok(Pool::new(std::iter::repeat_n(scorer, settings.http_concurrency), false, verdicts))
 }
@@ -82,7 +83,7 @@ fn headers(setting: &str, secrets: &mut Vec<String>) -> Result<HeaderMap> {
     Ok(headers)
 }
 
-fn post(client: &Client, url: &Url, body: &str, timeout: Duration) -> Result<String> {
+fn post(client: &Client, url: &Url, body: &str, timeout: Duration, shown: impl Fn(&str) -> String) -> Result<String> {
     let (deadline, mut retries) = (Instant::now() + timeout, 0);
     loop {
         let request = client.post(url.clone()).header("content-type", "application/json").body(body.to_owned());
@@ -91,7 +92,7 @@ fn post(client: &Client, url: &Url, body: &str, timeout: Duration) -> Result<Str
             Ok((status, text)) if status.is_success() => return Ok(text),
             Ok((status, text)) => {
                 let busy = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
-                (anyhow!("{status}: {}", text.trim()), busy || status.is_server_error())
+                (anyhow!("{status}: {}", shown(&text)), busy || status.is_server_error())
             }
             Err(error) if error.is_timeout() => bail!("no answer within {timeout:?} (`rewards.timeout_s`)"),
             // A URL may hold a key.
@@ -120,7 +121,7 @@ fn score(reply: &str) -> Result<Option<f64>> {
         Some(Value::Null) => Ok(None),
         Some(Value::Number(number)) => Ok(number.as_f64()),
         Some(Value::Bool(is_right)) => Ok(Some((*is_right).into())),
-        Some(value) if value == "Infinity" => bail!("a score is infinite"),
-        _ => bail!(r#"the reply must be a number, or an object with a "reward", and was: {reply}"#),
+        Some(value) if value == "Infinity" => bail!("the score must not be infinite"),
+        _ => bail!(r#"the reply must be a number, or an object with a "reward""#),
     }
 }

@@ -23,7 +23,7 @@ fn own_copy(within: &Path, out: &Path) -> Result<PathBuf> {
 }
 
 /// Gives the branch in `out` its copies, and points its `config` at them.
-pub fn copy(config: &mut Config, out: &Path) -> Result<()> {
+pub fn copy_inputs(config: &mut Config, out: &Path) -> Result<()> {
     let is_ours = |run: &Path| run.join(CONFIG_FILE).exists() || run.join(MANIFEST_FILE).exists();
     paths::change_all(config, |path| {
         let Some((_, within)) = split(path).filter(|(run, _)| is_ours(run) && Path::new(path).is_file()) else {
@@ -43,7 +43,7 @@ pub fn copy(config: &mut Config, out: &Path) -> Result<()> {
 }
 
 /// A sweep and a batch job give a branch its first settings at each start, and those still name the parent's files.
-pub fn prefer_own(mut given: Overrides, out: &Path) -> Result<Overrides> {
+pub fn prefer_own_inputs(mut given: Overrides, out: &Path) -> Result<Overrides> {
     let before = given.resolve()?;
     let mut config = before.clone();
     paths::change_all(&mut config, |path| {

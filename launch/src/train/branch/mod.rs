@@ -1,22 +1,23 @@
 //! `--from RUN[:STEP]`: a new run that starts from another's checkpoint and settings. The parent is only read.
 
-use std::collections::HashSet;
+mod inherited;
+mod rows;
+
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use stagger_common::config::{Algo, Overrides, Rule};
-use stagger_common::files::{read_json, write_json};
+use stagger_common::files::write_json;
 use stagger_common::records::CONFIG_FILE;
-use stagger_common::terminal::warn;
 use stagger_common::{Config, migrate};
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_task::data::{Data, Shift};
 
+pub use self::inherited::{copy_inputs, prefer_own_inputs};
+pub use self::rows::shift;
 use super::inputs::Inputs;
-use super::{Plan, inherited, resume};
-use crate::job::Job;
+use super::{Plan, resume};
 
 const FILE: &str = "parent.json";
 
@@ -102,65 +103,6 @@ impl Parent {
             shown.zip(differs).filter(|((old, _), differs)| *differs && !["from", "passes"].contains(&&*old.0));
         Ok(differing.map(|(((key, old), (_, new)), _)| (key, old, new)).collect())
     }
-
-    /// The branch goes on at the parent's place in each order of rows that it keeps, and begins any other at its start.
-    fn shift_for(&self, branch: &Config, changed: &Map<String, Value>, has_same_rows: bool) -> Result<Shift> {
-        let (before, own, step) = (&self.config, shift(&self.folder)?, self.checkpoint.version().0 as i64);
-        let keeps = |keys: &[&str]| !keys.iter().any(|key| changed.contains_key(*key));
-        // The same files give another fingerprint under another reward or prompt, and still have the same order.
-        let reads_otherwise = changed.keys().any(|key| Overrides::setting(key).is_ok_and(|own| own.has(Rule::Reads)));
-        let shares = |config: &Config| Vec::from_iter(config.data.all.iter().filter_map(|source| source.share));
-        let keeps_rows = (has_same_rows && shares(before) == shares(branch))
-            || (reads_otherwise && keeps(&["data"]) && !self.holds_out_others(branch));
-        let moved = |is_kept: bool, earlier: i64, [old_rows, new_rows]: [usize; 2]| {
-            let place = if is_kept && keeps(&["seed"]) { step * old_rows as i64 + earlier } else { 0 };
-            place - step * new_rows as i64
-        };
-        Ok(Shift {
-            train: moved(keeps_rows, own.train, [before, branch].map(|config| config.prompts_per_step)),
-            pretraining: moved(
-                keeps(&["pretrain.data"]),
-                own.pretraining,
-                [before, branch].map(|config| config.pretrain.rows),
-            ),
-        })
-    }
-
-    fn holds_out_others(&self, branch: &Config) -> bool {
-        let held_out = |config: &Config| {
-            let Config { data, eval, .. } = inherited::without_runs(config).ok()?;
-            (eval.every > 0).then_some((data, eval.data, eval.prompts))
-        };
-        held_out(&self.config) != held_out(branch)
-    }
-
-    /// Refuses held-out prompts that the parent has trained on, which would flatter the branch.
-    fn check_held_out(&self, data: &Data) -> Result<()> {
-        let Ok(mut earlier) = Job::resolve(&self.config.to_overrides()).and_then(|job| job.training_data()) else {
-            warn("the parent's rows cannot be read, so the held-out prompts are taken to be new to it".into());
-            return Ok(());
-        };
-        earlier.shift = shift(&self.folder)?;
-        let Config { prompts_per_step, seed, .. } = self.config;
-        let slots = 0..self.checkpoint.version().0 * prompts_per_step as u64;
-        let trained = HashSet::<usize>::from_iter(slots.map(|slot| earlier.pick(slot, 0, seed)));
-        let prompts = HashSet::<&[u32]>::from_iter(trained.into_iter().map(|row| &earlier.train[row].prompt[..]));
-        let seen =
-            data.held_out.iter().filter(|row| !row.prompt.is_empty() && prompts.contains(&row.prompt[..])).count();
-        ensure!(
-            seen == 0,
-            "the parent has trained on {seen} of the {} prompts that would be held out; give `eval.data` others, or set `eval.every=0` or `eval.allow_overlap=true`",
-            data.held_out.len()
-        );
-        Ok(())
-    }
-}
-
-/// That of the run in `out`, which is none unless it is a branch.
-pub fn shift(out: &Path) -> Result<Shift> {
-    let record: Option<Value> = out.join(FILE).exists().then(|| read_json(&out.join(FILE))).transpose()?;
-    let stored = record.and_then(|record| record.get("shift").cloned());
-    Ok(stored.map(serde_json::from_value).transpose()?.unwrap_or_default())
 }
 
 /// Refuses what cannot go on from the parent's checkpoint.
@@ -199,10 +141,7 @@ pub fn check(Plan { job, data, .. }: &Plan) -> Result<()> {
             "`{key}` counts from the parent's start, so {new} would be over before the branch begins; add {step} to it"
         );
     }
-    if !data.held_out.is_empty() && !now.eval.allow_overlap && parent.holds_out_others(now) && !now.data.is_built_in() {
-        parent.check_held_out(data)?;
-    }
-    Ok(())
+    if now.eval.allow_overlap || now.data.is_built_in() { Ok(()) } else { rows::check_held_out(parent, data) }
 }
 
 /// Gives a branch in `out` its first checkpoint, and the record of where it came from. Any other run gets nothing.
@@ -218,12 +157,17 @@ pub fn begin(Plan { job, data, .. }: &Plan, out: &Path) -> Result<Option<Checkpo
         migrate::warn_of_misreading();
     }
     let has_same_rows = stored == data.fingerprint() || was_misread;
-    let names = changed.keys().map(String::as_str).chain((!has_same_rows).then_some("the rows")).collect::<Vec<_>>();
+    let mut edited = Inputs::read(&parent.folder)?.map(|own| own.changed_reward_files(&job.config)).unwrap_or_default();
+    edited.dedup();
+    let names = changed.keys().cloned().chain(edited.iter().map(|file| file.display().to_string()));
+    let names = Vec::from_iter(names.chain((!has_same_rows).then(|| "the rows".into())));
     let names = if names.is_empty() { "nothing".into() } else { names.join(", ") };
     say!("branching from {} after step {step}; changed: {names}", parent.folder.display());
-    let shift = parent.shift_for(&job.config, &changed, has_same_rows)?;
-    let record =
-        json!({"parent": parent.folder, "step": step, "changed": changed, "same_rows": has_same_rows, "shift": shift});
+    let shift = rows::shift_for(&parent, &job.config, data, &changed, has_same_rows)?;
+    let record = json!({
+        "parent": parent.folder, "step": step, "changed": changed, "changed_files": edited, "same_rows": has_same_rows,
+        "shift": shift,
+    });
     let_go();
     write_json(&out.join(FILE), &record)?;
     parent.checkpoint.checked()?.branch(out, &parent.config, &job.config, data.fingerprint(), has_same_rows).map(Some)
