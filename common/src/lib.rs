@@ -11,12 +11,13 @@ pub mod random;
 pub mod records;
 pub mod sheet;
 pub mod terminal;
+pub mod tools;
 mod trajectory;
 pub mod weights;
 mod wire;
 
 pub use config::Config;
 pub use messages::{Group, Lease, Order, Report, Slot, Status, Task, Version};
-pub use trajectory::{Batch, Content, Trajectory, TrajectoryGroup, Transcript};
+pub use trajectory::{Batch, Content, Logged, ToolUse, Trajectory, TrajectoryGroup, Transcript};
 pub use weights::Snapshot;
 pub use wire::Checker;

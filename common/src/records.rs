@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::files::write_atomically;
+use crate::tools::ToolCounts;
 
 pub const CONFIG_FILE: &str = "config.toml";
 pub const WORKERS_FILE: &str = "workers.json";
@@ -106,9 +107,11 @@ pub struct StepMetrics {
     pub reward_failures: u64,
     pub reward_error: Option<String>,
     pub scores: BTreeMap<String, f64>,
+    pub logged: BTreeMap<String, f64>,
     pub turns: Option<f64>,
     pub tool_calls: Option<f64>,
     pub tool_errors: u64,
+    pub tools: BTreeMap<String, ToolCounts>,
     pub restarts: u64,
     pub limits_reached: BTreeMap<String, u64>,
     pub overridden_requests: u64,
@@ -149,6 +152,8 @@ pub struct SampleRecord {
     /// Of an episode: each message from the model's first turn on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub messages: Vec<serde_json::Value>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub logged: BTreeMap<String, serde_json::Value>,
 }
 
 impl Record for SampleRecord {
@@ -184,6 +189,8 @@ pub struct Evaluation {
     pub prompts: usize,
     #[serde(default)]
     pub scores: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub logged: BTreeMap<String, f64>,
     #[serde(default)]
     pub rewards_by_source: BTreeMap<String, f64>,
     /// Samples that a failure left without a reward. `reward` and `prompts` are only of the others.

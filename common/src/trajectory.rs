@@ -1,9 +1,11 @@
 //! What a model is trained on, in RL, in SFT and as a reward model: tokens that follow a prompt.
 
+use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 
 use bytes::Bytes;
-pub use stagger_proto::wire::Transcript;
+use serde_json::Value;
+pub use stagger_proto::wire::{Logged, ToolUse, Transcript};
 
 use crate::messages::{Invalid, require};
 
@@ -24,6 +26,7 @@ pub struct Trajectory {
     pub reward: Option<f64>,
     /// One for each term of the reward.
     pub scores: Vec<Option<f64>>,
+    pub logged: Vec<Logged>,
     /// Why a term or the episode failed, if one did.
     pub error: Option<String>,
     /// Present if tools, an environment or an agent took part. Until it is in a [`TrajectoryGroup`], such a trajectory
@@ -103,6 +106,11 @@ impl Trajectory {
     /// Why it has no reward, if a failure took that. A term that only watches may fail and leave a sample its reward.
     pub fn loss_of_reward(&self) -> Option<&str> {
         self.error.as_deref().filter(|_| self.reward.is_none())
+    }
+
+    /// By name. Of two with one name, the later.
+    pub fn logged_values(&self) -> BTreeMap<String, Value> {
+        self.logged.iter().map(|own| (own.name.clone(), serde_json::from_str(&own.json).unwrap_or_default())).collect()
     }
 
     pub fn into_content(self) -> Content {

@@ -155,6 +155,7 @@ impl From<&Trajectory> for wire::Sample {
             truncated: sample.truncated,
             reward: sample.reward,
             scores: sample.scores.iter().map(|score| score.unwrap_or(f64::NAN)).collect(),
+            logged: sample.logged.clone(),
             error: sample.error.clone(),
             episode: sample.episode.clone(),
         }
@@ -173,6 +174,7 @@ impl TryFrom<wire::Sample> for Trajectory {
         own.truncated = sample.truncated;
         own.reward = sample.reward;
         own.scores = sample.scores.into_iter().map(|score| Some(score).filter(|score| !score.is_nan())).collect();
+        own.logged = sample.logged;
         own.error = sample.error;
         own.episode = sample.episode;
         Ok(own)

@@ -17,7 +17,7 @@ use tracing::info;
 use crate::Standings;
 use crate::curriculum::Curriculum;
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
-use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_scores, rewards_of};
+use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of};
 use crate::timeline::Timeline;
 
 pub struct Coordinator {
@@ -239,8 +239,8 @@ impl Coordinator {
             reward_floor: (scored > 0.0 && lost > 0.0).then(|| (total + lost * worst) / (scored + lost)),
             error: losses.last().map(|error| (*error).to_owned()),
             scores: mean_scores(&self.config.reward, samples()),
+            logged: mean_logged(samples()),
             rewards_by_source: mean_by_source(by_row.flat_map(|(row, samples)| rewards_of(row, samples))),
-            ..Evaluation::default()
         })
     }
 

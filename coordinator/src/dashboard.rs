@@ -48,7 +48,8 @@ pub struct Dashboard {
     origin: f64,
 }
 
-/// A record's numbers by name, with each named score as `scores/NAME`, and each of several sources' reward likewise.
+/// A record's numbers by name, with each named score as `scores/NAME`. What was logged, and each of several sources'
+/// reward, are named likewise.
 pub fn numbers(record: &impl Serialize) -> BTreeMap<String, f64> {
     let record = serde_json::to_value(record).unwrap_or_default();
     let fields = |object: &Value, prefix: &str| {
@@ -59,7 +60,8 @@ pub fn numbers(record: &impl Serialize) -> BTreeMap<String, f64> {
     if !(2..=MOST_SOURCES).contains(&sources.len()) {
         sources.clear();
     }
-    [fields(&record, ""), fields(&record["scores"], "scores/"), sources].concat().into_iter().collect()
+    let (scores, logged) = (fields(&record["scores"], "scores/"), fields(&record["logged"], "logged/"));
+    [fields(&record, ""), scores, logged, sources].concat().into_iter().collect()
 }
 
 impl Dashboard {
@@ -78,7 +80,8 @@ impl Dashboard {
             ..Event::default()
         })?;
         Step::read_all(run)?.iter().try_for_each(|step| dashboard.show("train", step))?;
-        Evaluation::read_all(run)?.iter().try_for_each(|evaluation| dashboard.show("eval", evaluation))?;
+        let mut scored = Evaluation::read_all(run)?.into_iter().filter(|evaluation| evaluation.prompts > 0);
+        scored.try_for_each(|evaluation| dashboard.show("eval", &evaluation))?;
         Ok(dashboard)
     }
 
@@ -88,6 +91,7 @@ impl Dashboard {
         for (name, value) in &numbers {
             let (name, labels) = match name.split_once('/') {
                 Some(("scores", reward)) => ("score", vec![metrics::Label::new("reward", reward.to_owned())]),
+                Some(("logged", name)) => ("logged", vec![metrics::Label::new("name", name.to_owned())]),
                 Some((_, source)) => ("source_reward", vec![metrics::Label::new("source", source.to_owned())]),
                 None => (&**name, Vec::new()),
             };

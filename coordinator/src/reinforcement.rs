@@ -9,12 +9,13 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use stagger_common::config::Loss;
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
+use stagger_common::tools::ToolCounts;
 use stagger_common::{Batch, Config, Trajectory, TrajectoryGroup, Transcript, Version};
 use stagger_task::Tokenizer;
 
 use crate::coordinator::Slots;
 use crate::dashboard::{Dashboard, numbers};
-use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_scores, rewards_of};
+use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of};
 use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
@@ -156,7 +157,9 @@ impl Orchestrator for RlOrchestrator<'_> {
 impl RlOrchestrator<'_> {
     fn record(&mut self, spans: &[Span], evaluations: &[Evaluation]) -> Result<()> {
         Span::append(&self.folder, spans)?;
-        evaluations.iter().try_for_each(|evaluation| self.dashboard.show("eval", evaluation))?;
+        // One that lost every sample has no reward to plot.
+        let mut scored = evaluations.iter().filter(|evaluation| evaluation.prompts > 0);
+        scored.try_for_each(|evaluation| self.dashboard.show("eval", evaluation))?;
         if evaluations.is_empty() { Ok(()) } else { Evaluation::append(&self.folder, evaluations) }
     }
 
@@ -212,6 +215,7 @@ impl RlOrchestrator<'_> {
             answer: self.coordinator.data.train[self.slots.rows[place]].answer.clone(),
             reward: sample.reward,
             messages: messages.unwrap_or_default(),
+            logged: sample.logged_values(),
         }
     }
 }
@@ -254,6 +258,8 @@ fn describe(
     StepMetrics {
         reward: reward / (samples - unscored + size * filtered as f64),
         scores: mean_scores(&config.reward, all.iter().map(|(_, sample)| *sample)),
+        logged: mean_logged(all.iter().map(|(_, sample)| *sample)),
+        tools: ToolCounts::of_samples(all.iter().map(|(_, sample)| *sample)),
         filtered_groups: filtered as u64,
         unscored_samples: unscored as u64 + refusals.iter().map(|refusal| refusal.unscored as u64).sum::<u64>(),
         reward_failures: rewards.failures,

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use stagger_common::Trajectory;
 use stagger_common::config::Reward;
+use stagger_common::{Logged, Trajectory};
 use stagger_task::data::Row;
 
 /// A group that was of no use, so that its slot got another prompt.
@@ -41,6 +41,20 @@ pub fn mean_scores<'a>(
         }
     }
     sums.into_iter().map(|(name, [sum, count])| (name.to_owned(), sum / count)).collect()
+}
+
+/// The mean of each logged name whose values are numbers, or true and false.
+pub fn mean_logged<'a>(samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<String, f64> {
+    let mut sums = BTreeMap::<&str, [f64; 2]>::new();
+    for Logged { name, json, weight } in samples.flat_map(|sample| &sample.logged) {
+        if let Some(value) = json.parse::<f64>().ok().or_else(|| json.parse::<bool>().ok().map(f64::from)) {
+            let [sum, weights] = sums.entry(name).or_default();
+            *sum += weight * value;
+            *weights += weight;
+        }
+    }
+    let means = sums.into_iter().map(|(name, [sum, weights])| (name.to_owned(), sum / weights));
+    means.filter(|(_, mean)| mean.is_finite()).collect()
 }
 
 /// The mean of the rewards that come with each source's name.

@@ -1,13 +1,16 @@
 //! Watches a run's metrics for the ways in which RL goes wrong without failing.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use stagger_common::records::{Evaluation, StepMetrics};
+use stagger_common::tools::ToolCounts;
 
 use crate::statistics::mean;
 
 /// Single steps are too noisy to judge.
 const WINDOW: usize = 10;
+/// A tool is judged afresh after so many calls, since it may break at any time.
+const TOOL_WINDOW: u64 = 20;
 
 #[derive(Default)]
 pub struct Health {
@@ -16,6 +19,8 @@ pub struct Health {
     first_gap: Option<f64>,
     start_reward: Option<f64>,
     warned: BTreeSet<&'static str>,
+    tools: BTreeMap<String, ToolCounts>,
+    broken_tools: BTreeSet<String>,
 }
 
 impl Health {
@@ -58,7 +63,22 @@ impl Health {
             self.recent.pop_front();
         }
         found.retain(|(kind, _)| self.warned.insert(kind));
-        found.into_iter().map(|(_, warning)| format!("step {}: {warning}", step.step)).collect()
+        let warnings = found.into_iter().map(|(_, warning)| warning).chain(self.judge_tools(step));
+        warnings.map(|warning| format!("step {}: {warning}", step.step)).collect()
+    }
+
+    /// Once for each tool.
+    fn judge_tools(&mut self, step: &StepMetrics) -> Vec<String> {
+        let mut found = Vec::new();
+        for (name, counts) in &step.tools {
+            let recent = self.tools.entry(name.clone()).or_default();
+            recent.add(counts);
+            found.extend(recent.warning(name).filter(|_| self.broken_tools.insert(name.clone())));
+            if recent.calls >= TOOL_WINDOW {
+                self.tools.remove(name);
+            }
+        }
+        found
     }
 
     /// A warning for each evaluation that lost samples, and the first time that the held-out reward is below that of the first.

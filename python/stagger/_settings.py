@@ -145,6 +145,8 @@ def plain(key: str, value: Any, inputs: Inputs) -> str:
         return inputs.function(value, key.removesuffix(".function"))
     if key == "stop":
         return json.dumps([value] if isinstance(value, str) else list(value))
+    if isinstance(value, Mapping) and key == "env":
+        return " + ".join(f"{name}={plain(key, each, inputs)}" for name, each in value.items())
     if isinstance(value, Mapping):
         return json.dumps(value)
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], (int, float)):
@@ -158,7 +160,7 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
     """`learner={"epochs": 2}` gives `learner.epochs`, and `from_` gives `from`, which Python keeps for itself."""
     for key, value in settings.items():
         key = prefix + key.removesuffix("_")
-        if isinstance(value, Mapping) and not prefix and key not in ROWS and "." not in key:
+        if isinstance(value, Mapping) and not prefix and key not in (*ROWS, "env") and "." not in key:
             yield from flattened(value, f"{key}.")
         elif value is not None:
             yield key, value

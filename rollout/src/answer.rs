@@ -55,7 +55,7 @@ impl Reading {
         let mut text = chat.tokenizer.show(&shown);
         text.truncate(self.first_stop(&text).unwrap_or(text.len()));
         let mut said = if self.tools.is_empty() {
-            Said { content: text, calls: Vec::new(), malformed: None }
+            Said { content: text, calls: Vec::new(), written: Vec::new(), malformed: None }
         } else {
             chat.format.parse(&text, &self.tools, self.starts_in_thought)
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use stagger_common::{Config, Content, Trajectory};
-use stagger_task::{Chat, Tokenizer};
+use stagger_task::{Chat, Rewards, Tokenizer};
 
 use crate::engine::Engine;
 use crate::episode::Episodes;
@@ -39,6 +39,13 @@ impl<Id> Rollouts<Id> {
         let episodes = || Episodes::new(config, chat.clone(), engine.context(), engine.sampler());
         let episodes = config.has_episodes().then(episodes).transpose()?;
         Ok(Self { sampling: Sampling::new(config, &chat), engine, chat, episodes, groups: Vec::new() })
+    }
+
+    /// Has each episode keep what these `rewards` read of its environment.
+    pub fn keep_for<Of>(&self, rewards: &Rewards<Of>) {
+        if let Some((episodes, names)) = self.episodes.as_ref().zip(rewards.attributes()) {
+            episodes.programs().copy_attributes(names);
+        }
     }
 
     /// Episodes write their own prompts, from a lease's `row`.

@@ -16,6 +16,6 @@ mod tokenizer;
 pub use chat::{CallFormat, Chat, Dialogue, Exchange, Said, ToolCall, before_possible};
 pub use model_folder::ModelFolder;
 pub use python::{Following, GroupRewards, LossInputs, PythonAdvantage, PythonLoss, Wandb};
-pub use reward::{Case, Failures, RewardModel, Rewards};
+pub use reward::{Case, Failures, RewardModel, Rewards, Score};
 pub use template::Variables;
 pub use tokenizer::{Prompt, Tokenizer, TooLong};

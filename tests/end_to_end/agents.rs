@@ -81,7 +81,7 @@ fn ten_turns_prefill_each_token_once() {
 }
 
 #[test]
-fn an_agent_that_fails_has_no_reward_and_is_never_scored_on_another_scale_than_its_group() {
+fn an_agent_that_fails_has_no_reward_and_one_that_runs_into_a_limit_ranks_last() {
     let place = Place::with_clients();
     let agent = r#"
 import asyncio, openai
@@ -101,7 +101,7 @@ async def play(row, base_url, api_key):
             await ask("sk-wrong")
         except openai.AuthenticationError:
             await ask(api_key)
-            return 5
+            return {"score": 5, "tries": 2}
     while True:
         await ask(api_key)
 "#;
@@ -111,7 +111,8 @@ async def play(row, base_url, api_key):
     let small = "--steps 1 --prompts-per-step 1 --set learner.logged_samples=8";
     place.run(&format!("--data calculator --agent python:agent.py:play {flags} {small} --out run")).ok();
     let rewards = counted(place.rows("run/samples.jsonl").iter().map(|sample| sample["reward"].clone()));
-    assert_eq!(rewards, [("null", 6), ("5.0", 2)].map(|(reward, count)| (reward.to_owned(), count)).into());
+    assert_eq!(rewards, [("null", 4), ("0.0", 2), ("5.0", 2)].map(|(reward, count)| (reward.to_owned(), count)).into());
+    assert_eq!(place.metrics("run")[0]["logged"]["tries"], 2.0);
     let limits = &place.metrics("run")[0]["limits_reached"];
     assert!(limits["max_turns"] == 2 && limits["episodes.timeout_s"] == 2, "{limits}");
 
@@ -151,6 +152,30 @@ def play(row, base_url, api_key):
         place.metrics(&format!("run{flag}")).remove(0)
     });
     assert!(strict["turns"] == 2.0 && calm["completion_tokens"] == strict["completion_tokens"], "{calm} {strict}");
+}
+
+#[test]
+fn a_stream_that_is_left_and_asked_for_again_is_trained_once_and_one_that_was_read_is_kept() {
+    let place = Place::with_python();
+    let agent = r#"
+import json, urllib.request
+def play(row, base_url, api_key):
+    def stream():
+        body = {"messages": [{"role": "user", "content": row["question"]}], "stream": True, "return_token_ids": True}
+        headers = {"Authorization": f"Bearer {api_key}"}
+        return urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", json.dumps(body).encode(), headers))
+    with stream() as left:
+        left.readline()
+    chunks = [json.loads(line[6:]) for _ in range(2) for line in stream() if line.startswith(b"data: {")]
+    return {"score": 0, "read": [id for chunk in chunks for id in chunk["choices"][0]["token_ids"]]}
+"#;
+    place.write("agent.py", agent);
+    let flags = "--single-node --steps 1 --prompts-per-step 1 --group-size 2 --set learner.log_tokens=true --out run";
+    place.run(&format!("--data calculator --agent python:agent.py:play {flags}")).ok();
+    assert_eq!(place.metrics("run")[0]["turns"], 2.0);
+    for sample in place.rows("run/tokens.jsonl") {
+        assert_eq!(sample["tokens"], sample["logged"]["read"]);
+    }
 }
 
 const CLIENT: &str = r#"

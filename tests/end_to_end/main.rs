@@ -29,3 +29,4 @@ mod sweeps;
 mod tokens;
 mod tools;
 mod training;
+mod workers;

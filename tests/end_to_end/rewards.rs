@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Place, column, is_alive, mock, signal, until};
+use crate::harness::{Place, are_close, column, is_alive, mean, mock, signal, until};
 
 const FUNCTIONS: &str = r#"
 import os, re, time
@@ -200,4 +200,39 @@ fn groups_with_no_score_are_counted_though_they_are_replaced() {
     let total = |name| column(&place.metrics("run"), name).iter().sum::<f64>();
     assert!(total("replaced_groups") > 0.0 && total("unscored_samples") >= 8.0 * total("replaced_groups"));
     assert!(place.run("eval --reward python:r.py:half --rows 20").ok().stderr.contains("gave no score to"));
+}
+
+#[test]
+fn what_a_reward_logs_reaches_the_metrics_the_samples_and_tensorboard() {
+    let place = place();
+    let code = r#"
+import sys
+def trl(completions, log_metric, log_extra):
+    for text in completions:
+        if text.endswith("1"):
+            log_metric("ones_length", len(text))
+    log_extra("backwards", [text[::-1] for text in completions])
+    return [0.0] * len(completions)
+def verl(solution_str):
+    if solution_str.endswith("0"):
+        sys.exit("no zeros")
+    return {"score": 1, "is_short": len(solution_str) < 3, "gap": float("nan")}
+"#;
+    place.write("logs.py", code);
+    let flags = "--single-node --steps 1 --temperature 3 --set learner.logged_samples=999 --out run";
+    place.run(&format!("--reward python:logs.py:trl --reward python:logs.py:verl {flags}")).ok();
+    let (mut ones, mut short) = (Vec::new(), Vec::new());
+    for sample in place.rows("run/samples.jsonl") {
+        let text = sample["completion"].as_str().unwrap();
+        assert_eq!(sample["logged"]["backwards"], String::from_iter(text.chars().rev()));
+        assert_eq!(sample["logged"]["is_short"].as_bool(), (!text.ends_with('0')).then_some(text.len() < 3));
+        ones.extend(text.ends_with('1').then_some(text.len() as f64));
+        short.extend((!text.ends_with('0')).then_some(f64::from(text.len() < 3)));
+    }
+    let step = &place.metrics("run")[0];
+    let logged = ["ones_length", "is_short"].map(|name| step["logged"][name].as_f64().unwrap());
+    assert!(are_close(&logged, &[mean(&ones), mean(&short)], 1e-9) && step["logged"].as_object().unwrap().len() == 2);
+    assert!(step["reward_error"].as_str().unwrap().contains("SystemExit: no zeros"), "{step}");
+    let events = std::fs::read_dir(place.path("run/tensorboard")).unwrap().next().unwrap().unwrap().path();
+    assert!(String::from_utf8_lossy(&std::fs::read(events).unwrap()).contains("train/logged/is_short"));
 }

@@ -5,10 +5,10 @@ use serde_json::Value;
 
 use crate::harness::{Place, column, is_alive, mean, signal, until};
 
-const SMALL: &str = "--data calculator --prompts-per-step 4 --set learner.logged_samples=32";
+pub const SMALL: &str = "--data calculator --prompts-per-step 4 --set learner.logged_samples=32";
 
 /// The body of a function `calculator`, which may go on to the right answer.
-fn tool(body: &str) -> String {
+pub fn tool(body: &str) -> String {
     format!(
         "import math, os, random, time\n\
          def calculator(expression: str) -> int:\n    'Sums.'\n    {body}\n    \
@@ -16,7 +16,7 @@ fn tool(body: &str) -> String {
     )
 }
 
-fn replies(place: &Place, run: &str) -> Vec<String> {
+pub fn replies(place: &Place, run: &str) -> Vec<String> {
     let samples = place.rows(&format!("{run}/samples.jsonl"));
     let messages = samples.iter().flat_map(|sample| sample["messages"].as_array().into_iter().flatten());
     messages
@@ -25,7 +25,7 @@ fn replies(place: &Place, run: &str) -> Vec<String> {
         .collect()
 }
 
-fn total(rows: &[Value], name: &str) -> f64 {
+pub fn total(rows: &[Value], name: &str) -> f64 {
     column(rows, name).iter().sum()
 }
 
@@ -77,23 +77,28 @@ fn a_deterministic_run_gives_the_same_bytes_whatever_its_tools_delays_its_cache_
 }
 
 #[test]
-fn what_a_tool_gets_wrong_comes_back_as_text_and_a_dead_worker_gives_no_reward() {
+fn what_a_tool_gets_wrong_comes_back_as_text_even_if_it_exits() {
     let place = Place::with_python();
     let run = |name: &str, body: &str, flags: &str| {
         place.write(&format!("{name}.py"), tool(body));
-        place.run(&format!("{SMALL} --steps 2 --tools python:{name}.py:calculator {flags} --out {name}")).ok();
+        let run =
+            place.run(&format!("{SMALL} --steps 2 --tools python:{name}.py:calculator {flags} --out {name}")).ok();
+        place.write(&format!("{name}.log"), run.stderr);
         (replies(&place, name), place.metrics(name))
     };
     for (name, body, flags, reply) in [
         ("raises", "raise ValueError('no')", "", "{'error': 'no'}"),
         ("finds_none", "next(iter([]))", "", "{'error': 'StopIteration'}"),
+        ("exits", "raise SystemExit(2)", "", "{'error': 'SystemExit: 2'}"),
         ("hangs", "time.sleep(999)", "--set episodes.tool_timeout_s=0.2", "{'error': 'no answer within 0.2 s'}"),
     ] {
         let (replies, metrics) = run(name, body, flags);
         let count = replies.iter().filter(|text| *text == reply).count() as f64;
         assert!(count > 5.0 && total(&metrics, "tool_errors") == replies.len() as f64, "{replies:?}");
         assert_eq!(total(&metrics, "unscored_samples"), 0.0);
+        assert_eq!(place.text(&format!("{name}.log")).matches("the tool `calculator` failed in").count(), 1);
     }
+    assert!(place.text("raises.log").contains("most often with: ValueError: no ("));
 
     let (replies, _) = run("lists", "return [{'url': 'u', 'text': 't'}]", "--max-turns 1");
     assert!(replies.contains(&"[{'url': 'u', 'text': 't'}]".into()), "{replies:?}");
@@ -103,13 +108,14 @@ fn what_a_tool_gets_wrong_comes_back_as_text_and_a_dead_worker_gives_no_reward()
     assert!(limits["max_turns"].as_u64() > Some(0) && limits["episodes.max_tool_chars"].is_u64(), "{limits}");
     assert!(metrics[0]["turns"] == 1.0 && metrics[0]["truncated_share"].as_f64() > Some(0.0));
 
-    let (_, metrics) = run("dies", "os._exit(3)", "--staleness 0");
-    assert!(metrics[0]["reward_error"].as_str().unwrap().contains("its process"), "{}", metrics[0]);
-    for sample in place.rows("dies/samples.jsonl") {
-        let has_called = sample["messages"].as_array().is_some_and(|all| all[all.len() - 1]["tool_calls"].is_array());
-        assert!(!has_called || sample["reward"].is_null(), "{sample}");
-    }
-    assert!(total(&metrics, "unscored_samples") > 5.0);
+    // Only the calls that end the process read an error, and no other suffers for them.
+    let (replies, metrics) = run("dies", "if expression[-1] in '012': os._exit(3)", "--staleness 0");
+    let calls = place.text("dies/samples.jsonl");
+    let fatal = ["0", "1", "2"].map(|digit| calls.matches(&format!("{digit}\"}}}}}}]")).count()).iter().sum::<usize>();
+    let told = replies.iter().filter(|text| *text == "{'error': 'its process ended with status 3'}").count();
+    assert!(told == fatal && (1..replies.len()).contains(&told), "{fatal} {replies:?}");
+    assert_eq!(total(&metrics, "unscored_samples"), 0.0);
+    assert!(!place.text("dies.log").contains("the tool `calculator` failed"));
 }
 
 #[test]

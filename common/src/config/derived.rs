@@ -55,7 +55,7 @@ impl Config {
     pub fn programs(&self) -> Vec<(&'static str, &PythonItem)> {
         let tools =
             self.tools.0.iter().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
-        let env = self.env.0.iter().map(|item| ("env", item));
+        let env = self.env.0.iter().map(|own| ("env", &own.class));
         let agent = self.agent.0.iter().map(|item| ("agent", item));
         tools.map(|item| ("tools", item)).chain(env).chain(agent).collect()
     }
@@ -66,7 +66,8 @@ impl Config {
         let rewards = judges.filter_map(|judge| if let Judge::Python(item) = judge { Some(item) } else { None });
         let tools =
             self.tools.0.iter_mut().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
-        rewards.chain(tools).chain(&mut self.env.0).chain(&mut self.agent.0).map(|item| &mut item.file).collect()
+        let env = self.env.0.iter_mut().map(|own| &mut own.class);
+        rewards.chain(tools).chain(env).chain(&mut self.agent.0).map(|item| &mut item.file).collect()
     }
 
     /// The most tokens that may follow a sample's prompt, sampled or observed.

@@ -20,7 +20,7 @@ use declare::{choices, settings, within, written_as_text};
 pub use derived::Demand;
 pub use foreign::our_name_for;
 pub use layers::Overrides;
-pub use python::{Python, PythonItem, Tool, Tools};
+pub use python::{Environments, Python, PythonItem, Tool, Tools};
 pub use reward::{Judge, Reward, Term};
 pub use sources::{ADDITION, CALCULATOR, DataSource, Sources};
 pub use texts::{StopStrings, TemplateVariables};
@@ -35,7 +35,7 @@ const JOINT: &str = " + ";
 const MANY: u32 = 1_000_000;
 const INF: f64 = f64::INFINITY;
 
-written_as_text!(Python, Reward, Sources, StopStrings, TemplateVariables, Tools);
+written_as_text!(Environments, Python, Reward, Sources, StopStrings, TemplateVariables, Tools);
 
 fn parsed<T: std::str::FromStr<Err = anyhow::Error>>(default: &str) -> T {
     default.parse().expect("a default is valid")
@@ -55,8 +55,8 @@ settings! {
         teacher: String = String::new() => [Reads],
         /// A tool that the model may call, as `python:FILE:FUNCTION` or the built-in `calculator`; repeat it for more
         tools: Tools = Tools::default() => [Reads, Repeats],
-        /// An environment in TRL's form, as `python:FILE:CLASS`
-        env: Python = Python::default() => [Reads],
+        /// An environment in TRL's form, as `[NAME=]python:FILE:CLASS`; repeat it, and each row's `environment` picks one
+        env: Environments = Environments::default() => [Reads, Repeats],
         /// A program that plays each episode against a chat endpoint, as `python:FILE:FUNCTION`
         agent: Python = Python::default() => [Reads],
         /// Rollout server processes
@@ -180,7 +180,7 @@ settings! {
         max_tokens: usize = 0 => [within(0, MANY)],
         /// A tool's reply is cut after this many characters
         max_tool_chars: usize = 4000 => [within(1, MANY)],
-        /// Seconds for one call of a tool
+        /// Seconds for one call of a tool, not counting those in which it waits for other calls
         tool_timeout_s: f64 = 60.0 => [within(0.01, MANY), OnResume],
         /// Seconds for an episode, not counting those in which it waits for the model
         timeout_s: f64 = 600.0 => [within(0.01, MANY), OnResume],

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 
 use super::{CALCULATOR, JOINT};
 
@@ -81,6 +81,85 @@ impl FromStr for Tools {
 impl fmt::Display for Tools {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let text = |tool: &Tool| if let Tool::Python(item) = tool { item.to_string() } else { CALCULATOR.into() };
+        f.write_str(&Vec::from_iter(self.0.iter().map(text)).join(JOINT))
+    }
+}
+
+/// A class, as `[NAME=]python:FILE:CLASS`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Environment {
+    given_name: Option<String>,
+    pub class: PythonItem,
+}
+
+impl Environment {
+    /// What a row's `environment` calls it.
+    pub fn name(&self) -> &str {
+        self.given_name.as_ref().unwrap_or(&self.class.name)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Environments(pub Vec<Environment>);
+
+impl Environments {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// As in TRL, a lone environment with no name plays every row, whatever its columns.
+    pub fn are_picked(&self) -> bool {
+        self.0.len() > 1 || self.0.iter().any(|own| own.given_name.is_some())
+    }
+
+    /// The index of the one that plays a row with this `environment`, if there are any.
+    pub fn pick(&self, named: Option<&str>) -> Result<Option<usize>> {
+        if !self.are_picked() {
+            return Ok((!self.is_empty()).then_some(0));
+        }
+        let names = Vec::from_iter(self.0.iter().map(Environment::name));
+        let named = named.with_context(|| format!("the row needs an `environment`, to pick one of {names:?}"))?;
+        let found = names.iter().position(|name| *name == named.trim());
+        found.map(Some).with_context(|| {
+            format!("the row's `environment` is {named:?}, and there are {names:?}; name one as in `--env NAME=python:FILE:CLASS`")
+        })
+    }
+}
+
+impl FromStr for Environments {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut written: Vec<String> = Vec::new();
+        for part in text.split(JOINT).filter(|part| !part.trim().is_empty()) {
+            match written.last_mut() {
+                // A path may have the joint in it.
+                Some(last) if !part.contains("python:") => last.extend([JOINT, part]),
+                _ => written.push(part.into()),
+            }
+        }
+        let mut all: Vec<Environment> = Vec::new();
+        for text in written.iter().map(|text| text.trim()) {
+            let named = text.split_once('=').filter(|_| !text.starts_with("python:"));
+            let class = named.map_or(text, |(_, class)| class.trim()).parse()?;
+            let new = Environment { given_name: named.map(|(name, _)| name.trim().into()), class };
+            ensure!(
+                all.iter().all(|other| other.name() != new.name()),
+                "two environments are called `{}`; name each as in NAME=python:FILE:CLASS",
+                new.name()
+            );
+            all.push(new);
+        }
+        Ok(Self(all))
+    }
+}
+
+impl fmt::Display for Environments {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let text = |Environment { given_name, class }: &Environment| match given_name {
+            Some(name) => format!("{name}={class}"),
+            None => class.to_string(),
+        };
         f.write_str(&Vec::from_iter(self.0.iter().map(text)).join(JOINT))
     }
 }

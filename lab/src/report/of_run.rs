@@ -234,7 +234,8 @@ fn turn_by_turn(messages: &[Value]) -> String {
     let turn = |message: &Value| {
         let calls = message["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]);
         let calls = calls.map(|call| format!("calls {}({})", text(&call["name"]), call["arguments"]));
-        let lines = [text(&message["content"])].into_iter().chain(calls).filter(|line| !line.is_empty());
+        let thought = message["reasoning_content"].as_str().map(|thought| format!("<think>{thought}</think>"));
+        let lines = thought.into_iter().chain([text(&message["content"])]).chain(calls).filter(|line| !line.is_empty());
         format!("{}: {}", text(&message["role"]), lines.collect::<Vec<_>>().join("\n"))
     };
     messages.iter().map(turn).collect::<Vec<_>>().join("\n")

@@ -13,11 +13,11 @@ use crate::console::failure::preflight;
 use crate::console::output;
 use crate::console::settings::Settings;
 use crate::job::Job;
-use crate::sampling::judging;
+use crate::sampling::{judging, with_messages};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Print a line of JSON for each row: row, reward, scores and error
+    /// Print a line of JSON for each row: row, reward, scores, error and anything logged
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -56,7 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let scores: BTreeMap<_, _> = named.filter(|(_, score)| score.is_some()).collect();
         let mut row = json!({"row": lines.next(), "reward": reward, "scores": scores, "error": error});
         if arguments.json {
-            output::line(row)?;
+            output::line(with_messages(row, &samples[0]))?;
         } else {
             row["scores"] = (terms.len() > 1).then(|| row["scores"].take()).into();
             table.push(row);

@@ -119,8 +119,17 @@ pub fn settle(given: &Overrides, architecture: &Architecture, compute: Compute) 
     let gpu_gb = if let Device::Cuda(gpu) = compute.device { Some(runtime::gpu_bytes(gpu) as f64 / 1e9) } else { None };
     let mut config = presets(&given.resolve()?, architecture, gpu_gb).then(given).resolve()?;
     // As in TRL, an environment that gives a reward needs no other.
-    if !config.env.is_empty() && !given.contains("reward") && Programs::load(&config)?.found.has_reward {
-        config.reward.terms.clear();
+    if !config.env.is_empty() && !given.contains("reward") {
+        let found = Programs::load(&config)?.found.environments;
+        let lacking = config.env.0.iter().zip(&found).find(|(_, found)| !found.has_reward);
+        match lacking {
+            None => config.reward.terms.clear(),
+            Some((own, _)) => ensure!(
+                found.iter().all(|found| !found.has_reward),
+                "the environment `{}` has no `get_reward`, as others have; add one, or give `--reward`",
+                own.name()
+            ),
+        }
     }
     if config.precision == Precision::Auto {
         config.precision = compute.with(Precision::Auto).precision();

@@ -71,6 +71,7 @@ pub fn sample_and_score(
     completions: Completions,
     rewards: &mut Rewards<usize>,
 ) -> Result<Vec<Vec<Trajectory>>> {
+    completions.rollouts.keep_for(rewards);
     let case = |row: &Row, samples| Case::of_samples(row.context.clone(), row.answer.clone(), samples, &job.tokenizer);
     let cases = rows.iter().zip(completions).map(|(row, samples)| Ok(case(row, samples?)));
     let mut groups = Vec::new();

@@ -7,16 +7,18 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::Value;
-use stagger_common::Trajectory;
 use stagger_common::config::Demand;
 use stagger_common::random::Seed;
 use stagger_common::records::Role;
+use stagger_common::tools::ToolCounts;
+use stagger_common::{ToolUse, Trajectory};
 use stagger_model::{Decoder, Reach, runtime};
 use stagger_rollout::{Engine, Limits, Nucleus, Request, Rollouts};
 use stagger_task::Tokenizer;
 use stagger_task::data::Row;
 
 use crate::console::failure::with_memory_advice;
+use crate::console::output::printable;
 use crate::job::Job;
 use crate::sizing::tuning;
 
@@ -51,6 +53,8 @@ pub struct Completions<'a> {
     started: usize,
     given: usize,
     finished: BTreeMap<usize, Vec<Trajectory>>,
+    /// Each tool's calls, until all rows have been given out.
+    tool_uses: Vec<ToolUse>,
 }
 
 impl<'a> Completions<'a> {
@@ -60,7 +64,27 @@ impl<'a> Completions<'a> {
         rollouts.sampling.temperature = temperature;
         rollouts.sampling.nucleus = nucleus.or(rollouts.sampling.nucleus);
         let seed = Seed::new(job.config.seed).named("generate");
-        Ok(Self { rollouts, rows, samples, seed, started: 0, given: 0, finished: BTreeMap::new() })
+        Ok(Self {
+            rollouts,
+            rows,
+            samples,
+            seed,
+            started: 0,
+            given: 0,
+            finished: BTreeMap::new(),
+            tool_uses: Vec::new(),
+        })
+    }
+
+    fn watch_tools(&mut self, samples: &[Trajectory]) {
+        let episodes = samples.iter().flat_map(|sample| &sample.episode);
+        self.tool_uses.extend(episodes.flat_map(|episode| episode.tool_uses.clone()));
+        if self.given == self.rows.len() {
+            let tools = ToolCounts::of_uses(self.tool_uses.iter());
+            for warning in tools.iter().filter_map(|(name, counts)| counts.warning(name)) {
+                say!("warning: {}", printable(&warning));
+            }
+        }
     }
 
     fn step(&mut self) -> Result<()> {
@@ -81,6 +105,7 @@ impl Iterator for Completions<'_> {
         while self.given < self.rows.len() {
             if let Some(samples) = self.finished.remove(&self.given) {
                 self.given += 1;
+                self.watch_tools(&samples);
                 return Some(Ok(samples));
             } else if let Err(error) = self.step() {
                 return Some(Err(error));
@@ -94,10 +119,16 @@ pub fn advised<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     runtime::guard(work).map_err(|error| with_memory_advice(error, None))
 }
 
-/// Adds an episode's messages to its line of output.
+/// Adds an episode's messages, whatever was logged, and any error to a sample's line of output.
 pub fn with_messages(mut record: Value, sample: &Trajectory) -> Value {
     if let Some(episode) = &sample.episode {
         record["messages"] = serde_json::from_str(&episode.messages).unwrap_or_default();
+    }
+    if let Some(error) = &sample.error {
+        record["error"] = error.as_str().into();
+    }
+    if !sample.logged.is_empty() {
+        record["logged"] = Value::from_iter(sample.logged_values());
     }
     record
 }

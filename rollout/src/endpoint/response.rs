@@ -108,7 +108,7 @@ impl<'a> Writer<'a> {
         }
         let entries = calls.iter().enumerate().map(|(index, call)| {
             let mut entry = call.in_message(&answer.call_id(index));
-            entry["function"]["arguments"] = call.arguments.to_string().into();
+            entry["function"]["arguments"] = answer.said.written[index].as_str().into();
             if self.form.streams {
                 entry["index"] = index.into();
             }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Result, ensure};
 use stagger_task::Chat;
-use stagger_task::programs::Player;
+use stagger_task::programs::{Player, Setback};
 
 use super::play::Episode;
 use super::record::Limit;
@@ -37,20 +37,18 @@ impl Agents {
         Ok(Self { base_url, keys })
     }
 
-    pub async fn play(&self, episode: &Arc<Episode>, player: &Player, row: &str) -> Result<()> {
+    pub async fn play(&self, episode: &Arc<Episode>, player: &mut Player, row: &str) -> Result<()> {
         let admission = Admission(&self.keys, format!("sk-{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?));
         self.keys.episodes().insert(admission.1.clone(), episode.clone());
-        let returned = player.play(row, &self.base_url, &admission.1).await?;
+        let returned = player.play(row, &self.base_url, &admission.1).await;
         drop(admission);
         let mut record = episode.record.lock().await;
-        record.counts.own_reward = match returned {
-            // It was refused a turn at a limit, and did not catch that.
-            Err(raised) if record.has_turns() && raised.to_string().contains(Limit::SIGN) => {
-                record.was_refused = true;
-                None
-            }
-            returned => returned?,
-        };
+        match returned {
+            // It was refused a turn at a limit, and did not catch that. Each client has its own words for it.
+            Err(raised) if record.has_turns() && record.was_refused && !raised.is::<Setback>() => {}
+            returned => record.score(returned?),
+        }
+        record.counts.is_forfeit = record.was_refused && record.counts.own_reward.is_none();
         ensure!(record.has_turns(), "it returned without asking the model anything");
         ensure!(!record.overlapped, "it made two requests at once, whose order no run could repeat");
         Ok(())

@@ -1,21 +1,20 @@
 //! Episodes of many turns. Each is a task on a thread beside the engine's, and holds a lane only while the model writes.
 
 mod agents;
-mod clock;
 mod play;
 mod record;
+mod thinking;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use agents::Agents;
-use anyhow::{Context, Result, anyhow, ensure};
-use clock::Clock;
+use anyhow::{Result, anyhow, ensure};
 use play::Episode;
 use record::Record;
 use stagger_common::{Config, Trajectory};
 use stagger_task::Chat;
-use stagger_task::programs::Programs;
+use stagger_task::programs::{Player, Programs, Setback};
 use tokio::runtime::Runtime;
 
 use crate::sampler::{Request, Sampler};
@@ -48,19 +47,17 @@ impl Episodes {
         Ok(Self { stage: Arc::new(stage), runtime })
     }
 
+    pub fn programs(&self) -> &Programs {
+        &self.stage.programs
+    }
+
     /// Starts an episode for each sample of `request`, on a lease's `row`. Each writes its own prompt.
     pub fn play(&self, request: &Request, row: &str) -> impl Future<Output = Result<Vec<Trajectory>>> + use<> {
         let row = Arc::<str>::from(row);
         let start = |index: usize| {
-            let episode = Episode {
-                stage: self.stage.clone(),
-                task: request.task,
-                sampling: request.sampling.clone(),
-                seed: request.seed.branch(index as u64),
-                record: Default::default(),
-                clock: Clock::new(),
-            };
-            self.runtime.spawn(play(Arc::new(episode), row.clone()))
+            let seed = request.seed.branch(index as u64);
+            let episode = Episode::new(self.stage.clone(), request.task, request.sampling.clone(), seed);
+            self.runtime.spawn(play(episode, row.clone()))
         };
         let playing = Vec::from_iter((0..request.samples).map(start));
         async move {
@@ -75,54 +72,64 @@ impl Episodes {
 }
 
 fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
-    let gives_rewards = group.iter().any(|record| record.counts.own_reward.is_some());
+    let void = group.iter().find_map(|record| record.voids_group.clone());
     let judged = |record: Record| match record.counts.own_reward {
-        _ if record.counts.is_lost => record,
+        _ if void.is_some() => record.lost(void.clone()),
         Some(reward) if reward.abs() > f64::from(f32::MAX) => {
             record.lost(Some(format!("a reward of {reward:e} is too large")))
         }
-        // `--reward` would score it on another scale than the rest of its group.
-        None if record.was_refused && gives_rewards => record.lost(Some(UNCAUGHT.into())),
         _ => record,
     };
     group.into_iter().map(judged).map(Record::into_trajectory).collect()
 }
 
-const UNCAUGHT: &str =
-    "the agent was refused a turn at a limit and gave no reward; catch `openai.BadRequestError`, and return one";
-
-async fn play(episode: Arc<Episode>, row: Arc<str>) -> Record {
-    let Stage { config, programs, agents, .. } = &*episode.stage;
-    let limit = Duration::from_secs_f64(config.episodes.timeout_s);
-    let mut is_late = false;
-    let played = async {
-        // A worker's start is no episode's time.
-        let pause = episode.clock.pause();
-        let mut player = programs.join().await?;
-        pause.finish();
-        let playing = async {
-            match agents {
-                Some(agents) => agents.play(&episode, &player, &row).await,
-                None => episode.play_with_tools(&mut player, &row).await,
-            }
-        };
-        tokio::select! {
-            played = playing => return played,
-            () = episode.clock.run_out(limit) => is_late = true,
+/// An episode that a worker's trouble has cut off is played again from its start, with the same seed. To leave it out would
+/// leave its group with just the episodes that were over by then.
+async fn play(mut episode: Arc<Episode>, row: Arc<str>) -> Record {
+    let mut player = Player::new(episode.stage.programs.clone(), episode.clock.clone());
+    let played = loop {
+        match play_once(&episode, &mut player, &row).await {
+            Err(error) if matches!(error.downcast_ref(), Some(Setback::Again)) => {}
+            played => break played,
         }
-        player.give_up();
-        Err(anyhow!("the episode took over {limit:?} (`episodes.timeout_s`)"))
+        episode = Episode::new(episode.stage.clone(), episode.task, episode.sampling.clone(), episode.seed);
+        player = player.again(episode.clock.clone());
     };
-    let failure = played.await.with_context(|| format!("{} failed", programs.what())).err();
     let mut record = std::mem::take(&mut *episode.record.lock().await);
-    if is_late {
-        record.reach("episodes.timeout_s");
-    }
     // A first prompt that is too long is so in every run, and with no error it does not stop a deterministic one.
-    let repeats = config.deterministic && !record.has_turns() && record.is_cut;
-    match failure {
-        _ if repeats => record.lost(None),
-        Some(cause) => record.lost(Some(format!("{cause:#}"))),
-        None => record,
+    if episode.stage.config.deterministic && !record.has_turns() && record.is_cut {
+        return record.lost(None);
     }
+    let Err(error) = played else { return record };
+    let cause = format!("{} failed: {error:#}", episode.stage.programs.what());
+    let is_model_s_doing = record.has_turns() && player.is_playing();
+    match error.downcast_ref() {
+        Some(Setback::Hopeless(_)) => {
+            record.voids_group = Some(cause);
+            record
+        }
+        Some(Setback::Fatal(_)) if is_model_s_doing => record.forfeit(cause),
+        // It ran out of time, or its agent could not cope with an answer that was cut short.
+        None if is_model_s_doing && record.is_cut => record.forfeit(cause),
+        _ => record.lost(Some(cause)),
+    }
+}
+
+async fn play_once(episode: &Arc<Episode>, player: &mut Player, row: &str) -> Result<()> {
+    let limit = Duration::from_secs_f64(episode.stage.config.episodes.timeout_s);
+    let playing = async {
+        match &episode.stage.agents {
+            Some(agents) => agents.play(episode, player, row).await,
+            None => episode.play_with_tools(player, row).await,
+        }
+    };
+    tokio::select! {
+        played = playing => return played,
+        () = episode.clock.run_out(limit) => {}
+    }
+    player.give_up().await?;
+    let mut record = episode.record.lock().await;
+    record.reach("episodes.timeout_s");
+    record.is_cut |= record.has_turns();
+    Err(anyhow!("the episode took over {limit:?} (`episodes.timeout_s`)"))
 }

@@ -5,27 +5,23 @@ use std::ops::Range;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use stagger_common::{Config, Content, Trajectory, Transcript};
-use stagger_task::{Chat, Dialogue, Exchange, TooLong};
+use stagger_common::{Config, Content, Logged, Trajectory, Transcript};
+use stagger_task::{Chat, Dialogue, Exchange, Score, TooLong};
 
 use crate::answer::Answer;
 use crate::sampler::{CacheKey, Token, note_draws, with_last_token};
 
 /// Why the model gets no further turn.
 #[derive(Debug, thiserror::Error)]
-#[error("{} of {limit} {unit} (`{setting}`)", Self::SIGN)]
+#[error("the episode has reached its limit of {limit} {unit} (`{setting}`)")]
 pub struct Limit {
     pub setting: &'static str,
     limit: usize,
     unit: &'static str,
 }
 
-impl Limit {
-    /// How its text starts, by which it is known again in what an agent raises.
-    pub const SIGN: &str = "the episode has reached its limit";
-}
-
 /// A run of tokens in which each turn saw all those before it.
+#[derive(Clone)]
 struct Part {
     ids: Vec<u32>,
     observed: Vec<Range<usize>>,
@@ -52,7 +48,7 @@ pub struct Next {
     bound: Option<&'static str>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Record {
     parts: Vec<Part>,
     /// The tokens since the first prompt.
@@ -61,12 +57,19 @@ pub struct Record {
     /// Each message since then, once.
     messages: Vec<Value>,
     pub counts: Transcript,
-    /// Why it was lost.
+    logged: Vec<Logged>,
+    /// Why it was lost, or forfeit.
     failure: Option<String>,
+    /// Why the rest of its group cannot be trained on either.
+    pub voids_group: Option<String>,
+    /// If the client left the last turn's stream: what it had asked, and the record before that turn.
+    left: Option<(Dialogue, Box<Record>)>,
+    /// The turns that were taken back.
+    retries: usize,
     limits: BTreeSet<&'static str>,
     /// It ended before the model was done.
     pub is_cut: bool,
-    /// An agent asked for a turn beyond a limit, and ended on the refusal.
+    /// The last turn that was asked for lay beyond a limit.
     pub was_refused: bool,
     /// In a deterministic run, an agent asked for a turn while another was under way.
     pub overlapped: bool,
@@ -77,6 +80,26 @@ const CONTEXT: &str = "max_position_embeddings";
 impl Record {
     pub fn has_turns(&self) -> bool {
         !self.parts.is_empty()
+    }
+
+    /// How many answers have been sampled.
+    pub fn draws(&self) -> u64 {
+        u64::from(self.counts.turns) + self.retries as u64
+    }
+
+    /// Before a turn is added whose client has hung up.
+    pub fn expect_retry(&mut self, dialogue: &Dialogue) {
+        self.left = Some((dialogue.clone(), Box::new(self.clone())));
+    }
+
+    /// A client that left a stream and asks the same again has no use for the first answer, up to `most` times.
+    pub fn take_back_if_retried(&mut self, dialogue: &Dialogue, most: usize) {
+        let is_same = |asked: &Dialogue| asked.messages == dialogue.messages && asked.tools == dialogue.tools;
+        if let Some((_, before)) = self.left.take().filter(|(asked, _)| is_same(asked) && self.retries < most) {
+            *self = Self { retries: self.retries + 1, ..*before };
+            // Their rows hold the answer that is taken back.
+            self.parts.iter_mut().for_each(|part| part.cache = CacheKey::default());
+        }
     }
 
     /// `context` is the most tokens that the model holds, and `wanted` the caller's own limit. The error may be a
@@ -134,7 +157,8 @@ impl Record {
         Ok((None, chat.tokenizer.encode_rendered(text)?))
     }
 
-    pub fn add(&mut self, next: Next, dialogue: &Dialogue, answer: &Answer) {
+    /// `message` is the answer as rewards will see it.
+    pub fn add(&mut self, next: Next, dialogue: &Dialogue, answer: &Answer, message: Value) {
         let asked = &dialogue.messages;
         if self.has_turns() {
             let earlier = &self.parts[next.part.unwrap_or(self.parts.len() - 1)].last;
@@ -151,7 +175,7 @@ impl Record {
         } else {
             self.prompt.clone_from(asked);
         }
-        self.messages.push(answer.message());
+        self.messages.push(message);
 
         let last =
             Exchange { asked: asked.clone(), prompt: next.text, sampled: answer.reply.ids(), answer: answer.message() };
@@ -182,6 +206,7 @@ impl Record {
         self.counts.tool_errors += u32::from(is_malformed);
         let reached = next.bound.filter(|_| answer.is_cut());
         self.is_cut = reached.is_some();
+        self.was_refused = false;
         self.limits.extend(reached);
     }
 
@@ -193,6 +218,18 @@ impl Record {
     pub fn add_unread(&mut self, dialogue: &Dialogue) {
         let read = self.parts.last().map_or(usize::MAX, |part| part.last.asked.len() + 1);
         self.messages.extend_from_slice(dialogue.messages.get(read..).unwrap_or_default());
+    }
+
+    /// What its agent or its environment gave.
+    pub fn score(&mut self, Score { value, logged }: Score) {
+        self.counts.own_reward = value;
+        self.logged = logged;
+    }
+
+    /// The episode then ranks last in its group.
+    pub fn forfeit(mut self, failure: String) -> Self {
+        self.counts.is_forfeit = true;
+        Self { failure: Some(failure), ..self }
     }
 
     /// The episode then gets no reward.
@@ -211,6 +248,7 @@ impl Record {
         }
         let mut sample = Trajectory::new(Content { experts: experts.into(), ..content })?;
         sample.truncated = self.is_cut;
+        sample.logged = self.logged;
         self.failure.into_iter().for_each(|failure| sample.set_error(failure));
         sample.episode = Some(Transcript {
             limits: self.limits.into_iter().map(str::to_owned).collect(),

@@ -67,8 +67,10 @@ impl Server {
         let limits = Limits::new(config, config.demand(), &architecture, compute);
         let weight_bytes = weights.trained.byte_len(compute.kind);
         let decoder = Decoder::new(weights, config.kernels)?.reaching(Reach::of(config));
+        let rollouts = Rollouts::new(config, Tokenizer::new(files)?, Engine::new(decoder, limits))?;
+        rollouts.keep_for(&rewards);
         Ok(Self {
-            rollouts: Rollouts::new(config, Tokenizer::new(files)?, Engine::new(decoder, limits))?,
+            rollouts,
             config: config.clone(),
             rank,
             weight_bytes,

@@ -1,6 +1,9 @@
 //! Tool calls, as each family of models writes them.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::END_OF_THINKING;
@@ -19,6 +22,8 @@ pub struct Said {
     /// All before the first call. If any call is malformed, it is the whole text, and there are no calls.
     pub content: String,
     pub calls: Vec<ToolCall>,
+    /// The JSON of each one's arguments, with every digit. A `Value` rounds a whole number beyond 64 bits.
+    pub written: Vec<String>,
     /// What is wrong with it.
     pub malformed: Option<String>,
 }
@@ -73,7 +78,7 @@ impl CallFormat {
 
     /// `tools` are the schemas. A call that the model only considers in its thinking is none.
     pub fn parse(self, text: &str, tools: &[Value], starts_in_thought: bool) -> Said {
-        let plain = |malformed| Said { content: text.to_owned(), calls: Vec::new(), malformed };
+        let plain = |malformed| Said { content: text.to_owned(), calls: Vec::new(), written: Vec::new(), malformed };
         let spoken = match text.find(END_OF_THINKING) {
             _ if !starts_in_thought && !text.trim_start().starts_with("<think>") => 0,
             Some(at) => at + END_OF_THINKING.len(),
@@ -85,13 +90,16 @@ impl CallFormat {
         };
         let Some(start) = start else { return plain(None) };
         match self.calls(&text[start..], tools) {
-            Ok(calls) => Said { content: text[..start].trim_end().to_owned(), calls, malformed: None },
+            Ok(all) => {
+                let (calls, written) = all.into_iter().unzip();
+                Said { content: text[..start].trim_end().to_owned(), calls, written, malformed: None }
+            }
             Err(cause) => plain(Some(format!("the tool call is malformed: {cause}"))),
         }
     }
 
     /// `text` starts with the first.
-    fn calls(self, mut text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
+    fn calls(self, mut text: &str, tools: &[Value]) -> Result<Vec<(ToolCall, String)>> {
         let mut calls = Vec::new();
         while let Some(at) = text.find(self.opening()) {
             text = &text[at + if self == Self::Bare { 0 } else { self.opening().len() }..];
@@ -101,12 +109,18 @@ impl CallFormat {
                     let (head, rest) = text.split_once("[ARGS]").context("it has no [ARGS]")?;
                     text = rest;
                     let name = head.split("[CALL_ID]").next().unwrap_or_default().trim();
-                    calls.push(call_of(json!({"name": name, "arguments": take_json(&mut text)?}))?);
+                    calls.push(call_of(&format!(
+                        r#"{{"name": {}, "arguments": {}}}"#,
+                        json!(name),
+                        take_json(&mut text)?
+                    ))?);
                 }
-                _ => match take_json(&mut text)? {
-                    Value::Array(list) => calls.extend(list.into_iter().map(call_of).collect::<Result<Vec<_>>>()?),
-                    one => calls.push(call_of(one)?),
-                },
+                _ => {
+                    let json = take_json(&mut text)?;
+                    for call in serde_json::from_str(json.get()).unwrap_or_else(|_| vec![json]) {
+                        calls.push(call_of(call.get())?);
+                    }
+                }
             }
             let rest = text.trim_start();
             ensure!(self.opening() != OPEN || rest.is_empty() || rest.starts_with(CLOSE), "it must end with {CLOSE}");
@@ -141,41 +155,46 @@ fn is_bare_call(text: &str) -> bool {
 }
 
 /// Reads by JSON's own rules, so that an argument may hold any marker.
-fn take_json(text: &mut &str) -> Result<Value> {
+fn take_json<'a>(text: &mut &'a str) -> Result<&'a RawValue> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter();
     let value = values.next().context("it is empty")??;
     *text = &text[values.byte_offset()..];
     Ok(value)
 }
 
-fn call_of(call: Value) -> Result<ToolCall> {
-    let name = call["name"].as_str().context("it has no name")?.to_owned();
-    let arguments = match call.get("arguments").or(call.get("parameters")) {
-        None | Some(Value::Null) => json!({}),
-        Some(Value::String(quoted)) => serde_json::from_str(quoted)?,
-        Some(given) => given.clone(),
+fn call_of(json: &str) -> Result<(ToolCall, String)> {
+    let fields: HashMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
+    let name = fields.get("name").and_then(|name| serde_json::from_str(name.get()).ok()).context("it has no name")?;
+    let written = match fields.get("arguments").or(fields.get("parameters")).map(|given| given.get()) {
+        None | Some("null") => "{}".into(),
+        Some(quoted) if quoted.starts_with('"') => serde_json::from_str(quoted)?,
+        Some(given) => given.to_owned(),
     };
+    let arguments: Value = serde_json::from_str(&written)?;
     ensure!(arguments.is_object(), "its arguments are no object");
-    Ok(ToolCall { name, arguments })
+    Ok((ToolCall { name, arguments }, written))
 }
 
-fn take_parameters(text: &mut &str, tools: &[Value]) -> Result<ToolCall> {
+fn take_parameters(text: &mut &str, tools: &[Value]) -> Result<(ToolCall, String)> {
     fn opened<'a>(text: &'a str, tag: &str) -> Option<(&'a str, &'a str)> {
         text.trim_start().strip_prefix(tag)?.split_once('>')
     }
     let (name, mut rest) = opened(text, "<function=").context("it has no <function=NAME>")?;
     let schema = tools.iter().map(|tool| &tool["function"]).find(|tool| tool["name"] == name).unwrap_or(&Value::Null);
-    let mut arguments = Map::new();
+    let (mut arguments, mut written) = (Map::new(), Vec::new());
     while let Some((key, after)) = opened(rest, "<parameter=") {
         let (value, after) = after.split_once("</parameter>").context("a parameter has no </parameter>")?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         let value = value.strip_suffix('\n').unwrap_or(value);
-        arguments.insert(key.to_owned(), typed(value, key, &schema["parameters"]));
+        let argument = typed(value, key, &schema["parameters"]);
+        let is_as_written = serde_json::from_str::<Value>(value).is_ok_and(|json| json == argument);
+        written.push(format!("{}:{}", json!(key), if is_as_written { value.into() } else { argument.to_string() }));
+        arguments.insert(key.to_owned(), argument);
         rest = after;
     }
     let Some(rest) = rest.trim_start().strip_prefix("</function>") else { bail!("it has no </function>") };
     *text = rest;
-    Ok(ToolCall { name: name.to_owned(), arguments: arguments.into() })
+    Ok((ToolCall { name: name.to_owned(), arguments: arguments.into() }, format!("{{{}}}", written.join(","))))
 }
 
 /// JSON as Python writes it, which is how models have seen it.

@@ -235,6 +235,9 @@ impl Reader<'_> {
     /// Adds what rewards and episodes read. Refuses a row that no reward would score, or that lacks what one needs.
     fn scored(&self, row: Row, prompt: &Prompt, columns: &Columns, answer: Option<String>) -> Result<Row> {
         let terms = if self.usage == Use::Complete { &[] } else { &self.config.reward.terms[..] };
+        if self.config.env.are_picked() {
+            self.config.env.pick(columns.text("environment")?.as_deref())?;
+        }
         let source = columns.text("data_source")?;
         let written = columns.answer_json()?;
         let applying = || terms.iter().filter(|term| term.source.is_none() || term.source == source);

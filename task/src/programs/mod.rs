@@ -1,70 +1,64 @@
-//! The user's side of an episode: tools, an environment or an agent.
-//!
-//! What a tool gets wrong is the model's to read, and comes back as text. An error from here means that the episode
-//! is lost, as when its worker has died.
+//! The user's side of episodes: tools, environments or an agent, and the worker processes that run them.
 
 mod calculator;
+mod clock;
+mod player;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock, Weak};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+pub use clock::Clock;
+pub use player::{Player, Setback, ToolReply};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::Config;
-use stagger_common::config::{CALCULATOR, Tool};
+use stagger_common::config::Tool;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::ToolCall;
 use crate::python::{EPISODES, START_UP, Worker, source_of};
-
-/// A worker that does not answer a ping within this time is stuck as a whole.
-const PING: Duration = Duration::from_secs(5);
 
 pub struct Programs {
     config: Config,
     /// The first request to each worker.
     items: Vec<Value>,
-    /// Each is started when it is first needed, and again when it has died or been retired.
-    workers: Vec<Mutex<Option<Arc<Worker>>>>,
+    seats: Vec<Mutex<Seat>>,
     episodes: AtomicUsize,
+    /// The names by which rewards may read an environment. Without them, none is copied.
+    attributes: OnceLock<Vec<String>>,
+    /// The tools, environments or agent that a worker has found to need its main thread.
+    needs_main: Mutex<BTreeSet<String>>,
     pub found: Found,
+}
+
+/// The place of one of `episodes.python_workers`.
+#[derive(Default)]
+struct Seat {
+    /// It is started when it is first needed.
+    worker: Option<Arc<Worker>>,
+    /// The retired one before it, which lives for as long as an episode uses it.
+    former: Weak<Worker>,
 }
 
 /// What the user's files hold.
 #[derive(Default, Deserialize)]
 pub struct Found {
-    /// The schema of each.
+    /// The schema of each that belongs to no environment.
     pub tools: Vec<Value>,
-    /// The environment has `get_reward`.
-    pub has_reward: bool,
+    pub environments: Vec<FoundEnvironment>,
     /// For each of the config's Python items, its file and the neighbours that it imported.
     pub files: Vec<Vec<PathBuf>>,
 }
 
 #[derive(Deserialize)]
-pub struct ToolReply {
-    pub text: String,
-    pub failed: bool,
-}
-
-impl ToolReply {
-    /// In the form that TRL gives an exception.
-    pub fn error(cause: &str) -> Self {
-        Self { text: format!("{{'error': '{}'}}", cause.replace('\'', "\\'")), failed: true }
-    }
-}
-
-/// How an environment stood at the end of an episode.
-#[derive(Deserialize)]
-pub struct Ending {
-    pub reward: Option<f64>,
-    /// As a JSON object.
-    pub attributes: String,
+pub struct FoundEnvironment {
+    /// All that its episodes may call.
+    tools: Vec<Value>,
+    /// It has `get_reward`.
+    pub has_reward: bool,
 }
 
 impl Programs {
@@ -74,9 +68,15 @@ impl Programs {
         for (key, item) in config.programs() {
             items.push(json!({"key": key, "path": item.file, "name": item.name, "source": source_of(&item.file)?}));
         }
-        let workers = (0..config.episodes.python_workers).map(|_| Mutex::default()).collect();
-        let mut programs =
-            Self { config: config.clone(), items, workers, episodes: AtomicUsize::new(0), found: Found::default() };
+        let mut programs = Self {
+            config: config.clone(),
+            items,
+            seats: (0..config.episodes.python_workers).map(|_| Mutex::default()).collect(),
+            episodes: AtomicUsize::new(0),
+            attributes: OnceLock::new(),
+            needs_main: Mutex::default(),
+            found: Found::default(),
+        };
         if !programs.items.is_empty() {
             let inspect = async {
                 let found = programs.worker(0).await?.ask("inspect", json!({}));
@@ -85,10 +85,13 @@ impl Programs {
             let found = tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(inspect);
             programs.found = found.with_context(|| format!("cannot load {}", programs.what()))?;
         }
-        programs.found.tools.extend(config.tools.0.contains(&Tool::Calculator).then(calculator::schema));
-        let mut names = BTreeSet::new();
-        for name in programs.tool_names() {
-            ensure!(names.insert(name), "two tools are called `{name}`; rename one");
+        let Found { tools, environments, .. } = &mut programs.found;
+        for tools in environments.iter_mut().map(|own| &mut own.tools).chain([tools]) {
+            tools.extend(config.tools.0.contains(&Tool::Calculator).then(calculator::schema));
+            let mut names = BTreeSet::new();
+            for name in names_of(tools) {
+                ensure!(names.insert(name), "two tools are called `{name}`; rename one");
+            }
         }
         Ok(programs)
     }
@@ -102,118 +105,28 @@ impl Programs {
         }
     }
 
-    fn tool_names(&self) -> impl Iterator<Item = &str> {
-        self.found.tools.iter().filter_map(|tool| tool["function"]["name"].as_str())
+    /// From now on, each episode ends with a copy of its environment, for rewards that use these `names`.
+    pub fn copy_attributes(&self, names: &[String]) {
+        self.attributes.get_or_init(|| names.to_vec());
     }
 
+    /// A retired worker is replaced only once the one before it has gone, so that they cannot pile up.
     async fn worker(&self, episode: usize) -> Result<Arc<Worker>> {
-        let mut slot = self.workers[episode % self.workers.len()].lock().await;
-        if let Some(worker) = slot.as_ref().filter(|worker| worker.takes_work()) {
-            return Ok(worker.clone());
+        let mut seat = self.seats[episode % self.seats.len()].lock().await;
+        if let Some(worker) = seat.worker.clone().filter(|worker| !worker.has_ended()) {
+            if worker.takes_work() || seat.former.strong_count() > 0 {
+                return Ok(worker);
+            }
+            seat.former = Arc::downgrade(&worker);
         }
+        seat.worker = None;
         let worker = Worker::start(&self.config.rewards.python, &EPISODES)?;
         let loaded = timeout(START_UP, worker.ask::<()>("load", json!({"items": self.items}))).await;
         loaded.with_context(|| format!("its imports took over {START_UP:?}"))??;
-        Ok(slot.insert(Arc::new(worker)).clone())
-    }
-
-    /// Waits for a worker, if the episode needs one.
-    pub async fn join(self: &Arc<Self>) -> Result<Player> {
-        let episode = self.episodes.fetch_add(1, Ordering::Relaxed);
-        let worker = if self.items.is_empty() { None } else { Some(self.worker(episode).await?) };
-        Ok(Player { programs: self.clone(), episode, worker })
+        Ok(seat.worker.insert(Arc::new(worker)).clone())
     }
 }
 
-/// The user's side of one episode.
-pub struct Player {
-    programs: Arc<Programs>,
-    episode: usize,
-    worker: Option<Arc<Worker>>,
-}
-
-impl Player {
-    fn worker(&self) -> &Worker {
-        self.worker.as_ref().expect("Python code has a worker")
-    }
-
-    fn has_environment(&self) -> bool {
-        !self.programs.config.env.is_empty()
-    }
-
-    /// What the environment shows first, if there is one. `row` is a lease's.
-    pub async fn reset(&self, row: &str) -> Result<Option<String>> {
-        if !self.has_environment() {
-            return Ok(None);
-        }
-        self.worker().ask("reset", json!({"episode": self.episode, "row": row})).await
-    }
-
-    /// The reply has one character more than `episodes.max_tool_chars` if it was longer.
-    pub async fn call(&mut self, ToolCall { name, arguments }: &ToolCall) -> Result<ToolReply> {
-        let programs = self.programs.clone();
-        let settings = &programs.config.episodes;
-        if programs.tool_names().all(|known| known != name) {
-            let known = programs.tool_names().collect::<Vec<_>>().join(", ");
-            return Ok(ToolReply::error(&format!("there is no tool {name}; there is {known}")));
-        } else if name == CALCULATOR && programs.config.tools.0.contains(&Tool::Calculator) {
-            let reply = calculator::call(arguments).map(|text| ToolReply { text, failed: false });
-            return Ok(reply.unwrap_or_else(|cause| ToolReply::error(&cause.to_string())));
-        }
-        // Only an environment binds an episode to its worker.
-        if !self.has_environment() {
-            self.worker = Some(programs.worker(self.episode).await?);
-        }
-        let most_chars = settings.max_tool_chars + 1;
-        let request = json!({"episode": self.episode, "name": name, "arguments": arguments, "most_chars": most_chars});
-        match timeout(Duration::from_secs_f64(settings.tool_timeout_s), self.worker().ask("call", request)).await {
-            Ok(reply) => reply,
-            Err(_) => self.after_timeout().await,
-        }
-    }
-
-    /// A call may have timed out only because another has stalled the whole process. The first to time out is taken to
-    /// be that one. The rest say nothing about their tools, and so must not be shown to the model.
-    async fn after_timeout(&self) -> Result<ToolReply> {
-        let (worker, seconds) = (self.worker(), self.programs.config.episodes.tool_timeout_s);
-        let is_first = worker.retire();
-        if !matches!(timeout(PING, worker.ask::<()>("ping", json!({}))).await, Ok(Ok(()))) {
-            worker.end();
-            if !is_first {
-                bail!("a call held up its whole process for over {seconds} s (`episodes.tool_timeout_s`)");
-            }
-        }
-        Ok(ToolReply::error(&format!("no answer within {seconds} s")))
-    }
-
-    pub async fn finish(&self) -> Result<Option<Ending>> {
-        if !self.has_environment() {
-            return Ok(None);
-        }
-        let with_attributes = self.programs.config.reward.functions().next().is_some();
-        self.worker().ask("finish", json!({"episode": self.episode, "with_attributes": with_attributes})).await
-    }
-
-    /// Runs the agent, and gives what it returns. The outer error is its worker's, and the inner one what it raised.
-    pub async fn play(&self, row: &str, base_url: &str, api_key: &str) -> Result<Result<Option<f64>>> {
-        match self.worker().ask("play", json!({"row": row, "base_url": base_url, "api_key": api_key})).await {
-            Err(cause) if self.worker().has_ended() => Err(cause),
-            returned => Ok(returned),
-        }
-    }
-
-    /// For an episode that ran out of time, and whose code may still be running.
-    pub fn give_up(&self) {
-        if let Some(worker) = &self.worker {
-            worker.retire();
-        }
-    }
-}
-
-impl Drop for Player {
-    fn drop(&mut self) {
-        if self.has_environment() {
-            drop(self.worker().ask::<()>("abandon", json!({"episode": self.episode})));
-        }
-    }
+fn names_of(tools: &[Value]) -> impl Iterator<Item = &str> {
+    tools.iter().filter_map(|tool| tool["function"]["name"].as_str())
 }

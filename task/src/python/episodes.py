@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import functools
 import inspect
 import json
 import os
@@ -13,196 +13,241 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from stagger_calls import Call, NeedsMainThread, Outcome, Scheduler, Stopped, Terms, Thread
+from stagger_copies import copy_of
 from stagger_schema import of_function
-from stagger_worker import Function, describe, load, number, own_files, run, send
+from stagger_worker import Function, describe, flush_output, load, own_files, run, score_of, send
 
 # An environment's public methods that are not tools.
 RESERVED = ("reset", "get_reward")
+MEDIA = ("image", "image_url", "audio", "video")
 
 
-async def call(thread: ThreadPoolExecutor, function: Function, /, *values: Any, **named: Any) -> Any:
-    """A plain function runs on `thread`, so that other episodes go on while it waits."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*values, **named)
+class Raised(Exception):
+    """Carries whatever the user's code raised, even what would end a task or the loop."""
 
-    def on_thread() -> Any:
-        try:
-            return function(*values, **named)
-        except StopIteration as stop:
-            # A future cannot carry this one, and would never end.
-            raise RuntimeError("StopIteration") from stop
-
-    result = await asyncio.wrap_future(thread.submit(on_thread))
-    return await result if inspect.isawaitable(result) else result
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
-def is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.keys() == {"type", "text"} and part["type"] == "text"
+class NotText(Exception):
+    pass
+
+
+def value_of(outcome: Outcome) -> Any:
+    if outcome.error is not None:
+        raise Raised(outcome.error)
+    return outcome.value
 
 
 def as_text(result: Any) -> str:
     """As in TRL, a result may be the parts of a message."""
-    is_parts = isinstance(result, list) and all(is_text_part(part) for part in result)
-    text = "".join(part["text"] for part in result) if is_parts and result else str(result)
+    parts = result if isinstance(result, list) and all(isinstance(part, dict) for part in result) else []
+    for part in parts:
+        if part.get("type") in MEDIA and part["type"] in part:
+            raise NotText(f"it gave the model a part of the type `{part['type']}`, and the model reads only text")
+    is_text = parts and all(part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)
+    text = "".join(part["text"] for part in parts) if is_text else str(result)
     return text.encode(errors="replace").decode()
+
+
+def error_text(error: BaseException) -> str:
+    """As TRL shows it, but never empty, and never a bare exit status."""
+    try:
+        said = str(error)
+    except Exception:
+        said = ""
+    name = type(error).__name__
+    return str({"error": said if said and isinstance(error, Exception) else f"{name}: {said}" if said else name})
 
 
 class Environment:
     """One instance, which serves episode after episode, as in TRL. Its plain methods all run on one thread, which
     database connections and browsers need."""
 
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1)
+    def __init__(self, kind: int, scheduler: Scheduler) -> None:
+        self.kind, self.owner, self.scheduler = kind, f"environment {kind}", scheduler
+        self.thread: Thread = scheduler.main if self.owner in scheduler.needs_main else ThreadPoolExecutor(1)
         self.instance: Any = None
-        self.is_busy = False
+        self.was_interrupted = False
 
-    async def call(self, method: Function, /, **arguments: Any) -> Any:
-        # An episode makes one call at a time. So one that is still running has timed out, and holds its thread.
-        if self.is_busy:
-            self.thread = ThreadPoolExecutor(1)
-        thread, self.is_busy = self.thread, True
-        try:
-            return await call(thread, method, **arguments)
-        finally:
-            self.is_busy &= thread is not self.thread
+    async def run(self, terms: Terms, method: Function, arguments: dict[str, Any], then: Function) -> Outcome:
+        call = Call(terms, self.owner, method, arguments, then)
+        call.thread = self.thread if call.is_plain else None
+        outcome = await self.scheduler.run(call)
+        if isinstance(outcome.error, Stopped):
+            self.was_interrupted = True
+            if self.thread is not self.scheduler.main:
+                # The call may hold its thread for ever.
+                self.thread = ThreadPoolExecutor(1)
+        return outcome
+
+    def is_reusable(self) -> bool:
+        is_misplaced = self.owner in self.scheduler.needs_main and self.thread is not self.scheduler.main
+        return not (is_misplaced or self.was_interrupted)
 
     def tools(self) -> dict[str, Function]:
         methods = inspect.getmembers(type(self.instance), inspect.isfunction)
         return {name: getattr(self.instance, name) for name, _ in methods if name[0] != "_" and name not in RESERVED}
 
-    def attributes(self) -> str:
-        """Those that JSON can hold, for rewards that take `environments`."""
-        found = {}
-        for name in dir(self.instance):
-            with contextlib.suppress(Exception):
-                if not name.startswith("__"):
-                    found[name] = json.loads(json.dumps(getattr(self.instance, name)))
-        return json.dumps(found)
-
 
 class Host:
     """Each public method is a kind of request."""
 
-    def __init__(self) -> None:
-        self.threads = ThreadPoolExecutor(max_workers=16_384)
+    def __init__(self, items: list[Any]) -> None:
+        # Agents wait for the model, so none is held back for another.
+        self.scheduler = Scheduler(all_at_once=any(item["key"] == "agent" for item in items))
         self.items: dict[str, list[Function]] = {"tools": [], "env": [], "agent": []}
-        self.idle: list[Environment] = []
-        self.in_use: dict[int, Environment] = {}
         self.files: list[list[str]] = []
-
-    def import_items(self, items: list[Any]) -> None:
         for item in items:
             file, kind = Path(os.path.abspath(item["path"])), "class" if item["key"] == "env" else "function"
             self.items[item["key"]].append(load(file, item["source"].encode("latin-1"), item["name"], kind))
             self.files.append(own_files(file))
+        self.idle: list[list[Environment]] = [[] for _ in self.items["env"]]
+        self.in_use: dict[int, Environment] = {}
 
-    async def _environment(self) -> Environment:
-        if self.idle:
-            return self.idle.pop()
-        made = Environment()
-        made.instance = await made.call(self.items["env"][0])
+    async def _environment(self, terms: Terms, kind: int) -> Environment:
+        while self.idle[kind]:
+            if (idle := self.idle[kind].pop()).is_reusable():
+                return idle
+        made = Environment(kind, self.scheduler)
+        outcome = await made.run(terms, self.items["env"][kind], {}, lambda instance: instance)
+        if isinstance(outcome.error, NeedsMainThread):
+            return await self._environment(terms, kind)
+        made.instance = value_of(outcome)
         return made
 
-    async def inspect(self) -> dict[str, Any]:
-        tools, has_reward = list(self.items["tools"]), False
-        if self.items["env"]:
-            environment = await self._environment()
+    async def inspect(self, terms: Terms) -> dict[str, Any]:
+        tools, environments = [of_function(tool) for tool in self.items["tools"]], []
+        for kind, idle in enumerate(self.idle):
+            environment = await self._environment(terms, kind)
             if not callable(getattr(environment.instance, "reset", None)):
                 raise TypeError("an environment needs a method `reset`")
-            tools += environment.tools().values()
-            has_reward = hasattr(environment.instance, "get_reward")
-            self.idle.append(environment)
+            methods = [of_function(method) for method in environment.tools().values()]
+            environments.append({"tools": tools + methods, "has_reward": hasattr(environment.instance, "get_reward")})
+            idle.append(environment)
         for agent in self.items["agent"]:
             try:
                 inspect.signature(agent).bind({}, "", "")
             except TypeError:
                 raise TypeError("an agent must take three arguments: row, base_url and api_key") from None
-        return {"tools": [of_function(tool) for tool in tools], "has_reward": has_reward, "files": self.files}
+        return {"tools": tools, "environments": environments, "files": self.files}
 
-    async def reset(self, episode: int, row: str) -> str | None:
-        environment = self.in_use[episode] = await self._environment()
+    async def open(self, terms: Terms, kind: int) -> None:
+        self.in_use[terms.episode] = await self._environment(terms, kind)
+
+    async def reset(self, terms: Terms, row: str, is_picked: bool) -> Any:
+        environment = self.in_use[terms.episode]
         columns, parameters = json.loads(row)["columns"], inspect.signature(environment.instance.reset).parameters
-        if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
-            columns = {name: value for name, value in columns.items() if name in parameters}
-        observation = await environment.call(environment.instance.reset, **columns)
-        return None if observation is None else as_text(observation)
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        # As in TRL, the column that picked the environment is not among the rest.
+        given = {
+            name: value
+            for name, value in columns.items()
+            if name in parameters or (takes_any and not (is_picked and name == "environment"))
+        }
 
-    async def call(self, episode: int, name: str, arguments: dict[str, Any], most_chars: int) -> dict[str, Any]:
-        tools = {tool.__name__: tool for tool in self.items["tools"]}
-        try:
-            if name in tools:
-                result = await call(self.threads, tools[name], **arguments)
-            else:
-                result = await self.in_use[episode].call(self.in_use[episode].tools()[name], **arguments)
-            text, failed = as_text(result), False
-        except Exception as error:
-            text, failed = str({"error": str(error) or type(error).__name__}), True
-        return {"text": text[:most_chars], "failed": failed}
+        def shown(observation: Any) -> str | None:
+            return None if observation is None else as_text(observation)
 
-    async def finish(self, episode: int, with_attributes: bool) -> dict[str, Any]:
-        environment, reward = self.in_use.pop(episode), None
-        if hasattr(environment.instance, "get_reward"):
-            reward = number(await environment.call(environment.instance.get_reward))
-        attributes = await environment.call(environment.attributes) if with_attributes else ""
-        self.idle.append(environment)
-        return {"reward": reward, "attributes": attributes}
+        return value_of(await environment.run(terms, environment.instance.reset, given, shown))
 
-    async def abandon(self, episode: int) -> None:
-        """An instance that failed may be in any state, so it is not used again."""
-        self.in_use.pop(episode, None)
+    async def call(self, terms: Terms, name: str, arguments: str, most_chars: int) -> dict[str, Any] | None:
+        """Nothing, if its time ran out."""
+        given = json.loads(arguments)
+        if tool := next((each for each in self.items["tools"] if each.__name__ == name), None):
+            outcome = await self.scheduler.run(Call(terms, f"tool {name}", tool, given, as_text))
+        else:
+            environment = self.in_use[terms.episode]
+            outcome = await environment.run(terms, getattr(environment.instance, name), given, as_text)
+        if isinstance(outcome.error, Stopped):
+            return None
+        if outcome.error is None or isinstance(outcome.error, (NeedsMainThread, NotText)):
+            return {"text": value_of(outcome)[:most_chars], "error": None}
+        return {"text": error_text(outcome.error)[:most_chars], "error": describe(outcome.error)[:300]}
 
-    async def play(self, row: str, base_url: str, api_key: str) -> float | None:
-        return number(await call(self.threads, self.items["agent"][0], json.loads(row)["columns"], base_url, api_key))
+    async def reward(self, terms: Terms) -> Any:
+        environment = self.in_use[terms.episode]
+        return value_of(await environment.run(terms, environment.instance.get_reward, {}, score_of))
 
-    async def ping(self) -> None:
-        """Its answer shows that no call holds the interpreter's lock or the event loop."""
+    async def copy(self, terms: Terms, wanted: list[str]) -> Any:
+        environment = self.in_use[terms.episode]
+        return value_of(
+            await environment.run(terms, copy_of, {"instance": environment.instance, "wanted": wanted}, str)
+        )
+
+    async def close(self, terms: Terms, is_finished: bool) -> None:
+        """An instance whose episode failed may be in any state, so it is not used again."""
+        self.scheduler.abandon(terms.episode)
+        environment = self.in_use.pop(terms.episode, None)
+        if environment is not None and is_finished:
+            self.idle[environment.kind].append(environment)
+
+    async def play(self, terms: Terms, row: str, base_url: str, api_key: str) -> Any:
+        agent = functools.partial(self.items["agent"][0], json.loads(row)["columns"], base_url, api_key)
+        return value_of(await self.scheduler.run(Call(terms, "agent", agent, {}, score_of)))
+
+    async def ping(self, _: Terms) -> None:
+        await self.scheduler.sign_of_life()
+
+
+async def answer(socket: int, host: Host, request: Any) -> None:
+    number, given = request["id"], request["with"]
+    # What other workers have found, so that no episode is played again for it a second time.
+    host.scheduler.needs_main.update(request["terms"].pop("needs_main", []))
+    terms = Terms(lambda news: send(socket, **{news: number}), **request["terms"])
+    reply: dict[str, object]
+    try:
+        reply = {"value": [number, await getattr(host, request["kind"])(terms, **given)]}
+    except Exception as caught:
+        error = caught.error if isinstance(caught, Raised) else caught
+        is_misplaced = isinstance(error, NeedsMainThread)
+        reply = {"misplaced": [number, str(error)]} if is_misplaced else {"error": [number, describe(error)]}
+    flush_output()
+    send(socket, **reply)
+
+
+async def answer_all(socket: int, host: Host) -> None:
+    # The loop holds its tasks only weakly.
+    tasks: set[asyncio.Task[None]] = set()
+    loop, unread = asyncio.get_running_loop(), bytearray()
+
+    def read() -> None:
+        received = os.read(socket, 1 << 20)
+        if not received:
+            loop.remove_reader(socket)
+        unread.extend(received)
+        whole = unread.rfind(b"\n") + 1
+        for line in unread[:whole].splitlines():
+            task = loop.create_task(answer(socket, host, json.loads(line)))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+        del unread[:whole]
+
+    loop.add_reader(socket, read)
+    await host.scheduler.keep_time()
 
 
 def serve(socket: int) -> None:
-    """The first request names the user's files."""
-    own, host, loop = os.getpid(), Host(), asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
+    """The first request names the user's files, and no other comes before its answer."""
     # The chat endpoint is on loopback, and its keys and requests must not go to a proxy.
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     os.environ["no_proxy"] = bypassed if bypassed == "*" else f"{bypassed},127.0.0.1".lstrip(",")
-
-    async def answer(request: Any) -> None:
-        reply: dict[str, object]
-        try:
-            reply = {"value": [request["id"], await getattr(host, request["kind"])(**request["with"])]}
-        except (Exception, asyncio.CancelledError) as error:
-            reply = {"error": [request["id"], describe(error)]}
-        sys.stdout.flush()
-        if os.getpid() == own:
-            send(socket, **reply)
-
-    # The loop holds its tasks only weakly.
-    tasks: set[asyncio.Task[None]] = set()
-
-    def start(request: Any) -> None:
-        task = loop.create_task(answer(request))
-        tasks.add(task)
-        task.add_done_callback(tasks.discard)
-
     with open(socket, "rb", closefd=False) as lines:
-        # Outside the loop and on the main thread, since a file may start a loop of its own or set a signal's handler.
         first = json.loads(next(lines))
-        try:
-            host.import_items(first["with"]["items"])
-        except Exception as error:
-            return send(socket, error=[first["id"], describe(error)])
-        send(socket, value=[first["id"], None])
-
-        def listen() -> None:
-            for line in lines:
-                loop.call_soon_threadsafe(start, json.loads(line))
-
-        threading.Thread(target=listen, daemon=True).start()
-        try:
-            loop.run_forever()
-        except SystemExit as stop:
-            # An ordinary exit would wait for the threads of every other episode.
-            os._exit(stop.code if isinstance(stop.code, int) else 1)
+    try:
+        host = Host(first["with"]["items"])
+    except BaseException as error:
+        return send(socket, error=[first["id"], describe(error)])
+    send(socket, value=[first["id"], None])
+    scheduler = host.scheduler
+    threading.Thread(target=scheduler.loop.run_until_complete, args=[answer_all(socket, host)], daemon=True).start()
+    try:
+        scheduler.main.run_forever()
+    finally:
+        # A signal's handler has raised between two calls. An ordinary exit would wait for every other thread.
+        print(describe(sys.exc_info()[1] or SystemExit()), file=sys.stderr)
+        os._exit(1)
 
 
 if __name__ == "__main__":

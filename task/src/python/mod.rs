@@ -13,11 +13,13 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use serde_json::json;
 
 pub use self::functions::{GroupRewards, LossInputs, PythonAdvantage, PythonLoss};
 pub use self::wandb::{Following, Wandb};
-pub use self::worker::Worker;
+pub use self::worker::{Blame, Fault, STUCK, Worker};
 
 /// Imports may take far longer than one call.
 pub const START_UP: Duration = Duration::from_secs(120);
@@ -29,12 +31,19 @@ pub struct Program {
 }
 
 const SHARED: (&str, &str) = ("stagger_worker", include_str!("stagger_worker.py"));
-pub const REWARDS: Program = Program { main: include_str!("rewards.py"), modules: &[SHARED] };
+const COPIES: (&str, &str) = ("stagger_copies", include_str!("stagger_copies.py"));
+pub const REWARDS: Program = Program { main: include_str!("rewards.py"), modules: &[SHARED, COPIES] };
 const FUNCTIONS: Program = Program { main: include_str!("functions.py"), modules: &[SHARED] };
 const WANDB: Program = Program { main: include_str!("to_wandb.py"), modules: &[SHARED] };
 pub const EPISODES: Program = Program {
     main: include_str!("episodes.py"),
-    modules: &[SHARED, ("stagger_schema", include_str!("stagger_schema.py"))],
+    modules: &[
+        SHARED,
+        COPIES,
+        ("stagger_load", include_str!("stagger_load.py")),
+        ("stagger_calls", include_str!("stagger_calls.py")),
+        ("stagger_schema", include_str!("stagger_schema.py")),
+    ],
 };
 
 /// Makes modules of the sources in its argument, so that nothing has to be installed, and runs the last.
@@ -70,7 +79,9 @@ impl Drop for Process {
         while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        // Whatever is left of a worker that was killed, or that hangs.
+        let _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL);
+        let _ = self.child.wait();
     }
 }
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from stagger_worker import answer_each, load, number, run
+from stagger_copies import Reach, restore
+from stagger_worker import answer_each, load, logged, run, score_of
 
 
 def verl_arguments(call: Any, row: Any) -> dict[str, Any]:
@@ -45,8 +46,6 @@ def trl_arguments(call: Any, row: Any) -> dict[str, Any]:
         "completions": texts if isinstance(prompt, str) else [[{"role": "assistant", "content": t}] for t in texts],
         "completion_ids": call["ids"] if all(call["ids"]) else None,
         "trainer_state": SimpleNamespace(global_step=call["step"], max_steps=call["steps"]),
-        "log_metric": lambda *_, **__: None,
-        "log_extra": lambda *_, **__: None,
         **(trl_episode_arguments(call["episodes"]) if call["episodes"] else {}),
     }
 
@@ -57,9 +56,28 @@ def trl_episode_arguments(episodes: list[Any]) -> dict[str, Any]:
         "completions": [json.loads(episode["messages"]) for episode in episodes],
     }
     if episodes[0]["environment"]:
-        # Each environment lives in another process, so this is a copy of its attributes.
-        arguments["environments"] = [SimpleNamespace(**json.loads(episode["environment"])) for episode in episodes]
+        arguments["environments"] = [restore(episode["environment"]) for episode in episodes]
     return arguments
+
+
+class Log:
+    """What TRL's `log_metric` and `log_extra` are given in one call of a reward."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, list[float]] = {}
+        self.columns: dict[str, list[Any]] = {}
+
+    def metric(self, name: str, value: float) -> None:
+        self.metrics.setdefault(name, []).append(float(value))
+
+    def extra(self, column: str, values: Any) -> None:
+        self.columns.setdefault(column, []).extend(values)
+
+    def of_sample(self, at: int, count: int) -> list[Any]:
+        """The samples share each metric's weight, so that a step's figure is the mean of all that was logged. A column
+        of another length says nothing of which value is whose, so each sample gets it whole."""
+        metrics = [logged(name, sum(each) / len(each), len(each) / count) for name, each in self.metrics.items()]
+        return metrics + [logged(name, each[at] if len(each) == count else each) for name, each in self.columns.items()]
 
 
 class Reward:
@@ -77,20 +95,32 @@ class Reward:
         else:
             raise TypeError(f"`{name}` must take `completions`, as in TRL, or `solution_str`, as in verl")
 
-    def score(self, call: Any) -> list[float | None]:
-        arguments = self.arguments(call, json.loads(call["row"]))
+    def attributes(self) -> list[str] | None:
+        """The names by which it may read an environment, unless it cannot be given one."""
+        if self.arguments is not trl_arguments or not (self.takes_any or "environments" in self.parameters):
+            return None
+        words = Reach(self.function).words | set(self.parameters)
+        return sorted(words) if "environments" in words else []
+
+    def score(self, call: Any) -> list[Any]:
+        arguments, log, count = self.arguments(call, json.loads(call["row"])), Log(), len(call["texts"])
+        if self.arguments is trl_arguments:
+            arguments.update(log_metric=log.metric, log_extra=log.extra)
         result = self.function(**{k: v for k, v in arguments.items() if self.takes_any or k in self.parameters})
         if inspect.isawaitable(result):
             result = self.loop.run_until_complete(result)
-        scores = [number(each) for each in result] if self.takes_groups else [number(result)]
-        if len(scores) != len(call["texts"]):
-            raise ValueError(f"it gave {len(scores)} scores for {len(call['texts'])} completions")
+        scores = [score_of(each) for each in result] if self.takes_groups else [score_of(result)]
+        if len(scores) != count:
+            raise ValueError(f"it gave {len(scores)} scores for {count} completions")
+        for at, score in enumerate(scores):
+            score["logged"] += log.of_sample(at, count)
         return scores
 
 
 def start(request: Any, file: Path, source: bytes) -> tuple[Any, dict[str, object]]:
     reward = Reward(file, source, request["function"])
-    return reward.score, {"takes_groups": reward.takes_groups}
+    attributes = reward.attributes() if request["has_environments"] else None
+    return reward.score, {"takes_groups": reward.takes_groups, "attributes": attributes}
 
 
 if __name__ == "__main__":

@@ -14,14 +14,18 @@ import signal
 import sys
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 Function = Callable[..., Any]
 
 # Linux's option for a process to adopt its descendants' orphans.
 PR_SET_CHILD_SUBREAPER = 36
+# And for it to get a signal when its parent ends.
+PR_SET_PDEATHSIG = 1
+# The characters of a logged value that are kept.
+MOST_LOGGED = 20_000
 
 
 def root_of(file: Path) -> Path:
@@ -74,8 +78,6 @@ def own_files(file: Path) -> list[str]:
 
 
 def number(result: Any) -> float | None:
-    if isinstance(result, dict):
-        result = result["score"]
     if isinstance(result, (str, bytes)):
         raise TypeError(f"a score must be a number or None, not {result!r}")
     if result is not None and math.isinf(float(result)):
@@ -83,10 +85,55 @@ def number(result: Any) -> float | None:
     return None if result is None or math.isnan(float(result)) else float(result)
 
 
+def as_json(value: Any) -> Any:
+    """What JSON cannot hold becomes its text, and NaN becomes null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {as_json(str(key)): as_json(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [as_json(each) for each in value]
+    if value is None or isinstance(value, (int, float)):
+        return value if value is not None and abs(value) <= sys.float_info.max else None
+    return str(value).encode(errors="replace").decode()
+
+
+def logged(name: object, value: Any, weight: float = 1.0) -> list[Any]:
+    """A value for a sample's record, with its weight in the step's mean."""
+    text = json.dumps(as_json(value))
+    return [as_json(str(name)), text if len(text) <= MOST_LOGGED else json.dumps(text[:MOST_LOGGED] + "..."), weight]
+
+
+def score_of(result: Any) -> dict[str, Any]:
+    """As in verl, a dict has the `score`, and its other keys are logged."""
+    if not isinstance(result, Mapping):
+        return {"value": number(result), "logged": []}
+    key = next((key for key in ("score", "reward") if key in result), None)
+    if key is None:
+        raise TypeError(f"a dict must have a `score`, and this one has {list(result)}")
+    return {"value": number(result[key]), "logged": [logged(name, result[name]) for name in result if name != key]}
+
+
 def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}".encode(errors="replace").decode()
+    said = "(its text cannot be made)"
+    with contextlib.suppress(Exception):
+        said = str(error)
+    return f"{type(error).__name__}: {said}{place}".encode(errors="replace").decode()
+
+
+def flush_output() -> None:
+    """The user's code may have closed its standard output, or put anything in its place."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+
+
+def end_if_forked(own: int, error: BaseException | None) -> None:
+    """A child that the user's code has forked ends where it leaves that code."""
+    if os.getpid() != own:
+        flush_output()
+        status = error.code if isinstance(error, SystemExit) else error
+        os._exit(status if isinstance(status, int) else status is not None)
 
 
 def send(socket: int, **reply: object) -> None:
@@ -107,21 +154,49 @@ def answer_each(socket: int, start: Callable[[Any, Path, bytes], tuple[Function,
                     reply = {"value": [request["id"], {**found, "files": own_files(file)}]}
                 else:
                     reply = {"value": [request["id"], answer(request)]}
-            except Exception as error:
+            except BaseException as error:
+                end_if_forked(own, error)
                 reply = {"error": [request["id"], describe(error)]}
-            sys.stdout.flush()
-            if os.getpid() != own:
-                os._exit(int("error" in reply))
+            end_if_forked(own, None)
+            # An alarm that was left set would go off in some other call.
+            signal.alarm(0)
+            flush_output()
             send(socket, **reply)
 
 
-def children() -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.parent.name))
-    return found
+class Status(NamedTuple):
+    """Of a process or a thread. One that has gone, like any outside Linux, waits and has no parent."""
+
+    is_ready: bool
+    parent: int
+
+    @classmethod
+    def of(cls, task: int | str) -> Status:
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2].split()[:2]
+            return cls(state == b"R", int(parent))
+        return cls(False, 0)
+
+
+def process_ids() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdigit()) if sys.platform == "linux" else []
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_all(*_: object) -> None:
+    """Each child's end makes orphans of its own children, even those that left the process group."""
+    adopt_orphans()
+    with contextlib.suppress(OSError):
+        while children := [pid for pid in process_ids() if Status.of(pid).parent == os.getpid()]:
+            for child in children:
+                os.kill(child, signal.SIGKILL)
+            for child in children:
+                os.waitpid(child, 0)
+    os.killpg(0, signal.SIGKILL)
 
 
 def guard(socket: int, child: int) -> NoReturn:
@@ -136,14 +211,7 @@ def guard(socket: int, child: int) -> NoReturn:
             if ended == child:
                 send(socket, ended=f"ended with status {os.waitstatus_to_exitcode(status)}")
     finally:
-        # Each one's end makes orphans of its own children, even those that left the process group.
-        with contextlib.suppress(OSError):
-            while orphans := children():
-                for orphan in orphans:
-                    os.kill(orphan, signal.SIGKILL)
-                for orphan in orphans:
-                    os.waitpid(orphan, 0)
-        os.killpg(0, signal.SIGKILL)
+        end_all()
     raise SystemExit
 
 
@@ -151,10 +219,13 @@ def run(serve: Callable[[int], None]) -> None:
     """Calls `serve` with the socket, in a process that is watched."""
     socket = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     if child := os.fork():
         guard(socket, child)
+    if sys.platform == "linux":
+        # Should the guard itself be killed, this process does its job.
+        signal.signal(signal.SIGPWR, end_all)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGPWR, 0, 0, 0)
     # A child that the user's code forks must neither read requests nor answer them.
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, socket, inheritable=False))

@@ -2,10 +2,12 @@
 //! rewards run in pools, while generation goes on.
 
 mod failures;
+mod forfeits;
 mod http;
 mod math;
 mod pool;
 mod python;
+mod score;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,11 +19,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 pub use failures::Failures;
 use pool::{Call, Pool};
+pub use score::Score;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use stagger_common::config::{Judge, Term};
-use stagger_common::{Config, Trajectory};
+use stagger_common::{Config, Logged, Trajectory};
 
 use crate::data::template_variables;
 use crate::{Prompt, Tokenizer, Variables};
@@ -52,6 +55,12 @@ impl<'a> Row<'a> {
     pub fn parse(json: &'a str) -> Result<Self> {
         serde_json::from_str(json).context("the row cannot be read")
     }
+
+    /// A column as text, whatever the case of its name.
+    pub fn text(&self, column: &str) -> Option<String> {
+        let json = self.columns.iter().find(|(name, _)| name.eq_ignore_ascii_case(column))?.1.get();
+        Some(serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()))
+    }
 }
 
 /// Every message of an episode.
@@ -71,17 +80,16 @@ impl Case {
     }
 
     fn source(&self) -> Option<String> {
-        let json = self.row().ok()?.columns.iter().find(|(name, _)| name.eq_ignore_ascii_case("data_source"))?.1.get();
-        Some(serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()))
+        self.row().ok()?.text("data_source")
     }
 }
 
-/// One term's scores for some samples of a case. A score is absent where the reward chose to give none.
+/// One term's scores for some samples of a case.
 struct Verdict {
     ticket: u64,
     term: usize,
     samples: Range<usize>,
-    scores: Result<Vec<Option<f64>>>,
+    scores: Result<Vec<Score>>,
 }
 
 enum Backend {
@@ -95,6 +103,8 @@ struct Pending<Id> {
     samples: Vec<Trajectory>,
     /// For each, whether a term with a weight has failed.
     is_lost: Vec<bool>,
+    /// For each term, and each sample. They are added in the order of the terms, whichever came first.
+    logged: BTreeMap<(usize, usize), Vec<Logged>>,
     awaited: usize,
     /// The episodes that need no scoring, each with its place in the case.
     settled: Vec<(usize, Trajectory)>,
@@ -107,6 +117,7 @@ pub struct Rewards<Id> {
     has_agent: bool,
     is_unrewarded: bool,
     python_files: Vec<PathBuf>,
+    attributes: Option<Vec<String>>,
     verdicts: (Sender<Verdict>, Receiver<Verdict>),
 }
 
@@ -119,14 +130,16 @@ impl<Id> Rewards<Id> {
     ) -> Result<Self> {
         let verdicts = mpsc::channel();
         let mut python_files = Vec::new();
+        let mut attributes: Option<Vec<String>> = None;
         let mut backend = |judge: &Judge| -> Result<Backend> {
             Ok(match judge {
                 Judge::Exact => Backend::Rule(|text, answer| text.trim() == answer.trim()),
                 Judge::Math => Backend::Rule(math::is_right),
                 Judge::Model(model) => Backend::Model(load_model(model)?),
                 Judge::Python(function) => {
-                    let (pool, files) = python::pool(config, function, &verdicts.0)?;
-                    python_files.extend(files);
+                    let (pool, loaded) = python::pool(config, function, &verdicts.0)?;
+                    python_files.extend(loaded.files);
+                    loaded.attributes.into_iter().for_each(|names| attributes.get_or_insert_default().extend(names));
                     Backend::Pool(pool)
                 }
                 Judge::Http(url) => Backend::Pool(http::pool(&config.rewards, url, &verdicts.0)?),
@@ -144,6 +157,7 @@ impl<Id> Rewards<Id> {
             has_agent: !config.agent.is_empty(),
             is_unrewarded: config.is_unrewarded(),
             python_files,
+            attributes,
             verdicts,
         })
     }
@@ -153,13 +167,23 @@ impl<Id> Rewards<Id> {
         &self.python_files
     }
 
-    /// Takes the episodes out of `case` that were lost, and those whose agent has given their reward.
+    /// The names by which the rewards may read an environment, unless none of them can be given one.
+    pub fn attributes(&self) -> Option<&[String]> {
+        self.attributes.as_deref()
+    }
+
+    /// Takes the episodes out of `case` that were lost or forfeit, and those whose agent has given their reward.
     fn take_settled(&self, case: &mut Case) -> Vec<(usize, Trajectory)> {
+        // The terms score an agent's last answer however it ended, unless the rest of its group is on another scale.
+        let has_own = case.samples.iter().flat_map(|sample| &sample.episode).any(|own| own.own_reward.is_some());
+        let can_score = |(term, _): &(Term, Backend)| !term.judge.is_rule() || !case.answer.trim().is_empty();
+        let scores_forfeits = self.has_agent && !has_own && self.terms.iter().all(can_score);
         let mut settled = Vec::new();
         for at in (0..case.samples.len()).rev() {
             let Some(episode) = &case.samples[at].episode else { continue };
             let given = episode.own_reward.filter(|_| self.has_agent);
-            if given.is_some() || episode.is_lost {
+            let is_forfeit = episode.is_forfeit && (!scores_forfeits || case.samples[at].error.is_some());
+            if given.is_some() || episode.is_lost || is_forfeit {
                 let reward = given.filter(|_| !episode.is_lost);
                 case.texts.remove(at);
                 let mut sample = case.samples.remove(at);
@@ -189,7 +213,7 @@ impl<Id> Rewards<Id> {
                 Backend::Rule(is_right) => {
                     give(
                         0..count,
-                        Ok(case.texts.iter().map(|text| Some(is_right(text, &case.answer).into())).collect()),
+                        Ok(case.texts.iter().map(|text| Some(is_right(text, &case.answer).into()).into()).collect()),
                     );
                 }
                 Backend::Model(scorer) => match case.row() {
@@ -201,7 +225,7 @@ impl<Id> Rewards<Id> {
                         };
                         let wholes: Vec<_> = case.samples.iter().zip(&case.texts).map(whole).collect();
                         let scores = scorer.score(&wholes, &variables).into_iter().enumerate();
-                        scores.for_each(|(at, score)| give(at..at + 1, score.map(|score| vec![Some(score)])));
+                        scores.for_each(|(at, score)| give(at..at + 1, score.map(|score| vec![Some(score).into()])));
                     }
                     Err(error) => give(0..count, Err(error)),
                 },
@@ -210,7 +234,8 @@ impl<Id> Rewards<Id> {
         }
         let mut samples = case.samples.clone();
         samples.iter_mut().for_each(|sample| sample.scores = vec![None; self.terms.len()]);
-        self.pending.insert(ticket, Pending { id, samples, is_lost: vec![false; count], awaited, settled });
+        let (is_lost, logged) = (vec![false; count], BTreeMap::new());
+        self.pending.insert(ticket, Pending { id, samples, is_lost, logged, awaited, settled });
         self.tickets += 1;
     }
 
@@ -228,7 +253,8 @@ impl<Id> Rewards<Id> {
             pending.awaited -= samples.len();
             for (place, at) in samples.enumerate() {
                 let sample = &mut pending.samples[at];
-                let failure = match scores.as_ref().map(|scores| scores[place]) {
+                pending.logged.extend(scores.iter().map(|scores| ((term, at), scores[place].logged.clone())));
+                let failure = match scores.as_ref().map(|scores| scores[place].value) {
                     Ok(Some(score)) if score.abs() > f64::from(f32::MAX) => {
                         format!("it gave {score:e}, which is too large")
                     }
@@ -247,9 +273,11 @@ impl<Id> Rewards<Id> {
             }
         }
         let whole: Vec<_> = self.pending.extract_if(.., |_, pending| pending.awaited == 0).collect();
-        let finish = |(_, Pending { id, mut samples, is_lost, settled, .. })| {
+        let finish = |(_, Pending { id, mut samples, is_lost, logged, settled, .. })| {
+            logged.into_iter().for_each(|((_, at), logged)| samples[at].logged.extend(logged));
             samples.iter_mut().zip(is_lost).filter(|(_, is_lost)| !is_lost).for_each(|(sample, _)| self.add_up(sample));
             settled.into_iter().for_each(|(at, sample)| samples.insert(at, sample));
+            forfeits::rank_last(&mut samples);
             for episode in samples.iter_mut().filter_map(|sample| sample.episode.as_mut()) {
                 episode.environment.clear();
             }

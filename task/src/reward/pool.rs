@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use super::{Case, Verdict};
+use super::{Case, Score, Verdict};
 
 pub struct Call {
     pub ticket: u64,
@@ -23,9 +23,14 @@ pub struct Pool {
 
 impl Pool {
     /// Each scorer must give a score for each sample that it is asked about, or an error, within its timeout.
-    pub fn new<Scorer>(scorers: impl Iterator<Item = Scorer>, takes_groups: bool, verdicts: &Sender<Verdict>) -> Self
+    pub fn new<Scorer, Given>(
+        scorers: impl Iterator<Item = Scorer>,
+        takes_groups: bool,
+        verdicts: &Sender<Verdict>,
+    ) -> Self
     where
-        Scorer: FnMut(&Case, Range<usize>) -> Result<Vec<Option<f64>>> + Send + 'static,
+        Scorer: FnMut(&Case, Range<usize>) -> Result<Vec<Given>> + Send + 'static,
+        Given: Into<Score>,
     {
         let (calls, queue) = mpsc::channel::<Call>();
         let queue = Arc::new(Mutex::new(queue));
@@ -34,7 +39,8 @@ impl Pool {
             let next = move || queue.lock().ok()?.recv().ok();
             std::thread::spawn(move || {
                 std::iter::from_fn(next).try_for_each(|Call { ticket, term, case, samples }| {
-                    verdicts.send(Verdict { ticket, term, scores: scorer(&case, samples.clone()), samples }).ok()
+                    let scores = scorer(&case, samples.clone()).map(|all| all.into_iter().map(Into::into).collect());
+                    verdicts.send(Verdict { ticket, term, scores, samples }).ok()
                 })
             });
         }

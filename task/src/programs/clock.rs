@@ -1,4 +1,4 @@
-//! An episode's own time, which leaves out its waits for the model. Those depend on the load, and other limits bound them.
+//! An episode's own time, which leaves out its waits for the model and for its turn in a worker. Those depend on the load.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -6,18 +6,22 @@ use std::time::{Duration, Instant};
 pub struct Clock(Mutex<State>);
 
 struct State {
-    /// It moves later by the length of each turn.
+    /// It moves later by the length of each pause.
     start: Instant,
-    turn_start: Option<Instant>,
+    /// When each pause that is under way began.
+    pauses: Vec<Instant>,
 }
 
 /// The clock stands still while this lives. Unless it is [finished](Self::finish), that time counts after all, so an agent
 /// cannot go on for ever by hanging up on its requests.
-pub struct Pause<'a>(&'a Clock);
+pub struct Pause<'a> {
+    clock: &'a Clock,
+    since: Instant,
+}
 
 impl Clock {
-    pub fn new() -> Self {
-        Self(Mutex::new(State { start: Instant::now(), turn_start: None }))
+    pub fn start() -> Self {
+        Self(Mutex::new(State { start: Instant::now(), pauses: Vec::new() }))
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
@@ -25,13 +29,14 @@ impl Clock {
     }
 
     pub fn pause(&self) -> Pause<'_> {
-        self.with(|state| state.turn_start = Some(Instant::now()));
-        Pause(self)
+        let since = Instant::now();
+        self.with(|state| state.pauses.push(since));
+        Pause { clock: self, since }
     }
 
     /// Returns once the episode has had `limit`.
     pub async fn run_out(&self, limit: Duration) {
-        let used = || self.with(|state| state.turn_start.unwrap_or_else(Instant::now) - state.start);
+        let used = || self.with(|state| state.pauses.first().copied().unwrap_or_else(Instant::now) - state.start);
         while let Some(left) = limit.checked_sub(used()) {
             tokio::time::sleep(left.max(Duration::from_millis(20))).await;
         }
@@ -40,12 +45,12 @@ impl Clock {
 
 impl Pause<'_> {
     pub fn finish(self) {
-        self.0.with(|state| state.start += state.turn_start.take().map(|start| start.elapsed()).unwrap_or_default());
+        self.clock.with(|state| state.start += self.since.elapsed());
     }
 }
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        self.0.with(|state| state.turn_start = None);
+        self.clock.with(|state| state.pauses.retain(|since| *since != self.since));
     }
 }
