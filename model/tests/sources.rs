@@ -68,7 +68,7 @@ fn adapted(source: &Source, kind: Kind, value: f64) -> Weights {
 #[test]
 fn every_kind_of_adapter_gives_peft_s_logits() {
     let expected = peft_s_logits();
-    assert_eq!(expected.len(), 13);
+    assert_eq!(expected.len(), 14);
     for (name, expected) in &expected {
         assert!(is_close(&logits(&adapter(name)), expected), "{name}");
     }

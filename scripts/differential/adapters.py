@@ -1,4 +1,4 @@
-"""Adapters against PEFT, both ways: those that it makes are loaded here, and those that a run makes are loaded there."""
+"""Adapters against PEFT, both ways: its own are loaded here, and those of a run are loaded there."""
 
 import json
 import shutil
@@ -143,7 +143,7 @@ def make(rng: Random, folder: Path) -> tuple[Made, Any]:
 
 
 def compare_ours(launch: Path, rng: Random, start: Path, rows: Path, theirs: Any) -> None:
-    """A run from `start`, which `theirs` computes. What it writes must be the trained model to PEFT and transformers."""
+    """A run from `start`, which `theirs` computes. PEFT and transformers must load what it trained."""
     out = rows.parent / "run"
     flags = rng.choice(["", "--set lora.alpha=3"])
     ours = small.train(launch, f"--lora-rank {rng.choice([1, 3])} --lr 0.003 {flags}", start, rows, out)

@@ -51,7 +51,7 @@ class Differs(Exception):
 
 @dataclass
 class Scorer:
-    """A classifier, and the library's score of each row. One start of `launch` takes many, and only one causal model."""
+    """A classifier, and the library's score of each row. `launch` takes many at once, but one causal model."""
 
     seed: int
     folder: Path
@@ -280,8 +280,10 @@ def compare_samples(launch: Path, folder: Path, rows: Path, *theirs: Any) -> Non
 
 
 def scores_of(theirs: Any, rows: Path) -> list[float]:
-    texts = [torch.tensor([prompt + completion]) for prompt, completion in ids_of(rows)]
-    return [float(theirs(input_ids=text, use_cache=False).logits) for text in texts]
+    """Padding at a text's end is not scored, and is cut off since LongRoPE would count it."""
+    end = -1 if theirs.config.get_text_config().pad_token_id == END else None
+    texts = [torch.tensor([(prompt + completion)[:end]]) for prompt, completion in ids_of(rows)]
+    return [float(theirs(input_ids=text, use_cache=False).logits[0, 0]) for text in texts]
 
 
 def compare_scores(launch: Path, scorers: list[Scorer], rows: Path) -> None:
