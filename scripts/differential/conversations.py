@@ -118,7 +118,24 @@ class Reference:
         text = self.text(index + 1)
         if text is None:
             return "raises"
-        return "drops" * any(word not in text for part, word in self.drawn.words[index].items() if part != "inline")
+        # Thinking that a template cuts out on purpose is learned all the same.
+        cut = "inline" if "</think>" in self.model.tokenizer.chat_template else None
+        return "drops" * any(word not in text for part, word in self.drawn.words[index].items() if part != cut)
+
+    def fault_in_asking(self, index: int) -> str:
+        prompt = self.text(index, asks=True)
+        if prompt is None:
+            return "raises"
+        ends = (self.model.stop, self.model.tokenizer.eos_token_id)
+        before, after = (sum(id in ends for id in self.ids(text)) for text in (prompt, self.text(index + 1)))
+        return "joins two turns" * (self.drawn.messages[index - 1]["role"] == "assistant" and 0 < after <= before)
+
+    def scored_ids(self) -> list[int]:
+        """TRL pads with the end token where there is no other, and a scorer pools before any padding."""
+        ids = self.ids(self.text(len(self.drawn.messages)))
+        while ids[-1] == self.model.tokenizer.eos_token_id:
+            ids.pop()
+        return ids
 
     def learned(self, first: int) -> list[int]:
         """The turns that SFT should learn. A greeting that the template cannot ask for is none."""
@@ -208,7 +225,7 @@ def compare(dry_run: DryRuns, work: Path, seed: int) -> Outcome:
     turns = {"sft": reference.learned(1), "completion": reference.learned(last), "prompt": [], "pair": [last]}[use]
     faults = [reference.fault_before(max(turns, default=last)), *map(reference.fault_in, turns)]
     if command == ["sft"]:
-        faults += ["raises" for at in turns if reference.text(at, asks=True) is None]
+        faults += map(reference.fault_in_asking, turns)
     expected = {"chat template": f"the template {max(faults)}"} if any(faults) else {}
     if drawn.fault:
         expected[drawn.fault] = "pictures"
@@ -228,10 +245,10 @@ def compare(dry_run: DryRuns, work: Path, seed: int) -> Outcome:
     try:
         if command == ["sft"]:
             departure = reference.compare_turns(turns, ours["trajectories"])
-        elif ours["ids"] != reference.ids(
-            text := reference.text(last, True) if use == "prompt" else reference.text(last + 1)
-        ):
-            raise Differs(f"{ours['text']!r} against {text!r}")
+        else:
+            ids = reference.scored_ids() if use == "pair" else reference.ids(reference.text(last, asks=True))
+            if ours["ids"] != ids:
+                raise Differs(f"{ours['text']!r} against {reference.show(ids)!r}")
     except Differs as difference:
         raise Differs(f"{model.folder.name}, {use}: {difference}") from None
     departure = departure or next(

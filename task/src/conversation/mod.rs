@@ -93,6 +93,12 @@ impl Conversation<'_> {
         let prompt = self.render(before, true)?.text;
         let history = common_prefix(&prompt, &self.render(before, false)?.text);
         let mut whole = self.render_keeping_reasoning(index)?;
+        let stops = |text: &str| self.tokenizer.stop_tokens_in(text).len();
+        ensure!(
+            before[index - 1]["role"] != "assistant" || !(1..=stops(&prompt)).contains(&stops(&whole.text)),
+            "the model's chat template joins messages {index} and {} into one turn; make them one message",
+            index + 1
+        );
         let start = match start_of_turn(&prompt, history, &whole.text) {
             Some(start) => start,
             // Some templates move the system message once a turn is answered. The model will be given `prompt`.

@@ -28,7 +28,8 @@ impl Declared {
         if let Some(padding) = padding {
             config.entry("pad_token").or_insert(padding.into());
         }
-        config.retain(|name, token| !name.ends_with("_token") || tokenizer.token_to_id(text_of(token)).is_some());
+        let is_unknown = |token: &Value| token.as_str().is_some_and(|text| tokenizer.token_to_id(text).is_none());
+        config.retain(|name, token| !(name.ends_with("_token") && is_unknown(token)));
         config.extend(fields(&stored).map(owned));
         let mut listed = Vec::from_iter(fields(&stored["added_tokens_decoder"]).map(owned));
         if stored.get("added_tokens_decoder").is_none() {
@@ -110,7 +111,7 @@ fn class_defaults(config: &Value) -> Value {
             "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>",
             "padding_side": "left",
         }),
-        "GPT2Tokenizer" => json!({"bos_token": end, "eos_token": end, "unk_token": end}),
+        "GPT2Tokenizer" => json!({"bos_token": end, "eos_token": end, "unk_token": end, "pad_token": null}),
         "Qwen2Tokenizer" | "Qwen3_5Tokenizer" => json!({"eos_token": end, "unk_token": end, "pad_token": end}),
         _ => json!({}),
     }

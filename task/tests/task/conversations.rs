@@ -364,3 +364,15 @@ fn a_header_that_the_template_respells_is_not_learned_and_a_pair_may_open_with_a
         read(&tokenizer("plain"), Use::Rank, &json!({"chosen": greeted("b"), "rejected": greeted("c")})).unwrap();
     assert_eq!(pair.groups[0].samples.len(), 2);
 }
+
+#[test]
+fn two_turns_that_the_template_joins_are_refused() {
+    let joining = with_template(
+        "{% for m in messages %}{{ m.content }}{{ '<end>' if loop.last or loop.nextitem.role != m.role }}{% endfor %}",
+    );
+    let mut messages = chat(&["a", "b", "c"]);
+    messages[2]["role"] = "assistant".into();
+    let row = json!({"messages": messages});
+    assert!(read(&joining, Use::Imitate, &row).unwrap_err().contains("joins messages 2 and 3"));
+    assert_eq!(learned("plain", row), ["U\na<end>\nA\n«b<end>»\nA\n«c<end>»"]);
+}
