@@ -32,7 +32,9 @@ fn holding(word: &str, folder: &std::path::Path) -> Vec<std::path::PathBuf> {
 fn keys_reach_the_service_and_one_private_file_and_nothing_else() {
     let url =
         mock(|head, body| match head.contains("/hooks/sesame3?key=sesame1") && head.contains("x-key: is sesame2") {
-            true if !body.contains("\"answer\":\"1\"") => (200, String::new(), (body.len() % 3).to_string()),
+            true if !body.contains("\"answer\":\"1\"") => {
+                (200, String::new(), json!({"reward": body.len() % 3, "cost": 0.5}).to_string())
+            }
             _ => (400, String::new(), format!("no sesame3: {head}")),
         });
     let place = Place::new().with("JUDGE", "sesame2");
@@ -57,6 +59,7 @@ fn keys_reach_the_service_and_one_private_file_and_nothing_else() {
         said.extend([ended.stdout, ended.stderr]);
     }
     assert!(said.concat().contains("400 Bad Request") && !said.concat().contains("sesame"), "{said:?}");
+    assert_eq!(place.metrics("out/run")[0]["logged"], json!({"cost": 0.5}));
     let is_private = |path: &std::path::PathBuf| path.metadata().unwrap().permissions().mode() & 0o077 == 0;
     let files = holding("sesame", &place.path("out"));
     assert!(files.iter().all(|path| path.ends_with("reward-keys.json") && is_private(path)), "{files:?}");

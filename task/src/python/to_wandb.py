@@ -129,14 +129,15 @@ class Copier:
             replace(self.folder / "wandb" / SENT, json.dumps(steps[-1]))
         for sample in samples:
             if sample["step"] > self.step and sample["step"] % self.table_every == 0:
-                self.samples.setdefault(sample["step"], []).append([sample[name] for name in SAMPLE_COLUMNS])
+                cells = [sample[name] for name in SAMPLE_COLUMNS] + [json.dumps(sample.get("logged", {}))]
+                self.samples.setdefault(sample["step"], []).append(cells)
         self.evaluations += [evaluation for evaluation in evaluations if evaluation["prompts"]]
         for record in steps:
             if record["step"] > self.step:
                 self.commit()
                 self.step, self.row = record["step"], numbers(record, "train/")
                 if rows := self.samples.pop(self.step, None):
-                    self.row["samples"] = self.table(columns=SAMPLE_COLUMNS, data=rows)
+                    self.row["samples"] = self.table(columns=[*SAMPLE_COLUMNS, "logged"], data=rows)
 
     def commit(self) -> None:
         while self.evaluations and self.evaluations[0]["step"] <= self.evaluated:

@@ -13,8 +13,10 @@ use reqwest::redirect::Policy;
 use reqwest::{StatusCode, Url};
 use serde::Serialize;
 use serde_json::Value;
+use stagger_common::Logged;
 use stagger_common::config::{Rewards, keys};
 
+use super::score::Score;
 use super::{Case, Pool, Row, Verdict};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -108,7 +110,7 @@ fn post(client: &Client, url: &Url, body: &str, timeout: Duration, shown: impl F
 }
 
 /// A reply means what the same value means from a Python function. Python writes `NaN` and `Infinity` into its JSON.
-fn score(reply: &str) -> Result<Option<f64>> {
+fn score(reply: &str) -> Result<Score> {
     static NOT_FINITE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?(?i:nan|inf(?:inity)?)"#).expect("a valid pattern"));
     let strict = NOT_FINITE.replace_all(reply, |found: &regex::Captures| match &found[0] {
@@ -117,11 +119,18 @@ fn score(reply: &str) -> Result<Option<f64>> {
         _ => r#""Infinity""#.to_owned(),
     });
     let value: Option<Value> = serde_json::from_str(&strict).ok();
-    match value.as_ref().map(|value| value.get("reward").or(value.get("score")).unwrap_or(value)) {
-        Some(Value::Null) => Ok(None),
-        Some(Value::Number(number)) => Ok(number.as_f64()),
-        Some(Value::Bool(is_right)) => Ok(Some((*is_right).into())),
+    let fields = value.as_ref().and_then(Value::as_object);
+    let key = ["reward", "score"].into_iter().find(|key| fields.is_some_and(|fields| fields.contains_key(*key)));
+    let score = match value.as_ref().map(|value| key.map_or(value, |key| &value[key])) {
+        Some(Value::Null) => None,
+        Some(Value::Number(number)) => number.as_f64(),
+        Some(Value::Bool(is_right)) => Some((*is_right).into()),
         Some(value) if value == "Infinity" => bail!("the score must not be infinite"),
         _ => bail!(r#"the reply must be a number, or an object with a "reward""#),
-    }
+    };
+    // Text is not logged, since it may repeat a key.
+    let is_figure = |(name, value): &(&String, &Value)| key != Some(name) && (value.is_number() || value.is_boolean());
+    let figures = fields.into_iter().flatten().filter(is_figure);
+    let logged = figures.map(|(name, value)| Logged { name: name.clone(), json: value.to_string(), weight: 1.0 });
+    Ok(Score { value: score, logged: logged.collect() })
 }
