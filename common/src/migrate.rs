@@ -135,6 +135,7 @@ pub fn sweep(stored: &mut Json) -> Result<()> {
             ("learner.micro_batch_tokens = 1280\n", config.learner.micro_batch_tokens == 1280),
             ("rollout.cache_gb = 8.0\n", config.rollout.cache_gb == 8.0),
             ("eval.keep_best = false\n", !config.eval.keep_best),
+            ("eval.allow_overlap = true\nprompts.unseen = 'drop'\n", true),
             ("precision = 'fp32'\n", config.device == DeviceChoice::Cpu && config.precision == Precision::Fp32),
         ];
         experiment["kept_defaults"] =
