@@ -11,6 +11,7 @@ from typing import Any, Literal
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from differential import small_models as small
 from differential.outcome import Outcome
@@ -101,6 +102,9 @@ def make_adapter(rng: Random, base: Path, folder: Path, form: Form) -> Made:
     if not is_plain and rng.random() < 0.2:
         adapted.to(torch.bfloat16)
     adapted.save_pretrained(folder, save_embedding_layers=True if added else "auto")
+    if added and not is_classifier and not model.config.tie_word_embeddings:
+        names = "".join(load_file(folder / "adapter_model.safetensors"))
+        made.refusals += ["holds only one of"] * ("embed_tokens" not in names or "lm_head" not in names)
     if added or rng.random() < 0.3:
         small.write_tokenizer(folder, small.TOKENS + added)
     return made

@@ -188,13 +188,21 @@ impl Source {
         if adapter.is_classifier()? {
             self = Self { lacks_head: false, ..self.into_scorer()? };
         }
-        if let Some(vocabulary) = adapter.vocabulary()?.filter(|own| *own != self.architecture.vocabulary) {
+        let resized = adapter.vocabulary()?.filter(|own| *own != self.architecture.vocabulary);
+        if let Some(vocabulary) = resized {
             self.files.amend_text_model(json!({"vocab_size": vocabulary}))?;
             self.architecture = self.files.architecture()?;
         }
         self.files.amend(json!({MERGED: true}))?;
         self.adapters.push(adapter);
         let changes = self.changes()?;
+        ensure!(
+            resized.is_none()
+                || self.architecture.scorer
+                || [EMBEDDING, HEAD].iter().all(|name| changes.contains_key(*name)),
+            "the adapter resizes the vocabulary, and holds only one of `embed_tokens` and `lm_head`, so the other's new \
+             rows would be random; save it with both among its targets or in `modules_to_save`"
+        );
         if changes.get(EMBEDDING) != changes.get(HEAD) {
             self.untie()?;
         }
