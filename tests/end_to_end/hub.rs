@@ -253,3 +253,22 @@ fn a_hub_that_never_answers_is_given_up() {
     let place = Place::new().with("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
     place.with("HF_HOME", "cache").with("HF_HUB_DOWNLOAD_TIMEOUT", "1").refuses("--model us/model", "timed out");
 }
+
+#[test]
+fn the_token_stays_with_the_hub_however_often_a_download_is_redirected() {
+    let row = json!({"prompt": "1+1=", "answer": 2}).to_string();
+    let store = mock(move |request, _| match request {
+        _ if request.contains("sesame") => (400, String::new(), String::new()),
+        _ if request.contains("/one ") => (302, "location: /two\r\n".into(), String::new()),
+        _ => (200, String::new(), row.clone()),
+    });
+    let hub = mock(move |request, _| match request {
+        _ if !request.contains("Bearer sesame") => (401, String::new(), String::new()),
+        _ if request.contains("/tree/") => {
+            (200, String::new(), json!([{"type": "file", "path": "a.jsonl"}]).to_string())
+        }
+        _ => (302, format!("location: {store}/one\r\netag: {0:040}\r\nx-repo-commit: {0:040}\r\n", 7), String::new()),
+    });
+    let place = Place::new().with("HF_ENDPOINT", hub).with("HF_HOME", "cache").with("HF_TOKEN", "sesame");
+    assert_eq!(place.run("--data us/sums --dry-run --json").json()["first_prompt"]["text"], "1+1=");
+}

@@ -44,7 +44,7 @@ pub(super) struct Client<'a> {
     kind: Kind,
     endpoint: Url,
     token: Option<String>,
-    /// Follows no redirect, since it is the redirect to a large file that describes it.
+    /// Neither follows redirects by itself, which would bring the token back at a second one within another host.
     describing: blocking::Client,
     fetching: blocking::Client,
 }
@@ -54,7 +54,11 @@ impl<'a> Client<'a> {
         // The timeout is for each read, so a long download only has to keep moving.
         let builder = |timeout: &str| {
             let agent = concat!("stagger/", env!("CARGO_PKG_VERSION"));
-            blocking::Client::builder().user_agent(agent).timeout(environment::timeout(timeout))
+            blocking::Client::builder()
+                .user_agent(agent)
+                .redirect(Policy::none())
+                .timeout(environment::timeout(timeout))
+                .build()
         };
         let endpoint = environment::endpoint().parse().ok().filter(Url::has_host);
         Ok(Self {
@@ -62,8 +66,8 @@ impl<'a> Client<'a> {
             kind,
             endpoint: endpoint.context("HF_ENDPOINT is no URL")?,
             token: environment::token(),
-            describing: builder("HF_HUB_ETAG_TIMEOUT").redirect(Policy::none()).build()?,
-            fetching: builder("HF_HUB_DOWNLOAD_TIMEOUT").build()?,
+            describing: builder("HF_HUB_ETAG_TIMEOUT")?,
+            fetching: builder("HF_HUB_DOWNLOAD_TIMEOUT")?,
         })
     }
 
@@ -79,7 +83,7 @@ impl<'a> Client<'a> {
         first.set_query(Some("recursive=true"));
         let (mut paths, mut next) = (Vec::new(), Some(first));
         while let Some(url) = next {
-            let page = self.ask(&self.fetching, Method::GET, &url)?;
+            let page = ask(|| self.fetch(&url, 0))?;
             let links = header(&page, LINK.as_str()).unwrap_or_default();
             let link = links.split(',').find(|link| link.contains(r#"rel="next""#));
             next = link.and_then(|link| url.join(link.split(['<', '>']).nth(1)?).ok());
@@ -93,9 +97,9 @@ impl<'a> Client<'a> {
     pub fn describe(&self, path: &str) -> Result<Remote> {
         let mut url = self.file_url(self.repository.revision_or_main(), path);
         for _ in 0..MAX_REDIRECTS {
-            let reply = self.ask(&self.describing, Method::HEAD, &url)?;
+            let reply = ask(|| send(self.request(&self.describing, Method::HEAD, &url)))?;
             let header = |name: &str| header(&reply, name);
-            // A renamed repository, or the Hub's own store of small files.
+            // A renamed repository, or the Hub's own store of small files. The redirect to a large file describes it.
             if let Some(place) = header(LOCATION.as_str()).filter(|place| place.starts_with('/')) {
                 url = url.join(place)?;
                 continue;
@@ -133,11 +137,7 @@ impl<'a> Client<'a> {
     }
 
     fn append(&self, url: &Url, mut file: &File) -> Result<()> {
-        let mut request = self.request(&self.fetching, Method::GET, url);
-        if let held @ 1.. = file.stream_position()? {
-            request = request.header(RANGE, format!("bytes={held}-"));
-        }
-        let mut reply = send(request)?;
+        let mut reply = self.fetch(url, file.stream_position()?)?;
         ensure!(reply.status().is_success(), "the reply is {}", reply.status());
         if reply.status() != StatusCode::PARTIAL_CONTENT {
             file.set_len(0)?;
@@ -183,10 +183,18 @@ impl<'a> Client<'a> {
         url
     }
 
-    /// A Hub that has kept silent once is not waited for again, since the cache may stand in.
-    fn ask(&self, client: &blocking::Client, method: Method, url: &Url) -> Result<Response> {
-        let is_silent = |error: &anyhow::Error| error.downcast_ref().is_some_and(reqwest::Error::is_timeout);
-        with_tries(|| send(self.request(client, method.clone(), url)), |error| is_outage(error) && !is_silent(error))
+    /// From this byte on, wherever it is redirected to.
+    fn fetch(&self, url: &Url, start: u64) -> Result<Response> {
+        let mut url = url.clone();
+        for _ in 0..MAX_REDIRECTS {
+            let request = self.request(&self.fetching, Method::GET, &url);
+            let reply = send(if start > 0 { request.header(RANGE, format!("bytes={start}-")) } else { request })?;
+            match header(&reply, LOCATION.as_str()).filter(|_| reply.status().is_redirection()) {
+                Some(place) => url = url.join(place)?,
+                None => return Ok(reply),
+            }
+        }
+        bail!("the Hub redirects in a circle")
     }
 
     /// Only the Hub itself gets the token.
@@ -208,6 +216,12 @@ pub(super) fn is_outage(error: &anyhow::Error) -> bool {
     let is_passing = |status: StatusCode| status.is_server_error() || matches!(status.as_u16(), 408 | 429);
     error.is::<BrokeOff>()
         || error.downcast_ref().is_some_and(|error: &reqwest::Error| error.status().is_none_or(is_passing))
+}
+
+/// A Hub that has kept silent once is not waited for again, since the cache may stand in.
+fn ask(attempt: impl Fn() -> Result<Response>) -> Result<Response> {
+    let is_silent = |error: &anyhow::Error| error.downcast_ref().is_some_and(reqwest::Error::is_timeout);
+    with_tries(attempt, |error| is_outage(error) && !is_silent(error))
 }
 
 fn with_tries<T>(attempt: impl Fn() -> Result<T>, may_pass: impl Fn(&anyhow::Error) -> bool) -> Result<T> {

@@ -41,10 +41,13 @@ pub fn pool(settings: &Rewards, url: &str, verdicts: &Sender<Verdict>) -> Result
     );
     let mut secrets: Vec<String> = keys::found_in(url).into_iter().map(str::to_owned).collect();
     let headers = headers(&settings.http_headers, &mut secrets).context("`rewards.http_headers`")?;
-    // A redirect would take the headers to whatever host it names.
-    let redirects = if headers.is_empty() { Policy::default() } else { Policy::none() };
-    let client = Client::builder().default_headers(headers).redirect(redirects).build()?;
     let (url, timeout) = (Url::parse(url)?, Duration::from_secs_f64(settings.timeout_s));
+    // A redirect would take the headers and the password to whatever host it names.
+    let (origin, is_open) = (url.origin(), headers.is_empty() && !url.authority().contains('@'));
+    let redirects = Policy::custom(move |next| {
+        if is_open || next.url().origin() == origin { Policy::default().redirect(next) } else { next.stop() }
+    });
+    let client = Client::builder().default_headers(headers).redirect(redirects).referer(false).build()?;
     let scorer = move |case: &Case, samples: Range<usize>| {
         let body = serde_json::to_string(&Body {
             row: case.row()?,
