@@ -181,7 +181,7 @@ impl Coordinator {
     }
 
     fn take_in(&self, state: &mut State, group: Group) -> Result<(), Invalid> {
-        let ((mut oldest, mut newest), Group { task, samples }) = (group.versions(), group);
+        let ((mut oldest, mut newest), Group { task, mut samples }) = (group.versions(), group);
         if samples.iter().all(|sample| sample.versions.is_empty()) {
             // Every episode failed before its first turn, so no version is to blame.
             oldest = state.ledger.terms(task).0;
@@ -193,7 +193,14 @@ impl Coordinator {
         if let (Some(error), true) = (samples.iter().find_map(Trajectory::loss_of_reward), self.config.deterministic) {
             state.fatal = Some(format!("{error}; going on without that score would change a deterministic run"));
         }
-        state.worst_reward = samples.iter().filter_map(|sample| sample.reward).fold(state.worst_reward, f64::min);
+        let is_forfeit = |sample: &Trajectory| sample.episode.as_ref().is_some_and(|episode| episode.is_forfeit);
+        let earned = samples.iter().filter(|sample| !is_forfeit(sample)).filter_map(|sample| sample.reward);
+        state.worst_reward = earned.fold(state.worst_reward, f64::min);
+        // A forfeit ranks last in its group, and an evaluation's group is often one sample. What has arrived depends on timing.
+        if matches!(task, Task::Eval { .. }) && !self.config.deterministic {
+            let unscored = samples.iter_mut().filter(|own| is_forfeit(own) && own.scores.iter().all(Option::is_none));
+            unscored.for_each(|sample| sample.reward = sample.reward.map(|_| state.worst_reward));
+        }
         let flat = flat_reward(&samples).filter(|_| self.config.advantage.filter_flat);
         let useless = flat.is_some() || samples.iter().all(|sample| sample.reward.is_none());
         if state.fatal.is_some() {

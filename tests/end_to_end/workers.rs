@@ -146,6 +146,7 @@ class Maze:
     def reset(self, **row):
         self.columns, self.seen, self.walls = sorted(row), {(0, 1): [Move((2, 3))], 4: {5}}, 'x' * 99_999
         self.visits = collections.defaultdict(lambda: 0, {1: 2})
+        self.rules = {"key": lambda x: x}
         return "What is 1?"
     def walk(self): pass
     @property
@@ -156,11 +157,12 @@ def judge(completions, environment, **others):
     for name, own in zip(environment, others["environments"]):
         assert isinstance(own, Quiz) == (name == "quiz") and own.columns == ["seed"]
         assert own.seen == {(0, 1): [Move((2, 3))], 4: {5}} and own.visits == {1: 2}
-        try:
-            getattr(own, "WALLS".lower(), None)
-            raise AssertionError
-        except LookupError:
-            pass
+        for lacking in ["WALLS".lower(), "rules"]:
+            try:
+                getattr(own, lacking, None)
+                raise AssertionError
+            except LookupError:
+                pass
     return [float(name == "quiz") for name in environment]
 "#;
     place.write("own.py", code);

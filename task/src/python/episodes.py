@@ -69,17 +69,18 @@ class Environment:
         self.kind, self.owner, self.scheduler = kind, f"environment {kind}", scheduler
         self.thread: Thread = scheduler.main if self.owner in scheduler.needs_main else ThreadPoolExecutor(1)
         self.instance: Any = None
-        self.was_interrupted = False
+        self.was_interrupted = self.has_lost_thread = False
+        self.interrupted: Call | None = None
 
     async def run(self, terms: Terms, method: Function, arguments: dict[str, Any], then: Function) -> Outcome:
         call = Call(terms, self.owner, method, arguments, then)
-        call.thread = self.thread if call.is_plain else None
+        if self.interrupted is not None and self.interrupted.inside and self.thread is not self.scheduler.main:
+            # That call may hold its thread for ever.
+            self.thread, self.has_lost_thread = ThreadPoolExecutor(1), True
+        call.thread, call.has_lost_thread = self.thread if call.is_plain else None, self.has_lost_thread
         outcome = await self.scheduler.run(call)
-        if isinstance(outcome.error, Stopped):
-            self.was_interrupted = True
-            if self.thread is not self.scheduler.main:
-                # The call may hold its thread for ever.
-                self.thread = ThreadPoolExecutor(1)
+        self.interrupted = call if isinstance(outcome.error, Stopped) else None
+        self.was_interrupted |= self.interrupted is not None
         return outcome
 
     def is_reusable(self) -> bool:
@@ -213,7 +214,10 @@ async def answer_all(socket: int, host: Host) -> None:
     loop, unread = asyncio.get_running_loop(), bytearray()
 
     def read() -> None:
-        received = os.read(socket, 1 << 20)
+        try:
+            received = os.read(socket, 1 << 20)
+        except ConnectionError:
+            received = b""
         if not received:
             loop.remove_reader(socket)
         unread.extend(received)

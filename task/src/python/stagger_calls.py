@@ -109,6 +109,9 @@ class Call:
         self.used_s = 0.0
         self.interrupted_at: float | None = None
         self.uses_signals = False
+        # Its instance had to leave its thread to a call that hangs, so an error about threads is no news.
+        self.has_lost_thread = False
+        self.thread_id = 0
         # Each is set only while the user's code runs, and so may be interrupted.
         self.inside: threading.Thread | None = None
         self.task: asyncio.Task[Any] | None = None
@@ -122,6 +125,7 @@ class Call:
     def run(self) -> Outcome:
         try:
             try:
+                self.thread_id = threading.get_ident()
                 current.call, self.inside = self, threading.current_thread()
                 result = self.begin()
                 return Outcome(result if inspect.isawaitable(result) else self.then(result))
@@ -145,11 +149,13 @@ class Call:
             return Outcome(error=error)
 
     def was_misplaced(self, outcome: Outcome) -> bool:
-        """The user's code may have caught the error, and returned its text."""
+        """The user's code may have caught SQLite's error and returned its text, which names this very thread. Any other
+        result that reads like such an error may be a page about one."""
         if not self.is_plain or isinstance(self.thread, MainThread):
             return False
-        said = [outcome.value, *(outcome.error.args if outcome.error else ())]
-        return self.uses_signals or any(isinstance(text, str) and WRONG_THREAD.search(text) for text in said)
+        raised = any(isinstance(text, str) and WRONG_THREAD.search(text) for text in getattr(outcome.error, "args", ()))
+        returned = isinstance(outcome.value, str) and f"this is thread id {self.thread_id}" in outcome.value
+        return self.uses_signals or ((raised or returned) and not self.has_lost_thread)
 
 
 def watch_signals() -> None:

@@ -20,6 +20,7 @@ from typing import Any
 SMALL_BYTES = 16_384
 # A reward's own code is reached long before so many objects, and a library's may be endless.
 MOST_OBJECTS = 5_000
+ABSENT = object()
 
 
 class Reach:
@@ -94,20 +95,17 @@ def copy_of(instance: object, wanted: list[str]) -> str:
     # Classes that came from a notebook can be found again only by the library that brought them.
     pickler = getattr(sys.modules.get("cloudpickle"), "Pickler", Pickler)
     pickles, missing = {}, {}
-    for name in dir(instance) if wanted else ():
+    for name in dir(instance):
         stored = inspect.getattr_static(instance, name, None)
         if name.startswith("__") or inspect.isfunction(stored):
             continue
         is_named = not names.isdisjoint([name, "__dict__", "vars"])
         buffer = io.BytesIO() if is_named else SmallBuffer()
         try:
-            if is_named:
-                pickler(buffer).dump(getattr(instance, name))
-            else:
-                PlainPickler(buffer).dump(getattr(instance, name) if inspect.ismemberdescriptor(stored) else stored)
-            pickles[name] = base64.b64encode(buffer.getvalue()).decode()
-        except AttributeError:
-            continue
+            value = getattr(instance, name, ABSENT) if is_named or inspect.ismemberdescriptor(stored) else stored
+            if value is not ABSENT:
+                (pickler if is_named else PlainPickler)(buffer).dump(value)
+                pickles[name] = base64.b64encode(buffer.getvalue()).decode()
         except Exception as error:
             missing[name] = f"{type(error).__name__}: {error}" if is_named else "the reward's code never names it"
     found_by = {"module": kind.__module__, "name": kind.__name__, "path": sys.path}

@@ -137,7 +137,8 @@ def end_if_forked(own: int, error: BaseException | None) -> None:
 
 
 def send(socket: int, **reply: object) -> None:
-    with open(socket, "w", closefd=False) as out:
+    # Once the trainer has gone, this process is ended too.
+    with contextlib.suppress(ConnectionError), open(socket, "w", closefd=False) as out:
         out.write(json.dumps(reply) + "\n")
 
 
