@@ -98,7 +98,9 @@ def source_of(function: Any) -> str:
     if isinstance(function, functools.partial):
         return source_of(function.func)
     try:
-        return inspect.getsource(function if inspect.isroutine(function) or inspect.isclass(function) else type(function))
+        return inspect.getsource(
+            function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+        )
     except (OSError, TypeError):
         return ""
 

@@ -119,3 +119,17 @@ fn too_many_processes_are_refused_and_a_flag_of_trl_s_or_verl_s_suggests_ours() 
         assert!(place.run(theirs).stderr.contains(ours), "{}", place.run(theirs).stderr);
     }
 }
+
+#[test]
+fn a_system_message_does_not_hide_a_held_out_prompt() {
+    let place = Place::new();
+    let row = |n: u32| {
+        let prompt = json!([{"role": "system", "content": "Add."}, {"role": "user", "content": format!("{n}+10=")}]);
+        format!("{}\n", json!({"prompt": prompt, "answer": n + 10}))
+    };
+    place.write("train.jsonl", String::from_iter((10..20).map(row)));
+    place.write("test.jsonl", sums(17..25));
+    let ended =
+        place.run("--model FIXTURES/pytorch/qwen2 --data train.jsonl --set eval.data=test.jsonl --dry-run").ok();
+    assert!(ended.stdout.contains("The first of 7 prompts"), "{}", ended.stdout);
+}

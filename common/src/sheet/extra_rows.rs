@@ -177,6 +177,15 @@ impl Sums {
             (Some(figure), Some(&(sum, count @ 2..))) => (summary(sum, count) - figure.value).abs() <= figure.rounding,
             _ => false,
         };
-        row.iter().flatten().any(|figure| figure.value != 0.0) && row.iter().enumerate().all(fits)
+        // A first column that numbers the rows may have been filled down into this one.
+        let first = row.first().and_then(Option::as_ref).zip(self.0.first());
+        let counts_on = first.is_some_and(|(figure, &(sum, count))| {
+            figure.value == (count + 1) as f64 && sum == (count * (count + 1) / 2) as f64
+        });
+        let mut others = row
+            .iter()
+            .enumerate()
+            .skip(usize::from(counts_on && row.iter().flatten().count() > 1 && row.iter().any(Option::is_none)));
+        others.clone().any(|(_, figure)| figure.as_ref().is_some_and(|figure| figure.value != 0.0)) && others.all(fits)
     }
 }

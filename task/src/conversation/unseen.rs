@@ -36,7 +36,8 @@ impl Conversation<'_> {
         // Most prompts are one question, which every template writes.
         let is_plain = matches!(messages, [only] if only["role"] == "user");
         let unseen = if is_plain { None } else { self.first_unwritten(count, &parts, true) };
-        unseen.or_else(|| self.hides_tools(messages).then_some(TOOLS))
+        let hides_own = |index: usize| self.hides_fields(index, |name| ["tools", "functions"].contains(&name));
+        unseen.or_else(|| (self.hides_tools(messages) || (0..count).any(hides_own)).then_some(TOOLS))
     }
 
     /// What is not written of message `index`, when it is the last.
@@ -47,7 +48,7 @@ impl Conversation<'_> {
             return Some(REASONING);
         }
         let mut parts = self.calls(index);
-        if parts.is_empty() && self.hides_other_calls(index) {
+        if parts.is_empty() && self.hides_fields(index, |name| name.ends_with("call") || name.ends_with("calls")) {
             return Some(OTHER_CALLS);
         }
         parts.extend(self.part(index, "content", CONTENT));
@@ -93,19 +94,16 @@ impl Conversation<'_> {
         others.remove("tools").is_some() && text(self.variables).is_some_and(|with| Some(with) == text(&others))
     }
 
-    /// A field such as `toolCalls` or `function_calls`, which only some templates know.
-    fn hides_other_calls(&self, index: usize) -> bool {
+    /// A message's fields such as `toolCalls` or `functions`, which only some templates know, by their names in lower case.
+    fn hides_fields(&self, index: usize, is_meant: impl Fn(&str) -> bool) -> bool {
         let Some(mut bare) = self.messages[index].as_object().cloned() else { return false };
-        let holds_calls = |name: &str, value: &Value| {
+        let holds_something = |name: &str, value: &Value| {
             let name = name.to_lowercase();
             let is_empty = matches!(value.to_string().as_str(), "null" | "[]" | "{}" | "\"\"");
-            (name.ends_with("call") || name.ends_with("calls"))
-                && !is_empty
-                && !value.is_number()
-                && !value.is_boolean()
+            is_meant(&name) && !is_empty && !value.is_number() && !value.is_boolean()
         };
         let count = bare.len();
-        bare.retain(|name, value| !holds_calls(name, value));
+        bare.retain(|name, value| !holds_something(name, value));
         let text = |message: Value| self.render_with(index, message).map(|rendered| rendered.text).ok();
         bare.len() < count && text(bare.into()) == text(self.messages[index].clone())
     }

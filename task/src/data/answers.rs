@@ -71,6 +71,8 @@ impl Answers {
 
     fn doubt(&self, cell: &str) -> Option<String> {
         let is_pair = |number: &str| !self.is_european && has_decimal_comma(number);
+        // As in a spreadsheet's format for accounts: `$ (7.00)`, and `$ -` for 0.
+        let cell = cell.trim_matches(|c: char| c.is_whitespace() || "€$£".contains(c));
         let bracketed = cell.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
         let size = bracketed.or(cell.strip_suffix('-')).filter(|size| !size.starts_with('-'));
         if let Some(size) = size.filter(|size| is_number(size) && !is_pair(size)) {

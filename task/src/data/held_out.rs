@@ -26,6 +26,21 @@ pub(super) fn split_built_in(mut rows: Vec<Row>) -> (Vec<Row>, Vec<Row>) {
     (train, held_out.into_iter().map(|(_, row)| row).collect())
 }
 
+/// As [`split_files`], but a prompt's rows stay together, as the several pairs of one prompt must.
+pub(super) fn split_prompts(rows: Vec<Row>, wanted: usize, has_shares: bool) -> (Vec<Row>, Vec<Row>) {
+    let mut seen = HashSet::new();
+    let firsts = Vec::from_iter(rows.iter().filter(|row| seen.insert(row.asked)));
+    if [1, rows.len()].contains(&firsts.len()) {
+        return split_files(rows, wanted, has_shares);
+    }
+    let chosen = split_files(firsts.into_iter().cloned().collect(), wanted, has_shares).1;
+    let mut asked = HashSet::<u64>::from_iter(chosen.iter().map(|row| row.asked));
+    let (held, train): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(|row| asked.contains(&row.asked));
+    let repeats = held.into_iter().filter(|row| !asked.remove(&row.asked));
+    let room = wanted.saturating_sub(chosen.len());
+    (train, chosen.into_iter().chain(repeats.take(room)).collect())
+}
+
 /// Holds out a tenth of the rows, or `wanted` if that is fewer. The sources get equal parts of that if they have shares, or if
 /// one would otherwise get nothing.
 pub(super) fn split_files(rows: Vec<Row>, wanted: usize, has_shares: bool) -> (Vec<Row>, Vec<Row>) {
@@ -56,9 +71,30 @@ fn hold_out(rows: Vec<Row>, count: usize) -> (Vec<Row>, Vec<Row>) {
     (rows.into_iter().flatten().collect(), held_out)
 }
 
+/// The prompts that are held out.
+#[derive(Default)]
+pub(super) struct Unseen {
+    asked: HashSet<u64>,
+    questions: HashSet<u64>,
+}
+
+impl Unseen {
+    pub fn add<'a>(&mut self, rows: impl IntoIterator<Item = &'a Row>) {
+        for row in rows {
+            self.asked.insert(row.asked);
+            self.questions.insert(row.question);
+        }
+    }
+
+    /// A system message on one side alone makes no difference. Two that differ may each hold a task.
+    fn has(&self, row: &Row) -> bool {
+        self.asked.contains(&row.asked) || self.asked.contains(&row.question) || self.questions.contains(&row.asked)
+    }
+}
+
 /// Takes out of `train` the rows that ask what a held-out row asks. If that is most of them, something else was meant.
-pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &HashSet<u64>, setting: &str, eval: &Eval) -> Result<()> {
-    let (total, repeats) = (train.len(), train.iter().filter(|row| held_out.contains(&row.asked)).count());
+pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &Unseen, setting: &str, eval: &Eval) -> Result<()> {
+    let (total, repeats) = (train.len(), train.iter().filter(|row| held_out.has(row)).count());
     let are_most = 2 * repeats > total;
     if repeats == 0 || (eval.allow_overlap && (are_most || !eval.data.is_empty())) {
         return Ok(());
@@ -68,20 +104,22 @@ pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &HashSet<u64>, setting:
         "{repeats} of the {total} rows of `{setting}` repeat a held-out prompt; give `eval.data` other prompts, \
          or set `eval.allow_overlap=true` to evaluate on what is trained on"
     );
-    train.retain(|row| !held_out.contains(&row.asked));
+    train.retain(|row| !held_out.has(row));
     warn(format!("{repeats} rows of `{setting}` repeat a held-out prompt, and are left out"));
     Ok(())
 }
 
-/// A hash of what a row asks, the same in any format, under any column's name and with any white space.
-pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool) -> u64 {
+/// A hash of what a row asks, the same in any format, under any column's name and with any white space. Messages of the
+/// roles `left_out` do not count.
+pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool, left_out: &[&str]) -> u64 {
     let texts = match columns.prompt() {
         // An environment or an agent writes its prompt from any of the columns.
         _ if has_own_prompts && row.groups.is_empty() => cells(columns),
         Ok(Some(Asked { prompt: Prompt::Text(text), .. })) => vec![text],
         Ok(Some(Asked { prompt: Prompt::Chat(turns), .. })) => {
             let is_learned = |turn: &Value| turn["role"] == "assistant" && !row.groups.is_empty();
-            turns.iter().filter(|turn| !is_learned(turn)).map(content).collect()
+            let counts = |turn: &&Value| !is_learned(turn) && !left_out.iter().any(|role| turn["role"] == *role);
+            turns.iter().filter(counts).map(content).collect()
         }
         _ => return given_ids(row),
     };

@@ -8,7 +8,7 @@ use serde_json::Value;
 const NAMES: &str = "image|img|picture|photo|screenshot|audio|video";
 /// These may well hold text.
 const LOOSE_NAMES: &str = "figure|diagram|speech";
-const EXTENSIONS: &str = "png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|mov|avi|mkv|webm";
+const EXTENSIONS: &str = "png|jpe?g|gif|webp|bmp|tiff?|svg|avif|heic|wav|mp3|flac|ogg|opus|m4a|mp4|mov|avi|mkv|webm";
 
 struct Signs {
     exact_name: Regex,
@@ -24,11 +24,13 @@ struct Signs {
 static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
     let pattern = |source: &str| Regex::new(&format!("(?i-u){source}")).expect("the pattern is valid");
     Signs {
-        exact_name: pattern(&format!("^({NAMES})s?$")),
+        exact_name: pattern(&format!("^({NAMES})([_ ]?(url|uri|link))?s?$")),
         near_name: pattern(&format!("(^|[_ .-])({NAMES}|{LOOSE_NAMES})s?($|[_ .0-9-])|^file_name$")),
         reference: pattern(r#"^\[[\s\[]*(["{0-9])|^"https?://"#),
         contents: pattern(&format!(r#"\.({EXTENSIONS})\b|[a-z0-9+/]{{80}}|"(bytes|array)":\s*["\[]"#)),
-        stored_form: pattern(r#"^[\[\s]*("data:(image|audio|video)/|\{\s*"(bytes|array|path)":)"#),
+        stored_form: pattern(&format!(
+            r#"^[\[\s]*("data:(image|audio|video)/|\{{\s*"(bytes|array)":|\{{\s*"path":\s*(null|"(?u:[^"])*\.({EXTENSIONS})"))"#
+        )),
     }
 });
 

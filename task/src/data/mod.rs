@@ -48,6 +48,8 @@ pub struct Row {
     pub answer: String,
     /// A hash of what it asks, by which a held-out prompt is found among the training rows.
     pub asked: u64,
+    /// The same without any system message.
+    pub question: u64,
     /// A lease's `row`, if a reward reads it.
     pub context: String,
     /// For supervised training: a conversation's trajectories, or one group of ranked texts.

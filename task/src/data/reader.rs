@@ -1,13 +1,13 @@
 //! Turns rows into token ids, for one model and one use.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use stagger_common::Config;
 use stagger_common::config::{Chat, OverLong, Sources};
 
-use super::held_out::{asked, split_built_in, split_files, stop_leaks};
+use super::held_out::{Unseen, asked, split_built_in, split_files, split_prompts, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
 use super::{Data, Mix, Row, Table, mix};
 use crate::tokenizer::TooLong;
@@ -44,19 +44,20 @@ impl Reader<'_> {
             _ if rows.len() == 1 => {
                 bail!("{data} has one row, so none can be held out; set `eval.data`, or `eval.every=0`")
             }
-            _ => split_files(rows, wanted, data.has_shares()),
+            _ if eval.allow_overlap => split_files(rows, wanted, data.has_shares()),
+            _ => split_prompts(rows, wanted, data.has_shares()),
         };
         // All of an evaluation set stays unseen, since `launch eval` may later use more of it than the run does.
-        let mut unseen = HashSet::new();
+        let mut unseen = Unseen::default();
         if wanted > 0 && !eval.data.is_empty() {
             let (sets, left_out) = self.evaluation_sets(&eval.data)?;
-            unseen.extend(sets.iter().flatten().map(|row| row.asked));
+            unseen.add(sets.iter().flatten());
             held_out = sets.into_iter().flat_map(|set| set.into_iter().take(wanted)).collect();
             skipped += left_out;
         } else if data.is_built_in() {
             held_out.truncate(wanted);
         }
-        unseen.extend(held_out.iter().map(|row| row.asked));
+        unseen.add(&held_out);
         ensure!(
             wanted == 0 || !held_out.is_empty(),
             "no row of {data} can be held out; set `eval.data`, or `eval.every=0`"
@@ -178,7 +179,9 @@ impl Reader<'_> {
         };
         row.line = line;
         row.warning = row.warning.or(media);
-        row.asked = asked(&row, &columns, self.config.has_own_prompts());
+        row.asked = asked(&row, &columns, self.config.has_own_prompts(), &[]);
+        let roles: &[&str] = if self.config.eval.allow_overlap { &[] } else { &["system", "developer"] };
+        row.question = asked(&row, &columns, self.config.has_own_prompts(), roles);
         let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
         let fits = supervised.chain(row.prompt.iter().copied()).all(|id| id < self.vocabulary);
         ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);

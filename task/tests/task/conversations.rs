@@ -324,6 +324,8 @@ fn pictures_sounds_and_videos_are_refused_and_columns_that_only_have_such_a_name
         ("chart", json!({"bytes": "89504e47"})),
         ("clip", json!({"array": [0.1, 0.2], "sampling_rate": 8000})),
         ("videos", json!(["a"])),
+        ("image_url", json!("https://example.com/photo-7?w=400")),
+        ("figure", json!({"path": "7.svg", "bytes": null})),
         ("scan", json!("data:image/png;base64,".to_owned() + &"iVBO".repeat(30))),
     ] {
         for usage in [Use::Score, Use::Imitate, Use::Rank] {
@@ -337,6 +339,7 @@ fn pictures_sounds_and_videos_are_refused_and_columns_that_only_have_such_a_name
         ("video_id", json!("dQw4")),
         ("source", json!("scan-7.png")),
         ("file", json!({"path": "a.py"})),
+        ("files", json!([{"path": "README.md", "content": "![logo](logo.png)"}])),
         ("tools", json!(["hammer", "saw"])),
     ] {
         assert_eq!(read(&plain, Use::Score, &row(name, value)).unwrap().warning, None);

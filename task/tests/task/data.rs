@@ -262,3 +262,11 @@ fn tokens_that_only_the_tokenizer_s_config_lists_get_the_next_ids() {
     assert_eq!(tokenizer.encode(&stagger_task::Prompt::Text("<a><end><b>".into())).unwrap(), [272, 1, 273]);
     assert_eq!((tokenizer.stop_ids()[0], &*tokenizer.decode(&[272, 273, 272])), (273, "<a><a>"));
 }
+
+#[test]
+fn a_prompt_s_rows_are_held_out_together() {
+    let pair = |n: usize| format!("{}\n", json!({"prompt": format!("{}=", n / 10), "answer": n}));
+    let (data, prompts) = read(Some(&String::from_iter((0..500).map(pair))), "eval.every = 1").unwrap();
+    assert_eq!((prompts.len(), data.held_out.len()), (450, 50));
+    assert!(data.held_out.iter().all(|held| data.train.iter().all(|row| row.prompt != held.prompt)));
+}
