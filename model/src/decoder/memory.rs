@@ -100,6 +100,8 @@ fn working(layer: &LayerSpec, hidden: i64, value: i64, form: Form) -> i64 {
                 false => FLOAT * (16 * heads * width + 3 * of_chunks),
             }
         }
+        // A CPU's product also has fp32 sums, and a copy of an operand, which is wider where bf16 has no arithmetic.
+        KindSpec::Mlp(spec) if form == Form::Cpu => 2 * (value * spec.down.inputs + FLOAT * hidden),
         KindSpec::Mlp(spec) => value * spec.down.inputs * if form == Form::Portable { 6 } else { 2 },
         KindSpec::Experts(spec) => {
             let copies = if is_fused { value } else { 3 * (value + FLOAT) };
