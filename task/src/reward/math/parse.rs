@@ -67,7 +67,8 @@ impl<'a> Parser<'a> {
             if sign == 1 && !self.eat("+") && total.is_some() {
                 return total;
             }
-            let term = self.product()?.times(&sign.into());
+            let own_sign = if total.is_some() { self.own_sign() } else { 1 };
+            let term = self.product()?.times(&(sign * own_sign).into());
             total = Some(match total {
                 Some(total) => {
                     self.is_unfinished |= total.rational().is_some() && term.rational().is_some();
@@ -78,14 +79,25 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// That of an operand, as in `x + -3`. With a space after it, `+- 3` stands for plus or minus.
+    fn own_sign(&mut self) -> i64 {
+        let is_plus_or_minus = self.rest.starts_with("- ");
+        if !is_plus_or_minus && self.eat("-") { -1 } else { 1 }
+    }
+
+    fn signed_power(&mut self) -> Option<Value> {
+        let sign = self.own_sign();
+        Some(self.power()?.times(&sign.into()))
+    }
+
     fn product(&mut self) -> Option<Value> {
         let mut total = self.power()?;
         loop {
             let factor = if self.eat("/") {
-                self.power()?.inverse()?
+                self.signed_power()?.inverse()?
             } else if self.eat("*") || pattern!(r"^\s*[\p{L}(\\{]").is_match(self.rest) {
                 let is_scale = self.rest.trim_start().starts_with("10^");
-                let factor = self.power()?;
+                let factor = self.signed_power()?;
                 self.is_unfinished |= !is_scale && total.rational().is_some() && factor.rational().is_some();
                 factor
             } else {

@@ -89,6 +89,10 @@ fn right_answers_pass_however_they_are_written() {
         \boxed{120} <> 5!
         \boxed{-2} <> \sqrt[3]{-8}
         \boxed{x**2} <> x^2
+        \boxed{4.0+-2.0i} <> 4 - 2i
+        \boxed{y - -5} <> y + 5
+        \boxed{y * -2} <> -2y
+        \boxed{3/-4} <> -0.75
         \boxed{\log_{2}(3) + \exp(2)} <> e^2 + \log_2 3
         \boxed{\mu + (\sin x)^2} <> \sin^2 x + \mu
         \boxed{x^2} <> f(x) = x^2
@@ -158,6 +162,8 @@ fn near_misses_fail() {
         \boxed{101_3} <> 101_2
         \boxed{2x = 10} <> x = 5
         \boxed{0 = 0} <> y = 2x + 1
+        \boxed{4 +- 2i} <> 4 - 2i
+        \boxed{5 + -3} <> 2
         \boxed{4x - 2y + 1 = 0} <> y = 2x + 1
         \boxed{5 \text{ millimeters}} <> 5 \text{ meters}
         It is 5 millimeters long. <> 5 \text{ meters}
