@@ -105,6 +105,9 @@ def make_adapter(rng: Random, base: Path, folder: Path, form: Form) -> Made:
     if added and not is_classifier and not model.config.tie_word_embeddings:
         names = "".join(load_file(folder / "adapter_model.safetensors"))
         made.refusals += ["holds only one of"] * ("embed_tokens" not in names or "lm_head" not in names)
+    if added:
+        shapes = [tensor.shape for tensor in load_file(folder / "adapter_model.safetensors").values()]
+        made.refusals += ["holds none of its new rows"] * (model.get_input_embeddings().weight.shape not in shapes)
     if added or rng.random() < 0.3:
         small.write_tokenizer(folder, small.TOKENS + added)
     return made

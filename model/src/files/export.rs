@@ -14,7 +14,7 @@ use stagger_common::records::{ADAPTER_FOLDER, MODEL_FOLDER};
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
-use crate::files::names::{HEAD, own_name};
+use crate::files::names::{EMBEDDING, HEAD, own_name};
 use crate::files::peft::{self, writing};
 use crate::files::source::{INDEX_FILE, MERGED, TRAINED_IN_FP32, WEIGHTS_FILE};
 use crate::files::stored::{StoredTensor, round_without_bias, shape_of};
@@ -179,6 +179,11 @@ fn among_towers<'a>(
 ) -> Result<Vec<(String, Stored<'a>)>> {
     let mut trained = BTreeMap::from_iter(trained);
     let changes = base.changes()?;
+    // A tied pair may be stored under the output layer's name alone.
+    if !trained.contains_key(HEAD) && !base.stored()?.iter().any(|(name, _)| own_name(name) == EMBEDDING) {
+        let embedding = trained.remove(EMBEDDING);
+        trained.extend(embedding.map(|values| (HEAD.to_owned(), values)));
+    }
     let mut whole = Vec::new();
     for (name, view) in base.stored()? {
         let own = own_name(&name);

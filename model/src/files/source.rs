@@ -193,6 +193,11 @@ impl Source {
             self.files.amend_text_model(json!({"vocab_size": vocabulary}))?;
             self.architecture = self.files.architecture()?;
         }
+        ensure!(
+            adapter.vocabulary_of_factors()?.is_none_or(|own| own == self.architecture.vocabulary),
+            "the adapter was trained on a resized vocabulary, and holds none of its new rows; save it with \
+             `embed_tokens` and `lm_head` in `modules_to_save`"
+        );
         self.files.amend(json!({MERGED: true}))?;
         self.adapters.push(adapter);
         let changes = self.changes()?;

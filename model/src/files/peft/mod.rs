@@ -94,6 +94,14 @@ impl Adapter {
         let alpha = self.alphas.iter().find(|(pattern, _)| pattern.is_match(name)).map_or(self.alpha, |(_, own)| *own);
         alpha / if self.config["use_rslora"] == true { (rank as f64).sqrt() } else { rank as f64 }
     }
+
+    /// Under `ensure_weight_tying` the output layer has the embedding's factors, and is still scaled by a rank of its own.
+    fn rank_of_tied_head(&self, name: &str) -> Option<i64> {
+        let patterns = self.config["rank_pattern"].as_object().into_iter().flatten();
+        let own = patterns.filter_map(|entry| alpha_of(entry).ok()).find(|(pattern, _)| pattern.is_match(name));
+        let rank = own.map(|(_, rank)| rank as i64).or(self.config["r"].as_i64());
+        rank.filter(|_| self.is_base_tied && self.config["ensure_weight_tying"] == true)
+    }
 }
 
 fn is_set(option: &Value) -> bool {

@@ -65,6 +65,13 @@ impl Adapter {
         Ok(tensors.get(EMBEDDING).or(tensors.get(HEAD)).and_then(|matrix| shape_of(matrix).first().copied()))
     }
 
+    /// How many tokens its factors on either of those are for.
+    pub fn vocabulary_of_factors(&self) -> Result<Option<i64>> {
+        let tensors = self.reader()?.left;
+        let size = |name: &str, dimension: usize| shape_of(tensors.get(name)?).get(dimension).copied();
+        Ok(size("lm_head.lora_B.weight", 0).or(size("model.embed_tokens.lora_embedding_A", 1)))
+    }
+
     pub fn is_classifier(&self) -> Result<bool> {
         Ok(self.reader()?.left.contains_key(SCORE))
     }
@@ -193,7 +200,9 @@ impl<'a> Reader<'a> {
                 );
                 self.push(&parameter, Change::Subtract { start, rank, scale: product.scale });
             }
-            self.push(&parameter, Change::Add(product));
+            let own_rank = self.adapter.rank_of_tied_head(&given).filter(|_| parameter == HEAD);
+            let scale = own_rank.map_or(product.scale, |rank| self.adapter.scale(&given, rank));
+            self.push(&parameter, Change::Add(Product { scale, ..product }));
         }
         let (count, dimension) = lengths;
         if let Some(lengths) = self.take(&format!("{module}.lora_magnitude_vector"), &[count])? {
