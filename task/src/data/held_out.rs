@@ -109,21 +109,24 @@ pub(super) fn stop_leaks(train: &mut Vec<Row>, held_out: &Unseen, setting: &str,
     Ok(())
 }
 
-/// A hash of what a row asks, the same in any format, under any column's name and with any white space. Messages of the
-/// roles `left_out` do not count.
-pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool, left_out: &[&str]) -> u64 {
-    let texts = match columns.prompt() {
-        // An environment or an agent writes its prompt from any of the columns.
-        _ if has_own_prompts && row.groups.is_empty() => cells(columns),
-        Ok(Some(Asked { prompt: Prompt::Text(text), .. })) => vec![text],
-        Ok(Some(Asked { prompt: Prompt::Chat(turns), .. })) => {
-            let is_learned = |turn: &Value| turn["role"] == "assistant" && !row.groups.is_empty();
-            let counts = |turn: &&Value| !is_learned(turn) && !left_out.iter().any(|role| turn["role"] == *role);
-            turns.iter().filter(counts).map(content).collect()
-        }
-        _ => return given_ids(row),
+/// A hash of what a row asks, the same in any format, under any column's name and with any white space. The second is
+/// without any system message.
+pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool) -> (u64, u64) {
+    let hash = |texts: Vec<String>| {
+        xxh3_64(Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ").as_bytes())
     };
-    xxh3_64(Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ").as_bytes())
+    let whole = match columns.prompt() {
+        // An environment or an agent writes its prompt from any of the columns.
+        _ if has_own_prompts && row.groups.is_empty() => hash(cells(columns)),
+        Ok(Some(Asked { prompt: Prompt::Text(text), .. })) => hash(vec![text]),
+        Ok(Some(Asked { prompt: Prompt::Chat(turns), .. })) => {
+            let given = || turns.iter().filter(|turn| turn["role"] != "assistant" || row.groups.is_empty());
+            let question = given().filter(|turn| turn["role"] != "system" && turn["role"] != "developer");
+            return (hash(given().map(content).collect()), hash(question.map(content).collect()));
+        }
+        _ => given_ids(row),
+    };
+    (whole, whole)
 }
 
 /// The names and the values of a row's columns, but for those that only say where it came from.

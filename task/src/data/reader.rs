@@ -179,9 +179,7 @@ impl Reader<'_> {
         };
         row.line = line;
         row.warning = row.warning.or(media);
-        row.asked = asked(&row, &columns, self.config.has_own_prompts(), &[]);
-        let roles: &[&str] = if self.config.eval.allow_overlap { &[] } else { &["system", "developer"] };
-        row.question = asked(&row, &columns, self.config.has_own_prompts(), roles);
+        (row.asked, row.question) = asked(&row, &columns, self.config.has_own_prompts());
         let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
         let fits = supervised.chain(row.prompt.iter().copied()).all(|id| id < self.vocabulary);
         ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);
