@@ -35,6 +35,7 @@ impl Record for SupervisedMetrics {
 pub struct SupervisedOrchestrator<'a> {
     config: &'a Config,
     data: Data,
+    fingerprint: u64,
     folder: PathBuf,
     dashboard: Dashboard,
     interrupted: &'a AtomicBool,
@@ -51,6 +52,7 @@ impl<'a> SupervisedOrchestrator<'a> {
         let dashboard = Dashboard::new::<SupervisedMetrics>(folder, last.time_s)?;
         Ok(Self {
             config,
+            fingerprint: data.fingerprint(),
             data,
             dashboard,
             folder: folder.to_owned(),
@@ -96,6 +98,6 @@ impl Orchestrator for SupervisedOrchestrator<'_> {
     }
 
     fn data_fingerprint(&self) -> u64 {
-        self.data.fingerprint()
+        self.fingerprint
     }
 }
