@@ -42,6 +42,17 @@ struct Matrix<'a> {
 }
 
 impl Matrix<'_> {
+    #[inline(always)]
+    fn with_rows(self, rows: Range<usize>) -> Self {
+        Self { values: &self.values[rows.start * self.row_step..], rows: rows.len(), ..self }
+    }
+
+    /// They must begin a panel, which is `width` columns wide.
+    #[inline(always)]
+    fn with_columns(self, columns: Range<usize>, width: usize) -> Self {
+        Self { values: &self.values[columns.start / width * self.panel_step..], columns: columns.len(), ..self }
+    }
+
     /// For the left of a product only.
     #[inline(always)]
     fn transposed(self) -> Self {
@@ -55,15 +66,6 @@ struct Task<'a> {
     queries: &'a Range<usize>,
     keys: &'a Range<usize>,
     head: usize,
-}
-
-impl Task<'_> {
-    /// Each block of the queries, with the number of keys that its last token sees.
-    fn blocks(self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let (end, keys) = (self.queries.end, self.keys.len());
-        let block = move |start: usize| (start..end.min(start + BLOCK), keys - end.saturating_sub(start + BLOCK));
-        self.queries.clone().step_by(BLOCK).map(block)
-    }
 }
 
 /// The lengths of a task's buffers.
@@ -90,6 +92,17 @@ impl<'a> Heads<'a> {
     #[inline(always)]
     fn layout(self) -> Layout {
         Layout { width: self.kernel.width, pairs: false }
+    }
+
+    /// Each block of a task's queries, with the keys that it sees, from the start of a panel.
+    fn blocks(self, task: Task) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let (end, keys) = (task.queries.end, task.keys.len());
+        let (window, width) = (self.window, self.kernel.width);
+        let block = move |start: usize| {
+            let oldest = (keys - (end - start) + 1).saturating_sub(window);
+            (start..end.min(start + BLOCK), oldest - oldest % width..keys - end.saturating_sub(start + BLOCK))
+        };
+        task.queries.clone().step_by(BLOCK).map(block)
     }
 
     fn lengths(self, queries: &Spans, keys: &Spans) -> Lengths {
@@ -168,6 +181,7 @@ impl<'a> Heads<'a> {
 pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     let heads = Heads::new(qkv);
     let Heads { size, shared, kv_heads, .. } = heads;
+    let width = heads.kernel.width;
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
     let (out, Lengths { block, span, scores, scratch }) = (Rows::new(&result), heads.lengths(queries, keys));
     let (queries, keys) = (&queries.ranges, &keys.ranges);
@@ -179,11 +193,11 @@ pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
             let task = Task { queries: &queries[task / kv_heads], keys: &keys[task / kv_heads], head: task % kv_heads };
             let turned_k = heads.turned(heads.k, task, k, scratch);
             heads.gather(heads.v, task.keys.clone(), task.head, 1, v);
-            for (tokens, visible) in task.blocks() {
+            for (tokens, visible) in heads.blocks(task) {
                 heads.gather(heads.q, tokens.clone(), task.head, shared, q);
                 let block = heads.matrix(q, tokens.len() * shared, size);
-                let p = heads.probabilities(block, Matrix { columns: visible, ..turned_k }, p);
-                heads.multiply(p, heads.matrix(v, visible, size), q, false);
+                let p = heads.probabilities(block, turned_k.with_columns(visible.clone(), width), p);
+                heads.multiply(p, heads.matrix(v, visible.end, size).with_rows(visible), q, false);
                 heads.scatter(out, tokens, task.head, shared, q);
             }
         },
@@ -194,6 +208,7 @@ pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
 pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 3] {
     let heads = Heads::new(qkv);
     let Heads { size, shared, kv_heads, .. } = heads;
+    let width = heads.kernel.width;
     let results = [(heads.q, qkv.q.kind()), (heads.k, Kind::Float), (heads.v, Kind::Float)];
     let results = results.map(|(like, kind)| empty(like.count, like.width, kind));
     let (dy, [dq_out, dk_out, dv_out]) = (Rows::new(dy), results.each_ref().map(Rows::new));
@@ -210,21 +225,22 @@ pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tenso
             let turned_v = heads.turned(heads.v, task, turned_v, scratch);
             dk[..task.keys.len() * heads.padded(size)].fill(0.0);
             dv[..task.keys.len() * heads.padded(size)].fill(0.0);
-            for (tokens, visible) in task.blocks() {
+            for (tokens, visible) in heads.blocks(task) {
                 let rows = tokens.len() * shared;
                 heads.gather(heads.q, tokens.clone(), task.head, shared, q);
                 heads.gather(dy, tokens.clone(), task.head, shared, d_out);
                 let (block, d_out) = (heads.matrix(q, rows, size), heads.matrix(d_out, rows, size));
-                let p = heads.probabilities(block, Matrix { columns: visible, ..turned_k }, p);
-                heads.multiply(p.transposed(), d_out, dv, true);
-                heads.multiply(d_out, Matrix { columns: visible, ..turned_v }, ds, false);
+                let p = heads.probabilities(block, turned_k.with_columns(visible.clone(), width), p);
+                let first = visible.start * heads.padded(size);
+                heads.multiply(p.transposed(), d_out, &mut dv[first..], true);
+                heads.multiply(d_out, turned_v.with_columns(visible.clone(), width), ds, false);
                 for (ds, p) in ds.chunks_exact_mut(p.row_step).zip(p.values.chunks_exact(p.row_step)).take(rows) {
                     let mean = dot(ds, p);
                     zip(ds, p, |dp, p| p * (dp - mean) * heads.scale);
                 }
-                let ds = heads.matrix(ds, rows, visible);
-                heads.multiply(ds.transposed(), block, dk, true);
-                heads.multiply(ds, heads.matrix(k, visible, size), q, false);
+                let ds = heads.matrix(ds, rows, visible.len());
+                heads.multiply(ds.transposed(), block, &mut dk[first..], true);
+                heads.multiply(ds, heads.matrix(k, visible.end, size).with_rows(visible), q, false);
                 heads.scatter(dq_out, tokens, task.head, shared, q);
             }
             heads.scatter(dk_out, task.keys.clone(), task.head, 1, dk);
