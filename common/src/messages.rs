@@ -70,6 +70,7 @@ pub struct Status {
     pub rank: u32,
     pub version: Option<Version>,
     pub credit: u64,
+    pub idle_credit: u64,
     pub held: Vec<Task>,
     pub progress: u64,
     pub effort: Effort,

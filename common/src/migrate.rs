@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value as Json;
 use toml::{Table, Value};
 
-use crate::config::{DeviceChoice, FORMAT, Precision, Schedule, Sources, Tis};
+use crate::config::{DeviceChoice, FORMAT, Precision, Schedule, Sources, Staleness, Tis};
 use crate::files::{read_json, read_text, write_atomically};
 use crate::records::{CHECKPOINTS_FOLDER, CONFIG_FILE, Record, STATE_FILE, StepMetrics};
 use crate::{Config, terminal};
@@ -131,6 +131,7 @@ pub fn sweep(stored: &mut Json) -> Result<()> {
         let config = Config::from_toml(text)?;
         experiment["may_be_misread"] = has_fault(text, "inputs").into();
         let former = [
+            ("staleness = 1\n", config.staleness == Staleness::Bounded(1)),
             ("tis = 'token-tis'\n", config.tis == Tis::TokenTis),
             ("learner.micro_batch_tokens = 1280\n", config.learner.micro_batch_tokens == 1280),
             ("rollout.cache_gb = 8.0\n", config.rollout.cache_gb == 8.0),

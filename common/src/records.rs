@@ -86,6 +86,7 @@ pub struct StepMetrics {
     pub value_loss: Option<f64>,
     pub explained_variance: Option<f64>,
     pub pretrain_loss: Option<f64>,
+    pub staleness: Option<u64>,
     pub lag_mean: Option<f64>,
     pub lag_max: Option<u64>,
     pub logprob_gap_mean: Option<f64>,

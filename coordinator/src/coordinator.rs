@@ -14,11 +14,11 @@ use stagger_task::data::Data;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::info;
 
-use crate::Standings;
 use crate::curriculum::Curriculum;
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
 use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of};
 use crate::timeline::Timeline;
+use crate::{Drift, Standings};
 
 pub struct Coordinator {
     pub(crate) config: Config,
@@ -73,6 +73,8 @@ pub(crate) struct Slots {
     /// The groups that were there before.
     pub refusals: Vec<Refusal>,
     pub resting_prompts: Option<u64>,
+    /// On the step's lag.
+    pub bound: Option<u64>,
 }
 
 /// What happened on the servers' side since it was last asked for.
@@ -301,11 +303,11 @@ impl Coordinator {
         taken
     }
 
-    pub(crate) fn publish(&self, snapshot: Snapshot) {
+    pub(crate) fn publish(&self, snapshot: Snapshot, drift: Drift) {
         let mut state = self.lock();
         let (version, now) = (snapshot.version(), state.now());
         state.last_progress = Instant::now();
-        state.ledger.publish(version);
+        state.ledger.publish(version, drift);
         let State { snapshots, ledger, .. } = &mut *state;
         // The version before is kept as the base of deltas.
         snapshots.retain(|kept, _| ledger.needs(*kept) || (kept.0 + 1 == version.0 && !self.config.single_node));
@@ -377,7 +379,7 @@ impl Coordinator {
 
     /// Closes the slots of the groups that `step` trains.
     pub(crate) fn close_slots(&self, step: u64, entries: &[Entry<Vec<Trajectory>>]) -> Slots {
-        let State { curriculum, refusals, .. } = &mut *self.lock();
+        let State { curriculum, refusals, ledger, .. } = &mut *self.lock();
         let rows = Vec::from_iter(entries.iter().map(|entry| curriculum.row(&self.data, entry.slot, entry.attempt)));
         let tasks =
             Vec::from_iter(entries.iter().map(|entry| Task::Train { slot: entry.slot, attempt: entry.attempt }));
@@ -385,7 +387,7 @@ impl Coordinator {
         let flat = entries.iter().zip(&rows).filter(|(entry, _)| flat_reward(&entry.group).is_some());
         let refused = refusals.iter().filter(|refusal| refusal.flat.is_some()).map(|refusal| refusal.row);
         curriculum.observe(step, &tasks, flat.map(|(_, row)| *row).chain(refused));
-        Slots { tasks, rows, refusals, resting_prompts: curriculum.resting(step) }
+        Slots { tasks, rows, refusals, resting_prompts: curriculum.resting(step), bound: ledger.bound(step - 1) }
     }
 
     pub(crate) fn take_activity(&self) -> Activity {

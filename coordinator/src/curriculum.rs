@@ -1,6 +1,6 @@
 //! Chooses each slot's prompt, and rests those whose samples all got the same reward, since they teach nothing.
 //!
-//! A slot's choice goes only by the steps that were trained when it opened. So timing changes nothing.
+//! A slot's choice goes only by the steps that were trained when it opened. So under a fixed bound, timing changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +18,7 @@ pub type Rest = (usize, u64);
 pub(crate) struct Curriculum {
     seed: u64,
     batch: u64,
-    /// How many steps before its own a slot opens.
+    /// How many steps before its own a slot opens. Where that varies it is 0, and a choice goes by all that is known.
     ahead: u64,
     rest_steps: u64,
     pub rests: BTreeSet<Rest>,
@@ -29,7 +29,7 @@ pub(crate) struct Curriculum {
 impl Curriculum {
     pub fn new(config: &Config, rules: &Rules, rows: usize, rests: BTreeSet<Rest>) -> Self {
         let rest_steps = (config.curriculum.rest_passes * rows as f64 / rules.batch as f64).ceil() as u64;
-        let (seed, batch, ahead) = (config.seed, rules.batch, rules.ahead());
+        let (seed, batch, ahead) = (config.seed, rules.batch, rules.ahead().unwrap_or(0));
         Self { seed, batch, ahead, rest_steps, rests, chosen: BTreeMap::new() }
     }
 

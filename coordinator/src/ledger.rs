@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
-use stagger_common::config::{Late, Staleness};
+use stagger_common::config::{Late, Staleness, Tis};
 use stagger_common::{Config, Slot, Status, Task, Version};
 
 use crate::curriculum::Rest;
+use crate::governor::{Backlog, Drift, Governor, Phase};
 
 /// A slot's last attempt is accepted however stale, and masked, so that nothing spins.
 pub(crate) const LAST_ATTEMPT: u32 = 3;
@@ -19,6 +20,9 @@ pub struct Rules {
     pub batch: u64,
     pub steps: u64,
     pub staleness: Staleness,
+    /// For `auto`: the largest bound, and whether the loss keeps the learner near its sampler.
+    pub max_staleness: u64,
+    pub has_trust_region: bool,
     pub late: Late,
     pub run_ahead: u64,
     pub deterministic: bool,
@@ -34,6 +38,8 @@ impl Rules {
             batch: config.prompts_per_step as u64,
             steps: config.steps,
             staleness: config.staleness,
+            max_staleness: config.max_staleness,
+            has_trust_region: config.tis == Tis::Trust && config.loss.function.is_empty(),
             late: config.late,
             run_ahead: config.rollout.run_ahead,
             deterministic: config.deterministic,
@@ -43,17 +49,13 @@ impl Rules {
         }
     }
 
-    /// The oldest version whose tokens `step` may train on. This is the one definition of freshness.
-    fn oldest_for(&self, step: u64) -> Version {
+    /// How many steps before its own a slot opens, unless the run chooses that as it goes.
+    pub(crate) fn ahead(&self) -> Option<u64> {
         match self.staleness {
-            Staleness::Bounded(k) => Version(step.saturating_sub(k)),
-            Staleness::Unbounded => Version(0),
+            Staleness::Bounded(k) => Some(k),
+            Staleness::Auto => None,
+            Staleness::Unbounded => Some(self.run_ahead),
         }
-    }
-
-    /// How many steps before its own a slot opens.
-    pub(crate) fn ahead(&self) -> u64 {
-        if let Staleness::Bounded(k) = self.staleness { k } else { self.run_ahead }
     }
 
     fn evaluates(&self, version: Version) -> bool {
@@ -143,6 +145,7 @@ impl Position {
 struct Server {
     version: Option<Version>,
     credit: u64,
+    idle_credit: u64,
     granted: u64,
     progress: u64,
     /// When each of its leases expires.
@@ -158,6 +161,9 @@ pub struct Ledger<G> {
     earliest: Version,
     /// Slots from this one on are untouched.
     opened: u64,
+    /// The latest version when each step opened, until the step is published. Under `auto`, that is its oldest.
+    openings: BTreeMap<u64, Version>,
+    governor: Governor,
     /// Tasks that lack a result: those that nobody holds, and the holder of each other.
     unleased: BTreeSet<Task>,
     leased: BTreeMap<Task, ServerId>,
@@ -176,7 +182,11 @@ impl<G> Ledger<G> {
     }
 
     pub fn resume(rules: Rules, position: &Position) -> Self {
+        let open_steps = position.version.0..position.opened / rules.batch;
         let mut ledger = Self {
+            // Their groups are sampled again, from this version on.
+            openings: open_steps.map(|step| (step, position.version)).collect(),
+            governor: Governor::new(rules.max_staleness, rules.has_trust_region),
             rules,
             step: position.version.0,
             latest: position.version,
@@ -210,6 +220,25 @@ impl<G> Ledger<G> {
         }
     }
 
+    /// The oldest version whose tokens `step` may train on. This is the one definition of freshness.
+    fn oldest_for(&self, step: u64) -> Version {
+        match self.rules.staleness {
+            Staleness::Bounded(k) => Version(step.saturating_sub(k)),
+            // A step that is not open when the one before it is taken opens with its own version.
+            Staleness::Auto => self.openings.get(&step).copied().unwrap_or(Version(step)),
+            Staleness::Unbounded => Version(0),
+        }
+    }
+
+    /// The bound on the lag in a step that is open and not yet published. It never changes.
+    pub fn bound(&self, step: u64) -> Option<u64> {
+        match self.rules.staleness {
+            Staleness::Bounded(k) => Some(k),
+            Staleness::Auto => Some(step - self.oldest_for(step).0),
+            Staleness::Unbounded => None,
+        }
+    }
+
     pub(crate) fn is_evaluating(&self) -> bool {
         self.evaluation.is_some()
     }
@@ -232,6 +261,7 @@ impl<G> Ledger<G> {
         let Some(server) = self.servers.get_mut(&id) else { return false };
         let moved = std::mem::replace(&mut server.progress, status.progress) != status.progress;
         (server.version, server.credit) = (status.version.filter(|version| *version <= self.latest), status.credit);
+        server.idle_credit = status.idle_credit;
         for task in status.held.iter().filter(|_| moved) {
             server.leases.entry(*task).and_modify(|expiry| *expiry = now + self.rules.lease_timeout_s);
         }
@@ -250,8 +280,44 @@ impl<G> Ledger<G> {
         }
     }
 
-    /// Deals out every lease that may start now: lowest task first, and to each server at most an even share.
+    /// Every lease that may start now. Ask after each change, since `auto` times the run by these calls.
     pub fn grant(&mut self, now: f64) -> Vec<Grant> {
+        let mut grants = self.deal(now);
+        while self.rules.staleness == Staleness::Auto {
+            self.governor.enter(self.phase(), now);
+            if !self.governor.raise() {
+                break;
+            }
+            self.open(None);
+            grants.extend(self.deal(now));
+        }
+        grants
+    }
+
+    fn phase(&self) -> Phase {
+        let is_idle = |server: &Server| server.granted < server.idle_credit.min(server.credit);
+        let has_more = self.opened < self.rules.steps * self.rules.batch;
+        if self.latest.0 < self.step {
+            Phase::Training { step: self.step }
+        } else if has_more && self.unleased.is_empty() && self.servers.values().any(is_idle) && self.ready_steps() == 0 {
+            Phase::Starved
+        } else {
+            Phase::Waiting
+        }
+    }
+
+    /// How many steps could be taken from the groups that are ready.
+    fn ready_steps(&self) -> u64 {
+        let batch = self.rules.batch;
+        let count = |step: u64| self.ready.iter().filter(|entry| entry.slot.0 / batch == step).count() as u64;
+        match self.rules.late {
+            Late::Wait => (self.step..).take_while(|step| count(*step) == batch).count() as u64,
+            Late::Drop => self.ready.len() as u64 / batch,
+        }
+    }
+
+    /// Lowest task first, and to each server at most an even share.
+    fn deal(&mut self, now: f64) -> Vec<Grant> {
         let mut grants = Vec::new();
         if self.unleased.is_empty() {
             return grants;
@@ -341,7 +407,16 @@ impl<G> Ledger<G> {
         Some(taken)
     }
 
-    pub fn publish(&mut self, version: Version) {
+    /// With the `drift` that the learner measured in the step that made this version.
+    pub fn publish(&mut self, version: Version, drift: Drift) {
+        if self.rules.staleness == Staleness::Auto {
+            // Where a server has room, the leases wait for weights to reach it, and so did not open too early.
+            let is_full = self.servers.values().all(|server| server.granted >= server.credit);
+            let unleased = self.unleased.iter().filter(|task| is_full && matches!(task, Task::Train { .. })).count();
+            let backlog = Backlog { ready: self.ready_steps(), unleased: unleased as u64 / self.rules.batch };
+            self.governor.finish_step(drift, backlog);
+        }
+        self.openings = self.openings.split_off(&version.0);
         self.latest = version;
         self.open(Some(version).filter(|version| self.rules.evaluates(*version)));
     }
@@ -352,7 +427,10 @@ impl<G> Ledger<G> {
             self.evaluation = Some((version, BTreeMap::new()));
             self.unleased.extend((0..self.rules.eval_prompts).map(|index| Task::Eval { version, index }));
         }
-        let end = (self.latest.0 + self.rules.ahead() + 1).min(self.rules.steps) * self.rules.batch;
+        let ahead = self.rules.ahead().unwrap_or(self.governor.ahead());
+        let last = (self.latest.0 + ahead + 1).min(self.rules.steps);
+        self.openings.extend((self.opened / self.rules.batch..last).map(|step| (step, self.latest)));
+        let end = last * self.rules.batch;
         self.unleased.extend((self.opened..end).map(|slot| Task::Train { slot: Slot(slot), attempt: 0 }));
         self.opened = self.opened.max(end);
     }
@@ -365,7 +443,7 @@ impl<G> Ledger<G> {
     /// Whether one may even after a newer version is published.
     pub(crate) fn pins(&self, version: Version) -> bool {
         self.evaluation.as_ref().is_some_and(|(under_test, _)| *under_test == version)
-            || (self.rules.deterministic && version >= self.rules.oldest_for(self.step))
+            || (self.rules.deterministic && version >= self.oldest_for(self.step))
     }
 
     /// Whether every step is trained and every evaluation done.
@@ -378,7 +456,7 @@ impl<G> Ledger<G> {
         match task {
             Task::Eval { version, .. } => (version, true),
             Task::Train { slot, .. } => {
-                let oldest = self.rules.oldest_for((slot.0 / self.rules.batch).max(self.step));
+                let oldest = self.oldest_for((slot.0 / self.rules.batch).max(self.step));
                 (oldest.max(self.earliest), self.rules.deterministic)
             }
         }
@@ -387,11 +465,13 @@ impl<G> Ledger<G> {
     /// Reopens the slots of ready groups, from index `first` on, that are too stale for the earliest step that
     /// could take them.
     fn replace_stale(&mut self, first: usize) {
-        let stale = self.ready.extract_if(first.., |entry| {
+        let mut ready = std::mem::take(&mut self.ready);
+        let stale = Vec::from_iter(ready.extract_if(first.., |entry| {
             let own_step = if self.rules.late == Late::Wait { entry.slot.0 / self.rules.batch } else { 0 };
-            entry.masked = entry.oldest < self.rules.oldest_for(own_step.max(self.step));
+            entry.masked = entry.oldest < self.oldest_for(own_step.max(self.step));
             entry.masked && entry.attempt < LAST_ATTEMPT
-        });
+        }));
+        self.ready = ready;
         for Entry { slot, attempt, .. } in stale {
             self.unleased.insert(Task::Train { slot, attempt: attempt + 1 });
         }

@@ -6,6 +6,7 @@
 mod coordinator;
 mod curriculum;
 mod dashboard;
+mod governor;
 pub mod ledger;
 mod orchestrator;
 mod reinforcement;
@@ -17,6 +18,7 @@ mod supervised;
 mod timeline;
 
 pub use coordinator::{Coordinator, ResumeState};
+pub use governor::Drift;
 pub use orchestrator::{Command, Ending, HeldOut, Orchestrator, StepResult, TokenDetails};
 pub use reinforcement::{RlOrchestrator, is_masked};
 pub use service::{ServedModel, Service};

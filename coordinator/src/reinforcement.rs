@@ -16,7 +16,7 @@ use stagger_task::Tokenizer;
 use crate::coordinator::Slots;
 use crate::dashboard::{Dashboard, numbers};
 use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of};
-use crate::{Command, Coordinator, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
+use crate::{Command, Coordinator, Drift, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
 type LocalServer<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
@@ -116,7 +116,8 @@ impl Orchestrator for RlOrchestrator<'_> {
             weights.keep();
         }
         let (now, mut activity) = (self.coordinator.now(), self.coordinator.take_activity());
-        self.coordinator.publish(weights);
+        let described = describe(&self.coordinator.config, batch, &self.slots.refusals, activity.rewards, learned);
+        self.coordinator.publish(weights, Drift::of(&described));
         let elapsed = now - std::mem::replace(&mut self.published_s, now);
         let capacity = elapsed * activity.servers as f64;
         let metrics = StepMetrics {
@@ -128,7 +129,8 @@ impl Orchestrator for RlOrchestrator<'_> {
             replaced_groups: self.replaced_groups,
             rewards_by_source: self.rewards_by_source(batch),
             resting_prompts: self.slots.resting_prompts,
-            ..describe(&self.coordinator.config, batch, &self.slots.refusals, activity.rewards, learned)
+            staleness: self.slots.bound,
+            ..described
         };
         let work =
             Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };

@@ -185,7 +185,7 @@ fn prospect(own: &[Setting], recommendation: &Recommendation, synchronous_speed:
 fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
     let synchronous = || arms.iter().filter(|other| other.config.staleness == SYNCHRONOUS);
     let is_like = |other: &&Arm| {
-        let free = ["staleness", "tis", "tis_cap", "loss.tis_mask", "loss.clip_against", "late"];
+        let free = ["staleness", "max_staleness", "tis", "tis_cap", "loss.tis_mask", "loss.clip_against", "late"];
         let mut pairs = arm.config.values().into_iter().zip(other.config.values());
         let is_free = |key: &str| free.contains(&key) || key.starts_with("loss.trust_");
         pairs.all(|((setting, ours), (_, theirs))| ours == theirs || is_free(&setting.key))

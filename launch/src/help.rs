@@ -9,7 +9,7 @@ const GROUPS: [(&str, &str); 5] = [
     ("What to train", "model from data reward teacher algo recipe loss advantage lora_rank"),
     ("Episodes", "tools env agent max_turns"),
     ("Where", "rollouts learners single_node device threads precision kernels listen token_file"),
-    ("Staleness", "staleness late tis tis_cap deterministic"),
+    ("Staleness", "staleness max_staleness late tis tis_cap deterministic"),
     ("How", ""),
 ];
 const TRAINING: &str = "Examples:

@@ -135,6 +135,8 @@ pub(super) use {choices, settings, written_as_text};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Staleness {
     Bounded(u64),
+    /// The run chooses each step's own.
+    Auto,
     Unbounded,
 }
 
@@ -142,6 +144,7 @@ impl fmt::Display for Staleness {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Bounded(k) => k.fmt(f),
+            Self::Auto => f.pad("auto"),
             Self::Unbounded => f.pad("inf"),
         }
     }
@@ -151,7 +154,7 @@ impl Serialize for Staleness {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Bounded(k) => serializer.serialize_u64(*k),
-            Self::Unbounded => serializer.serialize_str("inf"),
+            Self::Auto | Self::Unbounded => serializer.collect_str(self),
         }
     }
 }
@@ -162,7 +165,8 @@ impl<'de> Deserialize<'de> for Staleness {
             toml::Value::Integer(k @ 0..=0xffff_ffff) => Ok(Self::Bounded(k as u64)),
             toml::Value::Float(f64::INFINITY) => Ok(Self::Unbounded),
             toml::Value::String(text) if text == "inf" => Ok(Self::Unbounded),
-            _ => Err(de::Error::custom("expected a whole number from 0, or `inf`")),
+            toml::Value::String(text) if text == "auto" => Ok(Self::Auto),
+            _ => Err(de::Error::custom("expected a whole number from 0, `auto` or `inf`")),
         }
     }
 }

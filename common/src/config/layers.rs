@@ -89,13 +89,12 @@ impl Overrides {
 
     /// Sets a value as it is typed in a flag or a cell: text needs no quotes.
     pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
-        let value = match Self::setting(key)? {
-            Setting { is_text: true, .. } => text.into(),
-            Setting { default: Value::String(_), .. } => text.to_lowercase().into(),
-            _ => (text.parse().map(Value::Integer).ok())
-                .or_else(|| text.parse().map(Value::Float).ok())
-                .or_else(|| text.to_lowercase().parse().map(Value::Boolean).ok())
-                .unwrap_or_else(|| text.into()),
+        let number = text.parse().map(Value::Integer).ok().or_else(|| text.parse().map(Value::Float).ok());
+        let value = match (Self::setting(key)?, number) {
+            (Setting { is_text: true, .. }, _) => text.into(),
+            (_, Some(number)) => number,
+            (Setting { default: Value::String(_), .. }, None) => text.to_lowercase().into(),
+            (_, None) => text.to_lowercase().parse().map_or_else(|_| text.into(), Value::Boolean),
         };
         self.insert(key, value)
     }
@@ -165,8 +164,16 @@ impl Overrides {
         if later.contains("steps") {
             self.0.remove("passes");
         }
+        // So that any run's config can be repeated with `--deterministic`.
+        if later.is_deterministic() && self.text("staleness") == "auto" {
+            self.0.remove("staleness");
+        }
         self.0.extend(later.0.clone());
         self
+    }
+
+    fn is_deterministic(&self) -> bool {
+        self.0.get("deterministic").and_then(Value::as_bool) == Some(true)
     }
 
     /// Without the settings that `is_left_out`.
@@ -187,6 +194,9 @@ impl Overrides {
         let mut all = Self::from_toml(if ppo { PPO } else { "" })?.then(self).0;
         if ppo && all["kl.place"].as_str() == Some("reward") {
             all.entry("kl.estimator".into()).or_insert("k1".into());
+        }
+        if self.is_deterministic() {
+            all.entry("staleness".into()).or_insert(1.into());
         }
         for (key, value) in &all {
             match key.split_once('.') {

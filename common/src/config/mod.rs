@@ -73,8 +73,10 @@ settings! {
         precision: Precision = Precision::Auto => [Reads],
         /// `fused` kernels, libtorch's `portable` calls, or `auto`: fused, on a GPU only after a check. `interpreted` is for tests
         kernels: Kernels = Kernels::Auto => [OnResume, Reads],
-        /// The most versions by which a trained token may lag; 0 is synchronous, `inf` unbounded
-        staleness: Staleness = Staleness::Bounded(1),
+        /// The most versions by which a trained token may lag; 0 is synchronous, `inf` unbounded, and `auto` chooses for each step. With `--deterministic` the default is 1
+        staleness: Staleness = Staleness::Auto,
+        /// The largest bound that `auto` may choose
+        max_staleness: u64 = 16 => [within(0, MANY), OnResume],
         /// `wait` for slow groups, or train on the first ready and `drop` the stale
         late: Late = Late::Wait,
         /// The correction for stale samples: `trust`, `none`, `token`, `token-tis`, `seq` or `seq-tis`

@@ -135,8 +135,8 @@ impl Config {
         );
         refuse([
             (
-                self.deterministic && (self.late != Late::Wait || self.staleness == Staleness::Unbounded),
-                "`--deterministic` needs `--late wait` and a finite `--staleness`",
+                self.deterministic && (self.late != Late::Wait || !matches!(self.staleness, Staleness::Bounded(_))),
+                "`--deterministic` needs `--late wait` and a finite `--staleness`, given as a number",
             ),
             (
                 self.reward.terms.iter().all(|term| term.weight == 0.0)

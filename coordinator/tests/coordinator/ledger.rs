@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use stagger_common::config::{Late, Staleness};
 use stagger_common::{Slot, Status, Task, Version};
+use stagger_coordinator::Drift;
 use stagger_coordinator::ledger::{Grant, Ledger, Outcome, Rules, ServerId};
 
 struct Server {
@@ -30,6 +31,8 @@ struct World {
     training: bool,
     trained: BTreeSet<Slot>,
     evaluated: Vec<Version>,
+    /// What the ledger gave as each step's bound when it first leased one of its slots.
+    promised: BTreeMap<u64, Option<u64>>,
 }
 
 impl World {
@@ -44,6 +47,7 @@ impl World {
             training: false,
             trained,
             evaluated: vec![],
+            promised: BTreeMap::new(),
         }
     }
 
@@ -55,9 +59,11 @@ impl World {
     fn heartbeat(&mut self, index: usize) {
         let server = &mut self.servers[index];
         server.progress += u64::from(!server.running.is_empty());
+        let credit = server.received + server.lanes.saturating_sub(server.running.len()) as u64;
         let status = Status {
             version: Some(server.version),
-            credit: server.received + server.lanes.saturating_sub(server.running.len()) as u64,
+            credit,
+            idle_credit: credit,
             held: server.running.iter().map(|(task, _)| *task).collect(),
             progress: server.progress,
             ..Status::default()
@@ -74,6 +80,12 @@ impl World {
             } else {
                 version <= server.version
             });
+            if let Task::Train { slot, .. } = task
+                && let step = slot.0 / self.rules.batch
+                && step >= self.latest.0
+            {
+                self.promised.entry(step).or_insert(self.ledger.bound(step));
+            }
             server.received += 1;
             server.running.push((task, if pinned { version } else { server.version }));
         }
@@ -93,18 +105,26 @@ impl World {
         }
     }
 
-    fn learn(&mut self) {
+    fn learn(&mut self, drift: f64) {
         if std::mem::take(&mut self.training) {
             assert!(self.ledger.take().is_none(), "a batch was given out before the last one's version");
             self.latest.0 += 1;
-            return self.ledger.publish(self.latest);
+            let drift = Drift { lag: Some(1.0), masked_share: Some(drift), ess: Some(1.0 - drift * drift) };
+            return self.ledger.publish(self.latest, drift);
         }
         let (Some(entries), step, batch) = (self.ledger.take(), self.latest.0, self.rules.batch) else { return };
         self.training = true;
         assert_eq!(entries.len() as u64, batch);
+        let bound = self.ledger.bound(step);
+        assert!(self.promised.get(&step).is_none_or(|promised| *promised == bound), "a bound changed");
+        match self.rules.staleness {
+            Staleness::Bounded(k) => assert_eq!(bound, Some(k)),
+            Staleness::Auto => assert!(bound.unwrap() <= self.rules.max_staleness),
+            Staleness::Unbounded => assert_eq!(bound, None),
+        }
         for entry in entries {
             assert!(self.trained.insert(entry.slot), "{:?} was trained twice", entry.slot);
-            if let Staleness::Bounded(k) = self.rules.staleness {
+            if let Some(k) = bound {
                 assert_eq!(entry.masked, step - entry.group.0 > k, "a lag above k was trained on");
                 assert!(!self.rules.deterministic || entry.group.0 == step.saturating_sub(k));
             }
@@ -119,7 +139,7 @@ impl World {
             (0..25, Some(index), _) => self.heartbeat(index),
             (25..55, Some(index), _) => self.deliver(index, which),
             (55..65, Some(index), _) => self.servers[index].version = self.latest,
-            (65..85, ..) => self.learn(),
+            (65..85, ..) => self.learn(if which == 5 { 0.3 } else { 0.0 }),
             (85..90, ..) => self.now += which as f64,
             (90..93, _, Some(index)) => self.servers[index].frozen ^= true,
             (93..95, _, Some(index)) => self.ledger.leave(self.servers.remove(index).id),
@@ -127,6 +147,7 @@ impl World {
             (99, ..) if !self.training => {
                 self.ledger = Ledger::resume(self.rules.clone(), &self.ledger.position());
                 self.servers.clear();
+                self.promised.clear();
             }
             _ => {}
         }
@@ -136,13 +157,15 @@ impl World {
 }
 
 fn rules() -> impl Strategy<Value = Rules> {
-    let staleness = prop_oneof![4 => (0..4u64).prop_map(Staleness::Bounded), 1 => Just(Staleness::Unbounded)];
+    let staleness = prop_oneof![4 => (0..4u64).prop_map(Staleness::Bounded), 3 => Just(Staleness::Auto), 1 => Just(Staleness::Unbounded)];
     (1..5u64, 1..14u64, staleness, 0..3u8, 0..4u64).prop_map(|(batch, steps, staleness, mode, eval_every)| Rules {
         batch,
         steps,
         staleness,
         late: if mode == 0 { Late::Drop } else { Late::Wait },
-        deterministic: mode == 1 && staleness != Staleness::Unbounded,
+        deterministic: mode == 1 && matches!(staleness, Staleness::Bounded(_)),
+        max_staleness: steps % 6,
+        has_trust_region: batch % 2 == 0,
         run_ahead: 2,
         lease_timeout_s: 5.0,
         eval_every,
@@ -213,7 +236,7 @@ fn a_slot_that_keeps_coming_back_stale_is_masked_on_its_fourth_attempt() {
     assert_eq!(finish(&mut ledger, 0, 0, 1), Outcome::WrongVersions);
     assert_eq!([finish(&mut ledger, 0, 0, 0), finish(&mut ledger, 0, 0, 0)], [Outcome::Kept, Outcome::Ignored]);
     assert!(!ledger.take().unwrap()[0].masked);
-    ledger.publish(Version(1));
+    ledger.publish(Version(1), Drift::default());
     for attempt in 0..4 {
         assert!(ledger.take().is_none());
         assert_eq!(finish(&mut ledger, 1, attempt, 1), Outcome::Kept);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stagger_common::config::Staleness;
 use stagger_common::{Config, Status, Task, Version};
+use stagger_coordinator::Drift;
 use stagger_coordinator::ledger::{Grant, Ledger, Rules, ServerId};
 
 use super::{Layout, Prediction, Workload};
@@ -53,6 +54,7 @@ impl<'a> Cluster<'a> {
             steps: layout.steps,
             late: layout.late,
             staleness,
+            max_staleness: layout.max_staleness,
             ..Config::default()
         };
         let mut ledger = Ledger::new(Rules::new(&config, 0));
@@ -65,13 +67,14 @@ impl<'a> Cluster<'a> {
         let Layout { rollouts, learners, lanes, batch, steps, .. } = *self.layout;
         // The end and the tokens of each step taken.
         let (mut taken, mut lag, mut training_s) = (Vec::<(f64, f64)>::new(), 0, 0.0);
+        let mut bounds = 0;
         while !self.ledger.is_over() {
             let (at, event) = self.events.pop_first().expect("the ledger never deadlocks");
             self.now = f64::from_bits(at);
             match event {
                 Event::Published => {
                     let version = Version(taken.len() as u64);
-                    self.ledger.publish(version);
+                    self.ledger.publish(version, Drift::default());
                     self.events.insert(((self.now + self.workload.transfer_s).to_bits(), Event::Arrived(version)));
                 }
                 Event::Arrived(version) => {
@@ -91,6 +94,7 @@ impl<'a> Cluster<'a> {
                 let costs = &self.workload.group_train_s;
                 let duration = costs[taken.len() % costs.len()] * batch as f64 / learners as f64;
                 lag += entries.iter().map(|entry| taken.len() as u64 - entry.oldest.0).sum::<u64>();
+                bounds += self.ledger.bound(taken.len() as u64).unwrap_or_default();
                 taken.push((self.now + duration, entries.iter().map(|entry| entry.group).sum()));
                 training_s += duration;
                 self.events.insert(((self.now + duration).to_bits(), Event::Published));
@@ -104,6 +108,7 @@ impl<'a> Cluster<'a> {
             samples_per_s: groups * self.group_size as f64 / self.now,
             tokens_per_s: counted.iter().map(|(_, tokens)| tokens).sum::<f64>() / (self.now - start),
             lag_mean: lag as f64 / groups,
+            bound_mean: bounds as f64 / steps as f64,
             lane_utilisation: self.lane_s / (self.now * (rollouts * lanes) as f64),
             learner_utilisation: training_s / self.now,
         }
@@ -164,6 +169,7 @@ impl<'a> Cluster<'a> {
         self.events.extend(server.due.map(|due| (due, Event::SequenceEnded(id))));
         let credit =
             server.received + (self.layout.lanes.saturating_sub(server.sequences.len()) / self.group_size) as u64;
-        self.ledger.heartbeat(id, &Status { version: Some(self.held), credit, ..Status::default() }, self.now);
+        let status = Status { version: Some(self.held), credit, idle_credit: credit, ..Status::default() };
+        self.ledger.heartbeat(id, &status, self.now);
     }
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use serde_json::json;
-use stagger_common::config::Late;
+use stagger_common::Config;
+use stagger_common::config::{Late, Staleness};
 use stagger_lab::Run;
 use stagger_lab::simulate::{self, Layout, Prediction, Workload};
 
@@ -17,9 +18,12 @@ pub struct Arguments {
     /// Take lengths, timings and the layout from this finished run
     #[arg(long, value_name = "DIR", conflicts_with_all = ["sigma", "train_time", "seed"])]
     run: Option<PathBuf>,
-    /// The bounds to try
-    #[arg(long, value_delimiter = ',', default_value = "0,1,2,3,4,5,6", value_parser = value_parser!(u64).range(..=1_000_000))]
-    staleness: Vec<u64>,
+    /// The bounds to try, as numbers or `auto`
+    #[arg(long, value_delimiter = ',', default_value = "0,1,2,3,4,5,6", value_parser = bound)]
+    staleness: Vec<Staleness>,
+    /// The largest bound that `auto` may choose [default: 16, or the run's]
+    #[arg(long, value_parser = value_parser!(u64).range(..=1_000_000))]
+    max_staleness: Option<u64>,
     /// Spreads of lognormal generation times, whose mean is 1
     #[arg(long, value_delimiter = ',', default_value = "0.25,0.75,1.25")]
     sigma: Vec<f64>,
@@ -58,6 +62,14 @@ pub struct Arguments {
     json: bool,
 }
 
+fn bound(text: &str) -> Result<Staleness, &'static str> {
+    match text.parse() {
+        Ok(k @ ..=1_000_000) => Ok(Staleness::Bounded(k)),
+        _ if text.eq_ignore_ascii_case("auto") => Ok(Staleness::Auto),
+        _ => Err("give `auto`, or a whole number up to 1000000"),
+    }
+}
+
 /// A workload, with its sigma if it has one.
 type Case = (Option<f64>, Workload);
 
@@ -71,6 +83,7 @@ impl Arguments {
             lanes: self.lanes.or(config.map(|config| config.demand().lanes(config.rollout.lanes))).unwrap_or(32),
             batch: self.batch.or(config.map(|config| config.prompts_per_step)).unwrap_or(32),
             steps: self.steps.or(config.map(|config| config.steps)).unwrap_or(60),
+            max_staleness: self.max_staleness.unwrap_or(config.unwrap_or(&Config::default()).max_staleness),
             late: match self.late.as_deref() {
                 Some(late) => {
                     if late == "drop" {
@@ -126,14 +139,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let devices = arguments.devices.unwrap_or(layout.rollouts + layout.learners);
     let (mut rows, mut suggestions) = (Vec::new(), Vec::new());
     for (sigma, workload) in &cases {
-        let synchronous = simulate::predict(workload, &layout, 0).samples_per_s;
+        let synchronous = simulate::predict(workload, &layout, Staleness::Bounded(0)).samples_per_s;
         for &k in &arguments.staleness {
-            let Prediction { samples_per_s, tokens_per_s, lag_mean, lane_utilisation, learner_utilisation, time_s } =
+            let Prediction { samples_per_s, tokens_per_s, lag_mean, bound_mean, lane_utilisation, learner_utilisation, time_s } =
                 simulate::predict(workload, &layout, k);
             rows.push(json!({
                 "sigma": sigma, "staleness": k, "samples_per_s": samples_per_s, "tokens_per_s": sigma.is_none().then_some(tokens_per_s),
                 "speed_up": samples_per_s / synchronous, "lag_mean": lag_mean, "lane_utilisation": lane_utilisation,
-                "learner_utilisation": learner_utilisation, "time_s": time_s,
+                "learner_utilisation": learner_utilisation, "time_s": time_s, "bound_mean": bound_mean,
             }));
         }
         let mut suggestion = json!(simulate::suggest(workload, &layout, devices, &arguments.staleness));

@@ -23,7 +23,7 @@ use inputs::Inputs;
 use learner::{Head, Learner, Servers, Tuner};
 pub use plan::Plan;
 use serde_json::json;
-use stagger_common::config::{Algo, Overrides};
+use stagger_common::config::{Algo, Overrides, Staleness};
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Config, Slot, Task, migrate};
 use stagger_coordinator::Ending;
@@ -88,7 +88,9 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
     };
     let Some(Start { plan, folder, checkpoint, wandb }) = start(arguments, implied, fit::check)? else { return Ok(()) };
     if !plan.job.config.algo.is_supervised() {
-        say!("{}; staleness {}", plan.placement.headline(), plan.job.config.staleness);
+        let Config { staleness, max_staleness, .. } = &plan.job.config;
+        let most = if *staleness == Staleness::Auto { format!(", up to {max_staleness}") } else { String::new() };
+        say!("{}; staleness {staleness}{most}", plan.placement.headline());
     }
     let roles: Vec<_> = plan.placement.seats.iter().map(|seat| (seat.role, seat.device())).collect();
     let tunings =

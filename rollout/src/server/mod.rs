@@ -39,8 +39,17 @@ pub struct Server {
     started: BTreeMap<Task, Lease>,
     received: u64,
     progress: u64,
-    /// The version and credit in the last status, and when it was sent.
-    reported: Option<(Option<Version>, u64, Instant)>,
+    /// What the last status offered, and when it was sent.
+    reported: Option<(Offer, Instant)>,
+}
+
+/// The part of a status whose change is news to the learner.
+#[derive(Clone, Copy, PartialEq)]
+struct Offer {
+    version: Option<Version>,
+    credit: u64,
+    received: u64,
+    has_idle_lanes: bool,
 }
 
 impl Server {
@@ -209,23 +218,24 @@ impl Server {
 
     fn report_status(&mut self, reports: &mut Vec<Report>) {
         let queued: usize = self.queued.keys().map(|task| task.samples(&self.config)).sum();
-        let credit = self.received + (self.rollouts.room().saturating_sub(queued) / self.config.group_size) as u64;
-        let current = |(version, reported, at): (_, _, Instant)| {
-            (version, reported) == (self.version, credit) && at.elapsed() < self.heartbeat()
-        };
-        if reports.is_empty() && self.reported.is_some_and(current) {
+        let credit_for = |room: usize| self.received + (room.saturating_sub(queued) / self.config.group_size) as u64;
+        let credit = credit_for(self.rollouts.room());
+        let idle_credit = credit_for(self.rollouts.engine.free_lanes()).min(credit);
+        let Self { rank, version, received, progress, .. } = *self;
+        let offer = Offer { version, credit, received, has_idle_lanes: idle_credit > received };
+        let is_current = |(reported, at): (Offer, Instant)| reported == offer && at.elapsed() < self.heartbeat();
+        if reports.is_empty() && self.reported.is_some_and(is_current) {
             return;
         }
-        self.reported = Some((self.version, credit, Instant::now()));
+        self.reported = Some((offer, Instant::now()));
         let held = self.started.keys().chain(self.queued.keys()).chain(self.rewards.pending()).copied().collect();
-        let Self { rank, version, progress, .. } = *self;
         let effort = self.rollouts.engine.take_effort();
         metrics::counter!("stagger_sampled_tokens_total").increment(effort.decode_tokens);
         metrics::counter!("stagger_paused_sequences_total").absolute(self.rollouts.engine.pauses());
         metrics::gauge!("stagger_weights_version").set(version.unwrap_or_default().0 as f64);
         metrics::gauge!("stagger_free_lanes").set(self.rollouts.engine.free_lanes() as f64);
         // The effort goes first, so that it is counted in the step that its groups complete.
-        reports.insert(0, Report::Status(Status { rank, version, credit, held, progress, effort }));
+        reports.insert(0, Report::Status(Status { rank, version, credit, idle_credit, held, progress, effort }));
     }
 }
 
