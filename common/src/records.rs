@@ -69,6 +69,7 @@ pub struct StepMetrics {
     pub step: u64,
     pub time_s: f64,
     pub reward: f64,
+    pub reward_std: Option<f64>,
     pub completion_tokens: u64,
     pub length: f64,
     pub entropy: f64,
@@ -77,6 +78,7 @@ pub struct StepMetrics {
     pub loss: Option<f64>,
     pub grad_norm: Option<f64>,
     pub lr: f64,
+    pub update_ratio: Option<f64>,
     pub kl: Option<f64>,
     pub clip_share: Option<f64>,
     pub clip_low_share: Option<f64>,
@@ -108,6 +110,7 @@ pub struct StepMetrics {
     pub reward_failures: u64,
     pub reward_error: Option<String>,
     pub scores: BTreeMap<String, f64>,
+    pub score_stds: BTreeMap<String, f64>,
     pub logged: BTreeMap<String, f64>,
     pub turns: Option<f64>,
     pub tool_calls: Option<f64>,
@@ -150,6 +153,8 @@ pub struct SampleRecord {
     pub completion: String,
     pub answer: String,
     pub reward: Option<f64>,
+    /// The mean over its trained tokens. Absent for a sample that was masked.
+    pub advantage: Option<f64>,
     /// Of an episode: each message from the model's first turn on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub messages: Vec<serde_json::Value>,
@@ -166,8 +171,7 @@ impl Record for SampleRecord {
 pub struct TokenRecord {
     #[serde(flatten)]
     pub sample: SampleRecord,
-    /// The mean of `advantages`. Both are absent for a sample that was masked.
-    pub advantage: Option<f64>,
+    /// Absent for a sample that was masked.
     pub advantages: Option<Vec<f64>>,
     pub tokens: Vec<u32>,
     pub lags: Vec<u64>,

@@ -40,6 +40,8 @@ pub struct StepResult {
     pub weights: Snapshot,
     /// When the batch brought held-out rows.
     pub held_out: Option<HeldOut>,
+    /// For every trajectory of the batch: the mean over its trained tokens, unless it was masked.
+    pub advantages: Vec<Option<f64>>,
     /// For every trajectory of the batch that has tokens, under `learner.log_tokens`.
     pub token_details: Vec<TokenDetails>,
 }

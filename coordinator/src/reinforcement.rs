@@ -15,7 +15,7 @@ use stagger_task::Tokenizer;
 
 use crate::coordinator::Slots;
 use crate::dashboard::{Dashboard, numbers};
-use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of};
+use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of, score_stds, std};
 use crate::{Command, Coordinator, Drift, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
@@ -110,7 +110,7 @@ impl Orchestrator for RlOrchestrator<'_> {
     }
 
     fn finish_step(&mut self, batch: &Batch, result: StepResult) -> Result<()> {
-        let StepResult { metrics: learned, weights, token_details, .. } = result;
+        let StepResult { metrics: learned, weights, advantages, token_details, .. } = result;
         // A server on this thread reads the learner's own tensors. Any other needs a copy.
         if self.local_server.is_none() || !self.coordinator.config.single_node {
             weights.keep();
@@ -136,7 +136,7 @@ impl Orchestrator for RlOrchestrator<'_> {
             Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
         activity.spans.push(Span { rank: 0, start_s: self.taken_s, end_s: now, work });
         self.record(&activity.spans, &activity.evaluations)?;
-        SampleRecord::append(&self.folder, &self.samples(metrics.step, batch))?;
+        SampleRecord::append(&self.folder, &self.samples(metrics.step, batch, &advantages))?;
         if self.coordinator.config.learner.log_tokens {
             TokenRecord::append(&self.folder, &self.tokens(metrics.step, batch, &token_details))?;
         }
@@ -174,11 +174,13 @@ impl RlOrchestrator<'_> {
         mean_by_source(trained.flat_map(|(row, group)| rewards_of(&data.train[*row], &group.samples)).chain(filtered))
     }
 
-    /// The first completion of each group, then the second of each, as far as `learner.logged_samples` goes.
-    fn samples(&self, step: u64, batch: &Batch) -> Vec<SampleRecord> {
+    /// The first groups, whole, until they hold `learner.logged_samples`.
+    fn samples(&self, step: u64, batch: &Batch, advantages: &[Option<f64>]) -> Vec<SampleRecord> {
         let config = &self.coordinator.config;
-        let order = (0..config.group_size).flat_map(|index| (0..batch.groups.len()).map(move |place| (place, index)));
-        order.take(config.learner.logged_samples).map(|(place, index)| self.sample(step, batch, place, index)).collect()
+        let groups = batch.groups.iter().enumerate().take(config.learner.logged_samples.div_ceil(config.group_size));
+        let places = groups.flat_map(|(place, group)| (0..group.samples.len()).map(move |index| (place, index)));
+        let record = |((place, index), &advantage)| SampleRecord { advantage, ..self.sample(step, batch, place, index) };
+        places.zip(advantages).map(record).collect()
     }
 
     fn tokens(&self, step: u64, batch: &Batch, details: &[TokenDetails]) -> Vec<TokenRecord> {
@@ -189,9 +191,9 @@ impl RlOrchestrator<'_> {
             &TokenDetails,
         )| {
             let sample = &group.samples[index];
+            let advantage = advantages.as_ref().map(|all| all.iter().sum::<f64>() / all.len() as f64);
             TokenRecord {
-                sample: self.sample(step, batch, place, index),
-                advantage: advantages.as_ref().map(|all| all.iter().sum::<f64>() / all.len() as f64),
+                sample: SampleRecord { advantage, ..self.sample(step, batch, place, index) },
                 advantages: advantages.clone(),
                 tokens: sample.trained_spans().flat_map(|span| &sample.tokens[span]).copied().collect(),
                 lags: sample.versions.iter().map(|version| step - 1 - version).collect(),
@@ -216,6 +218,7 @@ impl RlOrchestrator<'_> {
             completion: self.tokenizer.answer_of(sample),
             answer: self.coordinator.data.train[self.slots.rows[place]].answer.clone(),
             reward: sample.reward,
+            advantage: None,
             messages: messages.unwrap_or_default(),
             logged: sample.logged_values(),
         }
@@ -260,6 +263,8 @@ fn describe(
     StepMetrics {
         reward: reward / (samples - unscored + size * filtered as f64),
         scores: mean_scores(&config.reward, all.iter().map(|(_, sample)| *sample)),
+        reward_std: std(&Vec::from_iter(all.iter().filter_map(|(_, sample)| sample.reward))),
+        score_stds: score_stds(&config.reward, all.iter().map(|(_, sample)| *sample)),
         logged: mean_logged(all.iter().map(|(_, sample)| *sample)),
         tools: ToolCounts::of_samples(all.iter().map(|(_, sample)| *sample)),
         filtered_groups: filtered as u64,

@@ -28,19 +28,31 @@ pub fn flat_reward(samples: &[Trajectory]) -> Option<f64> {
 }
 
 /// The mean of each named score, where there are several.
-pub fn mean_scores<'a>(
-    Reward { terms }: &Reward,
-    samples: impl Iterator<Item = &'a Trajectory>,
-) -> BTreeMap<String, f64> {
-    let mut sums = BTreeMap::<&str, [f64; 2]>::new();
-    for (term, score) in samples.flat_map(|sample| terms.iter().zip(&sample.scores)) {
-        if let (Some(score), true) = (score, terms.len() > 1) {
-            let [sum, count] = sums.entry(&term.name).or_default();
-            *sum += score;
-            *count += 1.0;
+pub fn mean_scores<'a>(reward: &Reward, samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<String, f64> {
+    let mean = |(name, all): (&str, Vec<f64>)| (name.to_owned(), all.iter().sum::<f64>() / all.len() as f64);
+    scores_by_name(reward, samples).into_iter().filter(|_| reward.terms.len() > 1).map(mean).collect()
+}
+
+/// The standard deviation of each named score that was given, also where it is the only one.
+pub fn score_stds<'a>(reward: &Reward, samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<String, f64> {
+    scores_by_name(reward, samples).into_iter().filter_map(|(name, all)| Some((name.to_owned(), std(&all)?))).collect()
+}
+
+fn scores_by_name<'a>(reward: &Reward, samples: impl Iterator<Item = &'a Trajectory>) -> BTreeMap<&str, Vec<f64>> {
+    let mut by_name = BTreeMap::<&str, Vec<f64>>::new();
+    for (term, score) in samples.flat_map(|sample| reward.terms.iter().zip(&sample.scores)) {
+        if let Some(score) = score {
+            by_name.entry(&term.name).or_default().push(*score);
         }
     }
-    sums.into_iter().map(|(name, [sum, count])| (name.to_owned(), sum / count)).collect()
+    by_name
+}
+
+/// The standard deviation, which is exactly 0 for values that are all the same.
+pub fn std(values: &[f64]) -> Option<f64> {
+    let (first, count) = (values.first()?, values.len() as f64);
+    let offset = values.iter().map(|value| value - first).sum::<f64>() / count;
+    Some((values.iter().map(|value| (value - first - offset).powi(2)).sum::<f64>() / count).sqrt())
 }
 
 /// The mean of each logged name whose values are numbers, or true and false.

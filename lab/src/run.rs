@@ -69,7 +69,7 @@ impl Run {
 
     /// Those that the launcher gave, or would have given, as the run went.
     pub fn warnings(&self) -> Vec<String> {
-        let mut health = Health::default();
+        let mut health = Health::new(&self.config);
         let mut warnings: Vec<String> = self.steps.iter().flat_map(|step| health.observe(step)).collect();
         warnings.extend(self.evaluations.iter().filter_map(|evaluation| health.observe_evaluation(evaluation)));
         warnings

@@ -23,6 +23,15 @@ impl AdamW {
         Self { weights, moments, updates: 0 }
     }
 
+    /// A copy of some of the weights, evenly spaced and always the same ones, by which to see how far an update moves them.
+    pub(crate) fn some_weights(&self) -> Tensor {
+        const WANTED: usize = 1 << 14;
+        // An odd stride does not keep to one column.
+        let stride = (self.weights.iter().map(Tensor::numel).sum::<usize>() / WANTED) | 1;
+        let some = self.weights.iter().map(|weights| weights.view(-1).slice(0, None, None, stride as i64));
+        Tensor::cat(&Vec::from_iter(some), 0).to_kind(Kind::Double)
+    }
+
     /// One update, with the gradients scaled down if `norm`, that of all ranks' together, is above the limit.
     pub fn update(&mut self, settings: &Optimizer, lr: f64, gradients: &[Tensor], norm: f64) {
         self.updates += 1;

@@ -25,6 +25,7 @@ impl Trainer {
         let config = self.config.clone();
         let mut samples = self.samples(&batch.groups)?;
         let explained_variance = advantage::explained_variance(&samples);
+        self.advantages = mean_advantages(&batch.groups, &samples);
         if config.learner.log_tokens {
             self.token_details = self.detail_tokens(&batch.groups, &samples)?;
         }
@@ -128,7 +129,9 @@ impl Trainer {
         let learns = has_samples || *pretraining_tokens > 0.0;
         self.before_update()?;
         let Self { config, policy, mesh, .. } = self;
+        let before = policy.optimizer.some_weights();
         tally.norms.push(if learns { policy.update(&config.optimizer, mesh, lr * scale)? } else { Some(0.0) });
+        tally.movement.add([&(policy.optimizer.some_weights() - &before).square(), &before.square()]);
         Ok(())
     }
 
@@ -182,6 +185,16 @@ impl Trainer {
         };
         Ok(all.into_iter().map(details).collect())
     }
+}
+
+/// For every trajectory of the `groups`, in order. Those that are not `trained` have none.
+fn mean_advantages(groups: &[TrajectoryGroup], trained: &[Sample]) -> Vec<Option<f64>> {
+    let mut trained = trained.iter().peekable();
+    let mean = |trajectory| {
+        let Sample { advantages, .. } = trained.next_if(|sample| std::ptr::eq(sample.trajectory, trajectory))?;
+        Some(advantages.iter().sum::<f64>() / advantages.len() as f64)
+    };
+    groups.iter().flat_map(|group| &group.samples).map(mean).collect()
 }
 
 /// Fills a `field` of every sample, on every rank, from forward passes that the ranks share out.

@@ -26,6 +26,8 @@ pub struct Tally {
     pub value_loss: Sums<1>,
     pub pretraining_loss: Sums<1>,
     pub teacher_kl: Sums<1>,
+    /// Over some of the weights: the squares of their changes, and of their values.
+    pub movement: Sums<2>,
     /// Tokens clipped from below and from above; then for rare and for common tokens with a positive advantage,
     /// how many were clipped from above and how many there were.
     clips: Sums<6>,
@@ -112,8 +114,9 @@ impl Tally {
     pub fn reduce(self, config: &Config, mesh: &mut Mesh) -> Result<StepMetrics> {
         let [[loss], [value_loss], [pretraining_loss], [teacher_kl]] =
             [&self.policy_loss, &self.value_loss, &self.pretraining_loss, &self.teacher_kl].map(Sums::read);
-        let [rows, loss, value_loss, pretraining_loss, teacher_kl] =
-            mesh.sum([self.rows as f64, loss, value_loss, pretraining_loss, teacher_kl])?;
+        let [changes, sizes] = self.movement.read();
+        let [rows, loss, value_loss, pretraining_loss, teacher_kl, changes, sizes] =
+            mesh.sum([self.rows as f64, loss, value_loss, pretraining_loss, teacher_kl, changes, sizes])?;
         let [low, high, rare_clipped, rare, common_clipped, common] = mesh.sum(self.clips.read())?;
         let [tokens, kl, gap, ratio, ratio_squared, truncated] = mesh.sum(self.mismatch.read())?;
         let [largest_gap, largest_ratio] = mesh.max(read(self.largest.as_deref()))?;
@@ -129,6 +132,7 @@ impl Tally {
             value_loss: finite(value_loss / self.critic_norms.len() as f64),
             pretrain_loss: finite(pretraining_loss / updates).filter(|_| !config.pretrain.data.is_empty()),
             grad_norm: finite(applied.iter().sum::<f64>() / applied.len() as f64),
+            update_ratio: finite((changes / sizes).sqrt()),
             kl: measured(kl / tokens).filter(|_| config.has_reference()),
             teacher_kl: measured(teacher_kl / tokens).filter(|_| !config.teacher.is_empty()),
             clip_share: clipped((low + high) / seen),

@@ -35,6 +35,8 @@ pub struct Trainer {
     pub(crate) own_advantage: Option<PythonAdvantage>,
     pub mesh: Mesh,
     pub(crate) version: Version,
+    /// Of the last step's samples.
+    pub(crate) advantages: Vec<Option<f64>>,
     /// The last step's samples, under `learner.log_tokens`.
     pub(crate) token_details: Vec<TokenDetails>,
     peak: Option<Peak>,
@@ -70,6 +72,7 @@ impl Trainer {
             policy,
             mesh,
             version: Version(0),
+            advantages: Vec::new(),
             token_details: Vec::new(),
             standby: Standby::default(),
         })
@@ -137,7 +140,9 @@ impl Trainer {
                     };
                     if let Some((weights, orchestrator)) = weights.zip(orchestrator.as_mut()) {
                         let token_details = std::mem::take(&mut self.token_details);
-                        orchestrator.finish_step(&batch, StepResult { metrics, weights, held_out, token_details })?;
+                        let advantages = std::mem::take(&mut self.advantages);
+                        let result = StepResult { metrics, weights, held_out, advantages, token_details };
+                        orchestrator.finish_step(&batch, result)?;
                     }
                     ensure!(
                         skipped < MAX_SKIPPED,

@@ -1,6 +1,6 @@
 //! What follows from the settings.
 
-use super::{Algo, Config, FORMAT, Judge, Place, PythonItem, Shard, Tool};
+use super::{Algo, Config, Eval, FORMAT, Judge, Place, PythonItem, Shard, Tool};
 
 /// What `episodes.max_tokens = 0` leaves in each turn for a tool's reply and the template's own tokens.
 const OBSERVED_A_TURN: usize = 256;
@@ -10,6 +10,11 @@ impl Algo {
     pub fn is_supervised(self) -> bool {
         matches!(self, Self::Sft | Self::RewardModel)
     }
+}
+
+impl Eval {
+    /// As `eval.every`: no run is longer, so it is evaluated only at its start and its end, however far it is extended.
+    pub const AT_ENDS: u64 = 1_000_000_000;
 }
 
 impl Config {

@@ -317,7 +317,7 @@ settings! {
         offload_optimizer: bool = false => [OnResume],
         /// Recompute each block in the backward pass instead of keeping its activations
         activation_checkpointing: bool = false => [OnResume],
-        /// Completions from each step to keep in samples.jsonl
+        /// Completions from each step to keep in samples.jsonl, rounded up to whole groups
         logged_samples: usize = 4 => [OnResume],
         /// Keep every sample in tokens.jsonl, with each token's advantage, lag and both log-probabilities
         log_tokens: bool = false => [OnResume],
@@ -349,7 +349,7 @@ settings! {
     }
 
     Eval {
-        /// Steps between held-out evaluations, which also run at step 0 and at the end; 0 for none
+        /// Steps between held-out evaluations, which also run at step 0 and at the end; 0 for none. A built-in task has those two by default
         every: u64 = 0,
         /// Sets of held-out prompts, joined with ` + `; when empty, rows of `data` are held out
         data: Sources = Sources::default(),

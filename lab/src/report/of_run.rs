@@ -9,6 +9,7 @@ use stagger_coordinator::Standings;
 use stagger_coordinator::SupervisedMetrics;
 
 use super::chart::{self, Chart, Figure, Point};
+use super::page::peaks;
 use super::{Page, Section, curve};
 use crate::Run;
 use crate::statistics::Spread;
@@ -60,6 +61,16 @@ fn scores(run: &Run) -> Vec<(&str, Vec<Point>)> {
     names.into_iter().map(|name| (name, points(name))).collect()
 }
 
+/// For each tool that was called, the share of its calls that failed.
+fn tool_errors(run: &Run) -> Vec<(&str, Vec<Point>)> {
+    let names: BTreeSet<&str> = run.steps.iter().flat_map(|step| step.tools.keys().map(String::as_str)).collect();
+    let share = |step: &StepMetrics, name: &str| {
+        step.tools.get(name).filter(|own| own.calls > 0).map(|own| own.errors as f64 / own.calls as f64)
+    };
+    let points = |name: &str| curve([run.steps.iter().map(|step| (step.step as f64, share(step, name))).collect()]);
+    names.into_iter().map(|name| (name, points(name))).collect()
+}
+
 pub fn page(run: &Run) -> Result<Page> {
     let (config, summary, runs) = (&run.config, run.summary(), std::slice::from_ref(run));
     let chart = |name, title, x, series: Vec<(&str, Vec<Point>)>| {
@@ -68,6 +79,10 @@ pub fn page(run: &Run) -> Result<Page> {
     };
     let steps = |name, title, metrics: &[Metric]| {
         chart(name, title, "step", metrics.iter().map(|m| (m.0, by_step(runs, *m))).collect())
+    };
+    let means = |metric| by_step(runs, ("", metric));
+    let largest = |metric: fn(&StepMetrics) -> Option<f64>| {
+        peaks([run.steps.iter().map(|step| (step.step as f64, metric(step))).collect()])
     };
     let section = |title: &str, note: &str, plots: Vec<Option<Figure>>| Section {
         title: title.into(),
@@ -87,6 +102,17 @@ pub fn page(run: &Run) -> Result<Page> {
         chart("reward-time", "Reward against wall time", "seconds", rewards(reward_by_time(runs), |e| e.time_s))?,
         steps("entropy", "Entropy, nats a token", &[("", |s| Some(s.entropy))])?,
         steps("length", "Completion length, tokens", &[("", |s| Some(s.length))])?,
+        steps("policy-loss", "Loss", &[("", |s| s.loss)])?,
+        chart(
+            "grad-norm",
+            "The gradient's norm, before clipping",
+            "step",
+            vec![
+                ("mean", [means(|s| s.grad_norm), supervised(runs, |s| s.grad_norm)].concat()),
+                ("largest", largest(|s| s.grad_norm)),
+            ],
+        )?,
+        chart("tool-errors", "Share of each tool's calls that failed", "step", tool_errors(run))?,
         steps("kl", "KL to the starting model, nats a token", &[("", |s| s.kl)])?,
         chart("scores", "Each reward", "step", scores(run))?,
         steps(
@@ -117,11 +143,21 @@ pub fn page(run: &Run) -> Result<Page> {
         chart("accuracy", "Held-out accuracy", "step", vec![("", supervised(runs, |s| s.accuracy))])?,
     ];
     let staleness = vec![
-        steps("lag", "Lag, versions", &[("mean", |s| s.lag_mean), ("largest", |s| s.lag_max.map(|lag| lag as f64))])?,
-        steps(
+        chart(
+            "lag",
+            "Lag, versions",
+            "step",
+            vec![
+                ("mean", means(|s| s.lag_mean)),
+                ("largest", largest(|s| s.lag_max.map(|lag| lag as f64))),
+                ("bound", largest(|s| s.staleness.map(|bound| bound as f64))),
+            ],
+        )?,
+        chart(
             "mismatch",
             "Sampler-learner mismatch, nats",
-            &[("mean", |s| s.logprob_gap_mean), ("largest", |s| s.logprob_gap_max)],
+            "step",
+            vec![("mean", means(|s| s.logprob_gap_mean)), ("largest", largest(|s| s.logprob_gap_max))],
         )?,
         steps("masked", "Share of tokens outside the trust region", &[("", |s| s.trust_masked_share)])?,
         steps("step-scale", "Size of an update, as the trust region scales it", &[("", |s| s.trust_step_scale)])?,
@@ -170,7 +206,7 @@ pub fn page(run: &Run) -> Result<Page> {
             .collect(),
         findings: run.warnings().iter().map(|warning| format!("Warning at {warning}")).collect(),
         sections: vec![
-            section("Learning", "Long curves are averaged over stretches of steps.", learning),
+            section("Learning", "Long curves are averaged over stretches of steps. A largest value stays the largest of its stretch.", learning),
             section(
                 "Staleness",
                 "Mismatch is the gap between a token's log-probability as drawn and under the learner. \
@@ -212,7 +248,7 @@ fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
     let (all, last) = (SampleRecord::read_all(&run.folder)?, run.steps.len() as u64);
     let mut steps = Vec::from([1, last.div_ceil(2), last].map(|own| run.config.first_version() + own));
     steps.dedup();
-    let shown = steps.into_iter().flat_map(|step| all.iter().filter(move |sample| sample.step == step).take(4));
+    let shown = steps.into_iter().flat_map(|step| all.iter().filter(move |sample| sample.step == step).take(8));
     let rows = shown.map(|s| {
         vec![
             s.step.to_string(),
@@ -220,9 +256,10 @@ fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
             if s.messages.is_empty() { s.completion.clone() } else { turn_by_turn(&s.messages) },
             s.answer.clone(),
             s.reward.map_or("none".into(), |reward| reward.to_string()),
+            s.advantage.map(|advantage| format!("{advantage:.2}")).unwrap_or_default(),
         ]
     });
-    Ok([["step", "prompt", "completion", "answer", "reward"].map(String::from).into()]
+    Ok([["step", "prompt", "completion", "answer", "reward", "advantage"].map(String::from).into()]
         .into_iter()
         .chain(rows)
         .collect())

@@ -50,13 +50,33 @@ pub(super) fn save(mut page: Page, folder: &Path) -> Result<PathBuf> {
 
 /// One curve from those of several seeds: their mean and their range, each first averaged over stretches of steps.
 pub(crate) fn curve(seeds: impl IntoIterator<Item = Vec<(f64, Option<f64>)>>) -> Vec<Point> {
-    let seeds: Vec<_> = seeds.into_iter().collect();
+    by_stretch(seeds.into_iter().collect(), |values| mean(values))
+}
+
+/// The same, but each stretch gives its largest value, since a mean of maxima is no maximum.
+pub(super) fn peaks(seeds: impl IntoIterator<Item = Vec<(f64, Option<f64>)>>) -> Vec<Point> {
+    by_stretch(seeds.into_iter().collect(), |values| values.into_iter().reduce(f64::max))
+}
+
+fn by_stretch(seeds: Vec<Vec<(f64, Option<f64>)>>, reduce: fn(Vec<f64>) -> Option<f64>) -> Vec<Point> {
     let len = seeds.iter().map(Vec::len).min().unwrap_or(0);
     let stretch = len.div_ceil(POINTS).max(1);
     let point = |start: usize| {
         let parts = || seeds.iter().map(|seed| &seed[start..len.min(start + stretch)]);
-        let y = Spread::of(parts().filter_map(|part| mean(part.iter().filter_map(|(_, y)| *y))))?;
+        let y = Spread::of(parts().filter_map(|part| reduce(part.iter().filter_map(|(_, y)| *y).collect())))?;
         Some((mean(parts().flatten().map(|(x, _)| *x))?, y))
     };
     (0..len).step_by(stretch).filter_map(point).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_step_s_peak_survives_in_a_long_run() {
+        let lags = || [Vec::from_iter((0..1000).map(|step| (f64::from(step), Some(if step == 333 { 21.0 } else { 1.0 }))))];
+        let highest = |points: Vec<Point>| points.iter().map(|(_, y)| y.mean).fold(0.0, f64::max);
+        assert_eq!([highest(peaks(lags())), highest(curve(lags()))], [21.0, 2.0]);
+    }
 }

@@ -120,7 +120,7 @@ fn single_node(
     let tuner = Tuner::Given(tuning);
     let learner = Learner { job: &job, local_rank: 0, threads, tuner, out, checkpoint, interrupted };
     let head = Head { data, servers: Servers::Local };
-    progress::watch(out, job.config.steps, || learner.run(Mesh::alone(), Some(head)))
+    progress::watch(out, &job.config, || learner.run(Mesh::alone(), Some(head)))
 }
 
 /// Nothing, if the command is already done: by a dry run, or because the run had finished.

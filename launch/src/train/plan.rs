@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use stagger_common::config::{Algo, Estimator, Judge, Overrides, Place, Tis};
+use stagger_common::config::{Algo, Estimator, Eval, Judge, Overrides, Place, Tis};
 use stagger_common::terminal::warn;
 use stagger_common::{Config, Trajectory};
 use stagger_model::{Scorer, Source};
@@ -63,6 +63,7 @@ impl Plan {
             plain.check_for_training()?;
         }
         let mut job = if plain.algo == Algo::RewardModel { Job::resolve(given) } else { Job::to_sample(given) }?;
+        evaluate_built_in_task(&mut job.config, given);
         let placement = place(&mut job)?;
         access::with_tls(&job.config.tls, stagger_proto::Access::new("")?)?;
         let mut data = job.training_data()?;
@@ -84,6 +85,7 @@ impl Plan {
     /// Becomes the plan for other settings, which agree in all that changes how inputs are read, and reads nothing again.
     pub fn vary(&mut self, given: &Overrides) -> Result<()> {
         self.job.config = settle(given, &self.job.source.architecture, self.job.compute)?;
+        evaluate_built_in_task(&mut self.job.config, given);
         self.placement = place(&mut self.job)?;
         if self.job.config.eval.every == 0 && !self.data.held_out.is_empty() {
             self.job.config.eval.every = SUPERVISED_EVAL_EVERY;
@@ -102,7 +104,8 @@ impl Plan {
         } else if config.algo.is_supervised() && !given.contains("steps") && !is_tiny(&source.architecture) {
             config.steps = self.data.train.len().div_ceil(config.prompts_per_step) as u64;
         }
-        ensure!(config.eval.patience == 0 || config.eval.every > 0, "`eval.patience` needs `eval.every` too");
+        let is_periodic = ![0, Eval::AT_ENDS].contains(&config.eval.every);
+        ensure!(config.eval.patience == 0 || is_periodic, "`eval.patience` needs `eval.every` too");
         config.check_sizes()
     }
 
@@ -255,6 +258,14 @@ impl Plan {
 struct Context<'a> {
     #[serde(borrow)]
     columns: BTreeMap<String, &'a RawValue>,
+}
+
+/// Its held-out rows are never trained on anyway.
+fn evaluate_built_in_task(config: &mut Config, given: &Overrides) {
+    let is_open = config.eval.every == 0 && !given.contains("eval.every");
+    if is_open && config.data.is_built_in() && !config.algo.is_supervised() {
+        config.eval.every = Eval::AT_ENDS;
+    }
 }
 
 /// Checks the settings that need no data, and says where each process goes.

@@ -2,14 +2,20 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use stagger_common::records::{Evaluation, Record, StepMetrics, tokens_per_s};
+use stagger_common::Config;
+use stagger_common::config::keys;
+use stagger_common::records::{Evaluation, LOGS_FOLDER, Record, StepMetrics, tokens_per_s};
 use stagger_lab::Health;
+
+use crate::console::output::printable;
+
+const WARNINGS_FILE: &str = "warnings.log";
 
 /// A bar on a terminal, and a line every few seconds anywhere else.
 pub struct Bar {
@@ -66,17 +72,21 @@ pub struct Progress {
     evaluations: Tail,
     recent: VecDeque<StepMetrics>,
     health: Health,
+    /// A disk that is full fails the run elsewhere.
+    log: Option<File>,
 }
 
 impl Progress {
-    pub fn new(run: &Path, steps: u64) -> Self {
+    pub fn new(run: &Path, config: &Config) -> Self {
         Self {
-            bar: Bar::new(steps),
-            steps,
+            bar: Bar::new(config.steps),
+            steps: config.steps,
             metrics: Tail::of::<StepMetrics>(run),
             evaluations: Tail::of::<Evaluation>(run),
             recent: VecDeque::new(),
-            health: Health::default(),
+            health: Health::new(config),
+            // A resumed run's records are read from their start, so its warnings all come again.
+            log: File::create(run.join(LOGS_FOLDER).join(WARNINGS_FILE)).ok(),
         }
     }
 
@@ -90,9 +100,11 @@ impl Progress {
         while let Some(evaluation) = self.evaluations.next() {
             warnings.extend(self.health.observe_evaluation(&evaluation));
         }
-        warnings
-            .iter()
-            .for_each(|warning| self.bar.say(&format!("warning: {}", crate::console::output::printable(warning))));
+        for warning in warnings {
+            let line = format!("warning: {}", printable(&keys::hidden(&warning)));
+            self.bar.say(&line);
+            let _ = self.log.as_mut().map(|log| writeln!(log, "{line}"));
+        }
         let recent = &*self.recent.make_contiguous();
         let (Some(first), Some(last)) = (recent.first(), recent.last().filter(|last| Some(last.step) != shown)) else {
             return;
@@ -102,9 +114,10 @@ impl Progress {
             if recent.len() > 1 { (last.time_s - first.time_s) / (recent.len() - 1) as f64 } else { last.time_s };
         let left = Duration::try_from_secs_f64(pace * self.steps.saturating_sub(last.step) as f64).unwrap_or_default();
         let (rate, lag) = (tokens_per_s(recent).unwrap_or_default(), last.lag_mean.unwrap_or_default());
+        let steps = recent.len();
         let figures = match last.loss {
             Some(loss) if last.completion_tokens == 0 => format!("loss {loss:.3}"),
-            _ => format!("reward {reward:.3}  {rate:.0} tokens/s  lag {lag:.1}"),
+            _ => format!("reward {reward:.3} (mean of last {steps})  {rate:.0} tokens/s  lag {lag:.1}"),
         };
         let share = |role: &str, share: Option<f64>, of: &str| {
             share.map(|share| format!("  {role} at {:.0}% of {of}", 100.0 * share)).unwrap_or_default()
@@ -116,8 +129,8 @@ impl Progress {
 }
 
 /// Shows the progress of the run in `out` while `work` goes on.
-pub fn watch<T>(out: &Path, steps: u64, work: impl FnOnce() -> T) -> T {
-    let mut progress = Progress::new(out, steps);
+pub fn watch<T>(out: &Path, config: &Config, work: impl FnOnce() -> T) -> T {
+    let mut progress = Progress::new(out, config);
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
         scope.spawn(move || {

@@ -89,7 +89,7 @@ impl<'a> Crew<'a> {
         // A run that others may join shares the user's token. Any other has one of its own.
         let own = door.listen.is_none().then(|| private.join("token"));
         let token_file = access::token_file(door.token_file.as_deref().or(own.as_deref()))?;
-        let progress = Progress::new(&folder.path, job.config.steps);
+        let progress = Progress::new(&folder.path, &job.config);
         let mut crew = Self { job, folder, learners: Vec::new(), servers: Vec::new(), progress };
         for (seat, &tuning) in placement.seats.iter().zip(tunings) {
             let assignment = Assignment {

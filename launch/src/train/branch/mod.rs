@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
-use stagger_common::config::{Algo, Overrides, Rule};
+use stagger_common::config::{Algo, Eval, Overrides, Rule};
 use stagger_common::files::write_json;
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Config, migrate};
@@ -58,7 +58,7 @@ pub fn settings(given: &Overrides) -> Result<Overrides> {
     let gives_way = |key: &str| match key {
         "passes" => true,
         "distill.reward_weight" => given.contains("reward") && parent.distill.reward_weight == 0.0,
-        "eval.every" => given.contains("eval.data") && parent.eval.every == 0,
+        "eval.every" => parent.eval.every == Eval::AT_ENDS || (given.contains("eval.data") && parent.eval.every == 0),
         "tools" => given.contains("data") && parent.tools.is_empty(),
         _ => false,
     };

@@ -1,0 +1,96 @@
+//! Finds the step at which a reward collapsed, and the likely cause.
+
+use stagger_common::Config;
+use stagger_common::config::Tis;
+use stagger_common::records::StepMetrics;
+
+use super::WINDOW;
+use crate::statistics::mean;
+
+/// A collapse loses this share of the reward, and at least so much.
+const SHARE_LOST: f64 = 0.5;
+const LEAST_LOST: f64 = 0.15;
+/// It must also stand out from the noise by so many standard errors, since each step of a long run is tested.
+const SURE: f64 = 4.5;
+/// And last for so many steps.
+const FEWEST_STEPS: usize = 3;
+
+/// What is kept of each step.
+#[derive(Clone, Copy)]
+pub(super) struct Point {
+    pub step: u64,
+    pub reward: f64,
+    std: f64,
+    entropy: f64,
+    length: f64,
+    lag: f64,
+}
+
+impl Point {
+    pub fn of(step: &StepMetrics) -> Self {
+        // Without a record of the spread, that of a fair coin.
+        let (std, lag) = (step.reward_std.unwrap_or(0.5), step.lag_mean.unwrap_or_default());
+        Self { step: step.step, reward: step.reward, std, entropy: step.entropy, length: step.length, lag }
+    }
+}
+
+fn average(points: &[Point], figure: fn(&Point) -> f64) -> f64 {
+    mean(points.iter().map(figure)).unwrap_or_default()
+}
+
+pub(super) fn reward(points: &[Point]) -> f64 {
+    average(points, |point| point.reward)
+}
+
+/// The step at which it began and what to say, if the `history` ends in a collapse. The window with the best reward so far
+/// starts at `best`.
+pub(super) fn find(history: &[Point], best: usize, config: &Config) -> Option<(u64, String)> {
+    let mut falls = Vec::new();
+    for start in (FEWEST_STEPS..=WINDOW).filter_map(|len| history.len().checked_sub(len)).filter(|start| *start > 0) {
+        // A sudden fall shows against the steps just before it, and a slow one against the best.
+        for first in [start.saturating_sub(WINDOW), best].into_iter().filter(|first| *first < start) {
+            let before = &history[first..start.min(first + WINDOW)];
+            falls.extend(sureness(before, &history[start..], config.prompts_per_step).map(|sure| (sure, before, start)));
+        }
+    }
+    let (_, before, start) = falls.into_iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let after = &history[start..];
+    let is_low = |point: &&Point| point.reward < (reward(before) + reward(after)) / 2.0;
+    let first_low = history[..start].iter().rev().take_while(is_low).last().or(after.iter().find(is_low))?;
+    let fact = format!("the reward collapsed from {:.2} to {:.2}", reward(before), reward(after));
+    let cause = match change_of_policy(before, after, 1.2) {
+        Some(change) => format!("and {change}: {}", blame_the_rate(after, config)),
+        None => "while entropy and length stayed as they were: check the reward and the data, and then `lr`".into(),
+    };
+    Some((first_low.step, format!("{fact}, {cause}")))
+}
+
+/// How many standard errors a fall has, if it is a collapse. A group's samples share a prompt, so each group counts as one.
+fn sureness(before: &[Point], after: &[Point], groups: usize) -> Option<f64> {
+    let (both, lost) = ([before, after].concat(), reward(before) - reward(after));
+    let middle = reward(&both);
+    let variance = mean(both.iter().map(|point| point.std.powi(2) + (point.reward - middle).powi(2)))?;
+    let error = (variance / groups as f64 * (1.0 / before.len() as f64 + 1.0 / after.len() as f64)).sqrt();
+    (lost > (SHARE_LOST * reward(before).abs()).max(LEAST_LOST) && lost > SURE * error).then(|| lost / error)
+}
+
+/// In words, if the entropy or the length has changed by this `factor`.
+pub(super) fn change_of_policy(before: &[Point], after: &[Point], factor: f64) -> Option<String> {
+    let change = |name: &str, figure: fn(&Point) -> f64| {
+        let (from, to) = (average(before, figure), average(after, figure));
+        (from.max(to) > factor * from.min(to)).then(|| format!("{name} went from {from:.2} to {to:.2}"))
+    };
+    change("entropy", |point| point.entropy).or_else(|| change("the answers' length", |point| point.length))
+}
+
+pub(super) fn blame_the_rate(after: &[Point], config: &Config) -> String {
+    let (lr, lag) = (config.lr, average(after, |point| point.lag));
+    if config.tis == Tis::Trust || lag < 0.5 {
+        return format!("the learning rate is too high; lower `lr` from {lr:e}");
+    }
+    format!(
+        "the learning rate is too high for a lag of {lag:.0} under `tis = {}`; \
+         lower `lr` from {lr:e}, lower `staleness`, or use `--tis trust`",
+        config.tis
+    )
+}
