@@ -53,6 +53,12 @@ impl Estimate {
         Some(Self { mean, low: reach.map(|reach| mean - reach), high: reach.map(|reach| mean + reach) })
     }
 
+    /// The geometric mean, for figures whose noise is a factor, such as speeds.
+    pub(crate) fn of_rates(values: &[f64]) -> Option<Self> {
+        let Self { mean, low, high } = Self::of(&Vec::from_iter(values.iter().map(|value| value.ln())))?;
+        Some(Self { mean: mean.exp(), low: low.map(f64::exp), high: high.map(f64::exp) })
+    }
+
     /// By Wilson's method if every value is 0 or 1, since that holds near both ends too.
     pub(crate) fn of_scores(values: &[f64]) -> Option<Self> {
         let by_t = Self::of(values)?;

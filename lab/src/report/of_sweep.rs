@@ -8,12 +8,13 @@ use anyhow::Result;
 use super::chart::{Chart, Figure, Point};
 use super::of_run::{LAG, by_lag, by_step, held_out, reward_by_time, supervised};
 use super::{Page, RANGES, Section};
+use crate::answer::baseline;
 use crate::statistics::{Spread, mean};
 use crate::studies::{Study, tabled};
 use crate::sweep::{Arm, Status, Sweep};
 use crate::{Run, Summary};
 
-const ANSWER: &str = "Rewards are held out, with 95% intervals over the seeds. A setting holds if its difference from the \
+const ANSWER: &str = "Rewards are held out. They and the speeds have 95% intervals over the seeds. A setting holds if its difference from the \
     synchronous runs is surely within a quarter of what those gained. The time is until its training reward first reached \
     their final one.";
 
@@ -52,9 +53,11 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
         plots: Vec::new(),
     });
     if bounds.len() > 1 {
+        let synchronous = |arm: &Arm| baseline(&arms, arm);
         for (index, Family { label, arms }) in families.iter().enumerate() {
             // Each bound has the same colour in every family.
-            let runs = |bound| arms.iter().find(|arm| arm.config.staleness == bound).map_or(&[][..], |arm| &arm.runs);
+            let shown = || arms.iter().copied().chain(synchronous(arms[0]));
+            let runs = |bound| shown().find(|arm| arm.config.staleness == bound).map_or(&[][..], |arm| &arm.runs);
             let lines: Vec<_> = bounds.iter().map(|bound| (format!("k = {bound}"), runs(*bound))).collect();
             sections.push(curves(
                 if label.is_empty() { "Learning" } else { label },
@@ -178,6 +181,9 @@ fn curves(title: &str, suffix: &str, lines: &[(String, &[Run])]) -> Result<Secti
         chart("reward", "Training reward against steps", "step", |runs| by_step(runs, ("", |s| Some(s.reward))))?,
         chart("reward-time", "Training reward against wall time", "seconds", reward_by_time)?,
         chart("held-out", "Held-out reward", "step", |runs| held_out(runs, |evaluation| evaluation.step as f64))?,
+        chart("held-out-time", "Held-out reward against wall time", "seconds", |runs| {
+            held_out(runs, |evaluation| evaluation.time_s)
+        })?,
         chart("mismatch", "Sampler-learner mismatch, nats", "step", |runs| {
             by_step(runs, ("", |s| s.logprob_gap_mean))
         })?,

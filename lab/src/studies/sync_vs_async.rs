@@ -8,7 +8,7 @@ use serde_json::json;
 use stagger_common::config::{ClipAgainst, Staleness, Tis};
 
 use super::{Analysis, Method, Study, Training, recipe};
-use crate::answer::Answer;
+use crate::answer::{Answer, gain, nothing_learned};
 use crate::statistics::Spread;
 use crate::sweep::{Arm, Sweep};
 
@@ -37,10 +37,12 @@ struct Row {
     pub staleness: Staleness,
     pub seeds: usize,
     pub held_out_reward: Spread,
+    /// Of what the synchronous runs gained over the untrained model.
+    pub share_of_gain: Option<f64>,
     pub tokens_per_s: Spread,
     pub lag_mean: Spread,
-    /// `within`, `below` or `above` the synchronous runs' spread.
-    pub verdict: &'static str,
+    /// `within`, `below` or `above` the synchronous runs' spread. Absent where those learned nothing.
+    pub verdict: Option<&'static str>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -69,7 +71,7 @@ fn analyse(arms: &[Arm]) -> Analysis {
     let found = conclude(arms);
     let row = |arm: &Row| {
         let (reward, speed) = (arm.held_out_reward.to_string(), arm.tokens_per_s.mean);
-        json!({"arm": arm.name, "k": arm.staleness, "lag": arm.lag_mean.mean, "held_out_reward": reward, "tokens_per_s": speed})
+        json!({"arm": arm.name, "k": arm.staleness, "lag": arm.lag_mean.mean, "held_out_reward": reward, "share_of_gain": arm.share_of_gain, "tokens_per_s": speed})
     };
     Analysis {
         table: found.arms.iter().map(row).collect(),
@@ -82,26 +84,40 @@ fn analyse(arms: &[Arm]) -> Analysis {
 fn conclude(arms: &[Arm]) -> Findings {
     let is_synchronous = |arm: &Arm| arm.config.staleness == Staleness::Bounded(0);
     let synchronous_runs = arms.iter().filter(|arm| is_synchronous(arm)).flat_map(|arm| &arm.runs);
-    let Some(synchronous) = Spread::of(synchronous_runs.filter_map(|run| run.summary().held_out_reward)) else {
+    let Some(synchronous) = Spread::of(synchronous_runs.clone().filter_map(|run| run.summary().held_out_reward)) else {
         return Findings {
             findings: vec!["No synchronous run has a held-out reward, so there is nothing to compare with.".into()],
             ..Findings::default()
         };
     };
+    let synchronous_gain = gain(synchronous_runs);
+    let no_measure = synchronous_gain.and_then(|gain| nothing_learned(gain, synchronous.mean));
     let row = |arm: &Arm| {
         let held_out_reward = arm.spread(|run| run.held_out_reward)?;
-        let (tokens_per_s, lag_mean) = (arm.spread(|run| run.tokens_per_s)?, arm.spread(|run| run.lag_mean)?);
-        let (name, staleness, verdict) =
-            (arm.name.clone(), arm.config.staleness, verdict(held_out_reward, synchronous));
-        Some(Row { name, staleness, seeds: arm.runs.len(), held_out_reward, tokens_per_s, lag_mean, verdict })
+        let gains = gain(&arm.runs).zip(synchronous_gain).filter(|_| no_measure.is_none());
+        Some(Row {
+            name: arm.name.clone(),
+            staleness: arm.config.staleness,
+            seeds: arm.runs.len(),
+            held_out_reward,
+            share_of_gain: gains.map(|(own, synchronous)| own.mean / synchronous.mean),
+            tokens_per_s: arm.spread(|run| run.tokens_per_s)?,
+            lag_mean: arm.spread(|run| run.lag_mean)?,
+            verdict: no_measure.is_none().then(|| verdict(held_out_reward, synchronous)),
+        })
     };
     let rows: Vec<(&Arm, Row)> = arms.iter().filter_map(|arm| Some((arm, row(arm)?))).collect();
+    if let Some(reason) = no_measure {
+        let arms = rows.into_iter().map(|(_, row)| row).collect();
+        return Findings { synchronous_reward: Some(synchronous), findings: vec![reason], arms, ..Findings::default() };
+    }
     let stale = || rows.iter().filter(|(arm, _)| !is_synchronous(arm));
     let largest = stale().map(|(_, row)| row.staleness).max();
     let at_largest = || stale().filter(|(_, row)| Some(row.staleness) == largest);
 
     let mut findings = vec![format!("Synchronous runs reach a held-out reward of {synchronous}.")];
     findings.extend(at_largest().map(|(_, Row { name, staleness, held_out_reward, lag_mean, verdict, .. })| {
+        let verdict = verdict.unwrap_or_default();
         format!("{name} at k = {staleness}, with a measured lag of {:.1}: {held_out_reward}, {verdict} the synchronous spread.", lag_mean.mean)
     }));
     let uncorrected =
@@ -118,7 +134,7 @@ fn conclude(arms: &[Arm]) -> Findings {
     };
     let (capped, trusting) = (of_modes(&[Tis::TokenTis, Tis::SeqTis]), of_modes(&[Tis::Trust]));
     let mut holds = |what: &str, rows: &[&Row]| {
-        let short = rows.iter().filter(|row| row.verdict == "below");
+        let short = rows.iter().filter(|row| row.verdict == Some("below"));
         let short: Vec<String> =
             short.map(|row| format!("{} at k = {} ({})", row.name, row.staleness, row.held_out_reward)).collect();
         let holds = (!rows.is_empty()).then_some(short.is_empty());

@@ -115,7 +115,7 @@ pub fn run(Arguments { file, grid, command, tethered, options }: &Arguments) -> 
         rows.iter_mut().filter_map(Value::as_object_mut).for_each(|row| drop(row.shift_remove("error")));
         output::table(&rows)?;
         if !answer.settings.is_empty() {
-            output::line("\nHeld-out rewards, with 95% intervals over the seeds")?;
+            output::line("\nHeld-out rewards and speeds, with 95% intervals over the seeds")?;
             output::table(&answer.table())?;
         }
         answer.findings().iter().try_for_each(|finding| output::line(format!("\n{}", output::printable(finding))))

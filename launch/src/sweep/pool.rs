@@ -75,6 +75,9 @@ pub fn run(
 ) -> Result<bool> {
     let mut queue: Vec<usize> =
         chosen.iter().rev().copied().filter(|index| sweep.experiments[*index].status != Status::Done).collect();
+    // Seed by seed, so that a machine whose speed drifts widens each setting's interval, and favours none.
+    let seed = |index: &usize| Config::from_toml(&sweep.experiments[*index].config).map_or(0, |config| config.seed);
+    queue.sort_by_cached_key(|index| std::cmp::Reverse(seed(index)));
     let (interruption, total, mut jobs) = (signals::interruption()?, queue.len(), Vec::<Job>::new());
     loop {
         let interrupted = interruption.load(Ordering::Relaxed);

@@ -1,7 +1,10 @@
 //! A sweep's answer: how each setting did against the untrained model and synchronous training, and which k to use.
 
+mod recommend;
+
 use std::collections::BTreeSet;
 
+use recommend::{is_faster, recommend};
 use serde::Serialize;
 use serde_json::{Value, json};
 use stagger_common::config::Staleness;
@@ -14,8 +17,6 @@ use crate::sweep::{Arm, Unfinished};
 const SHARE_OF_GAIN: f64 = 0.25;
 /// And it may always give up this share of the synchronous reward.
 const SHARE_OF_REWARD: f64 = 0.01;
-/// A larger k must be this much faster to be worth its lag.
-const WORTHWHILE: f64 = 1.05;
 /// Two seeds can agree by chance, and would then give an interval of no width.
 const FEWEST_SEEDS: usize = 3;
 const SYNCHRONOUS: Staleness = Staleness::Bounded(0);
@@ -40,6 +41,8 @@ pub struct Setting {
     pub start_reward: Option<f64>,
     pub held_out_reward: Estimate,
     pub synchronous_reward: Option<f64>,
+    /// What those gained over the untrained model, seed by seed. Unless that is surely something, there is no verdict.
+    pub synchronous_gain: Option<Estimate>,
     /// From the synchronous runs, seed by seed.
     pub difference: Option<Estimate>,
     /// The most that a run may fall short of those, and still hold.
@@ -47,7 +50,9 @@ pub struct Setting {
     pub verdict: Option<Verdict>,
     /// That would settle an unclear verdict, if the mean and the spread stayed as they are.
     pub more_seeds: Option<usize>,
+    /// The geometric mean, and the same with its interval.
     pub tokens_per_s: Option<f64>,
+    pub speed: Option<Estimate>,
     /// Until the training reward first reached the synchronous runs' final one: the mean over the seeds that did.
     pub time_to_synchronous_s: Option<f64>,
     pub seeds_that_reached_it: usize,
@@ -64,7 +69,8 @@ pub struct Recommendation {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Answer {
-    /// Of the fastest recommendation among those with about the best reward, whose other settings stand beside it.
+    /// Among the recommendations with about the best reward, the first than which none is surely faster. Its other settings
+    /// stand beside it.
     pub recommended_staleness: Option<Staleness>,
     pub recommended_settings: Option<String>,
     pub recommendations: Vec<Recommendation>,
@@ -77,7 +83,7 @@ pub struct Answer {
 struct Prospect {
     reward: f64,
     tolerance: f64,
-    tokens_per_s: f64,
+    speed: Estimate,
     choice: Option<(Staleness, String)>,
 }
 
@@ -92,7 +98,7 @@ impl Answer {
         let mut settings: Vec<Setting> =
             ordered.into_iter().filter_map(|arm| Setting::of(arm, baseline(arms, arm))).collect();
         // The seeds that survive say nothing of one that diverged.
-        for setting in settings.iter_mut().filter(|setting| setting.difference.is_some()) {
+        for setting in settings.iter_mut().filter(|setting| setting.tolerance.is_some()) {
             if unfinished
                 .iter()
                 .any(|run| run.failed && run.family == setting.settings && run.staleness == setting.staleness)
@@ -119,8 +125,9 @@ impl Answer {
         }
         let best = prospects.iter().map(|prospect| prospect.reward).fold(f64::NEG_INFINITY, f64::max);
         prospects.retain(|prospect| prospect.reward + prospect.tolerance >= best);
-        let fastest = prospects.into_iter().min_by(|a, b| b.tokens_per_s.total_cmp(&a.tokens_per_s));
-        let (recommended_staleness, recommended_settings) = fastest.and_then(|prospect| prospect.choice).unzip();
+        prospects.sort_by_key(|prospect| prospect.choice.is_none());
+        let fastest = prospects.iter().find(|own| !prospects.iter().any(|other| is_faster(other.speed, own.speed)));
+        let (recommended_staleness, recommended_settings) = fastest.and_then(|own| own.choice.clone()).unzip();
         Self { recommended_staleness, recommended_settings, recommendations, settings, unfinished_runs }
     }
 
@@ -142,7 +149,7 @@ impl Answer {
                 "synchronous": places(setting.synchronous_reward, 3),
                 "difference": setting.difference.map(|difference| format!("{difference:.3}")),
                 "verdict": setting.verdict.filter(|verdict| *verdict != Verdict::Synchronous),
-                "tokens/s": places(setting.tokens_per_s, 0),
+                "tokens/s": setting.speed.map(|speed| format!("{speed:.0}")),
                 "time to sync reward": reached,
             })
         };
@@ -162,27 +169,27 @@ impl Answer {
     }
 }
 
-fn prospect(own: &[Setting], recommendation: &Recommendation, synchronous_speed: Option<f64>) -> Option<Prospect> {
+fn prospect(own: &[Setting], recommendation: &Recommendation, synchronous_speed: Option<Estimate>) -> Option<Prospect> {
     let stale = own.iter().find(|setting| setting.staleness != SYNCHRONOUS)?;
-    let (reward, tokens_per_s) = match recommendation.staleness {
+    let (reward, speed) = match recommendation.staleness {
         Some(SYNCHRONOUS) => (stale.synchronous_reward?, synchronous_speed?),
         Some(k) => {
             let chosen = own.iter().find(|setting| setting.staleness == k)?;
-            (chosen.held_out_reward.mean, chosen.tokens_per_s?)
+            (chosen.held_out_reward.mean, chosen.speed?)
         }
         None => {
-            let unclear = own.iter().filter(|setting| setting.verdict == Some(Verdict::Unclear));
-            let fastest = unclear.filter_map(|setting| setting.tokens_per_s).reduce(f64::max)?;
-            (stale.synchronous_reward?, fastest / WORTHWHILE)
+            let open = own.iter().filter(|setting| setting.may_hold());
+            let fastest = open.filter_map(|setting| setting.speed).max_by(|a, b| a.mean.total_cmp(&b.mean))?;
+            (stale.synchronous_reward?, fastest)
         }
     };
     let choice = recommendation.staleness.map(|k| (k, stale.settings.clone()));
-    Some(Prospect { reward, tolerance: stale.tolerance?, tokens_per_s, choice })
+    Some(Prospect { reward, tolerance: stale.tolerance?, speed, choice })
 }
 
 /// The synchronous runs of the same settings or, failing those, of ones that differ only where that cannot matter at
 /// k = 0: in the correction.
-fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
+pub(crate) fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
     let synchronous = || arms.iter().filter(|other| other.config.staleness == SYNCHRONOUS);
     let is_like = |other: &&Arm| {
         let free = ["staleness", "max_staleness", "tis", "tis_cap", "loss.tis_mask", "loss.clip_against", "late"];
@@ -193,8 +200,25 @@ fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
     synchronous().find(|other| other.family == arm.family).or_else(|| synchronous().find(is_like))
 }
 
-fn speed(arm: &Arm) -> Option<f64> {
-    arm.spread(|run| run.tokens_per_s).map(|speed| speed.mean)
+fn speed(arm: &Arm) -> Option<Estimate> {
+    Estimate::of_rates(&Vec::from_iter(arm.runs.iter().filter_map(|run| run.summary().tokens_per_s)))
+}
+
+/// What training added to the held-out reward, seed by seed.
+pub(crate) fn gain<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Option<Estimate> {
+    let gain = |run: &Run| Some(run.summary().held_out_reward? - run.summary().start_reward?);
+    Estimate::of(&Vec::from_iter(runs.into_iter().filter_map(gain)))
+}
+
+/// Why synchronous runs with this `gain` and final `reward` are no measure for others, if they are not.
+pub(crate) fn nothing_learned(gain: Estimate, reward: f64) -> Option<String> {
+    let fact = format!("synchronous training changed the held-out reward by {gain:.3}");
+    if gain.mean <= SHARE_OF_REWARD * reward.abs() {
+        return Some(format!("Nothing was learned: {fact}. So there is no verdict; check `lr`, `steps` and the reward."));
+    }
+    gain.low.is_some_and(|low| low <= 0.0).then(|| {
+        format!("Nothing was learned for sure: {fact}. So there is no verdict; add seeds, or train for longer.")
+    })
 }
 
 /// Each seed, with its final held-out reward.
@@ -225,11 +249,13 @@ impl Setting {
             start_reward,
             held_out_reward: Estimate::of(&own.iter().map(|(_, reward)| *reward).collect::<Vec<_>>())?,
             synchronous_reward,
+            synchronous_gain: baseline.and_then(|baseline| gain(&baseline.runs)),
             difference: None,
             tolerance: None,
             verdict: None,
             more_seeds: None,
-            tokens_per_s: speed(arm),
+            tokens_per_s: speed(arm).map(|speed| speed.mean),
+            speed: speed(arm),
             time_to_synchronous_s: mean(times.iter().copied()),
             seeds_that_reached_it: times.len(),
         };
@@ -240,13 +266,25 @@ impl Setting {
             let difference = |(seed, ours): &(u64, f64)| Some(ours - theirs.iter().find(|(other, _)| other == seed)?.1);
             let gain = synchronous - start_reward.unwrap_or(synchronous);
             let tolerance = (SHARE_OF_GAIN * gain).max(SHARE_OF_REWARD * synchronous.abs());
-            setting.judge(&own.iter().filter_map(difference).collect::<Vec<_>>(), tolerance);
+            let differences = Vec::from_iter(own.iter().filter_map(difference));
+            setting.difference = Estimate::of(&differences);
+            if setting.nothing_learned().is_none() {
+                setting.judge(&differences, tolerance);
+            }
         }
         Some(setting)
     }
 
+    fn nothing_learned(&self) -> Option<String> {
+        nothing_learned(self.synchronous_gain?, self.synchronous_reward?)
+    }
+
+    fn may_hold(&self) -> bool {
+        matches!(self.verdict, Some(Verdict::Holds | Verdict::Unclear))
+    }
+
     fn judge(&mut self, differences: &[f64], tolerance: f64) {
-        (self.difference, self.tolerance) = (Estimate::of(differences), Some(tolerance));
+        self.tolerance = Some(tolerance);
         self.verdict = Some(match self.difference.filter(|_| differences.len() >= FEWEST_SEEDS) {
             Some(Estimate { low: Some(low), .. }) if low >= -tolerance => Verdict::Holds,
             Some(Estimate { high: Some(high), .. }) if high < -tolerance => Verdict::Worse,
@@ -259,136 +297,5 @@ impl Setting {
     }
 }
 
-/// The smallest k that holds and is about as fast as the fastest that does.
-fn recommend(own: &[Setting], synchronous_speed: Option<f64>) -> Recommendation {
-    let answer = |staleness, reason| Recommendation { settings: own[0].settings.clone(), staleness, reason };
-    let Some(synchronous_speed) = synchronous_speed.filter(|_| own.iter().all(|setting| setting.verdict.is_some()))
-    else {
-        return answer(None, "There is no synchronous run to compare with; add 0 to the values of `staleness`.".into());
-    };
-    let speed_up = |setting: &Setting| setting.tokens_per_s.unwrap_or_default() / synchronous_speed;
-    let with = |verdict| own.iter().filter(move |setting| setting.verdict == Some(verdict));
-    let fastest = with(Verdict::Holds).map(speed_up).fold(1.0, f64::max);
-    let chosen = with(Verdict::Holds).find(|setting| fastest >= WORTHWHILE && speed_up(setting) * WORTHWHILE > fastest);
-    let chosen_speed = chosen.map_or(1.0, speed_up);
-    let tempting = with(Verdict::Unclear).filter(|setting| speed_up(setting) >= WORTHWHILE * chosen_speed);
-    let doubt = |setting: &Setting| {
-        let settle = match setting.more_seeds {
-            Some(1) => "about 1 more seed would".into(),
-            Some(count) => format!("about {count} more seeds would"),
-            None => "it lies so near the tolerance that a hundred seeds might not".into(),
-        };
-        let (k, speed) = (setting.staleness, speed_up(setting));
-        format!("The seeds cannot tell whether k = {k} holds, at {speed:.2} times the synchronous speed; {settle}.")
-    };
-    let doubts: Vec<String> = tempting.map(doubt).collect();
-    let worse: Vec<String> = with(Verdict::Worse).map(|setting| setting.staleness.to_string()).collect();
-    let (staleness, mut sentences) = match chosen {
-        Some(Setting { staleness, tolerance, .. }) => {
-            let reason = format!(
-                "Use k = {staleness}. It runs at {chosen_speed:.2} times the synchronous speed, and gives up at most \
-                 {:.3} of held-out reward. No larger k that holds is 5% faster.",
-                tolerance.unwrap_or_default()
-            );
-            (Some(*staleness), vec![reason])
-        }
-        None if doubts.is_empty() => (Some(SYNCHRONOUS), vec!["Use k = 0. No k that may hold is 5% faster.".into()]),
-        None => (None, Vec::new()),
-    };
-    sentences.extend(doubts);
-    sentences.extend((!worse.is_empty()).then(|| format!("It learns less at k = {}.", worse.join(", "))));
-    answer(staleness, sentences.join(" "))
-}
-
 #[cfg(test)]
-mod tests {
-    use stagger_common::Config;
-    use stagger_common::records::{Evaluation, StepMetrics};
-
-    use super::*;
-
-    /// Untrained, it scores 0.8. Its training reward reaches the final held-out one in the second of three steps.
-    fn arm(k: u64, speed: u64, rewards: &[f64]) -> Arm {
-        let config = Config { staleness: Staleness::Bounded(k), steps: 3, ..Config::default() };
-        let run = |(seed, &reward): (usize, &f64)| {
-            let step = |(step, reward): (u64, f64)| {
-                let time_s = 1000.0 * step as f64 / speed as f64;
-                StepMetrics { step, reward, time_s, completion_tokens: 1000, ..StepMetrics::default() }
-            };
-            let evaluation =
-                |(step, reward)| Evaluation { step, reward, length: 1.0, prompts: 1, ..Evaluation::default() };
-            Run {
-                folder: "".into(),
-                config: Config { seed: seed as u64, ..config.clone() },
-                steps: [(1, 0.8), (2, reward), (3, reward)].map(step).into(),
-                evaluations: [(0, 0.8), (3, reward)].map(evaluation).into(),
-                supervised: Vec::new(),
-            }
-        };
-        Arm { name: String::new(), family: String::new(), runs: rewards.iter().enumerate().map(run).collect(), config }
-    }
-
-    fn synchronous() -> Arm {
-        arm(0, 100, &[0.91, 0.92, 0.93])
-    }
-
-    #[test]
-    fn the_smallest_k_that_holds_and_is_about_the_fastest_is_recommended() {
-        let good = [0.912, 0.92, 0.934];
-        let arms = [
-            arm(16, 300, &[0.70, 0.72, 0.74]),
-            synchronous(),
-            arm(1, 130, &good),
-            arm(2, 200, &good),
-            arm(4, 205, &good),
-        ];
-        let answer = Answer::of(&arms, &[]);
-        assert_eq!(answer.recommended_staleness, Some(Staleness::Bounded(2)));
-        assert!(answer.findings()[0].contains("2.00 times") && answer.findings()[0].ends_with("less at k = 16."));
-        let (chosen, worse) = (&answer.settings[2], &answer.settings[4]);
-        assert_eq!(
-            format!("{:.3} {:.3}", chosen.tolerance.unwrap(), chosen.difference.unwrap()),
-            "0.030 0.002 (-0.003 to 0.007)"
-        );
-        assert_eq!((chosen.time_to_synchronous_s, chosen.seeds_that_reached_it), (Some(10.0), 2));
-        assert_eq!((worse.verdict, worse.time_to_synchronous_s), (Some(Verdict::Worse), None));
-    }
-
-    #[test]
-    fn seeds_that_cannot_tell_say_so_and_how_many_more_would() {
-        // The differences have mean 0 and deviation 0.03, so t / sqrt(n) must fall below 1: 2.447 / sqrt(7) does.
-        let answer = Answer::of(&[synchronous(), arm(4, 200, &[0.88, 0.92, 0.96])], &[]);
-        assert_eq!((answer.recommended_staleness, answer.settings[1].more_seeds), (None, Some(4)));
-        assert!(answer.findings()[0].contains("cannot tell whether k = 4 holds"));
-        let single = Answer::of(&[arm(0, 100, &[0.9]), arm(4, 200, &[0.9])], &[]);
-        assert_eq!((single.recommended_staleness, single.settings[1].more_seeds), (None, Some(2)));
-    }
-
-    #[test]
-    fn with_nothing_to_gain_it_is_0_and_with_nothing_to_compare_it_is_none() {
-        let unclear_but_no_faster = Answer::of(&[synchronous(), arm(4, 102, &[0.88, 0.92, 0.96])], &[]);
-        assert_eq!(unclear_but_no_faster.recommended_staleness, Some(SYNCHRONOUS));
-        let alone = Answer::of(&[arm(1, 100, &[0.9, 0.9]), arm(4, 200, &[0.9, 0.9])], &[]);
-        assert!(alone.recommended_staleness.is_none() && alone.findings()[0].contains("add 0"));
-    }
-
-    #[test]
-    fn a_failed_seed_counts_against_its_k_and_is_named() {
-        let arms = [synchronous(), arm(4, 200, &[0.912, 0.92, 0.934])];
-        let answer = |failed| {
-            Answer::of(&arms, &[Unfinished { family: String::new(), staleness: Staleness::Bounded(4), failed }])
-        };
-        assert_eq!(answer(true).recommended_staleness, Some(SYNCHRONOUS));
-        assert_eq!(answer(false).recommended_staleness, Some(Staleness::Bounded(4)));
-        assert!(answer(false).findings()[1].contains("leaves out 1 runs"));
-    }
-
-    #[test]
-    fn a_correction_that_fails_does_not_answer_for_one_that_may_hold() {
-        let bad = || Arm { family: "tis=none".into(), ..arm(4, 200, &[0.1, 0.11, 0.12]) };
-        let answer =
-            |rewards: &[f64]| Answer::of(&[bad(), synchronous(), arm(4, 200, rewards)], &[]).recommended_staleness;
-        assert_eq!(answer(&[0.88, 0.92, 0.96]), None);
-        assert_eq!(answer(&[0.905, 0.916, 0.924]), Some(Staleness::Bounded(4)));
-    }
-}
+mod tests;
