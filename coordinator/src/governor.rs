@@ -35,7 +35,9 @@ impl Drift {
 /// What the run is doing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Phase {
-    Training { step: u64 },
+    Training {
+        step: u64,
+    },
     /// The learner waits for a batch, and a server has idle lanes and nothing that it may start.
     Starved,
     /// The learner waits for something that a larger bound would not hasten.

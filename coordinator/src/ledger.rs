@@ -299,7 +299,8 @@ impl<G> Ledger<G> {
         let has_more = self.opened < self.rules.steps * self.rules.batch;
         if self.latest.0 < self.step {
             Phase::Training { step: self.step }
-        } else if has_more && self.unleased.is_empty() && self.servers.values().any(is_idle) && self.ready_steps() == 0 {
+        } else if has_more && self.unleased.is_empty() && self.servers.values().any(is_idle) && self.ready_steps() == 0
+        {
             Phase::Starved
         } else {
             Phase::Waiting

@@ -15,7 +15,9 @@ use stagger_task::Tokenizer;
 
 use crate::coordinator::Slots;
 use crate::dashboard::{Dashboard, numbers};
-use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of, score_stds, std};
+use crate::scoring::{
+    Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of, score_stds, std,
+};
 use crate::{Command, Coordinator, Drift, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
 
 /// Gives a rollout server on the learner's own thread one turn.
@@ -179,7 +181,8 @@ impl RlOrchestrator<'_> {
         let config = &self.coordinator.config;
         let groups = batch.groups.iter().enumerate().take(config.learner.logged_samples.div_ceil(config.group_size));
         let places = groups.flat_map(|(place, group)| (0..group.samples.len()).map(move |index| (place, index)));
-        let record = |((place, index), &advantage)| SampleRecord { advantage, ..self.sample(step, batch, place, index) };
+        let record =
+            |((place, index), &advantage)| SampleRecord { advantage, ..self.sample(step, batch, place, index) };
         places.zip(advantages).map(record).collect()
     }
 

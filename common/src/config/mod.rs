@@ -22,7 +22,7 @@ pub use foreign::our_name_for;
 pub use layers::Overrides;
 pub use python::{Environments, Python, PythonItem, Tool, Tools};
 pub use reward::{Judge, Reward, Term};
-pub use sources::{ADDITION, CALCULATOR, DataSource, Sources};
+pub use sources::{ADDITION, CALCULATOR, DataSource, REPEATED_ADDITION, Sources};
 pub use texts::{StopStrings, TemplateVariables};
 
 /// The version of `config.toml`, and of the run or the sweep around it.
@@ -47,7 +47,7 @@ settings! {
         model: String = "tiny".into() => [OnHost, Reads],
         /// Branch from another run's checkpoint and settings, as RUN, RUN:STEP or RUN:best
         from: String = String::new(),
-        /// The built-in `addition` or `calculator`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several, and write `0.3*B` for a share
+        /// The built-in `addition`, `repeated-addition` or `calculator`, a file, a folder, a glob, or a Hub id as owner/name:subset:split; repeat it for several, and write `0.3*B` for a share
         data: Sources = parsed(ADDITION) => [Reads, Repeats],
         /// `math`, `exact`, `model:DIR`, `python:FILE:FUNCTION` or a URL; repeat it, or join several with ` + `
         reward: Reward = parsed("math") => [Reads, Repeats],

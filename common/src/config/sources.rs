@@ -11,7 +11,9 @@ use super::JOINT;
 pub const ADDITION: &str = "addition";
 /// The name of the built-in tool, and of the built-in task that needs it.
 pub const CALCULATOR: &str = "calculator";
-const BUILT_IN: [&str; 4] = [ADDITION, "subtraction", "reversal", CALCULATOR];
+/// The built-in task with long answers.
+pub const REPEATED_ADDITION: &str = "repeated-addition";
+const BUILT_IN: [&str; 5] = [ADDITION, "subtraction", "reversal", CALCULATOR, REPEATED_ADDITION];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataSource {

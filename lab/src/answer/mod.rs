@@ -214,7 +214,9 @@ pub(crate) fn gain<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Option<Estima
 pub(crate) fn nothing_learned(gain: Estimate, reward: f64) -> Option<String> {
     let fact = format!("synchronous training changed the held-out reward by {gain:.3}");
     if gain.mean <= SHARE_OF_REWARD * reward.abs() {
-        return Some(format!("Nothing was learned: {fact}. So there is no verdict; check `lr`, `steps` and the reward."));
+        return Some(format!(
+            "Nothing was learned: {fact}. So there is no verdict; check `lr`, `steps` and the reward."
+        ));
     }
     gain.low.is_some_and(|low| low <= 0.0).then(|| {
         format!("Nothing was learned for sure: {fact}. So there is no verdict; add seeds, or train for longer.")

@@ -11,8 +11,7 @@ fn arm(k: u64, speed: u64, rewards: &[f64]) -> Arm {
             let time_s = 1000.0 * step as f64 / speed as f64;
             StepMetrics { step, reward, time_s, completion_tokens: 1000, ..StepMetrics::default() }
         };
-        let evaluation =
-            |(step, reward)| Evaluation { step, reward, length: 1.0, prompts: 1, ..Evaluation::default() };
+        let evaluation = |(step, reward)| Evaluation { step, reward, length: 1.0, prompts: 1, ..Evaluation::default() };
         Run {
             folder: "".into(),
             config: Config { seed: seed as u64, ..config.clone() },
@@ -31,13 +30,8 @@ fn synchronous() -> Arm {
 #[test]
 fn the_smallest_k_that_holds_and_is_about_the_fastest_is_recommended() {
     let good = [0.912, 0.92, 0.934];
-    let arms = [
-        arm(16, 300, &[0.70, 0.72, 0.74]),
-        synchronous(),
-        arm(1, 130, &good),
-        arm(2, 200, &good),
-        arm(4, 205, &good),
-    ];
+    let arms =
+        [arm(16, 300, &[0.70, 0.72, 0.74]), synchronous(), arm(1, 130, &good), arm(2, 200, &good), arm(4, 205, &good)];
     let answer = Answer::of(&arms, &[]);
     assert_eq!(answer.recommended_staleness, Some(Staleness::Bounded(2)));
     assert!(answer.findings()[0].contains("2.00 times") && answer.findings()[0].ends_with("less at k = 16."));
@@ -71,9 +65,8 @@ fn with_nothing_to_gain_it_is_0_and_with_nothing_to_compare_it_is_none() {
 #[test]
 fn a_failed_seed_counts_against_its_k_and_is_named() {
     let arms = [synchronous(), arm(4, 200, &[0.912, 0.92, 0.934])];
-    let answer = |failed| {
-        Answer::of(&arms, &[Unfinished { family: String::new(), staleness: Staleness::Bounded(4), failed }])
-    };
+    let answer =
+        |failed| Answer::of(&arms, &[Unfinished { family: String::new(), staleness: Staleness::Bounded(4), failed }]);
     assert_eq!(answer(true).recommended_staleness, Some(SYNCHRONOUS));
     assert_eq!(answer(false).recommended_staleness, Some(Staleness::Bounded(4)));
     assert!(answer(false).findings()[1].contains("leaves out 1 runs"));
@@ -82,8 +75,7 @@ fn a_failed_seed_counts_against_its_k_and_is_named() {
 #[test]
 fn a_correction_that_fails_does_not_answer_for_one_that_may_hold() {
     let bad = || Arm { family: "tis=none".into(), ..arm(4, 200, &[0.1, 0.11, 0.12]) };
-    let answer =
-        |rewards: &[f64]| Answer::of(&[bad(), synchronous(), arm(4, 200, rewards)], &[]).recommended_staleness;
+    let answer = |rewards: &[f64]| Answer::of(&[bad(), synchronous(), arm(4, 200, rewards)], &[]).recommended_staleness;
     assert_eq!(answer(&[0.88, 0.92, 0.96]), None);
     assert_eq!(answer(&[0.905, 0.916, 0.924]), Some(Staleness::Bounded(4)));
 }

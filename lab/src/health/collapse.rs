@@ -50,7 +50,8 @@ pub(super) fn find(history: &[Point], best: usize, config: &Config) -> Option<(u
         // A sudden fall shows against the steps just before it, and a slow one against the best.
         for first in [start.saturating_sub(WINDOW), best].into_iter().filter(|first| *first < start) {
             let before = &history[first..start.min(first + WINDOW)];
-            falls.extend(sureness(before, &history[start..], config.prompts_per_step).map(|sure| (sure, before, start)));
+            falls
+                .extend(sureness(before, &history[start..], config.prompts_per_step).map(|sure| (sure, before, start)));
         }
     }
     let (_, before, start) = falls.into_iter().max_by(|a, b| a.0.total_cmp(&b.0))?;

@@ -57,7 +57,9 @@ fn a_held_out_reward_clearly_below_its_start_is_reported_once() {
 #[test]
 fn a_negative_reward_that_rises_is_no_collapse() {
     let mut health = health("");
-    assert!((1..=40).all(|step| health.observe(&StepMetrics { reward: step as f64 - 100.0, ..healthy(step) }).is_empty()));
+    assert!(
+        (1..=40).all(|step| health.observe(&StepMetrics { reward: step as f64 - 100.0, ..healthy(step) }).is_empty())
+    );
 }
 
 #[test]
@@ -73,7 +75,8 @@ fn a_collapse_is_named_at_its_first_step_with_its_cause_and_nothing_else() {
 
 #[test]
 fn the_noise_of_a_small_batch_is_no_collapse() {
-    for (seed, groups, chance) in (0..60).map(|seed| (seed, [1, 2, 4, 8][seed as usize % 4], 0.1 + 0.01 * seed as f64)) {
+    for (seed, groups, chance) in (0..60).map(|seed| (seed, [1, 2, 4, 8][seed as usize % 4], 0.1 + 0.01 * seed as f64))
+    {
         let (mut health, draws) = (health(&format!("prompts_per_step = {groups}")), Seed::new(seed));
         for step in 1..=300 {
             // At worst, each group is all right or all wrong.

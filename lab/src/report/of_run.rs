@@ -206,7 +206,11 @@ pub fn page(run: &Run) -> Result<Page> {
             .collect(),
         findings: run.warnings().iter().map(|warning| format!("Warning at {warning}")).collect(),
         sections: vec![
-            section("Learning", "Long curves are averaged over stretches of steps. A largest value stays the largest of its stretch.", learning),
+            section(
+                "Learning",
+                "Long curves are averaged over stretches of steps. A largest value stays the largest of its stretch.",
+                learning,
+            ),
             section(
                 "Staleness",
                 "Mismatch is the gap between a token's log-probability as drawn and under the learner. \

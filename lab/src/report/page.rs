@@ -75,7 +75,8 @@ mod tests {
 
     #[test]
     fn one_step_s_peak_survives_in_a_long_run() {
-        let lags = || [Vec::from_iter((0..1000).map(|step| (f64::from(step), Some(if step == 333 { 21.0 } else { 1.0 }))))];
+        let lags =
+            || [Vec::from_iter((0..1000).map(|step| (f64::from(step), Some(if step == 333 { 21.0 } else { 1.0 }))))];
         let highest = |points: Vec<Point>| points.iter().map(|(_, y)| y.mean).fold(0.0, f64::max);
         assert_eq!([highest(peaks(lags())), highest(curve(lags()))], [21.0, 2.0]);
     }

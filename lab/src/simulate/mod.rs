@@ -98,7 +98,8 @@ mod tests {
             (0.75, [6.6079, 12.3901, 24.8540], 3.827, 0.213),
             (1.25, [3.8950, 6.8624, 13.8489], 3.833, 0.126),
         ] {
-            let ours = [0, 1, 4].map(Bounded).map(|k| predict(&Workload::lognormal(sigma, 1, 1.0 / 32.0), &layout(32, 60), k));
+            let ours =
+                [0, 1, 4].map(Bounded).map(|k| predict(&Workload::lognormal(sigma, 1, 1.0 / 32.0), &layout(32, 60), k));
             assert!(ours.iter().zip(rates).all(|(ours, rate)| (ours.samples_per_s - rate).abs() < 1e-4), "{ours:?}");
             let pairs = [(ours[1].lag_mean, 0.983), (ours[2].lag_mean, lag), (ours[0].lane_utilisation, utilisation)];
             assert!(pairs.iter().all(|(ours, expected)| (ours - expected).abs() < 1e-3), "{ours:?}");

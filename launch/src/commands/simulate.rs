@@ -141,8 +141,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for (sigma, workload) in &cases {
         let synchronous = simulate::predict(workload, &layout, Staleness::Bounded(0)).samples_per_s;
         for &k in &arguments.staleness {
-            let Prediction { samples_per_s, tokens_per_s, lag_mean, bound_mean, lane_utilisation, learner_utilisation, time_s } =
-                simulate::predict(workload, &layout, k);
+            let Prediction {
+                samples_per_s,
+                tokens_per_s,
+                lag_mean,
+                bound_mean,
+                lane_utilisation,
+                learner_utilisation,
+                time_s,
+            } = simulate::predict(workload, &layout, k);
             rows.push(json!({
                 "sigma": sigma, "staleness": k, "samples_per_s": samples_per_s, "tokens_per_s": sigma.is_none().then_some(tokens_per_s),
                 "speed_up": samples_per_s / synchronous, "lag_mean": lag_mean, "lane_utilisation": lane_utilisation,

@@ -50,7 +50,9 @@ impl Args for Settings {
             match default {
                 toml::Value::Boolean(_) => flag.help(help).num_args(0).default_missing_value("true"),
                 _ if key == "stop" => flag.help(help).value_name("TEXT").allow_hyphen_values(true),
-                _ if key == "staleness" => flag.help(format!("{help} [auto]")).value_name("K").allow_negative_numbers(true),
+                _ if key == "staleness" => {
+                    flag.help(format!("{help} [auto]")).value_name("K").allow_negative_numbers(true)
+                }
                 toml::Value::String(text) if text.is_empty() => flag.help(help).value_name("NAME"),
                 toml::Value::String(text) => flag.help(format!("{help} [{text}]")).value_name("NAME"),
                 number => flag.help(format!("{help} [{number}]")).value_name("N").allow_negative_numbers(true),

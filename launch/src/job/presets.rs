@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use stagger_common::Config;
-use stagger_common::config::{Algo, CALCULATOR, Overrides};
+use stagger_common::config::{Algo, CALCULATOR, Overrides, REPEATED_ADDITION};
 use stagger_model::{Architecture, Source};
 
 use crate::sizing::workload::Workload;
@@ -12,7 +12,8 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
     architecture.parameters() < 1_000_000
 }
 
-/// The built-in task that needs a tool brings it, and a model that can call it. A teacher needs no reward.
+/// The built-in task that needs a tool brings it, and a model that can call it. The long one has its own model too.
+/// A teacher needs no reward.
 pub fn of_data(given: &Overrides) -> Result<Overrides> {
     let plain = given.resolve()?;
     let mut brought = Overrides::default();
@@ -21,6 +22,9 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
         if !plain.algo.is_supervised() && !plain.has_own_prompts() {
             brought.insert("tools", CALCULATOR)?;
         }
+    }
+    if plain.data.as_str() == REPEATED_ADDITION {
+        brought.insert("model", Source::TINY_LONG)?;
     }
     if !plain.teacher.is_empty() && !given.contains("reward") && !plain.has_own_prompts() {
         brought.insert("distill.reward_weight", 0.0)?;
@@ -36,6 +40,7 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
 pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>) -> Overrides {
     let tiny = is_tiny(architecture);
     let built_in = plain.data.is_built_in();
+    let long = plain.data.places().contains(&REPEATED_ADDITION);
     let supervised = plain.algo.is_supervised();
     let lora = plain.lora_rank > 0;
     let ppo = plain.algo == Algo::Ppo;
@@ -56,6 +61,8 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         (tiny, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
         (tiny && plain.has_episodes(), "max_new_tokens = 24"),
         (tiny && plain.data.as_str() == CALCULATOR, "max_new_tokens = 24\nsteps = 100"),
+        (long, "reward = 'math'\nmax_new_tokens = 1000"),
+        (tiny && long, "steps = 300\nprompts_per_step = 4\neval.temperature = 1.0"),
         (tiny && ppo, "critic.lr = 1e-3"),
         (supervised, "lr = 2e-5\nprompts_per_step = 16"),
         (supervised && lora, "lr = 2e-4"),

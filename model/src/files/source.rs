@@ -130,6 +130,7 @@ pub struct Source {
 impl Source {
     pub const TINY: &str = "tiny";
     pub const TINY_CALCULATOR: &str = "tiny-calculator";
+    pub const TINY_LONG: &str = "tiny-long";
 
     /// Opens `tiny`, a folder or a Hub id, which is downloaded into the cache that Python shares.
     pub fn open(model: &str) -> Result<Self> {
@@ -144,6 +145,9 @@ impl Source {
                 // The user's own folder of this name wins.
                 _ if model == Self::TINY_CALCULATOR && !Path::new(model).is_dir() => {
                     return Self::built_in(model, embedded!("tiny-calculator"));
+                }
+                _ if model == Self::TINY_LONG && !Path::new(model).is_dir() => {
+                    return Self::built_in(model, embedded!("tiny-long"));
                 }
                 _ if Path::new(model).is_dir() => model.into(),
                 _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),

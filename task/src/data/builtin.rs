@@ -1,7 +1,7 @@
 //! The built-in tasks, each in its tiny model's alphabet. Join their names with `+` for a mix.
 
 use serde_json::json;
-use stagger_common::config::{ADDITION, CALCULATOR};
+use stagger_common::config::{ADDITION, CALCULATOR, REPEATED_ADDITION};
 use stagger_common::random::Seed;
 
 pub(super) const ROWS: usize = 10_000;
@@ -20,6 +20,14 @@ pub(super) fn rows(tasks: &[&str], asked: bool) -> Vec<String> {
                 let (b, c) = (320 + index % 680, 10 + index / 680 * 6);
                 let sum = format!("{a}*{b}+{c}");
                 (format!("{sum}="), format!("What is {sum}?"), (a * b + c).to_string())
+            }
+            REPEATED_ADDITION => {
+                // The working has a line for each of `b`, from 12 to 99, most of them small. No two rows are the same.
+                let b = 1_000_000 / (10_000 + (ROWS - index) * 73_333 / ROWS);
+                let (a, c) = (2 + index % 8, index / 8 * 38 % 111);
+                let question =
+                    format!("What is {a}*{b}+{c}? Add {a} to the total {b} times, and write down each step.");
+                (format!("{a}*{b}+{c:03}="), question, (a * b + c).to_string())
             }
             _ => (
                 format!("~{index:04}="),
