@@ -2,9 +2,8 @@
 //! accumulate, reduce and update.
 
 use anyhow::Result;
-use stagger_common::Batch;
-use stagger_common::TrajectoryGroup;
 use stagger_common::records::StepMetrics;
+use stagger_common::{Batch, Trajectory, TrajectoryGroup};
 use stagger_coordinator::{TokenDetails, is_masked};
 use stagger_model::{Decoder, Mesh, Output, download};
 use tch::{Kind, Tensor};
@@ -92,7 +91,7 @@ impl Trainer {
         let Self { config, policy, mesh, economy, own_loss, .. } = self;
         let settings = LossSettings::of(config);
         *tally = economy.fit(mesh, |economy, mesh| {
-            let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(economy);
+            let Share { passes, tokens, teacher, likeliest, pretraining_tokens, .. } = minibatch.share(economy);
             let mut tally = tally.clone();
             tally.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>();
             // The passes go on after a failure, so that the other ranks are not left in the middle of one.
@@ -115,6 +114,9 @@ impl Trainer {
                 }
                 let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {
                     Some(own) => own.loss(&columns[0], columns.get(1), tokens),
+                    None if config.tis == stagger_common::config::Tis::Center => {
+                        Ok(objective::centered(&settings, output, &likeliest[index], tokens))
+                    }
                     None => Ok(objective::loss(&settings, &columns[0], columns.get(1), tokens)),
                 };
                 let Ok(loss) = loss.map_err(|cause| failure = Some(cause)) else { return output.sum(Kind::Float) };
@@ -190,7 +192,7 @@ impl Trainer {
 /// For every trajectory of the `groups`, in order. Those that are not `trained` have none.
 fn mean_advantages(groups: &[TrajectoryGroup], trained: &[Sample]) -> Vec<Option<f64>> {
     let mut trained = trained.iter().peekable();
-    let mean = |trajectory| {
+    let mean = |trajectory: &Trajectory| {
         let Sample { advantages, .. } = trained.next_if(|sample| std::ptr::eq(sample.trajectory, trajectory))?;
         Some(advantages.iter().sum::<f64>() / advantages.len() as f64)
     };
