@@ -45,8 +45,6 @@ pub struct Content {
     /// For each trained token, if it was sampled: the log-probability that it was drawn with, and the version that drew it.
     pub logprobs: Vec<f32>,
     pub versions: Vec<u64>,
-    /// For score centering: the sampler's eight likeliest tokens in the place of each.
-    pub likeliest: Vec<(u32, f32)>,
     /// The sum over those of the entropy of the sampled distribution.
     pub entropy: f32,
     /// In a mixture of experts: for each token, and each of the prompt's, a byte for each expert that the sampler took it

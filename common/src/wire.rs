@@ -151,8 +151,6 @@ impl From<&Trajectory> for wire::Sample {
             restarts: sample.restarts.iter().map(|at| *at as u32).collect(),
             logprobs: sample.logprobs.clone(),
             versions: sample.versions.clone(),
-            likeliest: sample.likeliest.iter().map(|own| own.0).collect(),
-            likeliest_logprobs: sample.likeliest.iter().map(|own| own.1).collect(),
             entropy: sample.entropy,
             experts: sample.experts.clone(),
             prompt_experts: sample.prompt_experts.clone(),
@@ -173,18 +171,8 @@ impl TryFrom<wire::Sample> for Trajectory {
         let wire::Sample { tokens, logprobs, versions, entropy, experts, prompt_experts, .. } = sample;
         let observed = sample.observed.iter().map(|span| span.start as usize..span.end as usize).collect();
         let restarts = sample.restarts.iter().map(|at| *at as usize).collect();
-        let likeliest = sample.likeliest.into_iter().zip(sample.likeliest_logprobs).collect();
-        let mut own = Self::new(Content {
-            likeliest,
-            tokens,
-            observed,
-            restarts,
-            logprobs,
-            versions,
-            entropy,
-            experts,
-            prompt_experts,
-        })?;
+        let mut own =
+            Self::new(Content { tokens, observed, restarts, logprobs, versions, entropy, experts, prompt_experts })?;
         own.truncated = sample.truncated;
         own.reward = sample.reward;
         own.scores = sample.scores.into_iter().map(|score| Some(score).filter(|score| !score.is_nan())).collect();

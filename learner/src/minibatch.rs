@@ -35,8 +35,6 @@ pub struct Share {
     /// Beside each of those, any teacher's log-probabilities, until they have gone into the advantages.
     pub teacher: Vec<Option<Tensor>>,
     pub pretraining_tokens: f64,
-    /// Beside each too, `[tokens, 8]`: the sampler's likeliest tokens, and their log-probabilities.
-    pub likeliest: Vec<(Tensor, Tensor)>,
     /// The critic's passes: one for each of `targets`.
     pub critic_passes: Vec<Pass>,
     pub targets: Vec<ValueTargets>,
@@ -98,7 +96,6 @@ impl<'a> Minibatch<'a> {
             Aggregation::Constant => self.count * config.most_sampled_tokens(),
         };
         let output = match config.loss.entropy_bonus > 0.0 {
-            _ if config.tis == stagger_common::config::Tis::Center => Output::Whole(config.temperature),
             true => Output::WithEntropy(config.temperature),
             false => Output::LogProbs(config.temperature),
         };
@@ -121,10 +118,6 @@ impl<'a> Minibatch<'a> {
                 });
             }
             let sequence = (0i64..).zip(own).flat_map(|(index, sample)| vec![index; sample.trajectory.trained_len()]);
-            let likeliest = own.iter().flat_map(|sample| &sample.trajectory.likeliest);
-            let (ids, logprobs): (Vec<i64>, Vec<f32>) = likeliest.map(|own| (i64::from(own.0), own.1)).unzip();
-            let rows = |flat: Tensor| upload(&flat.view([ids.len() as i64 / 8, 8]), device);
-            share.likeliest.push((rows(Tensor::from_slice(&ids)), rows(Tensor::from_slice(&logprobs))));
             share.own.extend(range);
             share.passes.push((pack(own, device), output));
             share.teacher.push((!config.teacher.is_empty()).then(|| per_token(&|sample, at| sample.teacher[at])));

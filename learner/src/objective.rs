@@ -88,30 +88,6 @@ pub fn loss(settings: &LossSettings, policy: &Tensor, entropy: Option<&Tensor>, 
     Loss { total: (per_token * share).sum(policy.kind()), clipped_low, clipped_high, kl }
 }
 
-/// Score centering (arXiv 2609.20807): the weighted score, less its expectation under the sampler. The sampler's `likeliest`
-/// tokens count exactly, and the rest as a multiple of the learner's. `output` is `[tokens, 1 + vocabulary]`.
-pub(crate) fn centered(
-    settings: &LossSettings,
-    output: &Tensor,
-    likeliest: &(Tensor, Tensor),
-    tokens: &Tokens,
-) -> Loss {
-    let head = output.slice(1, 1, None, 1).gather(1, &likeliest.0, false);
-    let (ours, theirs) = (head.detach().exp(), likeliest.1.exp());
-    let rest = |chances: &Tensor| 1.0f64 - chances.sum_dim_intlist(1, true, Kind::Float);
-    let tail = is_kept(&(rest(&ours).clamp_min(0.0) / rest(&theirs).clamp_min(f64::from(f32::MIN_POSITIVE))));
-    let expected = ((is_kept(&(&ours / &theirs)) - tail) * &ours * head).sum_dim_intlist(1, false, Kind::Float);
-    let score = correction(settings, tokens) * output.select(1, 0) - expected;
-    let never = || tokens.share.lt(0.0);
-    let total = (-score * &tokens.advantage * &tokens.share).sum(Kind::Float);
-    Loss { total, clipped_low: never(), clipped_high: never(), kl: None }
-}
-
-/// 1 within TRL's default bounds on the ratio, and 0 outside.
-fn is_kept(ratio: &Tensor) -> Tensor {
-    ratio.ge(0.5).logical_and(&ratio.le(5.0)).to_kind(Kind::Float)
-}
-
 /// `w`: each token's weight for having been drawn by other weights than `old`'s.
 pub(crate) fn correction(settings: &LossSettings, tokens: &Tokens) -> Tensor {
     let Tokens { sampler, old, advantage, sequence, .. } = tokens;
@@ -196,14 +172,12 @@ impl Importance {
     /// From each token's `log(learner / sampler)`.
     pub fn new(Correction { tis, cap, masks }: Correction, log_ratio: &Tensor, sequence: &Tensor) -> Self {
         let log_ratio = match tis {
-            Tis::None | Tis::Token | Tis::TokenTis | Tis::Trust | Tis::Center => log_ratio.shallow_clone(),
-            Tis::Seq | Tis::SeqTis | Tis::Ess => by_sequence(log_ratio, sequence),
+            Tis::None | Tis::Token | Tis::TokenTis | Tis::Trust => log_ratio.shallow_clone(),
+            Tis::Seq | Tis::SeqTis => by_sequence(log_ratio, sequence),
         };
         let ratio = clamp(log_ratio).exp();
         let weight = match tis {
             Tis::None => ratio.ones_like(),
-            Tis::Center => &ratio * is_kept(&ratio),
-            Tis::Ess => ratio.clamp_max(cap),
             Tis::Token | Tis::Seq => ratio.shallow_clone(),
             Tis::TokenTis | Tis::SeqTis | Tis::Trust if masks => ratio.masked_fill(&ratio.gt(cap), 0.0),
             Tis::TokenTis | Tis::SeqTis | Tis::Trust => ratio.clamp_max(cap),

@@ -91,7 +91,7 @@ impl Trainer {
         let Self { config, policy, mesh, economy, own_loss, .. } = self;
         let settings = LossSettings::of(config);
         *tally = economy.fit(mesh, |economy, mesh| {
-            let Share { passes, tokens, teacher, likeliest, pretraining_tokens, .. } = minibatch.share(economy);
+            let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(economy);
             let mut tally = tally.clone();
             tally.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>();
             // The passes go on after a failure, so that the other ranks are not left in the middle of one.
@@ -114,9 +114,6 @@ impl Trainer {
                 }
                 let loss = match own_loss.as_mut().filter(|_| failure.is_none()) {
                     Some(own) => own.loss(&columns[0], columns.get(1), tokens),
-                    None if config.tis == stagger_common::config::Tis::Center => {
-                        Ok(objective::centered(&settings, output, &likeliest[index], tokens))
-                    }
                     None => Ok(objective::loss(&settings, &columns[0], columns.get(1), tokens)),
                 };
                 let Ok(loss) = loss.map_err(|cause| failure = Some(cause)) else { return output.sum(Kind::Float) };

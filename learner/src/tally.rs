@@ -69,21 +69,6 @@ fn read<const N: usize>(values: Option<&Tensor>) -> [f64; N] {
 impl Tally {
     /// Counts an update's tokens against the trust region, on all ranks, and returns what its rate is multiplied by.
     pub fn add_trust(&mut self, settings: &LossSettings, mesh: &mut Mesh, update: &[Tokens]) -> Result<f64> {
-        if settings.correction.tis == Tis::Ess {
-            // arXiv 2602.17616: the rate goes with the root of the effective share of the sequences.
-            let mut sums = Sums::default();
-            for Tokens { old, sampler, sequence, .. } in update {
-                let ratio =
-                    Importance::new(settings.correction, &(old - sampler), sequence).ratio.to_kind(Kind::Double);
-                let once =
-                    sequence.bincount(None::<Tensor>, 0).index_select(0, sequence).to_kind(Kind::Double).reciprocal();
-                sums.add([&once, &(&ratio * &once), &(ratio.square() * &once)]);
-            }
-            let [count, sum, squares] = mesh.sum(sums.read())?;
-            let scale = if count > 0.0 { (sum * sum / squares / count).sqrt() } else { 1.0 };
-            self.trust.scales += scale;
-            return Ok(scale);
-        }
         if settings.correction.tis != Tis::Trust {
             return Ok(1.0);
         }

@@ -78,8 +78,7 @@ impl Reply {
 
 /// Notes how each of these `tokens` was drawn, as the next trained ones of a trajectory.
 pub fn note_draws(content: &mut Content, tokens: &[Token]) {
-    for Token { drawn, version, alternatives } in tokens {
-        content.likeliest.extend(alternatives);
+    for Token { drawn, version, .. } in tokens {
         content.logprobs.push(drawn.logprob);
         content.versions.push(version.0);
         content.entropy += drawn.entropy;

@@ -397,7 +397,7 @@ choices! {
     Kernels { Auto, Fused, Portable, Interpreted }
     Shard { Auto, Optimizer, Parameters }
     Late { Wait, Drop }
-    Tis { None, Token, TokenTis, Seq, SeqTis, Trust, Center, Ess }
+    Tis { None, Token, TokenTis, Seq, SeqTis, Trust }
     Algo { Grpo, Ppo, Sft, RewardModel }
     Baseline { Mean, LeaveOneOut, None }
     Surrogate { Ppo, Gspo, Cispo }

@@ -15,17 +15,11 @@ pub enum Output {
     WithEntropy(f64),
     /// `[tokens]`: a scorer's value of all that comes before the token.
     Values,
-    /// `[tokens, 1 + vocabulary]`: the log-probability, and then that of every token. Only for a small vocabulary.
-    Whole(f64),
 }
 
 impl Decoder {
     /// From normed rows `[tokens, hidden]`. Also returns the last chunk's logits, which the backward pass needs first.
     pub(super) fn head(&self, rows: &Tensor, targets: &Tensor, output: Output) -> (Tensor, Option<Tensor>) {
-        if let Output::Whole(temperature) = output {
-            let all = (self.chunk_of_logits(rows) / temperature).log_softmax(1, Kind::Float);
-            return (Tensor::cat(&[all.gather(1, &targets.unsqueeze(1), false), all], 1), None);
-        }
         let (Output::LogProbs(temperature) | Output::WithEntropy(temperature)) = output else {
             return (rows.to_kind(Kind::Float).mv(&self.score_weights()), None);
         };
@@ -49,12 +43,6 @@ impl Decoder {
         mut last_logits: Option<Tensor>,
     ) -> Tensor {
         let head = &self.weights.head;
-        if let Output::Whole(temperature) = output {
-            let all = dy.slice(1, 1, None, 1).scatter_add(1, &targets.unsqueeze(1), &dy.narrow(1, 0, 1));
-            let chances = (self.chunk_of_logits(rows) / temperature).softmax(1, Kind::Float);
-            let d_logits = (&all - chances * all.sum_dim_intlist(1, true, Kind::Float)) / temperature;
-            return head.backward(self.ops, rows, &d_logits.to_kind(rows.kind()));
-        }
         let (Output::LogProbs(temperature) | Output::WithEntropy(temperature)) = output else {
             head.weight.add_gradient(|| dy.unsqueeze(0).mm(&rows.to_kind(Kind::Float)));
             return dy.outer(&self.score_weights()).to_kind(rows.kind());

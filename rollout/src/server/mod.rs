@@ -205,9 +205,6 @@ impl Server {
     fn request(&self, lease: &Lease) -> Request {
         let root = Seed::new(self.config.seed);
         let mut sampling = self.rollouts.sampling.clone();
-        if self.config.tis == stagger_common::config::Tis::Center {
-            sampling.alternatives = 8;
-        }
         let seed = match lease.task {
             Task::Train { slot, attempt } => root.named("train").branch(slot.0).branch(attempt.into()),
             Task::Eval { index, .. } => {
