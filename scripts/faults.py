@@ -24,14 +24,15 @@ from typing import Any
 
 from support.runner import DEADLINE_S, LAUNCH, until
 
-STEPS, BATCH, STALENESS = 120, 4, 2
+STEPS, BATCH, GROUP, STALENESS, MAX_STALENESS = 120, 4, 8, 2, 8
 COMMON = (
-    f"--device cpu --threads 1 --learners 2 --steps {STEPS} --prompts-per-step {BATCH} --staleness {STALENESS} "
-    f"--checkpoint-every 10 --set learner.logged_samples={BATCH} --set rollout.lease_timeout_s=1.5"
+    f"--device cpu --threads 1 --learners 2 --steps {STEPS} --prompts-per-step {BATCH} --checkpoint-every 10 "
+    f"--set learner.logged_samples={BATCH * GROUP} --set rollout.lease_timeout_s=1.5 --set eval.prompts=16"
 )
 # It scores as `exact` does. Its children raise, and leave others behind in sessions of their own.
+# Now and then it is slow, which moves the bound of `auto`.
 FORKING_REWARD = """
-import os, subprocess
+import os, subprocess, time
 
 children = os.environ["CHILDREN"]
 
@@ -41,9 +42,12 @@ def score(completions, answer, **_):
             with open(children, "a") as file:
                 print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, file=file)
         raise ValueError("a child fails")
+    time.sleep(0.1 if answer[0] in ("99", "100") else 0)
     return [float(text.strip() == truth) for text, truth in zip(completions, answer)]
 """
-MODES = ["--deterministic", "--late wait", "--late drop"]
+DETERMINISTIC = f"--staleness {STALENESS} --deterministic"
+BOUNDS = [f"--staleness {STALENESS}", f"--staleness auto --max-staleness {MAX_STALENESS}"]
+MODES = [DETERMINISTIC, *(f"{bound} --late {late}" for bound in BOUNDS for late in ("wait", "drop"))]
 
 
 def is_alive(pid: int) -> bool:
@@ -211,12 +215,13 @@ FAULTS = {
 WITH_PYTHON = ["move the folders", "kill a server whose reward forks"]
 
 
-def schedule(launch: Path, flags: str, project: Path, seed: int, fault: str, calm_weights: bytes) -> None:
+def schedule(launch: Path, flags: str, project: Path, seed: int, fault: str, calm_weights: bytes) -> str:
+    """Returns the range of the steps' bounds, in words."""
     rng = random.Random(seed)
     mode, step = rng.choice(MODES), rng.randrange(22, 60)
     project.mkdir()
     (project / "reward.py").write_text(FORKING_REWARD)
-    reward = f"python:{project}/reward.py:score" if fault in WITH_PYTHON else "exact"
+    reward = f"python:{project}/reward.py:score" if fault in WITH_PYTHON or "auto" in mode else "exact"
     run = Run(launch, project / "run", f"{flags} {mode} --rollouts {rng.choice([1, 2, 3])} --reward {reward}")
     try:
         until("the fault's step", lambda: len(run.lines("metrics.jsonl")) >= step, pause_s=0.001)
@@ -229,14 +234,16 @@ def schedule(launch: Path, flags: str, project: Path, seed: int, fault: str, cal
         assert run.lines("metrics.jsonl")[: len(committed)] == committed, "a committed step was lost"
         metrics: list[Any] = [json.loads(line) for line in run.lines("metrics.jsonl")]
         assert [row["step"] for row in metrics] == list(range(1, STEPS + 1)), "a step is missing or repeated"
-        assert all(row["lag_max"] <= STALENESS for row in metrics), "the bound was broken"
+        bounds = {row["staleness"] for row in metrics}
+        assert bounds <= (set(range(MAX_STALENESS + 1)) if "auto" in mode else {STALENESS}), "a bound was not allowed"
+        assert all(row["lag_max"] <= row["staleness"] for row in metrics), "the bound was broken"
         samples: list[Any] = [json.loads(line) for line in run.lines("samples.jsonl")]
         is_right = [one["reward"] == (one["completion"].strip() == one["answer"]) for one in samples]
         assert all(is_right), "a sample got another's reward"
         slots = sorted(one["slot"] for one in samples)
-        assert slots == list(range(STEPS * BATCH)), "a slot was trained twice, or never"
+        assert slots == sorted([*range(STEPS * BATCH)] * GROUP), "a slot was trained twice, or never"
         same = (run.out / "model/model.safetensors").read_bytes() == calm_weights
-        assert same or mode != "--deterministic", "a deterministic run changed"
+        assert same or mode != DETERMINISTIC, "a deterministic run changed"
     except (AssertionError, subprocess.TimeoutExpired):
         print(f"seed {seed}, {fault}, {mode}:\n{run.output()}", file=sys.stderr)
         raise
@@ -244,6 +251,7 @@ def schedule(launch: Path, flags: str, project: Path, seed: int, fault: str, cal
         run.process.kill()
         run.wait()
     shutil.rmtree(run.out.parent)
+    return f"bounds {min(bounds)} to {max(bounds)}"
 
 
 def main() -> None:
@@ -263,14 +271,14 @@ def main() -> None:
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", arguments.disk], check=True)
 
     flags = f"--set learner.shard={arguments.shard}"
-    calm = Run(arguments.launch, arguments.disk / "calm", f"{flags} --deterministic")
+    calm = Run(arguments.launch, arguments.disk / "calm", f"{flags} {DETERMINISTIC}")
     assert calm.wait() == 0, calm.output()
     calm_weights, passed = (calm.out / "model/model.safetensors").read_bytes(), Counter[str]()
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.schedules):
         fault, start = list(FAULTS)[seed % len(FAULTS)], time.monotonic()
-        schedule(arguments.launch, flags, arguments.disk / "project", seed, fault, calm_weights)
+        bounds = schedule(arguments.launch, flags, arguments.disk / "project", seed, fault, calm_weights)
         passed[fault] += 1
-        print(f"seed {seed}: {fault}: passed in {time.monotonic() - start:.1f} s", file=sys.stderr)
+        print(f"seed {seed}: {fault}: passed in {time.monotonic() - start:.1f} s, with {bounds}", file=sys.stderr)
     print(json.dumps(passed))
 
 

@@ -21,6 +21,22 @@ fn flags_win_over_the_file_and_the_file_over_defaults() {
 }
 
 #[test]
+fn the_bound_is_automatic_unless_the_run_is_deterministic_or_has_its_own() {
+    let [plain, exact] = ["", "deterministic = true"].map(|toml| Overrides::from_toml(toml).unwrap());
+    let stored = |toml: &str| Config::from_toml(toml).unwrap().to_overrides();
+    for (given, expected) in [
+        (plain.clone(), Staleness::Auto),
+        (exact.clone(), Staleness::Bounded(1)),
+        (stored("").then(&exact), Staleness::Bounded(1)),
+        (stored("staleness = 3").then(&exact), Staleness::Bounded(3)),
+        (stored("staleness = 1").then(&plain), Staleness::Bounded(1)),
+    ] {
+        assert_eq!(given.resolve().unwrap().staleness, expected);
+    }
+    assert!(refusal("deterministic = true\nstaleness = 'auto'").contains("given as a number"));
+}
+
+#[test]
 fn a_bad_setting_is_named_with_its_fix() {
     for (toml, expected) in [
         ("stalenes = 1", "unknown setting `stalenes`; did you mean `staleness`?"),

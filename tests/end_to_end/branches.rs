@@ -125,13 +125,13 @@ fn a_branch_goes_on_at_its_parent_s_place_in_the_rows_or_at_the_start_of_new_one
     place.write("old.jsonl", String::from_iter(rows(10..40)));
     place.write("new.jsonl", String::from_iter(rows(50..62)));
     let prompts = |runs: &[&str]| {
-        let samples = runs.iter().flat_map(|run| place.rows(&format!("{run}/samples.jsonl")));
+        let samples = runs.iter().flat_map(|run| place.rows(&format!("{run}/samples.jsonl"))).step_by(8);
         let mut numbers = Vec::from_iter(samples.map(|sample| sample["prompt"].as_str().unwrap().replace("<bos>", "")));
         numbers.sort();
         numbers
     };
     let each_once = |numbers: std::ops::Range<u32>| Vec::from_iter(numbers.map(|n| format!("{n}+1=")));
-    let batch = |size: usize| format!("--prompts-per-step {size} --set learner.logged_samples={size}");
+    let batch = |size: usize| format!("--prompts-per-step {size} --set learner.logged_samples={}", 8 * size);
     place.run(&format!("--single-node --threads 1 --data old.jsonl {} --steps 3 --out a", batch(2))).ok();
     place.run(&format!("--from a {} --reward exact --steps 4 --out b", batch(5))).ok();
     place.run("--resume --steps 6 --out b").ok();

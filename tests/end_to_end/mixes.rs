@@ -18,10 +18,10 @@ fn each_source_has_its_share_its_reward_and_its_held_out_score() {
     place.write("five.py", "def five(completions, **_): return [5] * len(completions)");
     place.write("run.toml", "reward = 'exact for large + python:five.py:five for small'");
     let common = "--single-node --data large.jsonl --data 0.75*small.jsonl --prompts-per-step 8 --set eval.every=100";
-    place.run(&format!("{common} --config run.toml --passes 0.5 --set learner.logged_samples=8 --out run")).ok();
+    place.run(&format!("{common} --config run.toml --passes 0.5 --set learner.logged_samples=64 --out run")).ok();
     // 72 and 9 rows are left to train on, and half of 81 takes six steps of eight.
     let (samples, metrics) = (place.rows("run/samples.jsonl"), place.metrics("run"));
-    assert_eq!((metrics.len(), samples.iter().filter(|sample| sample["answer"] == "7777").count()), (6, 36));
+    assert_eq!((metrics.len(), samples.iter().filter(|sample| sample["answer"] == "7777").count()), (6, 36 * 8));
     for row in metrics.iter().chain(&place.rows("run/eval.jsonl")) {
         let by_source = &row["rewards_by_source"];
         assert!(by_source["small"] == 5.0 && by_source["large"].as_f64().unwrap() <= 1.0, "{row}");

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use crate::harness::{Place, column};
 
-const SMALL: &str = "--threads 1 --prompts-per-step 4 --set learner.logged_samples=4";
+const SMALL: &str = "--threads 1 --prompts-per-step 4 --set learner.logged_samples=32";
 
 #[test]
 fn steps_before_and_after_a_restart_equal_an_unbroken_run_even_at_the_end_of_the_data() {

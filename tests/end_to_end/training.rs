@@ -10,7 +10,9 @@ fn four_servers_and_two_learners_learn_within_the_bound_and_leave_a_whole_run_fo
     assert_eq!(column(&metrics, "step"), (1..=300).map(f64::from).collect::<Vec<_>>());
     let rewards = column(&metrics, "reward");
     assert!(mean(&rewards[280..]) > mean(&rewards[..5]) + 0.15, "{summary}");
-    assert_eq!(summary["lag_max"], 1);
+    let bounds = column(&metrics, "staleness");
+    assert!(column(&metrics, "lag_max").iter().zip(&bounds).all(|(lag, bound)| lag <= bound && *bound <= 16.0));
+    assert!(summary["lag_max"].as_u64() > Some(0) && !place.text("run/logs/warnings.log").contains("step"));
     for name in
         ["time_s", "completion_tokens", "length", "entropy", "grad_norm", "logprob_gap_max", "is_ess", "sync_bytes"]
     {
@@ -82,7 +84,8 @@ fn a_synchronous_run_has_no_mismatch_and_a_small_file_wraps_around() {
 fn a_run_with_nothing_to_learn_from_ends_and_says_why() {
     let ended =
         Place::new().run("--single-node --threads 1 --steps 12 --max-new-tokens 1 --set loss.mask_truncated=true").ok();
-    assert!(ended.stderr.contains("every sample was masked") && ended.stderr.contains("no signal"), "{}", ended.stderr);
+    let causes = ["every sample was masked", "`exact` is always the same", "100% reached `max_new_tokens`"];
+    assert!(causes.iter().all(|cause| ended.stderr.contains(cause)), "{}", ended.stderr);
 }
 
 #[test]
