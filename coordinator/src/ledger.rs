@@ -183,9 +183,10 @@ impl<G> Ledger<G> {
 
     pub fn resume(rules: Rules, position: &Position) -> Self {
         let open_steps = position.version.0..position.opened / rules.batch;
+        // Their groups are sampled again, from this version on, and under a limit that may have been lowered.
+        let oldest = |step: u64| position.version.max(Version(step.saturating_sub(rules.max_staleness)));
         let mut ledger = Self {
-            // Their groups are sampled again, from this version on.
-            openings: open_steps.map(|step| (step, position.version)).collect(),
+            openings: open_steps.map(|step| (step, oldest(step))).collect(),
             governor: Governor::new(rules.max_staleness, rules.has_trust_region),
             rules,
             step: position.version.0,

@@ -145,6 +145,7 @@ impl World {
             (93..95, _, Some(index)) => self.ledger.leave(self.servers.remove(index).id),
             (95..99, ..) => self.join(1 + which),
             (99, ..) if !self.training => {
+                self.rules.max_staleness = which as u64;
                 self.ledger = Ledger::resume(self.rules.clone(), &self.ledger.position());
                 self.servers.clear();
                 self.promised.clear();

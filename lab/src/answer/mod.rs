@@ -53,6 +53,10 @@ pub struct Setting {
     /// The geometric mean, and the same with its interval.
     pub tokens_per_s: Option<f64>,
     pub speed: Option<Estimate>,
+    /// A verdict says nothing of lags beyond the largest that was reached.
+    pub lag_max: Option<u64>,
+    /// Whether one of its runs ended with an error.
+    pub has_failed: bool,
     /// Until the training reward first reached the synchronous runs' final one: the mean over the seeds that did.
     pub time_to_synchronous_s: Option<f64>,
     pub seeds_that_reached_it: usize,
@@ -103,19 +107,23 @@ impl Answer {
                 .iter()
                 .any(|run| run.failed && run.family == setting.settings && run.staleness == setting.staleness)
             {
-                (setting.verdict, setting.more_seeds) = (Some(Verdict::Worse), None);
+                (setting.verdict, setting.more_seeds, setting.has_failed) = (Some(Verdict::Worse), None, true);
             }
         }
         let unfinished_runs = unfinished.len();
         if BTreeSet::from_iter(arms.iter().map(|arm| arm.config.staleness)).len() < 2 {
-            return Self { settings, unfinished_runs, ..Self::default() };
+            let in_vain = |own: &Setting| {
+                Some(Recommendation { settings: own.settings.clone(), staleness: None, reason: own.nothing_learned()? })
+            };
+            let recommendations = settings.iter().filter_map(in_vain).collect();
+            return Self { recommendations, settings, unfinished_runs, ..Self::default() };
         }
 
         let (mut recommendations, mut prospects) = (Vec::new(), Vec::new());
         for own in settings.chunk_by(|a, b| a.settings == b.settings) {
             let Some(stale) = own.iter().find(|setting| setting.staleness != SYNCHRONOUS) else { continue };
             let synchronous = arms.iter().find(|arm| arm.family == stale.settings).and_then(|arm| baseline(arms, arm));
-            let synchronous_speed = synchronous.and_then(speed);
+            let synchronous_speed = synchronous.and_then(|arm| speed(arm, None));
             let mut recommendation = recommend(own, synchronous_speed);
             if synchronous.is_none() && unfinished.iter().any(|run| run.staleness == SYNCHRONOUS) {
                 recommendation.reason = "No synchronous run has finished, so there is nothing to compare with.".into();
@@ -143,6 +151,7 @@ impl Answer {
             json!({
                 "settings": setting.settings,
                 "k": setting.staleness,
+                "largest lag": setting.lag_max,
                 "seeds": setting.seeds,
                 "untrained": places(setting.start_reward, 3),
                 "held out": format!("{:.3}", setting.held_out_reward),
@@ -200,8 +209,19 @@ pub(crate) fn baseline<'a>(arms: &'a [Arm], arm: &Arm) -> Option<&'a Arm> {
     synchronous().find(|other| other.family == arm.family).or_else(|| synchronous().find(is_like))
 }
 
-fn speed(arm: &Arm) -> Option<Estimate> {
-    Estimate::of_rates(&Vec::from_iter(arm.runs.iter().filter_map(|run| run.summary().tokens_per_s)))
+/// All tokens over all the time, less start-up. A stale run samples ahead during its first step, so leaving that step out would
+/// flatter it. A `synchronous` run does not, and so what its first step takes beyond the others is start-up and evaluation.
+fn speed(arm: &Arm, synchronous: Option<&Arm>) -> Option<Estimate> {
+    let start_up = |run: &Run| {
+        let [first, .., last] = &run.steps[..] else { return None };
+        Some(first.time_s - (last.time_s - first.time_s) / (run.steps.len() - 1) as f64)
+    };
+    let start_up_s = mean(synchronous.unwrap_or(arm).runs.iter().filter_map(start_up)).unwrap_or_default();
+    let rate = |run: &Run| {
+        let tokens: u64 = run.steps.iter().map(|step| step.completion_tokens).sum();
+        Some(tokens as f64 / (run.steps.last()?.time_s - start_up_s.clamp(0.0, run.steps.first()?.time_s)))
+    };
+    Estimate::of_rates(&Vec::from_iter(arm.runs.iter().filter_map(rate)))
 }
 
 /// What training added to the held-out reward, seed by seed.
@@ -256,8 +276,10 @@ impl Setting {
             tolerance: None,
             verdict: None,
             more_seeds: None,
-            tokens_per_s: speed(arm).map(|speed| speed.mean),
-            speed: speed(arm),
+            tokens_per_s: speed(arm, baseline).map(|speed| speed.mean),
+            speed: speed(arm, baseline),
+            lag_max: arm.runs.iter().filter_map(|run| run.summary().lag_max).max(),
+            has_failed: false,
             time_to_synchronous_s: mean(times.iter().copied()),
             seeds_that_reached_it: times.len(),
         };

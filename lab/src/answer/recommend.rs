@@ -1,5 +1,7 @@
 //! Which k to use, from the verdicts and the speeds. It ranks by speed only where the intervals separate.
 
+use stagger_common::config::Staleness;
+
 use super::{Recommendation, SYNCHRONOUS, Setting, Verdict};
 use crate::statistics::Estimate;
 
@@ -43,14 +45,19 @@ pub(super) fn recommend(own: &[Setting], synchronous_speed: Option<Estimate>) ->
         Some((setting, speed)) => {
             let (ratio, tolerance) = (speed.mean / synchronous.mean, setting.tolerance.unwrap_or_default());
             let facts = format!("{ratio:.2} times the synchronous speed, and gives up at most {tolerance:.3}");
-            (Some(k), format!("Use k = {k}. It runs at {facts} of held-out reward."))
+            let unreached = setting.lag_max.filter(|lag| Staleness::Bounded(*lag) < k);
+            let limit = unreached.map(|lag| format!(" No lag above {lag} came up, so none was tested."));
+            (Some(k), format!("Use k = {k}. It runs at {facts} of held-out reward.{}", limit.unwrap_or_default()))
         }
         None if doubts.is_empty() => (Some(k), "Use k = 0. No k that may hold can be 5% faster.".into()),
         None => (None, "This sweep cannot tell which k to use; more seeds or longer runs would narrow it.".into()),
     };
-    let worse = own.iter().filter(|setting| setting.verdict == Some(Verdict::Worse));
-    let worse = Vec::from_iter(worse.map(|setting| setting.staleness.to_string()));
-    let last = (!worse.is_empty()).then(|| format!("It learns less at k = {}.", worse.join(", ")));
+    let worse = |has_failed: bool, what: &str| {
+        let worse = own.iter().filter(|own| own.verdict == Some(Verdict::Worse) && own.has_failed == has_failed);
+        let bounds = Vec::from_iter(worse.map(|setting| setting.staleness.to_string()));
+        (!bounds.is_empty()).then(|| format!("{what} at k = {}.", bounds.join(", ")))
+    };
+    let last = worse(false, "It learns less").into_iter().chain(worse(true, "A run failed"));
     answer(staleness, Vec::from_iter([first].into_iter().chain(doubts).chain(last)).join(" "))
 }
 

@@ -68,6 +68,7 @@ fn a_failed_seed_counts_against_its_k_and_is_named() {
     let answer =
         |failed| Answer::of(&arms, &[Unfinished { family: String::new(), staleness: Staleness::Bounded(4), failed }]);
     assert_eq!(answer(true).recommended_staleness, Some(SYNCHRONOUS));
+    assert!(answer(true).findings()[0].ends_with("A run failed at k = 4."));
     assert_eq!(answer(false).recommended_staleness, Some(Staleness::Bounded(4)));
     assert!(answer(false).findings()[1].contains("leaves out 1 runs"));
 }
@@ -111,5 +112,28 @@ fn where_synchronous_training_learned_nothing_there_is_no_verdict() {
         let answer = Answer::of(&[arm(0, 100, &rewards), arm(4, 200, &rewards)], &[]);
         assert_eq!((answer.recommended_staleness, answer.settings[1].verdict), (None, None), "{rewards:?}");
         assert!(answer.findings()[0].starts_with("Nothing was learned"));
+        assert_eq!(Answer::of(&[arm(0, 100, &rewards)], &[]).findings(), answer.findings());
     }
+}
+
+#[test]
+fn sampling_ahead_in_the_first_step_is_no_speed_and_a_lag_that_never_came_up_is_not_vouched_for() {
+    // Both start up for 7 s. The stale runs then sample all three steps before their first, and take 30 s too, or 15.
+    let timed = |mut arm: Arm, times: [f64; 3]| {
+        for run in &mut arm.runs {
+            run.steps.iter_mut().zip(times).for_each(|(step, time_s)| (step.time_s, step.lag_max) = (time_s, Some(2)));
+        }
+        arm
+    };
+    let answer = |times| {
+        Answer::of(&[timed(synchronous(), [17.0, 27.0, 37.0]), timed(arm(16, 1, &[0.912, 0.92, 0.934]), times)], &[])
+    };
+    let level = answer([35.0, 36.0, 37.0]);
+    assert!(level.settings.iter().all(|setting| (setting.tokens_per_s.unwrap() - 100.0).abs() < 1e-9));
+    assert_eq!(level.recommended_staleness, Some(SYNCHRONOUS));
+    let reason = answer([20.0, 21.0, 22.0]).findings().remove(0);
+    assert!(
+        reason.contains("Use k = 16. It runs at 2.00 times") && reason.contains("No lag above 2 came up"),
+        "{reason}"
+    );
 }

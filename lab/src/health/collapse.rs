@@ -7,13 +7,18 @@ use stagger_common::records::StepMetrics;
 use super::WINDOW;
 use crate::statistics::mean;
 
-/// A collapse loses this share of the reward, and at least so much.
+/// A collapse loses this share of the reward or, where that has an offset, its whole standard deviation. And at least so much.
 const SHARE_LOST: f64 = 0.5;
 const LEAST_LOST: f64 = 0.15;
 /// It must also stand out from the noise by so many standard errors, since each step of a long run is tested.
 const SURE: f64 = 4.5;
-/// And last for so many steps.
+/// Fewer will do after a violent update.
+const SURE_IF_VIOLENT: f64 = 3.0;
+/// And it must last for so many steps.
 const FEWEST_STEPS: usize = 3;
+/// Shares of the weights' size by which one update moves them. Runs that learn well stay below the first.
+const LARGE_UPDATE: f64 = 3e-3;
+const VIOLENT_UPDATE: f64 = 1e-2;
 
 /// What is kept of each step.
 #[derive(Clone, Copy)]
@@ -24,13 +29,15 @@ pub(super) struct Point {
     entropy: f64,
     length: f64,
     lag: f64,
+    update: f64,
 }
 
 impl Point {
     pub fn of(step: &StepMetrics) -> Self {
         // Without a record of the spread, that of a fair coin.
         let (std, lag) = (step.reward_std.unwrap_or(0.5), step.lag_mean.unwrap_or_default());
-        Self { step: step.step, reward: step.reward, std, entropy: step.entropy, length: step.length, lag }
+        let StepMetrics { step, reward, entropy, length, update_ratio, .. } = *step;
+        Self { step, reward, std, entropy, length, lag, update: update_ratio.unwrap_or_default() }
     }
 }
 
@@ -55,15 +62,27 @@ pub(super) fn find(history: &[Point], best: usize, config: &Config) -> Option<(u
         }
     }
     let (_, before, start) = falls.into_iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
-    let after = &history[start..];
-    let is_low = |point: &&Point| point.reward < (reward(before) + reward(after)) / 2.0;
-    let first_low = history[..start].iter().rev().take_while(is_low).last().or(after.iter().find(is_low))?;
+    let after = since_fall(history, start, reward(before));
     let fact = format!("the reward collapsed from {:.2} to {:.2}", reward(before), reward(after));
-    let cause = match change_of_policy(before, after, 1.2) {
+    let update = largest_update(before).max(largest_update(after));
+    let large = format!("an update moved the weights by {:.1}% of their size", 100.0 * update);
+    let cause = match change_of_policy(before, after, 1.3).or((update > LARGE_UPDATE).then_some(large)) {
         Some(change) => format!("and {change}: {}", blame_the_rate(after, config)),
         None => "while entropy and length stayed as they were: check the reward and the data, and then `lr`".into(),
     };
-    Some((first_low.step, format!("{fact}, {cause}")))
+    Some((after[0].step, format!("{fact}, {cause}")))
+}
+
+/// The steps from the first of those around `start` that are nearer to the reward since then than to the `earlier` one.
+pub(super) fn since_fall(history: &[Point], start: usize, earlier: f64) -> &[Point] {
+    let middle = (earlier + reward(&history[start..])) / 2.0;
+    let is_low = |index: &usize| history[*index].reward < middle;
+    let first = (0..start).rev().take_while(is_low).last().or((start..history.len()).find(is_low));
+    &history[first.unwrap_or(start)..]
+}
+
+fn largest_update(points: &[Point]) -> f64 {
+    points.iter().map(|point| point.update).fold(0.0, f64::max)
 }
 
 /// How many standard errors a fall has, if it is a collapse. A group's samples share a prompt, so each group counts as one.
@@ -72,14 +91,16 @@ fn sureness(before: &[Point], after: &[Point], groups: usize) -> Option<f64> {
     let middle = reward(&both);
     let variance = mean(both.iter().map(|point| point.std.powi(2) + (point.reward - middle).powi(2)))?;
     let error = (variance / groups as f64 * (1.0 / before.len() as f64 + 1.0 / after.len() as f64)).sqrt();
-    (lost > (SHARE_LOST * reward(before).abs()).max(LEAST_LOST) && lost > SURE * error).then(|| lost / error)
+    let is_deep = lost > (SHARE_LOST * reward(before).abs()).min(variance.sqrt()).max(LEAST_LOST);
+    let sure = if largest_update(&both) > VIOLENT_UPDATE { SURE_IF_VIOLENT } else { SURE };
+    (is_deep && lost > sure * error).then(|| lost / error)
 }
 
 /// In words, if the entropy or the length has changed by this `factor`.
 pub(super) fn change_of_policy(before: &[Point], after: &[Point], factor: f64) -> Option<String> {
     let change = |name: &str, figure: fn(&Point) -> f64| {
         let (from, to) = (average(before, figure), average(after, figure));
-        (from.max(to) > factor * from.min(to)).then(|| format!("{name} went from {from:.2} to {to:.2}"))
+        (from.max(to) > factor * from.min(to)).then(|| format!("{name} went from {from:.3} to {to:.3}"))
     };
     change("entropy", |point| point.entropy).or_else(|| change("the answers' length", |point| point.length))
 }

@@ -155,7 +155,8 @@ impl Health {
         let change = collapse::change_of_policy(first, after, 3.0)?;
         (self.has_no_signal() && reward < collapse::reward(before)).then(|| {
             let cause = collapse::blame_the_rate(after, &self.config);
-            (after[0].step, format!("the reward collapsed to {reward:.2} and stayed there, and {change}: {cause}"))
+            let step = collapse::since_fall(&self.history, before.len(), collapse::reward(before))[0].step;
+            (step, format!("the reward collapsed to {reward:.2} and stayed there, and {change}: {cause}"))
         })
     }
 

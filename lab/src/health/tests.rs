@@ -70,7 +70,27 @@ fn a_collapse_is_named_at_its_first_step_with_its_cause_and_nothing_else() {
     assert_only(warnings("tis = 'none'", 21, ruin), &["step 21:", "too high for a lag of 4 under `tis = none`"]);
     // One group a step is too few for the fall to be sure, but the signal is gone.
     assert_only(warnings("prompts_per_step = 1", 2, ruin), &["step 2: the reward collapsed to 0.00", "too high"]);
-    assert_only(warnings("", 21, |step| step.reward = 0.0), &["step 21: the reward collapsed", "check the reward"]);
+    assert_only(
+        warnings("", 21, |step| step.reward = 0.0),
+        &["step 21: the reward collapsed", "to 0.00", "check the reward"],
+    );
+    let after_a_leap = warnings("", 21, |step| (step.reward, step.update_ratio) = (0.0, Some(5e-3)));
+    assert_only(after_a_leap, &["step 21:", "by 0.5% of their size: the learning rate is too high"]);
+}
+
+#[test]
+fn an_offset_in_the_reward_hides_no_collapse() {
+    let mut health = health("");
+    let observe = |mut step: StepMetrics| {
+        if step.step >= 6 {
+            ruin(&mut step);
+        }
+        health.observe(&StepMetrics { reward: step.reward + 10.0, zero_variance_share: None, ..step })
+    };
+    assert_only(
+        (1..=20).map(healthy).flat_map(observe).collect(),
+        &["step 6: the reward collapsed from 10.62 to 10.00"],
+    );
 }
 
 #[test]
