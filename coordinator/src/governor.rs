@@ -14,8 +14,10 @@ const MEMORY: f64 = 0.75;
 const FADING: f64 = 0.97;
 /// Slack must last for so many steps, and for as many as are under way, before it is taken up.
 const PATIENCE: u64 = 8;
+/// The run goes one step further ahead each time that it has starved for this share of a training step's time.
+const STEPS_TO_RAISE: f64 = 0.5;
 /// Stands for a training step's time until one has been timed.
-const UNTIMED_STEP_S: f64 = 0.1;
+const UNTIMED_STEP_S: f64 = 0.2;
 
 /// How far a step's samples were from the learner.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,13 +37,22 @@ impl Drift {
 /// What the run is doing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Phase {
-    Training {
-        step: u64,
-    },
-    /// The learner waits for a batch, and a server has idle lanes and nothing that it may start.
+    /// Whether meanwhile a server has idle lanes, and nothing that it may start.
+    Training { step: u64, servers_idle: bool },
+    /// The learner waits for a batch, and a server is idle in that way.
     Starved,
-    /// The learner waits for something that a larger bound would not hasten.
+    /// The learner waits, and the servers have work.
     Waiting,
+}
+
+impl Phase {
+    fn step(self) -> Option<u64> {
+        if let Self::Training { step, .. } = self { Some(step) } else { None }
+    }
+
+    fn servers_idle(self) -> bool {
+        matches!(self, Self::Starved | Self::Training { servers_idle: true, .. })
+    }
 }
 
 /// Steps that were open too early, as a version is published.
@@ -65,6 +76,9 @@ pub(crate) struct Governor {
     /// With when it began.
     phase: (Phase, f64),
     step_s: f64,
+    /// Of the step in training, or of the last: how long it has taken, and how long the servers idled meanwhile.
+    training_s: f64,
+    idle_s: f64,
     /// Time for which the run has starved, and that no raise has answered.
     starved_s: f64,
     has_starved_in_step: bool,
@@ -86,6 +100,8 @@ impl Governor {
             fresh_variance: 0.0,
             phase: (Phase::Waiting, 0.0),
             step_s: UNTIMED_STEP_S,
+            training_s: 0.0,
+            idle_s: 0.0,
             starved_s: 0.0,
             has_starved_in_step: false,
             slack_steps: 0,
@@ -100,25 +116,33 @@ impl Governor {
 
     /// The run is in this `phase` from `now` on.
     pub fn enter(&mut self, phase: Phase, now: f64) {
-        let (earlier, since) = self.phase;
-        match earlier {
-            Phase::Training { .. } if phase == earlier => return,
-            Phase::Training { .. } => self.step_s = now - since,
-            Phase::Starved => {
-                self.starved_s += now - since;
-                self.has_starved_in_step |= now > since;
+        let (earlier, since) = std::mem::replace(&mut self.phase, (phase, now));
+        let lost = match earlier {
+            Phase::Training { servers_idle, .. } => {
+                self.training_s += now - since;
+                self.idle_s += if servers_idle { now - since } else { 0.0 };
+                0.0
             }
-            Phase::Waiting => {}
+            Phase::Starved => now - since,
+            // The servers are only making up for the time in which they idled.
+            Phase::Waiting => self.idle_s.min(now - since),
+        };
+        self.idle_s = (self.idle_s - lost).max(0.0);
+        self.starved_s += lost;
+        self.has_starved_in_step |= lost > 0.0;
+        if phase.step() != earlier.step() {
+            self.step_s = earlier.step().map_or(self.step_s, |_| std::mem::take(&mut self.training_s));
+            self.idle_s = phase.step().map_or(self.idle_s, |_| 0.0);
         }
-        self.phase = (phase, now);
     }
 
-    /// Goes one step further ahead for each step that the learner could have taken while the run starved. Returns whether it did.
+    /// Goes one step further ahead, if the run has starved for long enough. Returns whether it did.
     pub fn raise(&mut self) -> bool {
-        let is_due = self.phase.0 == Phase::Starved && self.starved_s >= self.step_s && self.ahead < self.ceiling;
+        let price = STEPS_TO_RAISE * self.step_s;
+        let is_due = self.starved_s > price && self.ahead < self.ceiling && self.phase.0.servers_idle();
         if is_due {
             self.ahead += 1;
-            self.starved_s -= self.step_s;
+            self.starved_s -= price;
         }
         is_due
     }
@@ -182,7 +206,7 @@ mod tests {
         governor.enter(Phase::Starved, start);
         governor.enter(Phase::Starved, start + 100.0);
         while governor.raise() {}
-        governor.enter(Phase::Training { step }, start + 100.0);
+        governor.enter(Phase::Training { step, servers_idle: false }, start + 100.0);
         let lag = governor.ahead().min(step) as f64;
         // A sampler in another precision adds a variance of 0.02.
         let ess = 1.0 / (1.02 + (spread * lag).powi(2));

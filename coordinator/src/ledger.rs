@@ -298,13 +298,11 @@ impl<G> Ledger<G> {
     fn phase(&self) -> Phase {
         let is_idle = |server: &Server| server.granted < server.idle_credit.min(server.credit);
         let has_more = self.opened < self.rules.steps * self.rules.batch;
-        if self.latest.0 < self.step {
-            Phase::Training { step: self.step }
-        } else if has_more && self.unleased.is_empty() && self.servers.values().any(is_idle) && self.ready_steps() == 0
-        {
-            Phase::Starved
-        } else {
-            Phase::Waiting
+        let servers_idle = has_more && self.unleased.is_empty() && self.servers.values().any(is_idle);
+        match self.latest.0 < self.step {
+            true => Phase::Training { step: self.step, servers_idle },
+            false if servers_idle && self.ready_steps() == 0 => Phase::Starved,
+            false => Phase::Waiting,
         }
     }
 
