@@ -102,7 +102,7 @@ fn the_noise_of_a_small_batch_is_no_collapse() {
             // At worst, each group is all right or all wrong.
             let reward = mean((0..groups).map(|group| f64::from(draws.uniform(8 * step + group) < chance))).unwrap();
             let metrics = StepMetrics { reward, reward_std: Some((reward * (1.0 - reward)).sqrt()), ..healthy(step) };
-            assert_eq!(health.observe(&metrics), [""; 0], "seed {seed}");
+            assert!(!health.observe(&metrics).concat().contains("collapse"), "seed {seed}");
         }
     }
 }

@@ -62,7 +62,7 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         (tiny && plain.has_episodes(), "max_new_tokens = 24"),
         (tiny && plain.data.as_str() == CALCULATOR, "max_new_tokens = 24\nsteps = 100"),
         (long, "reward = 'math'\nmax_new_tokens = 1000"),
-        (tiny && long, "steps = 300\nprompts_per_step = 4\neval.temperature = 1.0"),
+        (tiny && long, "lr = 5e-4\nsteps = 400\nprompts_per_step = 4\neval.temperature = 1.0"),
         (tiny && ppo, "critic.lr = 1e-3"),
         (supervised, "lr = 2e-5\nprompts_per_step = 16"),
         (supervised && lora, "lr = 2e-4"),

@@ -17,6 +17,7 @@ pub fn same(expected: &str, given: &str) -> bool {
         return false;
     }
     let (currencies, expected, given) = ([expected, given].map(units::currency), tidy(expected), tidy(given));
+    let given = if given.len() > MAX_BYTES && expected != given { end_of_chain(given) } else { given };
     if expected.len().max(given.len()) > MAX_BYTES {
         return expected == given;
     }
@@ -28,6 +29,14 @@ pub fn same(expected: &str, given: &str) -> bool {
         _ => {}
     }
     agree(&expected, &given, &Fuel::default())
+}
+
+/// What a long working of the form `a = b = c` comes to. A list of equations stays whole.
+fn end_of_chain(text: String) -> String {
+    match &split(&text, &["="])[..] {
+        [_, .., value] if members(&text).len() == 1 => value.trim().to_owned(),
+        _ => text.clone(),
+    }
 }
 
 /// One spelling for what LaTeX and prose can write in several ways.

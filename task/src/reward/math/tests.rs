@@ -107,6 +107,9 @@ fn right_answers_pass_however_they_are_written() {
         \boxed{B} <> \text{(B)}";
     check(cases, true);
     assert!(is_right(&format!("#### 1,250\n{}", "and so on ".repeat(50)), "1250"));
+    let working = String::from_iter((0..=90).map(|done| format!("2*{:02}+{:03}=", 90 - done, 2 * done)));
+    assert!(is_right(&format!("{working}180"), "180") && !is_right(&format!("{working}182"), "180"));
+    assert!(!is_right(&String::from_iter((0..=180).map(|guess| format!(", x={guess}"))), "180"));
 }
 
 #[test]
