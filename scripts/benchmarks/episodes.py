@@ -10,7 +10,7 @@ from typing import Any
 
 from support.runner import launch, records, show
 
-SMALL = "--data calculator --device cpu --checkpoint-every 0 --json"
+SMALL = "--data calculator --device cpu --checkpoint-every 0 --set eval.every=0 --json"
 
 
 async def calculator(expression: str) -> int:

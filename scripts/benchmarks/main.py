@@ -42,7 +42,7 @@ class Bench:
     def run(self, flags: str, **values: object) -> tuple[dict[str, float], Path]:
         out = self.scratch / "run"
         shutil.rmtree(out, ignore_errors=True)
-        result = launch(flags, out=out, **values)
+        result = launch(f"{flags} --set eval.every=0", out=out, **values)
         return {"tokens_per_s": result.rows()[0]["tokens_per_s"], "peak_gb": result.peak_gb}, out
 
     def workload(self, flags: str) -> tuple[dict[str, float], Path]:

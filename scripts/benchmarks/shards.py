@@ -48,7 +48,7 @@ def speed(model: Path, scratch: Path) -> None:
 
 def many_servers(scratch: Path) -> None:
     """In fp32 every weight of the built-in model changes in each step, so every transfer is whole."""
-    flags = "--device cpu --threads 1 --steps 40 --prompts-per-step 128 --checkpoint-every 0"
+    flags = "--device cpu --threads 1 --steps 40 --prompts-per-step 128 --checkpoint-every 0 --set eval.every=0"
     for servers, fanout in ((2, 0), (32, 0), (32, 8), (32, 2)):
         out = scratch / f"servers-{servers}-{fanout}"
         launch(f"{flags} --set rollout.relay_fanout={fanout}", rollouts=servers, out=out)

@@ -39,7 +39,8 @@ def learned(steps: int, processes: list[subprocess.Popen[bytes]]) -> Figures:
     assert not any(codes), codes
     rows = records(Path("run/metrics.jsonl"))
     before, after = (mean(row["reward"] for row in part) for part in (rows[:5], rows[-20:]))
-    assert [row["step"] for row in rows] == list(range(1, steps + 1)) and max(row["lag_max"] for row in rows) <= 1
+    assert [row["step"] for row in rows] == list(range(1, steps + 1))
+    assert all(row["lag_max"] <= row["staleness"] for row in rows)
     assert after > before + 0.1 and Path("run/model/model.safetensors").exists(), (before, after)
     return {"reward_before": before, "reward_after": after}
 

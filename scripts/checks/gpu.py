@@ -65,7 +65,7 @@ class Harness:
 
     def train(self, flags: str, **values: object) -> Path:
         out = Path(tempfile.mkdtemp(dir=self.scratch)) / "run"
-        launch(f"{flags} --threads 1 --set learner.timeout_s=60", out=out, **values)
+        launch(f"--set eval.every=0 {flags} --threads 1 --set learner.timeout_s=60", out=out, **values)
         return out
 
     def small_task(self, family: str) -> dict[str, object]:
@@ -218,7 +218,7 @@ class Checks(Harness):
         out = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
         steps = records(out / "metrics.jsonl")
         before, after = (mean(step["reward"] for step in part) for part in (steps[:5], steps[-20:]))
-        assert after > before + 0.12 and max(step["lag_max"] for step in steps) <= 1, (before, after)
+        assert after > before + 0.12 and all(step["lag_max"] <= step["staleness"] for step in steps), (before, after)
         return {"reward_before": before, "reward_after": after}
 
     def deterministic_speed(self) -> Figures:

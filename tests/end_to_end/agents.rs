@@ -108,7 +108,7 @@ async def play(row, base_url, api_key):
     place.write("agent.py", agent);
     let flags =
         "--max-turns 2 --set episodes.timeout_s=5 --set episodes.python_workers=1 --set learner.log_tokens=true";
-    let small = "--steps 1 --prompts-per-step 1 --set learner.logged_samples=8";
+    let small = "--steps 1 --prompts-per-step 1 --set learner.logged_samples=8 --set eval.every=0";
     place.run(&format!("--data calculator --agent python:agent.py:play {flags} {small} --out run")).ok();
     let rewards = counted(place.rows("run/samples.jsonl").iter().map(|sample| sample["reward"].clone()));
     assert_eq!(rewards, [("null", 4), ("0.0", 2), ("5.0", 2)].map(|(reward, count)| (reward.to_owned(), count)).into());
@@ -171,7 +171,7 @@ def play(row, base_url, api_key):
 "#;
     place.write("agent.py", agent);
     let flags = "--single-node --steps 1 --prompts-per-step 1 --group-size 2 --set learner.log_tokens=true --out run";
-    place.run(&format!("--data calculator --agent python:agent.py:play {flags}")).ok();
+    place.run(&format!("--data calculator --agent python:agent.py:play --set eval.every=0 {flags}")).ok();
     assert_eq!(place.metrics("run")[0]["turns"], 2.0);
     for sample in place.rows("run/tokens.jsonl") {
         assert_eq!(sample["tokens"], sample["logged"]["read"]);

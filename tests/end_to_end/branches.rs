@@ -22,7 +22,7 @@ fn an_exported_step_is_the_model_of_a_run_that_ended_there() {
         ("lora", "--single-node --lora-rank 2 --set lora.targets=v_proj,up_proj", &["model.safetensors"]),
         ("scorer", "--single-node --algo reward-model --data pairs.jsonl", &["model.safetensors", "config.json"]),
     ] {
-        place.run(&format!("{SMALL} {flags} --steps 4 --checkpoint-every 2 --out {name}-long")).ok();
+        place.run(&format!("{SMALL} {flags} --steps 4 --checkpoint-every 2 --set eval.every=0 --out {name}-long")).ok();
         place.run(&format!("{SMALL} {flags} --steps 2 --out {name}-short")).ok();
         assert_eq!(place.run(&format!("export {name}-long --step 2 --out {name} --json")).json()["step"], 2);
         for file in files {

@@ -59,7 +59,10 @@ fn a_frozen_server_is_replaced_and_training_goes_on() {
     signal(frozen, SIGSTOP);
     until("its replacement", || (!place.workers("run", "rollout").contains(&frozen)).then_some(()));
     run.reach("run", place.metrics("run").len() + 20);
-    assert!(!is_alive(frozen) && column(&place.metrics("run"), "lag_max").iter().all(|lag| *lag <= 1.0));
+    assert!(
+        !is_alive(frozen)
+            && place.metrics("run").iter().all(|step| step["lag_max"].as_u64() <= step["staleness"].as_u64())
+    );
 }
 
 #[test]

@@ -7,7 +7,11 @@ fn a_run_on_the_gpu_s_kernels_draws_the_tokens_and_finds_the_gradient_of_a_porta
     let place = Place::with_python();
     let common = "--single-node --threads 1 --staleness 0 --steps 2 --prompts-per-step 2 --group-size 4 --seed 3";
     for kernels in ["portable", "interpreted"] {
-        place.run(&format!("{common} --set learner.logged_samples=8 --kernels {kernels} --out {kernels}")).ok();
+        place
+            .run(&format!(
+                "{common} --set learner.logged_samples=8 --set eval.every=0 --kernels {kernels} --out {kernels}"
+            ))
+            .ok();
     }
     assert!(place.read("portable/samples.jsonl") == place.read("interpreted/samples.jsonl"));
     let [expected, ours] = ["portable", "interpreted"].map(|run| column(&place.metrics(run), "grad_norm"));
@@ -50,7 +54,7 @@ fn a_deterministic_run_keeps_its_bytes_with_any_lanes_and_a_cache_that_overflows
 #[test]
 fn running_out_of_memory_names_the_settings_to_change_and_the_run_resumes_with_others() {
     let place = Place::new();
-    place.run("--single-node --threads 1 --steps 2 --max-new-tokens 200 --out run").ok();
+    place.run("--single-node --threads 1 --steps 2 --max-new-tokens 200 --set eval.every=0 --out run").ok();
     // The cache would take 240 GB, and the process may address 60.
     let huge = "--resume --out run --steps 4 --set rollout.cache_gb=inf --set rollout.lanes=1000000";
     let mut limited = std::process::Command::new("sh");

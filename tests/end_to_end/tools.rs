@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::harness::{Place, column, is_alive, mean, signal, until};
 
-pub const SMALL: &str = "--data calculator --prompts-per-step 4 --set learner.logged_samples=32";
+pub const SMALL: &str = "--data calculator --prompts-per-step 4 --set learner.logged_samples=32 --set eval.every=0";
 
 /// The body of a function `calculator`, which may go on to the right answer.
 pub fn tool(body: &str) -> String {
@@ -32,7 +32,7 @@ pub fn total(rows: &[Value], name: &str) -> f64 {
 #[test]
 fn the_built_in_task_is_learned_with_its_tool_and_not_without() {
     let place = Place::new();
-    place.run("--rollouts 2 --learners 2 --data calculator --steps 50 --out with").ok();
+    place.run("--rollouts 2 --learners 2 --data calculator --staleness 1 --steps 50 --out with").ok();
     place.run("--single-node --threads 1 --data calculator --tools= --steps 50 --out without").ok();
     let (with, without) = (place.metrics("with"), place.metrics("without"));
     assert!(mean(&column(&with[45..], "reward")) > mean(&column(&with[..3], "reward")) + 0.3);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::{Place, is_alive, signal, until};
 use crate::tools::{SMALL, replies, tool, total};
 
-const ONE_STEP: &str = "--single-node --threads 1 --staleness 0 --steps 1 --out run";
+const ONE_STEP: &str = "--single-node --threads 1 --staleness 0 --steps 1 --set eval.every=0 --out run";
 
 fn count(sample: &Value, role: &str) -> usize {
     sample["messages"].as_array().unwrap().iter().filter(|message| message["role"] == role).count()
@@ -130,7 +130,7 @@ class Desk:
     place.write("desk.py", code);
     let flags = "--data calculator --single-node --threads 1 --staleness 7 --steps 8 --prompts-per-step 1 --max-turns 1 \
                  --set episodes.in_flight=32 --set episodes.python_workers=1 --set episodes.tool_timeout_s=0.05";
-    place.run(&format!("{flags} --env python:desk.py:Desk --out run")).ok();
+    place.run(&format!("{flags} --env python:desk.py:Desk --set eval.every=0 --out run")).ok();
     assert_eq!(BTreeSet::from_iter(place.text("pids").lines()).len(), 2);
 }
 
