@@ -4,7 +4,7 @@ use stagger_common::Config;
 use stagger_common::config::Tis;
 use stagger_common::records::StepMetrics;
 
-use super::WINDOW;
+use super::{LARGE_GAP, WINDOW};
 use crate::statistics::mean;
 
 /// A collapse loses this share of the reward or, where that has an offset, its whole standard deviation. And at least so much.
@@ -30,14 +30,16 @@ pub(super) struct Point {
     length: f64,
     lag: f64,
     update: f64,
+    gap: f64,
 }
 
 impl Point {
     pub fn of(step: &StepMetrics) -> Self {
         // Without a record of the spread, that of a fair coin.
         let (std, lag) = (step.reward_std.unwrap_or(0.5), step.lag_mean.unwrap_or_default());
-        let StepMetrics { step, reward, entropy, length, update_ratio, .. } = *step;
-        Self { step, reward, std, entropy, length, lag, update: update_ratio.unwrap_or_default() }
+        let (update, gap) = (step.update_ratio.unwrap_or_default(), step.logprob_gap_mean.unwrap_or_default());
+        let StepMetrics { step, reward, entropy, length, .. } = *step;
+        Self { step, reward, std, entropy, length, lag, update, gap }
     }
 }
 
@@ -64,9 +66,7 @@ pub(super) fn find(history: &[Point], best: usize, config: &Config) -> Option<(u
     let (_, before, start) = falls.into_iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
     let after = since_fall(history, start, reward(before));
     let fact = format!("the reward collapsed from {:.2} to {:.2}", reward(before), reward(after));
-    let update = largest_update(before).max(largest_update(after));
-    let large = format!("an update moved the weights by {:.1}% of their size", 100.0 * update);
-    let cause = match change_of_policy(before, after, 1.3).or((update > LARGE_UPDATE).then_some(large)) {
+    let cause = match change_of_policy(before, after, 1.3).or_else(|| haste(&[before, after].concat())) {
         Some(change) => format!("and {change}: {}", blame_the_rate(after, config)),
         None => "while entropy and length stayed as they were: check the reward and the data, and then `lr`".into(),
     };
@@ -79,6 +79,15 @@ pub(super) fn since_fall(history: &[Point], start: usize, earlier: f64) -> &[Poi
     let is_low = |index: &usize| history[*index].reward < middle;
     let first = (0..start).rev().take_while(is_low).last().or((start..history.len()).find(is_low));
     &history[first.unwrap_or(start)..]
+}
+
+/// In words, if the learner was moving fast in these steps.
+fn haste(points: &[Point]) -> Option<String> {
+    let (update, gap) = (largest_update(points), average(points, |point| point.gap));
+    if update > LARGE_UPDATE {
+        return Some(format!("an update moved the weights by {:.1}% of their size", 100.0 * update));
+    }
+    (gap > LARGE_GAP).then(|| format!("the learner was {gap:.2} nats a token from its sampler"))
 }
 
 fn largest_update(points: &[Point]) -> f64 {

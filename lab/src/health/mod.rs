@@ -15,6 +15,8 @@ use crate::statistics::mean;
 const WINDOW: usize = 10;
 /// A tool is judged afresh after so many calls, since it may break at any time.
 const TOOL_WINDOW: u64 = 20;
+/// Between the sampler's and the learner's log-probabilities, in nats.
+const LARGE_GAP: f64 = 0.25;
 /// An update that moves the weights by less than this share of their size is within two or three units of fp32's last place.
 const LEAST_UPDATE: f64 = 3e-7;
 
@@ -222,7 +224,7 @@ impl Health {
     fn judge_mismatch(&mut self) -> Option<String> {
         let gap = mean(self.recent.iter().filter_map(|step| step.logprob_gap_mean))?;
         let first = *self.first_gap.get_or_insert(gap);
-        (gap > 0.25 && gap > 3.0 * first).then(|| {
+        (gap > LARGE_GAP && gap > 3.0 * first).then(|| {
             format!(
                 "the sampler's and the learner's log-probabilities now differ by {gap:.2}, up from {first:.2}; \
                  lower `lr` or `staleness`"

@@ -74,6 +74,8 @@ fn a_collapse_is_named_at_its_first_step_with_its_cause_and_nothing_else() {
         warnings("", 21, |step| step.reward = 0.0),
         &["step 21: the reward collapsed", "to 0.00", "check the reward"],
     );
+    let adrift = warnings("tis = 'none'", 21, |step| (step.reward, step.logprob_gap_mean) = (0.0, Some(2.0)));
+    assert!(adrift.concat().contains("from its sampler: the learning rate is too high for a lag of 4"), "{adrift:?}");
     let after_a_leap = warnings("", 21, |step| (step.reward, step.update_ratio) = (0.0, Some(5e-3)));
     assert_only(after_a_leap, &["step 21:", "by 0.5% of their size: the learning rate is too high"]);
 }

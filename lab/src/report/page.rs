@@ -50,7 +50,7 @@ pub(super) fn save(mut page: Page, folder: &Path) -> Result<PathBuf> {
 
 /// One curve from those of several seeds: their mean and their range, each first averaged over stretches of steps.
 pub(crate) fn curve(seeds: impl IntoIterator<Item = Vec<(f64, Option<f64>)>>) -> Vec<Point> {
-    by_stretch(seeds.into_iter().collect(), |values| mean(values))
+    by_stretch(seeds.into_iter().collect(), mean)
 }
 
 /// The same, but each stretch gives its largest value, since a mean of maxima is no maximum.
