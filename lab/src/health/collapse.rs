@@ -14,7 +14,9 @@ const LEAST_LOST: f64 = 0.15;
 const SURE: f64 = 4.5;
 /// Fewer will do after a violent update.
 const SURE_IF_VIOLENT: f64 = 3.0;
-/// And it must last for so many steps.
+/// And so many more against the best steps, which were picked for being high.
+const LUCK_OF_THE_BEST: f64 = 1.0;
+/// It must last for so many steps.
 const FEWEST_STEPS: usize = 3;
 /// Shares of the weights' size by which one update moves them. Runs that learn well stay below the first.
 const LARGE_UPDATE: f64 = 3e-3;
@@ -57,10 +59,12 @@ pub(super) fn find(history: &[Point], best: usize, config: &Config) -> Option<(u
     let mut falls = Vec::new();
     for start in (FEWEST_STEPS..=WINDOW).filter_map(|len| history.len().checked_sub(len)).filter(|start| *start > 0) {
         // A sudden fall shows against the steps just before it, and a slow one against the best.
-        for first in [start.saturating_sub(WINDOW), best].into_iter().filter(|first| *first < start) {
-            let before = &history[first..start.min(first + WINDOW)];
-            falls
-                .extend(sureness(before, &history[start..], config.prompts_per_step).map(|sure| (sure, before, start)));
+        for (first, luck) in [(start.saturating_sub(WINDOW), 0.0), (best, LUCK_OF_THE_BEST)] {
+            let Some(before) = history.get(first..start.min(first + WINDOW)).filter(|_| first < start) else {
+                continue;
+            };
+            let sure = sureness(before, &history[start..], config.prompts_per_step, luck);
+            falls.extend(sure.map(|sure| (sure, before, start)));
         }
     }
     let (_, before, start) = falls.into_iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
@@ -95,14 +99,14 @@ fn largest_update(points: &[Point]) -> f64 {
 }
 
 /// How many standard errors a fall has, if it is a collapse. A group's samples share a prompt, so each group counts as one.
-fn sureness(before: &[Point], after: &[Point], groups: usize) -> Option<f64> {
+fn sureness(before: &[Point], after: &[Point], groups: usize, luck: f64) -> Option<f64> {
     let (both, lost) = ([before, after].concat(), reward(before) - reward(after));
     let middle = reward(&both);
     let variance = mean(both.iter().map(|point| point.std.powi(2) + (point.reward - middle).powi(2)))?;
     let error = (variance / groups as f64 * (1.0 / before.len() as f64 + 1.0 / after.len() as f64)).sqrt();
     let is_deep = lost > (SHARE_LOST * reward(before).abs()).min(variance.sqrt()).max(LEAST_LOST);
     let sure = if largest_update(&both) > VIOLENT_UPDATE { SURE_IF_VIOLENT } else { SURE };
-    (is_deep && lost > sure * error).then(|| lost / error)
+    (is_deep && lost > (sure + luck) * error).then(|| lost / error)
 }
 
 /// In words, if the entropy or the length has changed by this `factor`.
