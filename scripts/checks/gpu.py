@@ -65,7 +65,7 @@ class Harness:
 
     def train(self, flags: str, **values: object) -> Path:
         out = Path(tempfile.mkdtemp(dir=self.scratch)) / "run"
-        launch(f"--set eval.every=0 {flags} --threads 1 --set learner.timeout_s=60", out=out, **values)
+        launch(f"{flags} --threads 1 --set eval.every=0 --set learner.timeout_s=60", out=out, **values)
         return out
 
     def small_task(self, family: str) -> dict[str, object]:
