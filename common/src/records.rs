@@ -127,6 +127,7 @@ pub struct StepMetrics {
     pub teacher_kl: Option<f64>,
     pub learner_peak_share: Option<f64>,
     pub sampler_bandwidth_share: Option<f64>,
+    pub prefix_hit_share: Option<f64>,
 }
 
 impl Record for StepMetrics {

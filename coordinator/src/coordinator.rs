@@ -82,6 +82,7 @@ pub(crate) struct Activity {
     pub spans: Vec<Span>,
     pub busy_s: f64,
     pub bandwidth_share: Option<f64>,
+    pub prefix_hit_share: Option<f64>,
     pub servers: usize,
     pub evaluations: Vec<Evaluation>,
     pub sync_bytes: u64,
@@ -393,9 +394,11 @@ impl Coordinator {
     pub(crate) fn take_activity(&self) -> Activity {
         let mut state = self.lock();
         let bandwidth_share = state.timeline.bandwidth_share();
+        let prefix_hit_share = state.timeline.prefix_hit_share();
         let (spans, busy_s) = state.timeline.take();
         Activity {
             bandwidth_share,
+            prefix_hit_share,
             spans,
             busy_s,
             servers: state.outboxes.len(),

@@ -9,6 +9,9 @@ use stagger_common::records::{Span, Work};
 pub struct Timeline {
     /// Each server's stretches of work: start, end, and what was done.
     stretches: BTreeMap<u32, Vec<(f64, f64, Effort)>>,
+    /// Of all servers' prompts: their tokens, and those that were in a cache.
+    prompt_tokens: f64,
+    cached_tokens: f64,
 }
 
 pub fn busy_s(effort: &Effort) -> f64 {
@@ -18,6 +21,8 @@ pub fn busy_s(effort: &Effort) -> f64 {
 impl Timeline {
     /// Servers report as soon as they run out of work, so the effort is taken to have ended `now`.
     pub fn add(&mut self, rank: u32, effort: Effort, now: f64) {
+        self.prompt_tokens += effort.prompt_tokens as f64;
+        self.cached_tokens += effort.cached_tokens.min(effort.prompt_tokens) as f64;
         if busy_s(&effort) == 0.0 {
             return;
         }
@@ -47,10 +52,15 @@ impl Timeline {
         (decode_s > 0.0).then(|| on_gpus().map(|effort| effort.least_decode_s).sum::<f64>() / decode_s)
     }
 
+    /// The share of their prompts' tokens that the servers did not have to compute, since the last [`Self::take`].
+    pub fn prefix_hit_share(&self) -> Option<f64> {
+        (self.prompt_tokens > 0.0).then(|| self.cached_tokens / self.prompt_tokens)
+    }
+
     /// The spans since the last call, and the seconds of work in them.
     pub fn take(&mut self) -> (Vec<Span>, f64) {
         let (mut spans, mut busy) = (Vec::new(), 0.0);
-        for (rank, stretches) in std::mem::take(&mut self.stretches) {
+        for (rank, stretches) in std::mem::take(self).stretches {
             for (start_s, end_s, effort) in stretches {
                 busy += busy_s(&effort);
                 let Effort { decode_steps, decode_tokens, decode_s, prefill_tokens, prefill_s, swap_s, .. } = effort;

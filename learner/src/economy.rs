@@ -34,7 +34,7 @@ impl Economy {
             }
             // Ranks that measured their own memory may differ, and must decide alike.
             let [budget] = mesh.max([self.micro_batch_tokens as f64])?;
-            // Only a sequence that is alone in its pass exceeds the budget, and that cannot be cut.
+            // Only a sequence that is alone in its pass exceeds the budget, and that is cut as far as it can be.
             if (2..=budget as usize).contains(&rows) {
                 self.micro_batch_tokens = self.micro_batch_tokens.min(rows / 2);
                 warn!("{}; going on with learner.micro_batch_tokens={}", OutOfMemory { rows }, self.micro_batch_tokens);

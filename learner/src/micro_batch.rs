@@ -2,15 +2,32 @@
 
 use std::ops::Range;
 
-use stagger_model::{Packed, Partition, SharedPrompt};
+use stagger_model::{Decoder, Packed, Partition, Parts};
 use tch::Device;
 
+use crate::economy::Economy;
 use crate::sample::Sample;
+
+/// How large a pass may be, in tokens.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub budget: usize,
+    /// The most that the model holds. A plan leaves room for a sequence of that length, if one can have it.
+    pub context: usize,
+    pub device: Device,
+}
+
+impl Room {
+    pub fn of(decoder: &Decoder, economy: Economy) -> Self {
+        let (context, device) = (decoder.architecture.context, decoder.compute().device);
+        Self { budget: economy.micro_batch_tokens, context, device }
+    }
+}
 
 /// The tokens that a pass over these samples computes, counting each prompt once.
 fn cost(samples: &[Sample]) -> usize {
     let prompts: usize = samples.chunk_by(Sample::same_group).map(|group| group[0].prompt.len()).sum();
-    prompts + samples.iter().map(|sample| sample.trajectory.tokens.len()).sum::<usize>()
+    prompts + samples.iter().map(|sample| sample.cost).sum::<usize>()
 }
 
 /// Cuts `samples` into `parts` runs of about equal cost, some of which may be empty.
@@ -20,7 +37,7 @@ fn cut(samples: &[Sample], parts: usize) -> Vec<Range<usize>> {
     let mut part_of = Vec::new();
     for group in samples.chunk_by(Sample::same_group) {
         for (index, sample) in group.iter().enumerate() {
-            let own = sample.trajectory.tokens.len() + if index == 0 { sample.prompt.len() } else { 0 };
+            let own = sample.cost + if index == 0 { sample.prompt.len() } else { 0 };
             part_of.push((before + own / 2) * parts / total);
             before += own;
         }
@@ -71,12 +88,16 @@ fn fill<'a>(start: usize, pieces: impl Iterator<Item = &'a [Sample<'a>]>, budget
     batches
 }
 
-pub fn pack(samples: &[Sample], device: Device) -> Packed {
-    let groups = samples.chunk_by(Sample::same_group).map(|group| SharedPrompt {
-        prompt: group[0].prompt,
-        trajectories: group.iter().map(|sample| sample.trajectory).collect(),
-    });
-    Packed::of(&groups.collect::<Vec<_>>(), device)
+/// A micro-batch, as the passes that compute it. There is one, unless a lone episode's parts are too much for that.
+pub fn pack(samples: &[Sample], Room { budget, context, device }: Room) -> Vec<Packed> {
+    if let [Sample { prompt, trajectory, .. }] = samples {
+        let [budget, most] = [budget, context].map(|limit| limit.saturating_sub(prompt.len()));
+        let pieces = Parts::in_pieces(trajectory, budget, most).into_iter();
+        return pieces.map(|parts| Packed::of_parts(&[(prompt, vec![parts])], device)).collect();
+    }
+    let groups = samples.chunk_by(Sample::same_group);
+    let groups = groups.map(|group| (group[0].prompt, group.iter().map(|own| Parts::whole(own.trajectory)).collect()));
+    vec![Packed::of_parts(&Vec::from_iter(groups), device)]
 }
 
 #[cfg(test)]

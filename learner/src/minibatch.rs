@@ -3,10 +3,10 @@
 use stagger_common::config::{Aggregation, Algo};
 use stagger_common::{Config, TrajectoryGroup};
 use stagger_model::{Output, Partition, download, upload};
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use crate::economy::Economy;
-use crate::micro_batch::{divide, pack};
+use crate::micro_batch::{Room, divide, pack};
 use crate::objective::{Tokens, ValueTargets};
 use crate::sample::Sample;
 use crate::supervised::SupervisedPasses;
@@ -21,7 +21,8 @@ pub struct Minibatch<'a> {
     trained_tokens: usize,
     config: &'a Config,
     partition: Partition,
-    device: Device,
+    /// Its budget is each share's own.
+    room: Room,
     /// With what it was made for.
     share: Option<(Economy, Share)>,
 }
@@ -46,7 +47,7 @@ impl<'a> Minibatch<'a> {
     pub fn new(
         config: &'a Config,
         partition: Partition,
-        device: Device,
+        room: Room,
         mut samples: Vec<Sample<'a>>,
         pretraining: &'a [TrajectoryGroup],
     ) -> Self {
@@ -59,7 +60,7 @@ impl<'a> Minibatch<'a> {
         if config.learner.skip_zero_advantage && !has_other_terms {
             samples.retain(|sample| sample.advantages.iter().any(|advantage| *advantage != 0.0));
         }
-        Self { samples, pretraining, count, trained_tokens, config, partition, device, share: None }
+        Self { samples, pretraining, count, trained_tokens, config, partition, room, share: None }
     }
 
     /// On any rank. An update with none would still move the weights, by momentum.
@@ -89,7 +90,8 @@ impl<'a> Minibatch<'a> {
 
     /// Where the samples have no `old`, that is left undefined, and taken from the update's own pass.
     fn divide(&self, budget: usize) -> Share {
-        let Self { config, partition, device, .. } = *self;
+        let Self { config, partition, .. } = *self;
+        let room @ Room { device, .. } = Room { budget, ..self.room };
         let denominator = |sample: &Sample| match config.loss.aggregation {
             Aggregation::Token => self.trained_tokens,
             Aggregation::Sequence => self.count * sample.trajectory.trained_len(),
@@ -110,7 +112,7 @@ impl<'a> Minibatch<'a> {
             let has_old = own.iter().any(|sample| !sample.old.is_empty());
             let weights = per_token(&|sample, _| (denominator(sample) as f32).recip());
             if config.algo == Algo::Ppo {
-                share.critic_passes.push((pack(own, device), Output::Values));
+                share.critic_passes.push((pack(own, room), Output::Values));
                 share.targets.push(ValueTargets {
                     old: per_token(&|sample, at| sample.values[at]),
                     returns: per_token(&|sample, at| sample.returns[at] as f32),
@@ -119,7 +121,7 @@ impl<'a> Minibatch<'a> {
             }
             let sequence = (0i64..).zip(own).flat_map(|(index, sample)| vec![index; sample.trajectory.trained_len()]);
             share.own.extend(range);
-            share.passes.push((pack(own, device), output));
+            share.passes.push((pack(own, room), output));
             share.teacher.push((!config.teacher.is_empty()).then(|| per_token(&|sample, at| sample.teacher[at])));
             share.tokens.push(Tokens {
                 sampler: per_token(&|sample, at| sample.trajectory.logprobs[at]),
@@ -131,7 +133,7 @@ impl<'a> Minibatch<'a> {
             });
         }
         let SupervisedPasses { passes, count, .. } =
-            SupervisedPasses::new(config.algo, self.pretraining, partition, budget, device);
+            SupervisedPasses::new(config.algo, self.pretraining, partition, room);
         share.passes.extend(passes);
         Share { pretraining_tokens: count, ..share }
     }

@@ -1,6 +1,7 @@
 //! A trajectory as a step sees it.
 
 use stagger_common::{Trajectory, TrajectoryGroup};
+use stagger_model::Parts;
 
 /// With what the step has worked out for each trained token. What it has not is empty.
 pub struct Sample<'a> {
@@ -8,6 +9,8 @@ pub struct Sample<'a> {
     pub group: usize,
     pub prompt: &'a [u32],
     pub trajectory: &'a Trajectory,
+    /// What that takes of a micro-batch, in tokens.
+    pub cost: usize,
     /// It counts in its group's baseline, and nowhere else.
     pub masked: bool,
     /// Log-probabilities by the learner before this step, and by the starting model.
@@ -31,6 +34,7 @@ impl<'a> Sample<'a> {
                     group,
                     prompt,
                     trajectory,
+                    cost: Parts::cost_of(trajectory),
                     masked: false,
                     old,
                     reference,

@@ -11,12 +11,13 @@ use tch::{Kind, Tensor};
 use crate::Trainer;
 use crate::advantage::{self, AdvantageSettings};
 use crate::economy::Economy;
-use crate::micro_batch::{divide, pack};
+use crate::micro_batch::{Room, divide, pack};
 use crate::minibatch::{Minibatch, Share};
 use crate::objective::{self, LossSettings};
 use crate::optimizer::schedule;
 use crate::sample::Sample;
 use crate::tally::Tally;
+use crate::trainable::rows_of;
 
 impl Trainer {
     /// Returns the metrics that only the learners' passes can give.
@@ -35,7 +36,7 @@ impl Trainer {
             let part = |len: usize| index * len / count..(index + 1) * len / count;
             let own = samples.extract_if(.., |sample| part(batch.groups.len()).contains(&sample.group)).collect();
             let pretraining = &batch.supervised[part(batch.supervised.len())];
-            let mut minibatch = Minibatch::new(&config, mesh.partition(), policy.device(), own, pretraining);
+            let mut minibatch = Minibatch::new(&config, mesh.partition(), policy.room(*economy), own, pretraining);
             // The first needs no pass for `old`, since the weights have not changed by its update's own.
             if index > 0 && minibatch.samples.iter().any(|sample| sample.old.is_empty()) {
                 let output = Output::LogProbs(config.temperature);
@@ -93,7 +94,7 @@ impl Trainer {
         *tally = economy.fit(mesh, |economy, mesh| {
             let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(economy);
             let mut tally = tally.clone();
-            tally.rows += passes.iter().map(|(packed, _)| packed.rows()).sum::<usize>();
+            tally.rows += rows_of(passes);
             // The passes go on after a failure, so that the other ranks are not left in the middle of one.
             let mut failure = None;
             policy.accumulate(economy.keep, mesh, passes, |index, output| {
@@ -213,10 +214,17 @@ fn forward_all<'a>(
     let whole = Tensor::zeros([starts[samples.len()].max(1) as i64], (Kind::Float, device));
     economy.fit(mesh, |economy, mesh| {
         let own = divide(samples, mesh.partition(), economy.micro_batch_tokens);
-        let make = |index: usize| (pack(&samples[own[index].clone()], device), output);
-        decoder.measure_each(mesh, own.len(), make, |index, values| {
-            whole.narrow(0, starts[own[index].start] as i64, values.numel() as i64).copy_(&values);
-        })
+        let mut filled = own.first().map_or(0, |first| starts[first.start]) as i64;
+        let pieces = Vec::from_iter(own.into_iter().flat_map(|own| pack(&samples[own], Room::of(decoder, economy))));
+        decoder.measure_each(
+            mesh,
+            pieces.len(),
+            |at| (&pieces[at], output),
+            |_, values| {
+                whole.narrow(0, filled, values.numel() as i64).copy_(&values);
+                filled += values.numel() as i64;
+            },
+        )
     })?;
     mesh.sum_tensor(&whole)?;
     let whole = download::<f32>(&whole);

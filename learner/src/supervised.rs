@@ -10,12 +10,12 @@ use stagger_model::{Output, Partition, download};
 use tch::{Device, Kind, Tensor};
 
 use crate::Trainer;
-use crate::micro_batch::{divide, divide_whole_groups, pack};
+use crate::micro_batch::{Room, divide, divide_whole_groups, pack};
 use crate::objective::{margins, ranking_loss};
 use crate::optimizer::schedule;
 use crate::sample::Sample;
 use crate::tally::Sums;
-use crate::trainable::Pass;
+use crate::trainable::{Pass, rows_of};
 
 /// One rank's passes over a supervised batch.
 pub(crate) struct SupervisedPasses {
@@ -27,19 +27,19 @@ pub(crate) struct SupervisedPasses {
 }
 
 impl SupervisedPasses {
-    pub fn new(algo: Algo, groups: &[TrajectoryGroup], partition: Partition, budget: usize, device: Device) -> Self {
+    pub fn new(algo: Algo, groups: &[TrajectoryGroup], partition: Partition, room: Room) -> Self {
         let samples = Sample::all(groups);
         let mut passes = Vec::new();
         let mut sizes = Vec::new();
         if algo == Algo::RewardModel {
-            for own in divide_whole_groups(&samples, partition, budget).into_iter().map(|own| &samples[own]) {
-                passes.push((pack(own, device), Output::Values));
+            for own in divide_whole_groups(&samples, partition, room.budget).into_iter().map(|own| &samples[own]) {
+                passes.push((pack(own, room), Output::Values));
                 sizes.push(own.chunk_by(Sample::same_group).map(|ranking| ranking.len() as i64).collect());
             }
             return Self { passes, sizes, count: groups.len() as f64 };
         }
-        for own in divide(&samples, partition, budget).into_iter().map(|own| &samples[own]) {
-            passes.push((pack(own, device), Output::LogProbs(1.0)));
+        for own in divide(&samples, partition, room.budget).into_iter().map(|own| &samples[own]) {
+            passes.push((pack(own, room), Output::LogProbs(1.0)));
             let spans = own.iter().flat_map(|sample| sample.trajectory.trained_spans());
             sizes.push(spans.map(|span| span.len() as i64).collect());
         }
@@ -52,20 +52,15 @@ impl Trainer {
     pub(crate) fn supervised_step(&mut self, groups: &[TrajectoryGroup]) -> Result<StepMetrics> {
         let Self { config, policy, mesh, economy, version, .. } = self;
         let (total, rows) = economy.fit(mesh, |economy, mesh| {
-            let SupervisedPasses { passes, sizes, count } = SupervisedPasses::new(
-                config.algo,
-                groups,
-                mesh.partition(),
-                economy.micro_batch_tokens,
-                policy.device(),
-            );
+            let SupervisedPasses { passes, sizes, count } =
+                SupervisedPasses::new(config.algo, groups, mesh.partition(), policy.room(economy));
             let mut total = Sums::<1>::default();
             policy.accumulate(economy.keep, mesh, &passes, |index, output| {
                 let loss = summed_loss(config.algo, output, &sizes[index]) / count;
                 total.add([&loss]);
                 loss
             })?;
-            Ok((total, passes.iter().map(|(packed, _)| packed.rows() as f64).sum()))
+            Ok((total, rows_of(&passes) as f64))
         })?;
         let lr = config.lr * schedule(&config.optimizer, version.0, 0..config.steps);
         self.before_update()?;
@@ -86,15 +81,10 @@ impl Trainer {
     fn outputs(&mut self, groups: &[TrajectoryGroup]) -> Result<(SupervisedPasses, Vec<Tensor>)> {
         let Self { config, policy, mesh, economy, .. } = self;
         economy.fit(mesh, |economy, mesh| {
-            let own = SupervisedPasses::new(
-                config.algo,
-                groups,
-                mesh.partition(),
-                economy.micro_batch_tokens,
-                policy.device(),
-            );
+            let own = SupervisedPasses::new(config.algo, groups, mesh.partition(), policy.room(economy));
             let mut outputs = Vec::new();
-            let make = |index: usize| (&own.passes[index].0, own.passes[index].1);
+            // A stored row has one part, and so is never in pieces.
+            let make = |index: usize| (&own.passes[index].0[0], own.passes[index].1);
             let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
             policy.decoder.measure_each(mesh, own.passes.len(), make, take)?;
             Ok((own, outputs))

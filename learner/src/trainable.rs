@@ -1,5 +1,6 @@
 //! A model in training on one rank: its weights, its gradients, and this rank's slice of the optimizer.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
@@ -13,11 +14,17 @@ use stagger_model::{
 use tch::{Device, Kind, Tensor};
 
 use crate::AdamW;
+use crate::economy::Economy;
+use crate::micro_batch::Room;
 use crate::optimizer::zeros_like;
 use crate::routing::Routing;
 
-/// One micro-batch, and what to compute for it.
-pub type Pass = (Packed, Output);
+/// One micro-batch, in one piece or several, and what to compute for it.
+pub type Pass = (Vec<Packed>, Output);
+
+pub fn rows_of(passes: &[Pass]) -> usize {
+    passes.iter().flat_map(|(pieces, _)| pieces).map(Packed::rows).sum()
+}
 
 pub struct Trainable {
     pub decoder: Decoder,
@@ -71,6 +78,10 @@ impl Trainable {
         self.decoder.compute().device
     }
 
+    pub(crate) fn room(&self, economy: Economy) -> Room {
+        Room::of(&self.decoder, economy)
+    }
+
     /// Leaves in this rank's slices the gradient of the sum of `loss(index, output)` over the passes of all ranks.
     /// A rank may have none. After running out of memory, it leaves nothing.
     pub fn accumulate(
@@ -80,11 +91,27 @@ impl Trainable {
         passes: &[Pass],
         mut loss: impl FnMut(usize, &Tensor) -> Tensor,
     ) -> Result<()> {
-        let mut routings = Vec::new();
-        let result = self.decoder.accumulate_each(mesh, passes, keep, |index, output, routing| {
+        // A loss may need all of its micro-batch. So all pieces but the first are measured ahead, and then computed again.
+        let (mut all, mut later) = (Vec::new(), Vec::new());
+        for (index, (pieces, output)) in passes.iter().enumerate() {
+            all.extend(pieces.iter().map(|piece| (index, piece, *output)));
+            later.extend(pieces[1..].iter().map(|piece| (piece, *output)));
+        }
+        let mut ahead = VecDeque::new();
+        self.decoder.measure_each(mesh, later.len(), |at| later[at], |_, output| ahead.push_back(output))?;
+
+        let (mut routings, mut gradients) = (Vec::new(), VecDeque::new());
+        let pieces = Vec::from_iter(all.iter().map(|(_, piece, output)| (*piece, *output)));
+        let result = self.decoder.accumulate_each(mesh, &pieces, keep, |at, first, routing| {
             routings.extend(routing.map(Tensor::shallow_clone));
-            let output = output.set_requires_grad(true);
-            Tensor::run_backward(&[loss(index, &output)], &[&output], false, false).remove(0)
+            if gradients.is_empty() {
+                let index = all[at].0;
+                let outputs = Vec::from_iter([first].into_iter().chain(ahead.drain(..passes[index].0.len() - 1)));
+                let whole = Tensor::cat(&outputs, 0).set_requires_grad(true);
+                let gradient = Tensor::run_backward(&[loss(index, &whole)], &[&whole], false, false).remove(0);
+                gradients.extend(gradient.split_with_sizes(Vec::from_iter(outputs.iter().map(|own| own.size()[0])), 0));
+            }
+            gradients.pop_front().expect("each piece has its gradient")
         });
         match &result {
             Ok(()) => routings.iter().for_each(|routing| self.routing.add(routing)),

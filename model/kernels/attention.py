@@ -2,6 +2,9 @@
 
 A long sequence is cut into at most SPLITS stretches, which run side by side and are then merged. The cuts follow from
 the sequence's own length, so that its result has the same bits in any batch.
+
+A product has at least HEADS rows, and a key seldom has that many heads. The spare rows take the heads of neighbouring
+lanes that have the same stretch, as a group has its prompt, and that stretch is then read once for them all.
 """
 
 from __future__ import annotations
@@ -48,17 +51,32 @@ def attend_stretches(
     length = tl.minimum(tokens, window)
     stretch = stretch_length(length, SPLITS, SHORTEST)
     start = tl.program_id(2) * stretch
-    if start < length:
-        end = tl.minimum(start + stretch, length)
-        sharing = heads // kv_heads
-        tiles = (sharing + HEADS - 1) // HEADS
+    end = tl.minimum(start + stretch, length)
+    table = TABLES + tl.load(LANE_TABLES + lane) * table_width + (tokens - length)
+
+    # Each row of a product is for one head of one `mate`, which is this lane or a neighbour.
+    sharing = heads // kv_heads
+    tiles = (sharing + HEADS - 1) // HEADS
+    heads_each = tl.minimum(sharing, HEADS)
+    neighbours = HEADS // heads_each
+    mate = lane - lane % neighbours + tl.arange(0, HEADS) // heads_each
+    member = tl.program_id(1) % tiles * HEADS + tl.arange(0, HEADS) % heads_each
+    shares_stretch = (tl.arange(0, HEADS) < neighbours * heads_each) & (mate < tl.num_programs(0)) & (start < length)
+    its_tokens = tl.load(POSITIONS + mate, shares_stretch, 0).to(tl.int32) + 1
+    its_length = tl.minimum(its_tokens, window)
+    shares_stretch &= (its_tokens - its_length == tokens - length) & (tl.minimum(start + stretch, its_length) == end)
+    shares_stretch &= stretch_length(its_length, SPLITS, SHORTEST) == stretch
+    its_table = TABLES + tl.load(LANE_TABLES + mate, shares_stretch, 0) * table_width + (tokens - length)
+    shares_stretch &= tl.load(its_table + end - 1, shares_stretch, -1) == tl.load(table + end - 1)
+
+    # The first of those that share it works for all.
+    if tl.min(tl.where(shares_stretch, mate, lane + 1)) == lane:
         kv_head = tl.program_id(1) // tiles
-        member = tl.program_id(1) % tiles * HEADS + tl.arange(0, HEADS)
         head = kv_head * sharing + member
         columns = tl.arange(0, SIZE)[None, :]
-        wanted = (member < sharing)[:, None] & (columns < size)
-        queries = tl.load(QKV + (lane * (heads + 2 * kv_heads) + head[:, None]) * size + columns, wanted, 0.0)
-        table = TABLES + tl.load(LANE_TABLES + lane) * table_width + (tokens - length)
+        is_used = shares_stretch & (member < sharing)
+        wanted = is_used[:, None] & (columns < size)
+        queries = tl.load(QKV + (mate * (heads + 2 * kv_heads) + head)[:, None] * size + columns, wanted, 0.0)
 
         top = tl.full([HEADS], float("-inf"), tl.float32)
         mass = tl.zeros([HEADS], tl.float32)
@@ -80,9 +98,9 @@ def attend_stretches(
             weighted = tl.dot(shares.to(values.dtype), values, weighted * kept[:, None], input_precision="ieee")
             top = new_top
 
-        part = (lane * heads + head) * tl.num_programs(2) + tl.program_id(2)
+        part = (mate * heads + head) * tl.num_programs(2) + tl.program_id(2)
         tl.store(PARTS + part[:, None] * size + columns, weighted / mass[:, None], wanted)
-        tl.store(LOG_MASSES + part, top + tl.log(mass), member < sharing)
+        tl.store(LOG_MASSES + part, top + tl.log(mass), is_used)
 
 
 @kernel(HEADS=[4], SIZE=SIZES, SPLITS=[32], SHORTEST=[256])

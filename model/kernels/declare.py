@@ -28,6 +28,7 @@ MODULES = (
     "delta_gradients",
     "delta_heads",
     "delta_steps",
+    "extend",
     "gate",
     "grouped",
     "logits",

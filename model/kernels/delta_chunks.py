@@ -10,9 +10,10 @@ A chunk starts with the state S. `g` is the running sum of its tokens' log-decay
 
 What needs no S is found for all chunks at once. Only the states are then passed along each sequence.
 
-STARTS lists each chunk's first row, and then the last one's end. A row of SPANS is a sequence: its first chunk, the end
-of its chunks, and the start and the end of the rows of CARRIED that it is linked to. A completion is linked to its
-prompt, and a prompt to its completions.
+STARTS lists each chunk's first row, and then the last one's end. Sequences go a generation at a time: first prompts,
+then those that follow a prompt, and so on. A row of SPANS is a sequence: its first chunk, the end of its chunks, and
+the start and the end of its rows in LINKED, which is what the last launch left. Going forward a sequence is linked to
+the one that it follows, and going back to all that follow it.
 """
 
 from __future__ import annotations
@@ -83,12 +84,12 @@ def fading(log_kept: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def linked_sum(
-    CARRIED: Floats, SPAN: Longs, cells: tl.tensor, inside: tl.tensor, stride: Width, is_linked: int
+    LINKED: Floats, SPAN: Longs, cells: tl.tensor, inside: tl.tensor, stride: Width, is_linked: int
 ) -> tl.tensor:
     total = tl.zeros(cells.shape, tl.float32)
     if is_linked != 0:
         for link in range(tl.load(SPAN + 2), tl.load(SPAN + 3)):
-            total += tl.load(CARRIED + link * stride + cells, inside, 0.0)
+            total += tl.load(LINKED + link * stride + cells, inside, 0.0)
     return total
 
 
@@ -152,11 +153,13 @@ def scan_chunks(
     SCORES: Activations,
     STARTS: Longs,
     SPANS: Longs,
-    CARRIED: Floats,
+    LINKED: Floats,
+    LEFT: Floats,
+    is_linked: int,
+    leaves: int,
     RECALLED: Activations,
     NEWS: Activations,
     STATES: Activations,
-    is_linked: int,
     keeps: int,
     key_heads: int,
     heads: int,
@@ -166,8 +169,8 @@ def scan_chunks(
     SIZE: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """Grid: sequences, value heads, blocks of values. Prompts go first, and leave their last states in CARRIED.
-    Completions are linked, and start from those. For a backward pass it `keeps` U in NEWS and each S in STATES."""
+    """Grid: sequences, value heads, blocks of values. Each starts from its linked state, or from zeros, and `leaves`
+    its last in LEFT. For a backward pass it `keeps` U in NEWS and each S in STATES."""
     span = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     stride = convolved_width(key_heads, heads, key_size, value_size)
@@ -178,7 +181,7 @@ def scan_chunks(
     in_state = (key_columns < key_size)[:, None] & (columns < value_size)[None, :]
     state_stride = heads * key_size * value_size
 
-    state = linked_sum(CARRIED, SPANS + 4 * span, cells, in_state, state_stride, is_linked)
+    state = linked_sum(LINKED, SPANS + 4 * span, cells, in_state, state_stride, is_linked)
     for chunk in range(tl.load(SPANS + 4 * span), tl.load(SPANS + 4 * span + 1)):
         row, exists = chunk_rows(STARTS, chunk, CHUNK)
         log_kept, at_end, strength = load_rates(RATES, chunk * heads + head, CHUNK)
@@ -195,4 +198,4 @@ def scan_chunks(
             store_tile(NEWS + head * value_size, news, row, exists, heads * value_size, columns, value_size)
             tl.store(STATES + chunk * state_stride + cells, state, in_state)
         state = tl.exp(at_end) * state + dot(tl.trans(keys), news * tl.exp(at_end - log_kept)[:, None], NEWS)
-    tl.store(CARRIED + span * state_stride + cells, state, in_state & (is_linked == 0))
+    tl.store(LEFT + span * state_stride + cells, state, in_state & (leaves != 0))

@@ -37,11 +37,13 @@ def scan_chunks_backward(
     SCORES: Activations,
     STARTS: Longs,
     SPANS: Longs,
-    CARRIED: Floats,
+    LINKED: Floats,
+    LEFT: Floats,
+    is_linked: int,
+    leaves: int,
     D_RECALLED: Activations,
     D_WRITTEN: Activations,
     D_STATES: Activations,
-    is_linked: int,
     key_heads: int,
     heads: int,
     key_size: Width,
@@ -50,8 +52,8 @@ def scan_chunks_backward(
     SIZE: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """Grid: sequences, value heads, blocks of values. Completions go first, and leave their first dS in CARRIED.
-    Prompts are linked, and end with the sum of those. Fills D_WRITTEN with dR, and D_STATES with each dS'."""
+    """Grid: sequences, value heads, blocks of values. Each ends with the sum of its linked dS, and `leaves` its first
+    in LEFT. Fills D_WRITTEN with dR, and D_STATES with each dS'."""
     span = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     stride = convolved_width(key_heads, heads, key_size, value_size)
@@ -62,7 +64,7 @@ def scan_chunks_backward(
     in_state = (key_columns < key_size)[:, None] & (columns < value_size)[None, :]
     state_stride = heads * key_size * value_size
 
-    d_state = linked_sum(CARRIED, SPANS + 4 * span, cells, in_state, state_stride, is_linked)
+    d_state = linked_sum(LINKED, SPANS + 4 * span, cells, in_state, state_stride, is_linked)
     end = tl.load(SPANS + 4 * span + 1)
     for done in range(end - tl.load(SPANS + 4 * span)):
         chunk = end - 1 - done
@@ -81,7 +83,7 @@ def scan_chunks_backward(
         kept = tl.exp(log_kept)[:, None]
         d_state = tl.exp(at_end) * d_state + dot(tl.trans(queries), kept * d_recalled.to(tl.float32), SCORES)
         d_state -= dot(tl.trans(keys), strength[:, None] * kept * d_written, SCORES)
-    tl.store(CARRIED + span * state_stride + cells, d_state, in_state & (is_linked == 0))
+    tl.store(LEFT + span * state_stride + cells, d_state, in_state & (leaves != 0))
 
 
 @kernel(chunk_warps, stages=1, in_fp32=IN_FP32, CHUNK=[64], SIZE=SIZES, BLOCK=[32])

@@ -20,8 +20,8 @@ pub use architecture::Architecture;
 pub use bridge::{AdamStep, Meeting, Moments, Rendezvous, adamw};
 pub use check::{KernelCheck, check_kernels};
 pub use decoder::{
-    CHUNK_LOGITS, CacheShape, Carried, Decoder, Draw, Drawing, Drawn, Feed, Graphs, Keep, KvCache, OutOfMemory, Output,
-    PassMemory, Prefill, REFEED_TOKENS, Reach, Scorer, Tape, load_rewards,
+    CHUNK_LOGITS, CacheShape, Carried, Chunk, Decoder, Draw, Drawing, Drawn, Feed, Graphs, Keep, KvCache, OutOfMemory,
+    Output, PassMemory, Reach, Recency, Scorer, TableStart, Tape, load_rewards,
 };
 pub use device::{
     Arriving, HostBuffer, HostBuffers, Mark, Peak, copy_in, copy_out, download, lasting_zeros, simulated, upload,
@@ -30,8 +30,9 @@ pub use files::export::{Destination, export};
 pub use files::source::{ModelFiles, Source};
 pub use mesh::{Mesh, Partition};
 pub use ops::cuda::is_built as has_gpu_kernels;
-pub use ops::is_batch_invariant;
 pub use ops::packing::{Packed, SharedPrompt};
+pub use ops::parts::Parts;
+pub use ops::{CUT_EVERY, is_batch_invariant};
 pub use runtime::{Compute, trace};
 pub use weights::buckets::Buckets;
 pub use weights::lora::{Frozen, Lora};

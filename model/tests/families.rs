@@ -2,16 +2,18 @@
 
 mod support;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::config::{Kernels, Precision};
+use stagger_common::{Content, Trajectory};
 use stagger_model::{
-    Architecture, Compute, Decoder, Destination, Draw, Feed, Graphs, Keep, Output, Prefill, Source, Values, download,
+    Architecture, Chunk, Compute, Decoder, Destination, Draw, Feed, Graphs, Keep, Output, Packed, SharedPrompt, Source,
+    TableStart, Values, download,
 };
-use support::{load, pack, to_train};
+use support::{load, pack, prefill, to_train};
 use tch::{Device, Kind, Tensor};
 
 const FAMILIES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/families");
@@ -66,14 +68,12 @@ fn check_greedy_tokens(forms: &[(Kernels, Device)]) {
         let decoder = Decoder::load(source, compute, kernels).unwrap();
         let rows: Vec<Vec<u32>> =
             (0..).zip(groups).map(|(at, (prompt, _))| (100 * at..).take(prompt.len()).collect()).collect();
-        let prompts: Vec<_> = groups.iter().zip(&rows).map(|((tokens, _), rows)| Prefill { tokens, rows }).collect();
+        let prompts: Vec<_> = groups.iter().zip(&rows).map(|((tokens, _), rows)| (&tokens[..], &rows[..])).collect();
         let mut cache = decoder.new_cache(200, 200);
         let draws = [Draw { temperature: 0.0, uniform: 0.0 }; 2];
-        let logits = decoder.prefill_rows(&mut cache, &prompts);
+        let logits = prefill(&decoder, &mut cache, &prompts);
         let (mut drawn, mut graphs) = (decoder.sample(&logits, &draws), Graphs::new(&decoder));
         assert!(graphs.is_some() || kernels != Kernels::Interpreted);
-        cache.reserve_tables(2, 100);
-        decoder.set_tables(&mut cache, &[(0, &rows[0]), (1, &rows[1])]);
         let steps = if kernels == Kernels::Interpreted { 3 } else { greedy[0].len() - 1 };
         let expected = |step: usize| [greedy[0][step], greedy[1][step]];
         for step in 0..=steps {
@@ -89,6 +89,78 @@ fn check_greedy_tokens(forms: &[(Kernels, Device)]) {
             };
         }
     });
+}
+
+#[test]
+fn a_sequence_that_is_extended_in_chunks_has_the_log_probabilities_of_transformers_wherever_it_is_cut() {
+    check_cuts(&native(), usize::MAX);
+}
+
+#[test]
+fn interpreted_chunks_have_the_log_probabilities_of_transformers() {
+    check_cuts(&INTERPRETED, 1);
+}
+
+/// The first group's first completion, with up to so many `tries`. Each cuts it in two places, and the last everywhere.
+fn check_cuts(forms: &[(Kernels, Device)], tries: usize) {
+    each_case(forms, |name, source, Expected { groups, log_probs, .. }, kernels, compute| {
+        let decoder = Decoder::load(source, compute, kernels).unwrap();
+        let (prompt, completions) = &groups[0];
+        let ids = [&prompt[..], &completions[0]].concat();
+        let rows = Vec::from_iter((0..ids.len() as u32).rev());
+        let last = ids.len() - 1;
+        // A group takes LongRoPE's factors by its longest completion.
+        let reach = prompt.len() + completions.iter().map(Vec::len).max().unwrap();
+        let in_two_places =
+            (1..last).map(|cut| BTreeSet::from([0, cut, prompt.len() + cut % completions[0].len(), last]));
+        for cuts in in_two_places.chain([BTreeSet::from_iter(0..=last)]).take(tries) {
+            let mut cache = decoder.new_cache(ids.len(), ids.len());
+            cache.reserve_tables(1, ids.len());
+            decoder.set_tables(&mut cache, &[TableStart { table: 0, rows: &[], prompt: reach }]);
+            for (&position, &end) in cuts.iter().zip(cuts.iter().skip(1)) {
+                let chunk = Chunk { table: 0, position, tokens: &ids[position..end], rows: &rows[position..end] };
+                let ours = decoder.extend(&mut cache, &[chunk]).log_softmax(1, Kind::Float);
+                let Some(theirs) = end.checked_sub(prompt.len()).map(|at| f64::from(log_probs[at])) else { continue };
+                let ours = ours.double_value(&[0, ids[end].into()]);
+                assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}, at {end} of {cuts:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn parts_that_share_a_prefix_compute_it_once_and_give_what_they_give_apart() {
+    each_case(&native(), check_shared_parts);
+}
+
+#[test]
+fn interpreted_linear_attention_forks_wherever_parts_do() {
+    each_case(&INTERPRETED, |name, source, expected, kernels, compute| {
+        name.contains("qwen3.5").then(|| check_shared_parts(name, source, expected, kernels, compute));
+    });
+}
+
+/// The second part forks from the first, the third from the second, and the last lies within the first.
+fn check_shared_parts(name: &str, source: &Source, _: &Expected, kernels: Kernels, compute: Compute) {
+    let parts: [(&[u32], usize); 4] =
+        [(&[5, 6, 7, 8, 9, 10], 3), (&[5, 6, 7, 20, 21, 22], 4), (&[5, 6, 7, 20, 30, 31, 32], 5), (&[5, 6, 40], 1)];
+    let trajectory = |parts: &[(&[u32], usize)]| {
+        let mut content = Content::default();
+        parts.iter().for_each(|(ids, observed)| content.push_part(ids, std::iter::once(0..*observed)));
+        Trajectory::new(content).unwrap()
+    };
+    let [together, apart] = [vec![trajectory(&parts)], Vec::from_iter(parts.chunks(1).map(trajectory))].map(|all| {
+        let decoder = Decoder::new(to_train(Values::Stored(source), compute, 0), kernels).unwrap();
+        let packed =
+            Packed::of(&[SharedPrompt { prompt: &[3, 4], trajectories: all.iter().collect() }], compute.device);
+        let (log_probs, tape) =
+            decoder.forward(&packed, Output::LogProbs(1.0), Keep::Activations, &mut |_| Ok(())).unwrap();
+        decoder.backward(tape, &log_probs.cos(), &mut |_| Ok(())).unwrap();
+        (packed.rows(), log_probs, Tensor::cat(&decoder.weights.gradients.as_ref().unwrap().kept(), 0))
+    });
+    assert_eq!((together.0, apart.0), (2 + 5 + 2 + 2, 2 + 5 + 5 + 6 + 2));
+    assert!(together.1.allclose(&apart.1, 0.0, 1e-4, false), "{name}");
+    assert!(((together.2 - &apart.2).norm() / apart.2.norm()).double_value(&[]) < 1e-4, "{name}");
 }
 
 #[test]

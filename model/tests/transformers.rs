@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::config::Kernels;
 use stagger_common::{Snapshot, Version};
-use stagger_model::{Compute, Decoder, Destination, Feed, Keep, Mesh, Output, Prefill, Publisher, Source, Values};
+use stagger_model::{Compute, Decoder, Destination, Feed, Keep, Mesh, Output, Publisher, Source, TableStart, Values};
 use stagger_task::{Prompt, Tokenizer};
 use support::{logits, pack, to_train};
 use tch::{Device, Kind, Tensor};
@@ -101,13 +101,12 @@ fn check_logits(cases: Vec<Case>) {
         let mut cache = decoder.new_cache(1000, 1000);
         let rows_from = |start: u32, count: usize| Vec::from_iter((start..).take(count));
         let rows = Vec::from_iter((0..8).map(|extra| rows_from(100 * extra, prompt.len() + extra as usize)));
-        let prefixes = Vec::from_iter(rows.iter().map(|rows| Prefill { tokens: &whole[..rows.len()], rows }));
-        case.check("logits", &decoder.prefill_rows(&mut cache, &prefixes));
+        let prefixes = Vec::from_iter(rows.iter().map(|rows| (&whole[..rows.len()], &rows[..])));
+        case.check("logits", &support::prefill(decoder, &mut cache, &prefixes));
 
         let rows = &rows_from(905, prompt.len())[..];
-        let mut logits = vec![decoder.prefill_rows(&mut cache, &[Prefill { tokens: prompt, rows }])];
-        cache.reserve_tables(2, prompt.len() + 7);
-        decoder.set_tables(&mut cache, &[(0, rows), (1, rows)]);
+        let mut logits = vec![support::prefill(decoder, &mut cache, &[(prompt, rows)])];
+        decoder.set_tables(&mut cache, &[TableStart { table: 1, rows, prompt: prompt.len() }]);
         for (index, &token) in completions[2][..7].iter().enumerate() {
             let feed = |table, token, start: u32| Feed {
                 token,

@@ -1,13 +1,15 @@
 //! One turn of the model's, from its tokens to a message: stop strings, tool calls, and text as it comes.
 
 use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use stagger_common::random::Seed;
-use stagger_task::{Chat, Said, before_possible};
+use stagger_task::{Chat, Demanded, Grammar, Said, before_possible};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::sampler::{Reply, Request, Sampler, Token};
 use crate::sampling::Finish;
+use crate::thinking::Parted;
 
 /// How a turn's tokens are read.
 #[derive(Clone, Default)]
@@ -19,20 +21,56 @@ pub struct Reading {
     /// Only its first call counts.
     pub calls_once: bool,
     pub starts_in_thought: bool,
-    /// Gets each token, with the content that it makes certain.
-    pub listener: Option<UnboundedSender<(Token, String)>>,
+    /// Its thinking stays in its text.
+    pub is_raw: bool,
+    /// What a grammar holds it to.
+    pub demanded: Demanded,
+    /// Gets each token as it is drawn.
+    pub listener: Option<UnboundedSender<Piece>>,
+}
+
+/// A token of one of a request's answers, with the text that it makes certain.
+pub struct Piece {
+    pub choice: usize,
+    pub token: Token,
+    pub thought: String,
+    pub said: String,
 }
 
 pub struct Answer {
     pub reply: Reply,
     pub said: Said,
+    /// How its thinking is set apart, if it is: whether it starts within a thought.
+    parting: Option<bool>,
     /// For the ids of its tool calls, which some templates show to the model.
     call_ids: Seed,
 }
 
 impl Reading {
-    /// Samples the one answer that `request` asks for.
-    pub async fn answer(&self, chat: &Chat, sampler: &dyn Sampler, mut request: Request) -> Result<Answer> {
+    /// Its first use with a model takes a second.
+    pub fn grammar(&self, chat: &Chat) -> Result<Option<Grammar>> {
+        chat.grammar(&self.demanded, self.calls_once, self.starts_in_thought)
+    }
+
+    /// Samples so many answers to a `request` for one. They share their prompt through the prefix cache.
+    pub async fn answers(
+        &self,
+        chat: &Chat,
+        sampler: &dyn Sampler,
+        request: Request,
+        count: usize,
+    ) -> Result<Vec<Answer>> {
+        let other = |choice: usize| {
+            let seed = request.seed.named("choice").branch(choice as u64);
+            Request { seed, cache: Default::default(), ..request.clone() }
+        };
+        let others = Vec::from_iter((1..count).map(other));
+        let all = [request].into_iter().chain(others).enumerate();
+        try_join_all(all.map(|(choice, request)| self.answer(chat, sampler, request, choice))).await
+    }
+
+    async fn answer(&self, chat: &Chat, sampler: &dyn Sampler, mut request: Request, choice: usize) -> Result<Answer> {
+        let parting = (!self.is_raw).then_some(self.starts_in_thought);
         let call_ids = request.seed.named("calls");
         let is_text = |id: &u32| !chat.tokenizer.stop_ids().contains(id) && chat.is_text(*id, !self.tools.is_empty());
         let (sender, mut tokens) = unbounded_channel();
@@ -43,11 +81,17 @@ impl Reading {
         if let Some(listener) = &self.listener {
             let mut decode = chat.tokenizer.piecewise();
             let mut text = String::new();
-            let mut sent = 0;
+            let (mut sure, mut sent_thought, mut sent_said) = (0, 0, 0);
             while let Some(token) = tokens.recv().await {
                 text.extend(Some(token.drawn.token).filter(is_text).map(&mut decode));
-                let sure = self.sure_content(chat, &text).max(sent);
-                let _ = listener.send((token, text[std::mem::replace(&mut sent, sure)..sure].to_owned()));
+                sure = self.sure_content(chat, &text).max(sure);
+                let whole = Parted { thought: "", said: &text[..sure] };
+                let Parted { thought, said } =
+                    parting.map_or(whole, |in_thought| Parted::so_far(whole.said, in_thought));
+                let piece =
+                    Piece { choice, token, thought: thought[sent_thought..].into(), said: said[sent_said..].into() };
+                (sent_thought, sent_said) = (thought.len(), said.len());
+                let _ = listener.send(piece);
             }
         }
         let reply = replies.await.context("the engine has stopped")?.remove(0);
@@ -60,7 +104,7 @@ impl Reading {
             chat.format.parse(&text, &self.tools, self.starts_in_thought)
         };
         said.calls.truncate(if self.calls_once { 1 } else { usize::MAX });
-        Ok(Answer { reply, said, call_ids })
+        Ok(Answer { reply, said, parting, call_ids })
     }
 
     fn first_stop(&self, text: &str) -> Option<usize> {
@@ -85,7 +129,23 @@ impl Answer {
         format!("{:09x}", self.call_ids.bits(index as u64) >> 28)
     }
 
-    /// As a template takes it.
+    /// Its content.
+    pub fn parted(&self) -> Parted<'_> {
+        let whole = Parted { thought: "", said: &self.said.content };
+        self.parting.map_or(whole, |starts_in_thought| Parted::of(whole.said, starts_in_thought))
+    }
+
+    /// As a client or a reward is given it.
+    pub fn parted_message(&self) -> Value {
+        let (Parted { thought, said }, mut message) = (self.parted(), self.message());
+        message["content"] = said.into();
+        if !thought.is_empty() {
+            message["reasoning_content"] = thought.into();
+        }
+        message
+    }
+
+    /// As a template takes it, with its thinking as it was written.
     pub fn message(&self) -> Value {
         let mut message = json!({"role": "assistant", "content": self.said.content});
         if !self.said.calls.is_empty() {

@@ -10,6 +10,7 @@ mod rollouts;
 mod sampler;
 mod sampling;
 mod server;
+mod thinking;
 
 pub use endpoint::serving::Serving;
 pub use engine::{Engine, Limits};

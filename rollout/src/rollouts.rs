@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use stagger_common::{Config, Content, Trajectory};
+use stagger_model::ModelFiles;
 use stagger_task::{Chat, Rewards, Tokenizer};
 
 use crate::engine::Engine;
@@ -34,9 +35,9 @@ struct Group<Id> {
 }
 
 impl<Id> Rollouts<Id> {
-    pub fn new(config: &Config, tokenizer: Tokenizer, engine: Engine) -> Result<Self> {
-        let chat = Arc::new(Chat::new(tokenizer.with_variables(&config.prompts.variables)));
-        let episodes = || Episodes::new(config, chat.clone(), engine.context(), engine.sampler());
+    pub fn new(config: &Config, files: &ModelFiles, engine: Engine) -> Result<Self> {
+        let chat = Arc::new(Chat::new(Tokenizer::new(files)?.with_variables(&config.prompts.variables)));
+        let episodes = || Episodes::new(config, files, chat.clone(), &engine);
         let episodes = config.has_episodes().then(episodes).transpose()?;
         Ok(Self { sampling: Sampling::new(config, &chat), engine, chat, episodes, groups: Vec::new() })
     }

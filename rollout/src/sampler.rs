@@ -1,5 +1,6 @@
 //! The one way to sample: a request of ids goes in, and a reply of ids and log-probabilities comes out.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use stagger_common::random::Seed;
@@ -19,12 +20,10 @@ pub type Pending = oneshot::Receiver<Vec<Reply>>;
 
 #[derive(Clone)]
 pub struct Request {
-    /// Prefilled, once for all the samples.
+    /// It is computed once for all the samples, as far as it is not in the cache.
     pub prompt: Vec<u32>,
-    /// The ids between the prompt and those to be sampled, in a request for one sample. They take the decode path, however
-    /// often they are computed, so no bit depends on whether they were still in the cache. A request that has some shares its
-    /// prompt with others.
-    pub history: Vec<u32>,
+    /// Its spans that earlier turns of an episode drew, in order. None holds its last token.
+    pub sampled: Vec<Range<usize>>,
     pub samples: usize,
     pub sampling: Sampling,
     /// Sample `i` draws its tokens from branch `i`.
@@ -39,7 +38,7 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Vec<u32>, samples: usize, sampling: Sampling, seed: Seed) -> Self {
-        Self { prompt, history: Vec::new(), samples, sampling, seed, task: None, cache: Weak::new(), listener: None }
+        Self { prompt, sampled: Vec::new(), samples, sampling, seed, task: None, cache: Weak::new(), listener: None }
     }
 }
 
@@ -59,15 +58,19 @@ pub struct Token {
     pub version: Version,
     /// The likeliest in its place, each with its log-probability.
     pub alternatives: Vec<(u32, f32)>,
+    /// A grammar refused the model's own draw, and this is from among those that it allows. It is not trained on.
+    pub is_forced: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Reply {
     /// Through the stop token, or the token that completes a stop string.
     pub tokens: Vec<Token>,
-    /// In a mixture of experts, those of each id that was fed: the prompt, the history, and all but the last of the tokens.
+    /// In a mixture of experts, those of each id that was fed: the prompt, and all but the last of the tokens.
     pub experts: Vec<u8>,
     pub finish: Finish,
+    /// How many of the prompt's tokens were in the cache.
+    pub cached: usize,
 }
 
 impl Reply {

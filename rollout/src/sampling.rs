@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use stagger_common::Config;
-use stagger_model::{Draw, download};
-use stagger_task::Chat;
+use stagger_model::{Draw, download, upload};
+use stagger_task::{Chat, Grammar};
 use tch::{Kind, Tensor};
 
 /// Decoding a piece of a text may spoil its first character, or drop its first space.
@@ -32,6 +32,8 @@ pub struct Sampling {
     pub drawn_before: Vec<u32>,
     /// Reads the ids, to find those.
     pub chat: Option<Arc<Chat>>,
+    /// What the answer must be.
+    pub grammar: Option<Grammar>,
 }
 
 /// Why a sample ended.
@@ -76,9 +78,9 @@ impl Sampling {
         ends_with(&self.stop_strings, &|_| true) || ends_with(&self.shown_stops, &|id| chat.is_text(id, self.has_tools))
     }
 
-    /// Whether [`Self::shape`] has anything to do, which a step that is one graph cannot.
+    /// Whether there is more to do than to draw, which a step that is one graph cannot.
     pub(crate) fn needs_logits(&self) -> bool {
-        self.nucleus.is_some() || self.alternatives > 0
+        self.nucleus.is_some() || self.alternatives > 0 || self.grammar.is_some()
     }
 
     /// Changes the `logits` `[lanes, vocabulary]` of one request's samples in place, before their tokens are drawn. Returns
@@ -97,6 +99,13 @@ impl Sampling {
         let ids = download::<i64>(&tokens).into_iter().map(|token| token as u32);
         Vec::from_iter(ids.zip(download::<f32>(&logprobs))).chunks(count).map(<[_]>::to_vec).collect()
     }
+}
+
+/// One lane's `logits` `[vocabulary]`, with no mass outside the `allowed` ids.
+pub(crate) fn keep_only(logits: &Tensor, allowed: &[u32]) -> Tensor {
+    let mut is_refused = vec![true; logits.numel()];
+    allowed.iter().for_each(|id| is_refused.get_mut(*id as usize).into_iter().for_each(|own| *own = false));
+    logits.masked_fill(&upload(&Tensor::from_slice(&is_refused), logits.device()), EXCLUDED)
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -120,8 +120,8 @@ fn an_interpreted_token_has_the_version_that_its_step_was_queued_with() {
     let mut engine = Engine::new(decoder, limits(1, 100, 4));
     let sampling = Sampling { temperature: 1.0, max_tokens: 4, ..Sampling::default() };
     let mut replies = engine.submit(Request::new(prompt(0), 1, sampling, Seed::new(0)));
-    // The prefill, and a decode step whose token is still on the device.
-    (0..2).for_each(|_| engine.step(Duration::ZERO).unwrap());
+    // It reads the prompt, and queues a decode step whose token is still on the device.
+    engine.step(Duration::ZERO).unwrap();
     engine.swap(&zeros);
     while !engine.is_idle() {
         engine.step(Duration::ZERO).unwrap();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use stagger_common::config::Kernels;
 use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
-use stagger_model::{Compute, Decoder, Mesh, Output, Packed, Prefill, Publisher, SharedPrompt, Source};
+use stagger_model::{Chunk, Compute, Decoder, Mesh, Output, Packed, Publisher, SharedPrompt, Source};
 use stagger_rollout::{Engine, Limits, Server};
 use stagger_task::Tokenizer;
 use support::{complete, limits};
@@ -94,8 +94,10 @@ fn greedy_decoding_is_finite_and_the_same_in_every_lane() {
 fn broken_weights_are_an_error_and_logits_carry_no_gradient_on_any_thread() {
     let work = || {
         let decoder = decoder(0);
-        let prompt = Prefill { tokens: &PROMPT, rows: &[0, 1, 2, 3] };
-        assert!(!decoder.prefill_rows(&mut decoder.new_cache(4, 4), &[prompt]).requires_grad());
+        let mut cache = decoder.new_cache(4, 4);
+        cache.reserve_tables(1, 4);
+        let prompt = Chunk { table: 0, position: 0, tokens: &PROMPT, rows: &[0, 1, 2, 3] };
+        assert!(!decoder.extend(&mut cache, &[prompt]).requires_grad());
         let mut engine = Engine::new(decoder, roomy());
         engine.swap(&Snapshot::new(Version(3), vec![0xff; snapshot(0).bytes().len()]));
         complete(&mut engine, &[PROMPT.into()], 1.0, &[1]).unwrap_err().to_string()

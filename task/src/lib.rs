@@ -13,7 +13,7 @@ mod reward;
 mod template;
 mod tokenizer;
 
-pub use chat::{CallFormat, Chat, Dialogue, Exchange, Said, ToolCall, before_possible};
+pub use chat::{CallFormat, Chat, Demanded, Dialogue, Exchange, Grammar, Said, ToolCall, before_possible};
 pub use model_folder::ModelFolder;
 pub use python::{Following, GroupRewards, LossInputs, PythonAdvantage, PythonLoss, Wandb};
 pub use reward::{Case, Failures, RewardModel, Rewards, Score};

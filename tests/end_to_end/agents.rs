@@ -75,9 +75,9 @@ fn ten_turns_prefill_each_token_once() {
     place.run(&format!("--model tiny-calculator --data rows.jsonl --agent python:agent.py:play {flags}")).ok();
     let spans = place.rows("run/timeline.jsonl");
     let prefilled: u64 = spans.iter().filter_map(|span| span["prefill_tokens"].as_u64()).sum();
-    // The last token that each turn is given goes through a decode step, and the last that it samples through the next prefill.
+    // The last token that a turn samples is read with the next one's prompt.
     let bill = &place.rows("bills.jsonl")[0];
-    assert_eq!((&bill["given"], &bill["restarts"]), (&(prefilled + 1).into(), &0.into()));
+    assert_eq!((&bill["given"], &bill["restarts"]), (&(prefilled - 9).into(), &0.into()));
 }
 
 #[test]
@@ -214,7 +214,7 @@ for seed in range(20):
 assert 0 < calls < 20
 
 for status, said, question, options in [
-    (400, "`n`", "1", {"n": 2}),
+    (400, "`n`", "1", {"n": 0}),
     (400, "`temperature` is -1", "1", {"temperature": -1}),
     (400, "`max_tokens`", "1", {"max_tokens": 0, "stream": True}),
     (400, "context_length_exceeded", "1" * 600, {"stream": True}),

@@ -55,6 +55,14 @@ pub fn is_alive(pid: i32) -> bool {
     system.process(pid).is_some_and(|process| process.status() != sysinfo::ProcessStatus::Zombie)
 }
 
+/// Makes the Python environment of this name, with the packages after it, unless it is there. Returns its folder.
+pub fn install(name_and_packages: &str) -> String {
+    let made =
+        Command::new(format!("{FIXTURES}/../../scripts/tools")).args(name_and_packages.split(' ')).output().unwrap();
+    assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    String::from_utf8(made.stdout).unwrap().trim().to_owned()
+}
+
 pub fn column(rows: &[Value], name: &str) -> Vec<f64> {
     rows.iter().map(|row| row[name].as_f64().unwrap_or_else(|| panic!("no {name} in {row}"))).collect()
 }
@@ -128,13 +136,11 @@ impl Place {
     /// They are installed on first use.
     pub fn with_clients() -> Self {
         static HOME: OnceLock<String> = OnceLock::new();
-        let home = HOME.get_or_init(|| {
-            let mut install = Command::new(format!("{FIXTURES}/../../scripts/tools"));
-            let made =
-                install.args(["clients", "openai==3.76.1", "wandb==0.32.0", "cloudpickle==3.1.3"]).output().unwrap();
-            assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-            String::from_utf8(made.stdout).unwrap().trim().to_owned()
-        });
+        Self::with_packages(HOME.get_or_init(|| install("clients openai==3.76.1 wandb==0.32.0 cloudpickle==3.1.3")))
+    }
+
+    /// Its `python3` is that of an environment that was [installed](install) at `home`.
+    pub fn with_packages(home: &str) -> Self {
         // The PyTorch that setup installs has no compiled files, and compiling them anew takes seconds each time.
         Self::new()
             .with("PATH", format!("{home}/bin"))

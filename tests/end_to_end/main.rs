@@ -21,6 +21,7 @@ mod resume;
 mod reward_files;
 mod reward_services;
 mod rewards;
+mod routes;
 mod serve;
 mod shards;
 mod staleness;

@@ -19,7 +19,7 @@ def complete(**body):
     return json.loads(text)["choices"][0] if status == 200 else (status, json.loads(text)["error"]["message"])
 "#;
 
-fn serve<'a>(place: &'a Place, flags: &str) -> (Running<'a>, String) {
+pub fn serve<'a>(place: &'a Place, flags: &str) -> (Running<'a>, String) {
     let server = place.start(&format!("serve --listen 127.0.0.1:0 --token-file key --threads 1 {flags}"));
     let url = until("its address", || server.stream("stdout").strip_suffix('\n').map(str::to_owned));
     (server, url)

@@ -58,7 +58,7 @@ fn a_deterministic_run_gives_the_same_bytes_whatever_its_tools_delays_its_cache_
         "{SMALL} --tools python:tool.py:calculator --deterministic --staleness 2 --steps 30 --checkpoint-every 5 \
          --set eval.every=10 --set eval.prompts=8 --set prompts.max_tokens=20 --set episodes.max_tokens=100"
     );
-    place.run(&format!("{common} --out calm")).ok();
+    place.run(&format!("{common} --set rollout.prefix_cache=false --out calm")).ok();
     // This cache holds three episodes or so, and the others are computed again.
     let wild = format!("{common} --rollouts 3 --set rollout.cache_gb=0.00013 --out wild");
     let mut run = place.start_with(&wild, &[("DELAY", "0.1")]);

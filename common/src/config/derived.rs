@@ -51,6 +51,11 @@ impl Config {
         !self.env.is_empty() || !self.agent.is_empty()
     }
 
+    /// A program plays each episode against the endpoint: the user's own, or a taskset's.
+    pub fn has_agent(&self) -> bool {
+        !self.agent.is_empty() || self.env.taskset.is_some()
+    }
+
     /// Whether the run has only its teacher to learn from, and nothing scores its samples.
     pub fn is_unrewarded(&self) -> bool {
         self.reward.terms.is_empty() && !self.teacher.is_empty() && !self.has_own_prompts()
@@ -60,7 +65,7 @@ impl Config {
     pub fn programs(&self) -> Vec<(&'static str, &PythonItem)> {
         let tools =
             self.tools.0.iter().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
-        let env = self.env.0.iter().map(|own| ("env", &own.class));
+        let env = self.env.classes.iter().map(|own| ("env", &own.class));
         let agent = self.agent.0.iter().map(|item| ("agent", item));
         tools.map(|item| ("tools", item)).chain(env).chain(agent).collect()
     }
@@ -71,7 +76,7 @@ impl Config {
         let rewards = judges.filter_map(|judge| if let Judge::Python(item) = judge { Some(item) } else { None });
         let tools =
             self.tools.0.iter_mut().filter_map(|tool| if let Tool::Python(item) = tool { Some(item) } else { None });
-        let env = self.env.0.iter_mut().map(|own| &mut own.class);
+        let env = self.env.classes.iter_mut().map(|own| &mut own.class);
         rewards.chain(tools).chain(env).chain(&mut self.agent.0).map(|item| &mut item.file).collect()
     }
 
@@ -141,6 +146,11 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// An episode may have more tokens than the model's `context` holds, but no turn and no pass of it does.
+    pub fn within(self, context: usize) -> Self {
+        Self { longest_sample: self.longest_sample.min(context), ..self }
+    }
+
     /// How many sequences decode at once, where `rollout.lanes` is `given`.
     pub fn lanes(self, given: usize) -> usize {
         if given == 0 { self.useful_lanes.min(512) } else { given }.max(self.largest_group)

@@ -20,10 +20,10 @@ use declare::{choices, settings, within, written_as_text};
 pub use derived::Demand;
 pub use foreign::our_name_for;
 pub use layers::Overrides;
-pub use python::{Environments, Python, PythonItem, Tool, Tools};
+pub use python::{Environments, Python, PythonItem, Tool, Tools, VERIFIERS};
 pub use reward::{Judge, Reward, Term};
 pub use sources::{ADDITION, CALCULATOR, DataSource, REPEATED_ADDITION, Sources};
-pub use texts::{StopStrings, TemplateVariables};
+pub use texts::{JsonObject, StopStrings};
 
 /// The version of `config.toml`, and of the run or the sweep around it.
 pub const FORMAT: u32 = 2;
@@ -35,7 +35,7 @@ const JOINT: &str = " + ";
 const MANY: u32 = 1_000_000;
 const INF: f64 = f64::INFINITY;
 
-written_as_text!(Environments, Python, Reward, Sources, StopStrings, TemplateVariables, Tools);
+written_as_text!(Environments, Python, Reward, Sources, StopStrings, JsonObject, Tools);
 
 fn parsed<T: std::str::FromStr<Err = anyhow::Error>>(default: &str) -> T {
     default.parse().expect("a default is valid")
@@ -55,7 +55,7 @@ settings! {
         teacher: String = String::new() => [Reads],
         /// A tool that the model may call, as `python:FILE:FUNCTION` or the built-in `calculator`; repeat it for more
         tools: Tools = Tools::default() => [Reads, Repeats],
-        /// An environment in TRL's form, as `[NAME=]python:FILE:CLASS`; repeat it, and each row's `environment` picks one
+        /// An environment in TRL's form, as `[NAME=]python:FILE:CLASS`; repeat it, and each row's `environment` picks one. Or an installed taskset, as `verifiers:ID`
         env: Environments = Environments::default() => [Reads, Repeats],
         /// A program that plays each episode against a chat endpoint, as `python:FILE:FUNCTION`
         agent: Python = Python::default() => [Reads],
@@ -154,7 +154,7 @@ settings! {
         /// A system message for each conversation that has none
         system: String = String::new(),
         /// More variables for the chat template, as a JSON object
-        variables: TemplateVariables = TemplateVariables::default();
+        variables: JsonObject = JsonObject::default();
     }
 
     Curriculum {
@@ -189,7 +189,9 @@ settings! {
         /// Episodes that each rollout server keeps going at once
         in_flight: usize = 512 => [within(1, 16_384), OnResume],
         /// Python processes on each rollout server, among which those are shared out
-        python_workers: usize = 2 => [within(1, 1024), OnResume];
+        python_workers: usize = 2 => [within(1, 1024), OnResume],
+        /// For `--env verifiers:ID`, more of that package's `[env]` settings, as a JSON object
+        verifiers: JsonObject = JsonObject::default();
     }
 
     Advantage {
@@ -336,6 +338,8 @@ settings! {
         precision: Precision = Precision::Auto,
         /// The most memory, in GB, for a server's KV cache; 0 takes its share of the free memory
         cache_gb: f64 = 0.0 => [within(0, INF), OnResume],
+        /// Keep what prompts have computed, for others that start with the same tokens
+        prefix_cache: bool = true => [OnResume],
         /// On a GPU, replay each decode step as a CUDA graph
         cuda_graphs: bool = true => [OnResume],
         /// With `staleness = inf`, how many steps generation may run ahead

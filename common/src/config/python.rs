@@ -99,25 +99,32 @@ impl Environment {
     }
 }
 
+/// Before the id of an installed taskset of the `verifiers` package, in `env` and in `data`.
+pub const VERIFIERS: &str = "verifiers:";
+
+/// Any number of classes, or else one taskset.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Environments(pub Vec<Environment>);
+pub struct Environments {
+    pub classes: Vec<Environment>,
+    pub taskset: Option<String>,
+}
 
 impl Environments {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.classes.is_empty() && self.taskset.is_none()
     }
 
     /// As in TRL, a lone environment with no name plays every row, whatever its columns.
     pub fn are_picked(&self) -> bool {
-        self.0.len() > 1 || self.0.iter().any(|own| own.given_name.is_some())
+        self.classes.len() > 1 || self.classes.iter().any(|own| own.given_name.is_some())
     }
 
     /// The index of the one that plays a row with this `environment`, if there are any.
     pub fn pick(&self, named: Option<&str>) -> Result<Option<usize>> {
         if !self.are_picked() {
-            return Ok((!self.is_empty()).then_some(0));
+            return Ok((!self.classes.is_empty()).then_some(0));
         }
-        let names = Vec::from_iter(self.0.iter().map(Environment::name));
+        let names = Vec::from_iter(self.classes.iter().map(Environment::name));
         let named = named.with_context(|| format!("the row needs an `environment`, to pick one of {names:?}"))?;
         let found = names.iter().position(|name| *name == named.trim());
         found.map(Some).with_context(|| {
@@ -130,6 +137,11 @@ impl FromStr for Environments {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if let Some(id) = text.split(JOINT).find_map(|part| part.trim().strip_prefix(VERIFIERS)) {
+            ensure!(!text.contains(JOINT), "a taskset plays all rows, so it must be the only environment");
+            ensure!(!id.is_empty(), "it must be verifiers:ID, with the id of an installed taskset");
+            return Ok(Self { classes: Vec::new(), taskset: Some(id.into()) });
+        }
         let mut written: Vec<String> = Vec::new();
         for part in text.split(JOINT).filter(|part| !part.trim().is_empty()) {
             match written.last_mut() {
@@ -150,7 +162,7 @@ impl FromStr for Environments {
             );
             all.push(new);
         }
-        Ok(Self(all))
+        Ok(Self { classes: all, taskset: None })
     }
 }
 
@@ -160,6 +172,7 @@ impl fmt::Display for Environments {
             Some(name) => format!("{name}={class}"),
             None => class.to_string(),
         };
-        f.write_str(&Vec::from_iter(self.0.iter().map(text)).join(JOINT))
+        let taskset = self.taskset.iter().map(|id| format!("{VERIFIERS}{id}"));
+        f.write_str(&Vec::from_iter(self.classes.iter().map(text).chain(taskset)).join(JOINT))
     }
 }

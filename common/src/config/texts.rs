@@ -1,4 +1,4 @@
-//! The settings that are written as JSON: `stop` and `prompts.variables`.
+//! The settings that are written as JSON: `stop`, `prompts.variables` and `episodes.verifiers`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -27,9 +27,9 @@ impl fmt::Display for StopStrings {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct TemplateVariables(pub Map<String, Value>);
+pub struct JsonObject(pub Map<String, Value>);
 
-impl FromStr for TemplateVariables {
+impl FromStr for JsonObject {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -38,7 +38,7 @@ impl FromStr for TemplateVariables {
     }
 }
 
-impl fmt::Display for TemplateVariables {
+impl fmt::Display for JsonObject {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         json!(self.0).fmt(f)
     }

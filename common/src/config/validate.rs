@@ -33,6 +33,10 @@ impl Config {
             "an agent calls its own tools; leave out `--tools` and `--env`, or `--agent`"
         );
         ensure!(
+            self.env.taskset.is_none() || self.tools.is_empty(),
+            "a taskset brings its own tools; leave out `--tools`"
+        );
+        ensure!(
             !self.reward.terms.is_empty() || self.has_own_prompts() || !self.teacher.is_empty(),
             "`reward` is empty, and no environment, agent or teacher takes its place"
         );

@@ -35,7 +35,7 @@ impl Job {
             "an episode is a conversation, and `{model}` has no chat template; use a chat model"
         );
         ensure!(
-            job.config.env.is_empty() || given.contains("data"),
+            job.config.env.classes.is_empty() || given.contains("data"),
             "an environment needs `--data`, whose columns go to its `reset`; a row may be just {{\"seed\": 1}}"
         );
         ensure!(
@@ -119,9 +119,9 @@ pub fn settle(given: &Overrides, architecture: &Architecture, compute: Compute) 
     let gpu_gb = if let Device::Cuda(gpu) = compute.device { Some(runtime::gpu_bytes(gpu) as f64 / 1e9) } else { None };
     let mut config = presets(&given.resolve()?, architecture, gpu_gb).then(given).resolve()?;
     // As in TRL, an environment that gives a reward needs no other.
-    if !config.env.is_empty() && !given.contains("reward") {
+    if !config.env.classes.is_empty() && !given.contains("reward") {
         let found = Programs::load(&config)?.found.environments;
-        let lacking = config.env.0.iter().zip(&found).find(|(_, found)| !found.has_reward);
+        let lacking = config.env.classes.iter().zip(&found).find(|(_, found)| !found.has_reward);
         match lacking {
             None => config.reward.terms.clear(),
             Some((own, _)) => ensure!(

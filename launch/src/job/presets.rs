@@ -13,7 +13,7 @@ pub fn is_tiny(architecture: &Architecture) -> bool {
 }
 
 /// The built-in task that needs a tool brings it, and a model that can call it. The long one has its own model too.
-/// A teacher needs no reward.
+/// A taskset brings its rows and its scoring. A teacher needs no reward.
 pub fn of_data(given: &Overrides) -> Result<Overrides> {
     let plain = given.resolve()?;
     let mut brought = Overrides::default();
@@ -25,6 +25,13 @@ pub fn of_data(given: &Overrides) -> Result<Overrides> {
     }
     if plain.data.as_str() == REPEATED_ADDITION {
         brought.insert("model", Source::TINY_LONG)?;
+    }
+    if plain.env.taskset.is_some() {
+        brought.insert("data", plain.env.to_string().as_str())?;
+        brought.insert("reward", "")?;
+        // Each episode is a process, and one worker can watch over them all.
+        brought.insert("episodes.in_flight", 64)?;
+        brought.insert("episodes.python_workers", 1)?;
     }
     if !plain.teacher.is_empty() && !given.contains("reward") && !plain.has_own_prompts() {
         brought.insert("distill.reward_weight", 0.0)?;

@@ -14,7 +14,6 @@ use stagger_common::tools::ToolCounts;
 use stagger_common::{ToolUse, Trajectory};
 use stagger_model::{Decoder, Reach, runtime};
 use stagger_rollout::{Engine, Limits, Nucleus, Request, Rollouts};
-use stagger_task::Tokenizer;
 use stagger_task::data::Row;
 
 use crate::console::failure::with_memory_advice;
@@ -60,7 +59,7 @@ pub struct Completions<'a> {
 impl<'a> Completions<'a> {
     pub fn new(job: &Job, rows: &'a [Row], samples: usize, temperature: f64, nucleus: Option<Nucleus>) -> Result<Self> {
         let engine = engine(job, demand(job, rows.len(), samples))?;
-        let mut rollouts = Rollouts::new(&job.config, Tokenizer::new(&job.source.files)?, engine)?;
+        let mut rollouts = Rollouts::new(&job.config, &job.source.files, engine)?;
         rollouts.sampling.temperature = temperature;
         rollouts.sampling.nucleus = nucleus.or(rollouts.sampling.nucleus);
         let seed = Seed::new(job.config.seed).named("generate");

@@ -6,6 +6,7 @@ use serde::Serialize;
 use stagger_common::Config;
 use stagger_common::config::{Algo, Demand, DeviceChoice, Kernels, Precision, Staleness};
 use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Compute, Lora, PassMemory};
+use stagger_rollout::Limits;
 
 /// bf16 weights and gradients, and fp32 master weights with two moments.
 const TRAINED_BYTES: f64 = 16.0;
@@ -185,8 +186,8 @@ pub fn needs(config: &Config, models: &Models, longest_prompt: usize) -> [Need; 
         lanes,
     );
     let cache = cache.min(config.cache_gb() * 1e9).max(cache_bytes(config, models, group(1), lanes));
-    let sampling =
-        2.0 * size * lanes as f64 * vocabulary + pass_memory(config, model).forward_only() * longest_prompt as f64;
+    let read_at_once = Limits::step_tokens(config.device != DeviceChoice::Cpu) as f64;
+    let sampling = 2.0 * size * lanes as f64 * vocabulary + pass_memory(config, model).forward_only() * read_at_once;
 
     // A CPU's sampler lays the output layer out for its kernel, and still looks up a tied embedding by row.
     let tied_copy = if config.device == DeviceChoice::Cpu && model.tied { vocabulary * hidden } else { 0.0 };

@@ -23,5 +23,5 @@ pub fn other_names(config: &Config) -> impl Iterator<Item = String> {
 /// Leaves out any that cannot be read. A host need have only the models of its own roles, and loading those says what is wrong.
 pub fn of_run(config: &Config, policy: &Architecture) -> Models {
     let others = other_names(config).filter_map(|name| of_model(&name).ok().map(|shape| (name, shape)));
-    Models { policy: policy.clone(), others: others.collect(), demand: config.demand() }
+    Models { policy: policy.clone(), others: others.collect(), demand: config.demand().within(policy.context) }
 }

@@ -62,7 +62,8 @@ pub fn tune(
         free_bytes = findings.free_bytes;
     }
 
-    let models = Models { demand, ..shapes::of_run(config, &files.architecture()?) };
+    let policy = files.architecture()?;
+    let models = Models { demand: demand.within(policy.context), ..shapes::of_run(config, &policy) };
     let host = HostMemory::measure();
     let tuning = |&(role, device): &(Role, Device)| {
         let count = |role: Role| roles.iter().filter(|other| **other == (role, device)).count();

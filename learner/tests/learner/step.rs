@@ -8,7 +8,8 @@ use stagger_common::{Batch, Content};
 use stagger_common::{Config, Snapshot, Trajectory, TrajectoryGroup};
 use stagger_learner::Trainer;
 use stagger_model::{
-    Buckets, Compute, Holding, Meeting, Mesh, Rendezvous, Source, Values, Weights, copy_out, runtime, simulated, trace,
+    Buckets, Compute, Holding, Meeting, Mesh, Parts, Rendezvous, Source, Values, Weights, copy_out, runtime, simulated,
+    trace,
 };
 use tch::{Device, Kind, Tensor};
 
@@ -101,7 +102,7 @@ fn supervised(algo: Algo) -> Vec<TrajectoryGroup> {
 
 #[test]
 fn two_steps_of_every_algorithm_on_two_ranks_match_pytorch() {
-    match_pytorch(&fixture("steps"), &batch());
+    match_pytorch(&fixture("steps"), &batch(), "micro_batch_tokens = 80");
 }
 
 #[test]
@@ -128,13 +129,19 @@ fn the_losses_on_episodes_with_rewritten_histories_match_pytorch_turn_by_turn() 
     let groups: Vec<_> = list(&stored["batch"]).iter().map(group).collect();
     assert!(groups[0].prompt.len() > 1 && groups[3].prompt.is_empty());
     assert!(groups.iter().all(|group| group.samples.iter().any(|sample| !sample.restarts.is_empty())));
-    match_pytorch(&stored["cases"], &Batch { groups, ..Batch::default() });
+    let pieces = |sample: &Trajectory| Parts::in_pieces(sample, 1, 999).len();
+    assert!(groups.iter().flat_map(|group| &group.samples).any(|sample| pieces(sample) > 1));
+    let batch = Batch { groups, ..Batch::default() };
+    // With the second, episodes go through in pieces.
+    for passes in ["micro_batch_tokens = 80", "micro_batch_tokens = 1"] {
+        match_pytorch(&stored["cases"], &batch, passes);
+    }
 }
 
-fn match_pytorch(cases: &serde_json::Value, batch: &Batch) {
+fn match_pytorch(cases: &serde_json::Value, batch: &Batch, passes: &str) {
     let wave = |like: &Tensor| Tensor::arange(like.numel() as i64, (Kind::Double, Device::Cpu)).cos();
-    let common = "tis_cap = 1.5\noptimizer.weight_decay = 0.1\ncritic = {lr = 0.01, clip = 0.05}\n\
-                  learner = {epochs = 2, minibatches = 2, micro_batch_tokens = 80}";
+    let common = "tis_cap = 1.5\noptimizer.weight_decay = 0.1\ncritic = {lr = 0.01, clip = 0.05}";
+    let common = format!("{common}\nlearner = {{epochs = 2, minibatches = 2, {passes}}}");
     for case in cases.as_array().unwrap() {
         let settings = case["settings"].as_str().unwrap();
         on_ranks(2, &format!("{settings}\n{common}"), Kind::Float, |trainer, config| {

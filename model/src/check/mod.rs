@@ -1,6 +1,7 @@
 //! Compares each operation of a fused form with the portable one, on a model's shapes. The tests do that on a CPU, and
 //! a run does it on its GPU before it trusts the kernels. The last word is [a whole model](crate::check::whole_model).
 
+mod cached;
 mod experts;
 mod linear_attention;
 pub mod whole_model;
@@ -14,9 +15,7 @@ use tch::{Kind, Tensor};
 use crate::architecture::spec::{KindSpec, LayerSpec};
 use crate::ops::Parameter;
 use crate::ops::packing::{Gather, Spans, indices};
-use crate::ops::{
-    Activation, Angles, CacheWrite, Form, HeadNorms, Heads, Lanes, Norm, Ops, Portable, Purpose, Rotation,
-};
+use crate::ops::{Activation, Angles, CacheWrite, Form, HeadNorms, Heads, Norm, Ops, Portable, Purpose, Rotation};
 use crate::runtime::Fallback;
 use crate::{Architecture, Compute, runtime};
 
@@ -75,11 +74,12 @@ pub fn check_kernels(
 /// Runs some operations on inputs that are the same each time, and returns all that they wrote.
 pub type Case = fn(&Bench, &dyn Ops) -> Vec<Tensor>;
 
-pub const CASES: [(&str, Case); 15] = [
+pub const CASES: [(&str, Case); 17] = [
     ("norm", Bench::norm),
     ("rotation", Bench::rotation),
     ("SwiGLU", Bench::swiglu),
     ("decode attention", Bench::decode_attention),
+    ("attention over a cached prefix", Bench::extended_attention),
     ("sampling", Bench::sampling),
     ("log-probabilities", Bench::log_probs),
     ("sums by row", Bench::row_sums),
@@ -91,6 +91,7 @@ pub const CASES: [(&str, Case); 15] = [
     ("experts", Bench::experts),
     ("linear attention", Bench::linear_attention),
     ("linear attention in decoding", Bench::linear_attention_steps),
+    ("linear attention over a cached state", Bench::extended_linear_attention),
 ];
 
 pub struct Bench {
@@ -214,29 +215,6 @@ impl Bench {
         [both(2.0), both(80.0)].into_iter().flatten().collect()
     }
 
-    /// Sequences of these lengths, whose rows lie scattered over a pool.
-    pub fn attend_over(&self, ops: &dyn Ops, heads: Heads, lengths: &[i64]) -> Vec<Tensor> {
-        const POOL_ROWS: i64 = 701;
-        let count = lengths.len() as i64;
-        let longest = lengths.iter().copied().max().unwrap_or(1);
-        let tables = self.indices((0..(count + 1) * (longest + 3)).map(|cell| cell * 37 % POOL_ROWS));
-        let lanes = Lanes {
-            tables: tables.to_kind(Kind::Int).view([count + 1, -1]),
-            lane_tables: self.indices((1..=count).rev()),
-            positions: self.indices(lengths.iter().map(|length| length - 1)),
-            longest,
-        };
-        ops.extend_tables(&lanes, &self.indices(0..count));
-        let qkv = self.qkv(0, count) * 2.0;
-        let output = ops.attend_cached(&qkv, heads, &self.kv(1, POOL_ROWS), &lanes);
-        output.unbind(0).into_iter().chain([lanes.tables]).collect()
-    }
-
-    fn decode_attention(&self, ops: &dyn Ops) -> Vec<Tensor> {
-        let longest = if self.compute.device.is_cuda() { 8300 } else { 300 };
-        self.attend_over(ops, self.heads(), &[1, 65, longest, 256][..self.rows.min(4) as usize])
-    }
-
     fn sampling(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let rows = self.rows.min(12);
         let width = self.model.vocabulary;
@@ -317,6 +295,7 @@ impl Bench {
         let heads = |window| Heads { window: Some(window), ..self.heads() };
         let mut results = self.attend_over(ops, heads(270), &[5, 270, 400]);
         results.extend(self.attend_spans(ops, heads(37), &[(70, 70), (33, 103)]));
+        results.extend(self.extend_over(ops, heads(37), &[0..5, 130..171]));
         results
     }
 
@@ -336,7 +315,7 @@ impl Bench {
     pub fn invariance(&self, ops: &dyn Ops, lora_rank: i64) -> Result<()> {
         let options = self.compute.options();
         let on_gpu = self.compute.device.is_cuda();
-        // cuBLAS chooses its kernel by the number of rows. These are all that a graph has, and some of a prefill's.
+        // cuBLAS chooses its kernel by the number of rows. These are all that a graph has, and some of an extend pass's.
         let of_graphs = (1..=1024).map(|lanes| crate::decoder::padded(lanes) as i64);
         let mut counts = BTreeSet::from([1, 7, 16, 25, 70]);
         counts.extend(of_graphs.chain([17, 97, 333, 701, 1500, 2049, 3071, 4096]).filter(|_| on_gpu));
@@ -359,14 +338,6 @@ impl Bench {
                 ensure!(same, "a product with weights {shape:?} gives other bits in a batch of {count}");
             }
         }
-        let heads = self.model.attention_heads();
-        let qkv = self.qkv(0, 900);
-        let prefill = |qkv: &Tensor, lengths: &[usize]| {
-            let spans = Spans::of_lengths(lengths.iter().copied(), self.compute.device);
-            ops.attend(&heads.split(qkv, &heads.keys_and_values(qkv).contiguous()), &spans, &spans).output
-        };
-        let among_others = prefill(&qkv, &[37, 300, 563]).narrow(0, 37, 300);
-        ensure!(prefill(&qkv.narrow(0, 37, 300), &[300]).equal(&among_others), "attention depends on other prompts");
-        Ok(())
+        self.invariance_to_cuts(ops)
     }
 }

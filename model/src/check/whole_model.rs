@@ -4,6 +4,7 @@
 //! memory that is used again.
 
 use std::mem::discriminant;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use stagger_common::config::Kernels;
@@ -11,7 +12,7 @@ use stagger_common::{Content, Trajectory};
 use tch::{Kind, Tensor};
 
 use crate::architecture::spec::LayerSpec;
-use crate::decoder::{Carried, Decoder, Draw, Drawing, Drawn, Feed, Graphs, KvCache, Output, Prefill};
+use crate::decoder::{Carried, Chunk, Decoder, Draw, Drawing, Drawn, Feed, Graphs, KvCache, Output, TableStart};
 use crate::{Architecture, Compute, Holding, Packed, SharedPrompt, Values, Weights, download, upload};
 
 /// The cases for single operations have the whole vocabulary.
@@ -85,16 +86,25 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
     let is_recurrent = decoder.architecture.delta_shape().is_some();
     let mut cache = decoder.new_cache(rows, if is_recurrent { LANES[0] + 2 } else { rows });
     for (prompt, rows) in prompt_rows.iter().enumerate().filter(|_| is_recurrent) {
-        rows.iter().for_each(|row| cache.set_recent_row(*row, None));
-        cache.set_recent_row(rows[rows.len() - 1], Some((LANES[0] + prompt) as u32));
+        rows.iter().for_each(|row| cache.set_recent_row(*row, (LANES[0] + prompt) as u32));
     }
-    let prefills = Vec::from_iter(prompts.iter().zip(&prompt_rows).map(|(tokens, rows)| Prefill { tokens, rows }));
-    let logits = decoder.prefill_rows(&mut cache, &prefills).repeat([LANES[0] as i64, 1]).narrow(0, 0, LANES[0] as i64);
+    cache.reserve_tables(LANES[0], longest_prompt + LANES.len());
+    let start = |table: usize, rows| TableStart { table, rows, prompt: prompts[table % 2].len() };
+    decoder.set_tables(&mut cache, &[start(0, &[][..]), start(1, &[])]);
+    let chunk = |table: usize, own: Range<usize>| Chunk {
+        table,
+        position: own.start,
+        tokens: &prompts[table][own.clone()],
+        rows: &prompt_rows[table][own],
+    };
+    // The longer prompt comes in two chunks.
+    let _ = decoder.extend(&mut cache, &[chunk(0, 0..longest_prompt / 2)]);
+    let logits = decoder.extend(&mut cache, &[chunk(0, longest_prompt / 2..longest_prompt), chunk(1, 0..2)]);
+    let logits = logits.repeat([LANES[0] as i64, 1]).narrow(0, 0, LANES[0] as i64);
     let new = |prompt: usize| Sequence { prompt, rows: prompt_rows[prompt].clone(), sample: Content::default() };
     let mut sequences = Vec::from_iter((0..LANES[0]).map(|lane| new(lane % 2)));
     extend(&mut sequences, decoder.sample(&logits, &draws(0, LANES[0])));
-    cache.reserve_tables(LANES[0], longest_prompt + LANES.len());
-    decoder.set_tables(&mut cache, &Vec::from_iter(sequences.iter().map(|own| &own.rows[..]).enumerate()));
+    decoder.set_tables(&mut cache, &Vec::from_iter((0..LANES[0]).map(|table| start(table, &prompt_rows[table % 2]))));
 
     let mut graphs = Graphs::new(decoder);
     let mut queued = None::<Drawing>;
@@ -104,7 +114,7 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
             let row = free_rows.next().expect("the rows have no end");
             feeds.push(Feed { token: sample.tokens[sample.tokens.len() - 1], position: rows.len(), table, row });
             rows.push(row);
-            cache.set_recent_row(row, Some(if is_recurrent { table as u32 } else { row }));
+            cache.set_recent_row(row, if is_recurrent { table as u32 } else { row });
         }
         let drawn = match &mut graphs {
             Some(graphs) => {

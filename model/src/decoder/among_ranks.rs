@@ -126,7 +126,7 @@ impl Decoder {
     pub fn accumulate_each(
         &self,
         mesh: &mut Mesh,
-        passes: &[(Packed, Output)],
+        passes: &[(&Packed, Output)],
         keep: Keep,
         mut differentiate: impl FnMut(usize, Tensor, Option<&Tensor>) -> Tensor,
     ) -> Result<()> {

@@ -14,17 +14,47 @@ use crate::ops::packing::indices;
 use crate::ops::{DeltaStates, Lanes};
 use crate::{Architecture, Arriving, upload};
 
-/// The most tokens of one sequence that [`Decoder::refeed`] takes at once.
-pub const REFEED_TOKENS: usize = 256;
+/// A window's recent rows have room for a chunk of at least so many tokens.
+const CHUNK_IN_WINDOW: usize = 256;
 
 /// What a model keeps in its cache.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CacheShape {
     pub row_bytes: usize,
     pub recent_row_bytes: usize,
-    /// How many of a prompt's last tokens need a recent row, and how many a sequence takes in turn. Both may be 0.
-    pub of_prompt: usize,
-    pub of_sequence: usize,
+    pub recency: Recency,
+}
+
+/// Which of a sequence's tokens need a recent row.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Recency {
+    #[default]
+    None,
+    /// So many of its last, and all those of a pass, which writes them before the first of them reads.
+    Window(usize),
+    /// Its very last. A pass may put the next state in the same row.
+    State,
+}
+
+impl Recency {
+    /// How many, between two passes.
+    pub fn tokens(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Window(tokens) => tokens,
+            Self::State => 1,
+        }
+    }
+}
+
+/// How a table begins.
+#[derive(Clone, Copy, Debug)]
+pub struct TableStart<'a> {
+    pub table: usize,
+    /// Those of the tokens that are in the cache already.
+    pub rows: &'a [u32],
+    /// The length of its whole prompt.
+    pub prompt: usize,
 }
 
 impl CacheShape {
@@ -38,25 +68,26 @@ impl CacheShape {
                     continue;
                 };
                 shape.recent_row_bytes += bytes;
-                shape.of_prompt = window as usize;
-                // A pass writes all its tokens before the first of them reads.
-                shape.of_sequence = window as usize + REFEED_TOKENS;
+                shape.recency = Recency::Window(window as usize);
             } else if let Some(delta) = layer.linear_attention().map(|spec| spec.shape) {
                 let numbers =
                     delta.value_heads * ((delta.taps - 1) * delta.head_width() + delta.key_size * delta.value_size);
                 shape.recent_row_bytes += 4 * numbers as usize;
-                (shape.of_prompt, shape.of_sequence) = (1, 1);
+                shape.recency = Recency::State;
             }
         }
         shape
     }
 
-    /// The recent rows to go with so many `rows`, for `lanes` sequences that may each take `new_tokens`.
+    /// The recent rows to go with so many `rows`, for `lanes` sequences that may each take `new_tokens`. There are twice as
+    /// many as those need, for the places that later sequences may go on from.
     pub fn recent_rows(self, rows: usize, lanes: usize, new_tokens: usize) -> usize {
-        let of_one = self.of_prompt + self.of_sequence;
-        // A state is as large however short its sequence, so each lane must have one.
-        let sequences = if self.of_sequence == 1 { lanes } else { lanes.min(rows.div_ceil(new_tokens.max(1))) };
-        rows.min(sequences * of_one)
+        rows.min(match self.recency {
+            Recency::None => 0,
+            Recency::Window(window) => lanes.min(rows.div_ceil(new_tokens.max(1))) * (2 * window + CHUNK_IN_WINDOW),
+            // A state is as large however short its sequence, so each lane must have one.
+            Recency::State => 2 * lanes,
+        })
     }
 
     pub fn bytes(self, rows: usize, lanes: usize, new_tokens: usize) -> usize {
@@ -120,7 +151,7 @@ impl Decoder {
             stores: self.architecture.specs().map(store).collect(),
             tables: tables(),
             spare_row,
-            recent: (self.cache_shape().of_sequence > 0).then(recent),
+            recent: (self.cache_shape().recency != Recency::None).then(recent),
             is_long: Tensor::zeros([1], (Kind::Bool, compute.device)),
             choices,
         }
@@ -130,29 +161,37 @@ impl Decoder {
         CacheShape::new(&self.architecture, self.compute().kind.elt_size_in_bytes())
     }
 
-    /// Begins each of these reserved tables with the rows of a sequence's first tokens. Each decode step adds its own.
-    pub fn set_tables(&self, cache: &mut KvCache, tables: &[(usize, &[u32])]) {
+    /// Whether a sequence with a prompt of this length takes LongRoPE's long factors, and so shares no row with one that
+    /// does not.
+    pub fn is_long(&self, prompt: usize) -> bool {
+        self.rotary.is_long(prompt, 0) == Some(true)
+    }
+
+    /// Begins each of these reserved tables. Each pass adds the rows of its own tokens.
+    pub fn set_tables(&self, cache: &mut KvCache, starts: &[TableStart]) {
         let (count, width) = cache.tables.size2().expect("tables are a matrix");
         let device = cache.tables.device();
-        let fits = |(table, rows): &(usize, &[u32])| *table + 1 < count as usize && rows.len() <= width as usize;
-        assert!(tables.iter().all(fits), "a table was not reserved");
+        let fits = |start: &TableStart| start.table + 1 < count as usize && start.rows.len() <= width as usize;
+        assert!(starts.iter().all(fits), "a table was not reserved");
+        if self.architecture.short_context().is_some() && !starts.is_empty() {
+            let is_long = Vec::from_iter(starts.iter().map(|start| self.is_long(start.prompt)));
+            let own = indices(starts.iter().map(|start| start.table + 1), device);
+            let _ = cache.is_long.index_copy_(0, &own, &upload(&Tensor::from_slice(&is_long), device));
+        }
+        let rows = || starts.iter().flat_map(|start| start.rows).map(|row| *row as usize);
+        if rows().next().is_none() {
+            return;
+        }
         let entries = Lanes {
             tables: cache.tables.shallow_clone(),
-            lane_tables: indices(tables.iter().flat_map(|(table, rows)| repeat_n(table + 1, rows.len())), device),
-            positions: indices(tables.iter().flat_map(|(_, rows)| 0..rows.len()), device),
+            lane_tables: indices(starts.iter().flat_map(|start| repeat_n(start.table + 1, start.rows.len())), device),
+            positions: indices(starts.iter().flat_map(|start| 0..start.rows.len()), device),
             longest: width,
         };
-        let rows = || tables.iter().flat_map(|(_, rows)| *rows).map(|row| *row as usize);
         self.ops.extend_tables(&entries, &indices(rows(), device));
         if let Some(Recent { tables, stand_ins, .. }) = &cache.recent {
             let entries = Lanes { tables: tables.shallow_clone(), ..entries };
             self.ops.extend_tables(&entries, &indices(rows().map(|row| stand_ins[row] as usize), device));
-        }
-        if let Some(is_long) =
-            tables.iter().map(|(_, rows)| self.rotary.is_long(rows.len(), 0)).collect::<Option<Vec<_>>>()
-        {
-            let own = indices(tables.iter().map(|(table, _)| table + 1), device);
-            let _ = cache.is_long.index_copy_(0, &own, &upload(&Tensor::from_slice(&is_long), device));
         }
     }
 }
@@ -171,11 +210,10 @@ impl KvCache {
         }
     }
 
-    /// `None` is for a token that no later one will see.
-    pub fn set_recent_row(&mut self, row: u32, recent_row: Option<u32>) {
+    pub fn set_recent_row(&mut self, row: u32, recent_row: u32) {
         if let Some(Recent { stand_ins, spare_row, .. }) = &mut self.recent {
-            assert!(recent_row.is_none_or(|own| own < *spare_row), "a recent row is outside the cache");
-            stand_ins[row as usize] = recent_row.unwrap_or(*spare_row);
+            assert!(recent_row < *spare_row, "a recent row is outside the cache");
+            stand_ins[row as usize] = recent_row;
         }
     }
 

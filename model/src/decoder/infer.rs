@@ -1,19 +1,37 @@
-//! Sampling's passes: a prefill that fills the KV cache, and a decode step that reads it.
+//! Sampling's passes over the KV cache: one that extends sequences by many given tokens, and a decode step for one each.
 
 use tch::{Kind, Tensor};
 
 use super::{Decoder, KvCache};
 use crate::device::{download, upload};
-use crate::layers::{Cache, CachedLanes, Context, Hidden, Order, Pass};
+use crate::layers::{Cache, CachedLanes, Context, Hidden, Order};
 use crate::ops::packing::{Spans, indices};
-use crate::ops::{Lanes, Purpose};
-use crate::{Packed, SharedPrompt};
+use crate::ops::{Extensions, Lanes, Purpose};
 
-/// A prompt, and the cache row for each of its tokens.
+/// Tokens that go on with one sequence, and the cache row for each. Its table already lists the rows before them.
 #[derive(Clone, Copy, Debug)]
-pub struct Prefill<'a> {
+pub struct Chunk<'a> {
+    pub table: usize,
+    /// Of the first token.
+    pub position: usize,
     pub tokens: &'a [u32],
     pub rows: &'a [u32],
+}
+
+impl Chunk<'_> {
+    fn feeds(self) -> impl Iterator<Item = Feed> {
+        assert!(
+            !self.tokens.is_empty() && self.tokens.len() == self.rows.len(),
+            "a chunk has tokens, and a row for each"
+        );
+        let feed = move |at: usize| Feed {
+            token: self.tokens[at],
+            position: self.position + at,
+            table: self.table,
+            row: self.rows[at],
+        };
+        (0..self.tokens.len()).map(feed)
+    }
 }
 
 /// One token going into a decode step. Its table already lists the rows of the tokens before it, unless those are in
@@ -49,7 +67,7 @@ impl Drawn {
     }
 }
 
-/// All that a decode step reads from the host, `[6, lanes]` of int64, so that it goes to the device in one copy.
+/// All that a pass reads from the host, `[6, lanes]` of int64, so that it goes to the device in one copy.
 pub(super) struct Inputs(pub Tensor);
 
 impl Inputs {
@@ -106,25 +124,15 @@ pub(super) fn longest(feeds: &[Feed]) -> usize {
 }
 
 impl Decoder {
-    /// Stores each prompt in its rows. Returns the logits of each one's next token.
-    pub fn prefill_rows(&self, cache: &mut KvCache, prompts: &[Prefill]) -> Tensor {
-        let (device, spare_row) = (self.compute().device, cache.spare_row);
-        let fits = |Prefill { tokens, rows }: &Prefill| {
-            tokens.len() == rows.len() && rows.iter().all(|row| i64::from(*row) < spare_row)
-        };
-        assert!(prompts.iter().all(fits), "each token of a prompt needs a row within the cache");
-        let groups = prompts.iter().map(|prompt| SharedPrompt { prompt: prompt.tokens, trajectories: vec![] });
-        let packed = Packed::of(&groups.collect::<Vec<_>>(), device);
-        let all = || prompts.iter().flat_map(|prompt| prompt.rows).map(|row| *row as usize);
-        let rows = indices(all(), device);
-        let recent_rows =
-            cache.recent.as_ref().map(|recent| indices(all().map(|row| recent.stand_ins[row] as usize), device));
-        let order = self.order_of(&packed);
-        let pass = self.pass(Purpose::Sampling, &order, Context::Packed(&packed));
-        let stream =
-            self.through_blocks(pass, cache, &packed.tokens.rows, &rows, recent_rows.as_ref().unwrap_or(&rows));
-        let last_rows = indices(packed.queries.ranges.iter().map(|rows| rows.end - 1), device);
-        self.logits(&stream, Some(&last_rows))
+    /// Stores each chunk in its rows. Returns the logits of the token after each.
+    pub fn extend(&self, cache: &mut KvCache, chunks: &[Chunk]) -> Tensor {
+        let feeds = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.feeds()));
+        let inputs = Inputs::new(cache, &feeds, &[], feeds.len());
+        let lanes = self.enter_lanes(cache, &inputs, longest(&feeds));
+        let new =
+            Extensions::new(chunks.iter().map(|own| (own.table + 1, own.position..own.position + own.rows.len())));
+        let stream = self.through_blocks(cache, &inputs, &lanes.all, Context::Extended(&lanes, &new));
+        self.logits(&stream, Some(&indices(new.all.iter().map(|own| own.lanes.end - 1), self.compute().device)))
     }
 
     /// A decode step. Returns the logits of the token after each one fed.
@@ -133,12 +141,13 @@ impl Decoder {
         self.logits(&self.step(cache, &inputs, longest(feeds), None), None)
     }
 
-    /// Computes again the cache rows of tokens that were fed before, many of one sequence at once, which must come in
-    /// order and together. They take the path that they took then, so that they can get the very same bits.
-    pub fn refeed(&self, cache: &mut KvCache, feeds: &[Feed]) {
-        let lengths = feeds.chunk_by(|a, b| a.table == b.table).map(<[Feed]>::len);
+    /// Stores each chunk as decode steps would, so that tokens which were sampled get the very same bits again. It is far
+    /// slower than [`Self::extend`].
+    pub fn refeed(&self, cache: &mut KvCache, chunks: &[Chunk]) {
+        let feeds = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.feeds()));
+        let lengths = chunks.iter().map(|chunk| chunk.rows.len());
         let runs = self.architecture.delta_shape().map(|_| Spans::of_lengths(lengths, self.compute().device));
-        self.step(cache, &Inputs::new(cache, feeds, &[], feeds.len()), longest(feeds), runs);
+        self.step(cache, &Inputs::new(cache, &feeds, &[], feeds.len()), longest(&feeds), runs);
     }
 
     /// Draws a token from each row of `logits`, on their device.
@@ -151,37 +160,34 @@ impl Decoder {
     /// Takes everything that varies from `inputs`, and reads nothing back, so that a graph can record it. Without
     /// `runs`, each lane is of another sequence.
     pub(super) fn step(&self, cache: &KvCache, inputs: &Inputs, longest: usize, runs: Option<Spans>) -> Hidden {
-        let (rows, recent_rows) = (inputs.field(Inputs::ROWS), inputs.field(Inputs::RECENT_ROWS));
-        let extended = |tables: &Tensor, rows: &Tensor| {
-            let (lane_tables, positions) = (inputs.field(Inputs::TABLES), inputs.field(Inputs::POSITIONS));
-            let lanes = Lanes { tables: tables.shallow_clone(), lane_tables, positions, longest: longest as i64 };
-            self.ops.extend_tables(&lanes, rows);
-            lanes
-        };
-        let recent = cache.recent.as_ref().map(|recent| extended(&recent.tables, &recent_rows));
-        let singles = || Spans::evenly_spaced(1, Tensor::ones(rows.size(), (Kind::Int, rows.device())));
+        let singles = || Spans::evenly_spaced(1, Tensor::ones(inputs.tokens().size(), (Kind::Int, inputs.0.device())));
         let runs = self.architecture.delta_shape().map(|_| runs.unwrap_or_else(singles));
-        let lanes = CachedLanes { all: extended(&cache.tables, &rows), recent, runs };
-        let is_long = self.rotary.is_long(0, 0).map(|_| cache.is_long.index_select(0, &lanes.all.lane_tables));
-        let order = Order { angles: self.rotary.angles(&lanes.all.positions, is_long.as_ref()), sequences: None };
-        let pass = self.pass(Purpose::Sampling, &order, Context::Cached(&lanes));
-        self.through_blocks(pass, cache, &inputs.tokens(), &rows, &recent_rows)
+        let lanes = CachedLanes { runs, ..self.enter_lanes(cache, inputs, longest) };
+        self.through_blocks(cache, inputs, &lanes.all, Context::Cached(&lanes))
     }
 
     pub(super) fn logits(&self, stream: &Hidden, rows: Option<&Tensor>) -> Tensor {
         self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling)
     }
 
-    /// `rows` and `recent_rows` are where the `tokens` go in the cache.
-    fn through_blocks(
-        &self,
-        pass: Pass,
-        cache: &KvCache,
-        tokens: &Tensor,
-        rows: &Tensor,
-        recent_rows: &Tensor,
-    ) -> Hidden {
-        let mut stream = self.embed(tokens);
+    /// Adds each lane's row to its table.
+    fn enter_lanes(&self, cache: &KvCache, inputs: &Inputs, longest: usize) -> CachedLanes {
+        let entered = |tables: &Tensor, rows: usize| {
+            let (lane_tables, positions) = (inputs.field(Inputs::TABLES), inputs.field(Inputs::POSITIONS));
+            let lanes = Lanes { tables: tables.shallow_clone(), lane_tables, positions, longest: longest as i64 };
+            self.ops.extend_tables(&lanes, &inputs.field(rows));
+            lanes
+        };
+        let recent = cache.recent.as_ref().map(|recent| entered(&recent.tables, Inputs::RECENT_ROWS));
+        CachedLanes { all: entered(&cache.tables, Inputs::ROWS), recent, runs: None }
+    }
+
+    fn through_blocks(&self, cache: &KvCache, inputs: &Inputs, lanes: &Lanes, context: Context) -> Hidden {
+        let is_long = self.rotary.is_long(0, 0).map(|_| cache.is_long.index_select(0, &lanes.lane_tables));
+        let order = Order { angles: self.rotary.angles(&lanes.positions, is_long.as_ref()), sequences: None };
+        let pass = self.pass(Purpose::Sampling, &order, context);
+        let (rows, recent_rows) = (&inputs.field(Inputs::ROWS), &inputs.field(Inputs::RECENT_ROWS));
+        let mut stream = self.embed(&inputs.tokens());
         for (layer, store) in self.weights.blocks.iter().flatten().zip(&cache.stores) {
             layer.forward(pass, &mut stream, Some(Cache { store, rows, recent_rows }));
         }

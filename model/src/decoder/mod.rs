@@ -17,11 +17,11 @@ use std::cell::Cell;
 
 pub use among_ranks::OutOfMemory;
 use anyhow::Result;
-pub use cache::{CacheShape, KvCache, REFEED_TOKENS};
+pub use cache::{CacheShape, KvCache, Recency, TableStart};
 pub(crate) use graphs::padded;
 pub use graphs::{Carried, Drawing, Graphs};
 pub use head::Output;
-pub use infer::{Draw, Drawn, Feed, Prefill};
+pub use infer::{Chunk, Draw, Drawn, Feed};
 pub use memory::PassMemory;
 pub use positions::Reach;
 use positions::Rotary;

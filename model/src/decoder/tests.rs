@@ -236,13 +236,17 @@ fn interpreted_graphs_of_experts_and_of_windows_agree_with_the_learner() {
 fn graphs_of_libtorch_s_own_calls_draw_what_plain_steps_do() {
     simulated::start();
     for source in ["qwen3", "families/qwen3.5"].map(fixture) {
-        let prompts = [Prefill { tokens: &[9, 1, 40], rows: &[199, 120, 150] }, Prefill { tokens: &[5], rows: &[198] }];
+        let prompts = [
+            Chunk { table: 0, position: 0, tokens: &[9, 1, 40], rows: &[199, 120, 150] },
+            Chunk { table: 1, position: 0, tokens: &[5], rows: &[198] },
+        ];
+        let start = |table: usize| TableStart { table, rows: prompts[table % 2].rows, prompt: 0 };
         let [(plain, mut plain_cache), (decoder, mut cache)] = [Kernels::Auto, Kernels::Portable].map(|kernels| {
             let decoder = Decoder::load(&source, Compute { kind: Kind::Float, ..BF16 }, kernels).unwrap();
             let mut cache = decoder.new_cache(200, 200);
-            let _ = decoder.prefill_rows(&mut cache, &prompts);
             cache.reserve_tables(11, 4);
-            decoder.set_tables(&mut cache, &Vec::from_iter((0..11).map(|table| (table, prompts[table % 2].rows))));
+            let _ = decoder.extend(&mut cache, &prompts);
+            decoder.set_tables(&mut cache, &Vec::from_iter((0..11).map(start)));
             (decoder, cache)
         });
         let feed = |table: usize| Feed { token: table as u32, position: prompts[table % 2].rows.len(), table, row: 0 };

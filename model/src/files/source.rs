@@ -93,7 +93,7 @@ impl ModelFiles {
         self.amend(changes)
     }
 
-    pub(crate) fn amend_file(&mut self, file: &str, changes: Value) -> Result<()> {
+    pub fn amend_file(&mut self, file: &str, changes: Value) -> Result<()> {
         let mut config = self.json(file)?;
         changes.as_object().into_iter().flatten().for_each(|(name, value)| config[name] = value.clone());
         self.0.insert(file.into(), format!("{config:#}\n").into());

@@ -3,10 +3,10 @@
 use tch::Tensor;
 
 use super::linear::Linear;
-use super::{Cache, Context, Finder, Pass, Store};
+use super::{Cache, CachedLanes, Context, Finder, Pass, Store};
 use crate::Packed;
 use crate::architecture::spec::AttentionSpec;
-use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Parameter, Qkv, Rotation, Saved};
+use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Lanes, Parameter, Qkv, Rotation, Saved};
 
 pub struct Attention {
     heads: Heads,
@@ -68,12 +68,13 @@ impl Attention {
             _ => unreachable!("attention stores keys and values"),
         });
         let rotated = ops.rotate(&normed, self.rotation(pass), write);
+        let pool = || write.expect("a pass that reads the cache writes to it first").pool;
+        let from_cache = |output: Tensor| Attended { output, saved: Saved::Nothing };
         let attended = match context {
             Context::Packed(packed) => ops.attend(&self.by_span(&rotated, packed), &packed.queries, &packed.keys),
-            Context::Cached(lanes) => {
-                let pool = write.expect("a pass that reads the cache writes to it first").pool;
-                let lanes = lanes.recent.as_ref().filter(|_| self.heads.window.is_some()).unwrap_or(&lanes.all);
-                Attended { output: ops.attend_cached(&rotated, self.heads, pool, lanes), saved: Saved::Nothing }
+            Context::Cached(lanes) => from_cache(ops.attend_cached(&rotated, self.heads, pool(), self.own(lanes))),
+            Context::Extended(lanes, new) => {
+                from_cache(ops.attend_extended(&rotated, self.heads, pool(), self.own(lanes), new))
             }
         };
         let y = self.out.forward(ops, &gated(&attended.output, gates.as_ref()), purpose);
@@ -106,6 +107,11 @@ impl Attention {
             d_qkv = self.put_gates(&d_qkv, &Tensor::sigmoid_backward(&(d_gated * &kept.attended.output), gates));
         }
         self.qkv.backward(ops, x, &d_qkv)
+    }
+
+    /// The lanes over this layer's pool.
+    fn own<'a>(&self, lanes: &'a CachedLanes) -> &'a Lanes {
+        if self.heads.window.is_some() { lanes.recent() } else { &lanes.all }
     }
 
     /// The reverse of [`Ops::take_gates`](crate::ops::Ops::take_gates), for gradients.

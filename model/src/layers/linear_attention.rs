@@ -2,13 +2,12 @@
 //!
 //! All between the two projections is computed again in the backward pass.
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::linear::Linear;
-use super::{Cache, CachedLanes, Context, Finder, Pass, Store};
+use super::{Cache, Context, Finder, Pass, Store};
 use crate::architecture::spec::LinearAttentionSpec;
-use crate::ops::packing::indices;
-use crate::ops::{Delta, DeltaStates, Scanned, Sequences};
+use crate::ops::{Delta, DeltaStates};
 
 pub struct LinearAttention {
     pub inputs: Linear,
@@ -36,14 +35,14 @@ impl LinearAttention {
     pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, .. } = pass;
         let projected = self.inputs.forward(ops, x, purpose);
-        let mixed = match (pass.context, cache) {
-            (Context::Cached(CachedLanes { recent: Some(lanes), runs: Some(runs), .. }), Some(cache)) => {
-                ops.delta_steps(&self.delta, &projected, states(cache), lanes, runs)
+        let mixed = match pass.context {
+            Context::Packed(_) => ops.delta_scan(&self.delta, &projected, pass.sequences(), None).mixed,
+            Context::Cached(lanes) => {
+                let runs = lanes.runs.as_ref().expect("a step through linear attention has them");
+                ops.delta_steps(&self.delta, &projected, states(cache), lanes.recent(), runs)
             }
-            _ => {
-                let Scanned { mixed, ends } = ops.delta_scan(&self.delta, &projected, pass.sequences(), purpose);
-                cache.inspect(|cache| self.store_prompts(*cache, &projected, pass.sequences(), &ends));
-                mixed
+            Context::Extended(lanes, new) => {
+                ops.delta_extend(&self.delta, &projected, states(cache), lanes.recent(), new)
             }
         };
         (self.out.forward(ops, &mixed, purpose), Activations { projected, mixed })
@@ -55,23 +54,11 @@ impl LinearAttention {
         let d_projected = pass.ops.delta_scan_backward(&self.delta, &kept.projected, pass.sequences(), &d_mixed);
         self.inputs.backward(pass.ops, x, &d_projected)
     }
-
-    /// A prefill leaves each prompt's state at the recent row of its last token.
-    fn store_prompts(&self, cache: Cache, projected: &Tensor, prompts: &Sequences, ends: &Tensor) {
-        let (rows, kept) = (projected.size()[0], self.delta.shape.taps - 1);
-        let last = indices(prompts.all.iter().map(|prompt| prompt.rows.end - 1), projected.device());
-        let tail = prompts.earlier_rows().index_select(0, &last).narrow(1, 1, kept).reshape(-1);
-        let tokens = projected.index_select(0, &tail.clamp_max(rows - 1)).masked_fill(&tail.eq(rows).unsqueeze(1), 0.0);
-        let history = self.delta.by_head(&tokens).unflatten(0, [last.size()[0], kept]).transpose(1, 2);
-
-        let DeltaStates { histories, matrices } = states(cache);
-        let to = cache.recent_rows.index_select(0, &last);
-        let _ = histories.shallow_clone().index_copy_(0, &to, &history.to_kind(Kind::Float));
-        let _ = matrices.shallow_clone().index_copy_(0, &to, ends);
-    }
 }
 
-fn states(cache: Cache<'_>) -> &DeltaStates {
-    let Store::States(states) = cache.store else { unreachable!("linear attention stores a state") };
+fn states(cache: Option<Cache<'_>>) -> &DeltaStates {
+    let Some(Cache { store: Store::States(states), .. }) = cache else {
+        unreachable!("linear attention stores a state")
+    };
     states
 }

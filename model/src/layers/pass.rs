@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use crate::Packed;
 use crate::architecture::spec::Scales;
 use crate::ops::packing::Spans;
-use crate::ops::{Angles, DeltaStates, Lanes, Norm, Ops, Parameter, Purpose, Sequences};
+use crate::ops::{Angles, DeltaStates, Extensions, Lanes, Norm, Ops, Parameter, Purpose, Sequences};
 
 /// What all layers of one pass share.
 #[derive(Clone, Copy)]
@@ -33,16 +33,25 @@ pub(crate) struct Order {
 pub(crate) enum Context<'a> {
     /// Tokens of this pass.
     Packed(&'a Packed),
-    /// Rows of the cache.
+    /// Rows of the cache, which each lane reads for itself.
     Cached(&'a CachedLanes),
+    /// Rows of the cache, which the lanes of one sequence read together.
+    Extended(&'a CachedLanes, &'a Extensions),
 }
 
 pub(crate) struct CachedLanes {
     pub all: Lanes,
     /// The same lanes over the cache's recent rows, if it has any.
     pub recent: Option<Lanes>,
-    /// For linear attention: the lanes of each sequence, which follow each other.
+    /// For linear attention's steps: the lanes of each sequence, which follow each other.
     pub runs: Option<Spans>,
+}
+
+impl CachedLanes {
+    /// For a layer that needs only a sequence's last tokens.
+    pub fn recent(&self) -> &Lanes {
+        self.recent.as_ref().expect("the cache of such a model has recent rows")
+    }
 }
 
 /// One layer's part of the cache. Each tensor's last row is spare.

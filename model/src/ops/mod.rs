@@ -9,9 +9,11 @@ mod cpu;
 pub mod cuda;
 mod delta;
 mod experts;
+mod extensions;
 mod form;
 mod operands;
 pub mod packing;
+pub mod parts;
 mod portable;
 #[cfg(test)]
 mod tests;
@@ -19,6 +21,7 @@ mod tests;
 pub use cpu::{PackedWeight, Products};
 pub use delta::{Delta, DeltaStates, Scanned, Sequences};
 pub use experts::{Mixed, Routed, Router, Sorted, groups};
+pub use extensions::{CUT_EVERY, Extension, Extensions};
 pub use form::{Form, is_batch_invariant};
 pub use operands::*;
 use packing::{Gather, Spans};
@@ -100,9 +103,10 @@ pub trait Ops: Sync {
         }
     }
 
-    /// All of linear attention between its projections. A completion starts from the state that its prompt left.
-    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, _: Purpose) -> Scanned {
-        delta::scan(layer, projected, sequences)
+    /// All of linear attention between its projections. A sequence starts from the state that the one before it left, and a
+    /// prompt from zeros or from its row of `starts` `[prompts, value heads, key size, value size]`.
+    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, starts: Option<&Tensor>) -> Scanned {
+        delta::scan(layer, projected, sequences, starts)
     }
 
     /// Adds to the gradients of the layer's parameters, and returns that of `projected`.
@@ -122,6 +126,18 @@ pub trait Ops: Sync {
         runs: &Spans,
     ) -> Tensor {
         delta::steps(layer, projected, states, lanes, runs)
+    }
+
+    /// As [`Self::delta_steps`], at the speed of a scan.
+    fn delta_extend(
+        &self,
+        layer: &Delta,
+        projected: &Tensor,
+        states: &DeltaStates,
+        lanes: &Lanes,
+        new: &Extensions,
+    ) -> Tensor {
+        delta::extend(self, layer, projected, states, lanes, new)
     }
 
     /// In `projected`, each query head is followed by its gates.
@@ -174,6 +190,11 @@ pub trait Ops: Sync {
 
     /// Attention of the queries in each row of `qkv` over the rows of `pool` that its lane sees.
     fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor;
+
+    /// As [`Self::attend_cached`], but a cache row is read once for many tokens of an extension.
+    fn attend_extended(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes, new: &Extensions) -> Tensor {
+        extensions::attend_to_copies(self, qkv, heads, pool, lanes, new)
+    }
 
     /// In fp32, the log-probability of each row's target at this temperature: `[rows]`, or `[rows, 2]` with the
     /// distribution's entropy beside it.

@@ -75,9 +75,10 @@ pub struct CacheWrite<'a> {
     pub rows: &'a Tensor,
 }
 
-/// Which cache rows each lane of a decode step attends to.
+/// Which cache rows each lane attends to. A lane is one new token.
 pub struct Lanes {
-    /// `[tables, width]` of int32: the cache rows of each sequence, by position.
+    /// `[tables, width]` of int32: the cache rows of each sequence, by position. Two that have the same row at a position
+    /// may stand in for each other up to there.
     pub tables: Tensor,
     /// `[lanes]`: each one's table, and the position of its token, which is the last that it sees.
     pub lane_tables: Tensor,

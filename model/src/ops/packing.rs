@@ -1,4 +1,5 @@
-//! Lays sequences end to end with no padding, each prompt once however many trajectories follow it.
+//! Lays sequences end to end with no padding, each prompt once however many trajectories follow it, and what the parts
+//! of a trajectory share once too.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -6,6 +7,7 @@ use std::sync::OnceLock;
 use stagger_common::Trajectory;
 use tch::{Device, Kind, Tensor};
 
+use super::parts::Parts;
 use crate::device::upload;
 
 /// A prompt, and those of the trajectories after it that one pass takes.
@@ -97,9 +99,9 @@ pub struct Packed {
     /// `[rows]`.
     pub(crate) tokens: Gather,
     pub(crate) positions: Tensor,
-    /// The rows of each prompt and of each trajectory.
+    /// The rows of each prompt and of each part of a trajectory.
     pub(crate) queries: Spans,
-    /// For each of those, what it attends to within `key_rows`: its prompt, then itself.
+    /// For each of those, what it attends to within `key_rows`: its prompt, what it shares with an earlier part, then itself.
     pub(crate) keys: Spans,
     pub(crate) key_rows: Gather,
     /// `[outputs]`: the row that predicts each token, and the token.
@@ -119,6 +121,13 @@ pub(crate) struct GroupSize {
 
 impl Packed {
     pub fn of(groups: &[SharedPrompt], device: Device) -> Self {
+        let whole =
+            groups.iter().map(|own| (own.prompt, own.trajectories.iter().map(|own| Parts::whole(own)).collect()));
+        Self::of_parts(&Vec::from_iter(whole), device)
+    }
+
+    /// Each prompt, with the parts of each trajectory that follows it.
+    pub fn of_parts(groups: &[(&[u32], Vec<Parts>)], device: Device) -> Self {
         let mut tokens = Vec::new();
         let mut positions = Vec::new();
         let mut key_rows = Vec::new();
@@ -126,43 +135,41 @@ impl Packed {
         let mut keys = Vec::new();
         let mut sources = Vec::new();
         let mut targets = Vec::new();
-        let mut append = |ids: &[u32], prefix: Range<usize>| {
-            let rows = tokens.len()..tokens.len() + ids.len();
+        // Gives the rows of the `prefix`, and then the new ones of the `ids`.
+        let mut append = |prefix: &[usize], ids: &[u32]| {
+            let own = tokens.len()..tokens.len() + ids.len();
+            let rows = Vec::from_iter(prefix.iter().copied().chain(own.clone()));
             if !ids.is_empty() {
                 tokens.extend(ids.iter().map(|&id| id as usize));
-                positions.extend(prefix.len()..prefix.len() + ids.len());
-                queries.push(rows.clone());
-                keys.push(key_rows.len()..key_rows.len() + prefix.len() + ids.len());
-                key_rows.extend(prefix.chain(rows.clone()));
+                positions.extend(prefix.len()..rows.len());
+                queries.push(own);
+                keys.push(key_rows.len()..key_rows.len() + rows.len());
+                key_rows.extend(&rows);
             }
             rows
         };
         let mut sizes = Vec::new();
         let mut experts = Vec::<u8>::new();
-        let choices =
-            groups.iter().flat_map(|group| &group.trajectories).map(|own| own.experts_per_token()).min().unwrap_or(0);
-        for group in groups {
-            let prompt = append(group.prompt, 0..0);
+        let trajectories = groups.iter().flat_map(|(_, group)| group).map(|parts| parts.trajectory);
+        let choices = trajectories.map(|own| own.experts_per_token()).min().unwrap_or(0);
+        for (prompt, group) in groups {
+            let prompt_rows = append(&[], prompt);
             let mut size = GroupSize { prompt: prompt.len(), longest: 0, rows: prompt.len() };
-            experts.extend(
-                group.trajectories.first().iter().flat_map(|first| &first.prompt_experts[..prompt.len() * choices]),
-            );
-            for trajectory in &group.trajectories {
+            let first = group.first().map(|parts| parts.trajectory);
+            experts.extend(first.iter().flat_map(|first| &first.prompt_experts[..prompt.len() * choices]));
+            for Parts { trajectory, all } in group {
                 let ids = &trajectory.tokens;
-                for part in trajectory.parts() {
-                    let mut outputs: Vec<usize> =
-                        trajectory.trained_spans().flatten().filter(|at| part.contains(at)).collect();
-                    if outputs.is_empty() {
-                        outputs.push(part.end);
-                    }
-                    // The last output's own token predicts nothing, so it has no row.
-                    let rows = append(&ids[part.start..outputs[outputs.len() - 1]], prompt.clone());
-                    experts.extend(&trajectory.experts[part.start * choices..][..rows.len() * choices]);
-                    size.longest = size.longest.max(part.len());
-                    size.rows += rows.len();
-                    let source = |at: usize| if at == 0 { prompt.end - 1 } else { rows.start + at - 1 };
-                    sources.extend(outputs.iter().map(|at| source(at - part.start)));
-                    targets.extend(outputs.iter().map(|at| ids.get(*at).map_or(0, |id| *id as usize)));
+                let mut rows_of_parts = Vec::<Vec<usize>>::new();
+                for part in all {
+                    let own = part.tokens.start + part.shared..part.fed().end;
+                    let earlier = rows_of_parts.get(part.shared_with).unwrap_or(&prompt_rows);
+                    let rows = append(&earlier[..prompt.len() + part.shared], &ids[own.clone()]);
+                    experts.extend(&trajectory.experts[own.start * choices..own.end * choices]);
+                    size.longest = size.longest.max(part.tokens.len());
+                    size.rows += own.len();
+                    sources.extend(part.outputs.iter().map(|at| rows[prompt.len() + at - part.tokens.start - 1]));
+                    targets.extend(part.outputs.iter().map(|at| ids.get(*at).map_or(0, |id| *id as usize)));
+                    rows_of_parts.push(rows);
                 }
             }
             sizes.push(size);

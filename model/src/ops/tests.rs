@@ -42,6 +42,9 @@ fn benches(model: &Architecture, rows: i64) -> [Bench; 2] {
     })
 }
 
+const OF_LINEAR_ATTENTION: [&str; 3] =
+    ["linear attention", "linear attention in decoding", "linear attention over a cached state"];
+
 /// All cases, or those that are named.
 fn agree(ops: &dyn Ops, model: &Architecture, rows: i64, names: &[&str]) {
     assert!(names.iter().all(|name| CASES.iter().any(|(known, _)| known == name)));
@@ -70,7 +73,7 @@ fn interpreted_kernels_match_libtorch_at_odd_widths_and_with_one_row() {
 
 #[test]
 fn interpreted_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() {
-    let cases = ["rotation", "decode attention"];
+    let cases = ["rotation", "decode attention", "attention over a cached prefix"];
     for (index, size) in [16, 32, 40, 64, 80, 96, 128, 192, 256].into_iter().enumerate() {
         agree(interpreted(), &model(["qwen2", "qwen3"][index % 2], [8, 8, 8], [3, 1, size]), 3, &cases);
     }
@@ -81,7 +84,7 @@ fn interpreted_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_
 fn cpu_and_interpreted_kernels_match_libtorch_on_what_the_later_families_add() {
     for (family, size, names) in [
         ("gemma3_text", 20, &["norm", "SwiGLU", "decode attention", "sliding windows"][..]),
-        ("qwen3_5_text", 40, &["rotation", "attention's gates", "linear attention", "linear attention in decoding"]),
+        ("qwen3_5_text", 40, &[&["rotation", "attention's gates"][..], &OF_LINEAR_ATTENTION].concat()),
         ("granitemoe", 8, &["routing", "experts", "attention in training"]),
     ] {
         for widths in [[72, 40, 8], [70, 37, 8]] {
@@ -103,7 +106,7 @@ fn interpreted_kernels_match_libtorch_at_the_sizes_of_real_linear_attention_and_
         "model_type": "qwen3_5_text", "hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4,
         "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
     });
-    let names = ["attention's gates", "linear attention", "linear attention in decoding"];
+    let names = [&["attention's gates"][..], &OF_LINEAR_ATTENTION].concat();
     agree(interpreted(), &Architecture::from_json(config.to_string().as_bytes()).unwrap(), 3, &names);
     let config = json!({
         "model_type": "qwen3_moe", "hidden_size": 136, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 1,
@@ -143,6 +146,18 @@ fn interpreted_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_
         interpreted().attend_cached(&qkv.narrow(0, 0, lanes.positions.size()[0]), heads, &pool, &lanes).get(0)
     };
     assert!(attend(&[599]).equal(&attend(&[599, 1999])));
+}
+
+#[test]
+fn cpu_and_interpreted_extensions_keep_their_bits_wherever_they_are_cut() {
+    let config = json!({
+        "model_type": "qwen3_5_text", "hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    });
+    for bench in benches(&Architecture::from_json(config.to_string().as_bytes()).unwrap(), 0) {
+        [&Cpu, interpreted()].into_iter().for_each(|ops| bench.invariance_to_cuts(ops).unwrap());
+    }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 
 use stagger_common::{Trajectory, config};
 use stagger_model::{
-    Compute, Decoder, Holding, Lora, Packed, Prefill, SharedPrompt, Source, Training, Values, Weights,
+    Chunk, Compute, Decoder, Holding, KvCache, Lora, Packed, SharedPrompt, Source, TableStart, Training, Values,
+    Weights,
 };
 use tch::{Device, Kind, Tensor};
 
@@ -31,8 +32,16 @@ pub fn pack(groups: &[(Vec<u32>, Vec<Vec<u32>>)], device: Device) -> Packed {
     Packed::of(&Vec::from_iter(shared), device)
 }
 
+/// Computes each prompt's tokens into its rows, with the table of its own index. Returns the logits after each.
+pub fn prefill(decoder: &Decoder, cache: &mut KvCache, prompts: &[(&[u32], &[u32])]) -> Tensor {
+    cache.reserve_tables(prompts.len(), 100);
+    let start = |(table, (tokens, _)): (usize, &(&[u32], _))| TableStart { table, rows: &[], prompt: tokens.len() };
+    decoder.set_tables(cache, &Vec::from_iter(prompts.iter().enumerate().map(start)));
+    let chunks = prompts.iter().enumerate().map(|(table, (tokens, rows))| Chunk { table, position: 0, tokens, rows });
+    decoder.extend(cache, &Vec::from_iter(chunks))
+}
+
 /// After the tokens 7, 8 and 9.
 pub fn logits(decoder: &Decoder) -> Tensor {
-    let prompt = Prefill { tokens: &[7, 8, 9], rows: &[0, 1, 2] };
-    decoder.prefill_rows(&mut decoder.new_cache(3, 3), &[prompt]).get(0).to_kind(Kind::Float)
+    prefill(decoder, &mut decoder.new_cache(3, 3), &[(&[7, 8, 9], &[0, 1, 2])]).get(0).to_kind(Kind::Float)
 }

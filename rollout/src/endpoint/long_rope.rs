@@ -43,7 +43,12 @@ async fn in_two_parts(engine: &dyn Sampler, mut request: Request, room: usize) -
     request.prompt.extend(first.ids());
     request.sampling.drawn_before = first.ids();
     request.sampling.max_tokens -= room;
+    if let Some(grammar) = &mut request.sampling.grammar {
+        for id in first.ids() {
+            grammar.accepts(id);
+        }
+    }
     request.seed = request.seed.named("long");
     let rest = engine.sample(request).await.ok()?.pop()?;
-    Some(Reply { tokens: [first.tokens, rest.tokens].concat(), ..rest })
+    Some(Reply { tokens: [first.tokens, rest.tokens].concat(), cached: first.cached, ..rest })
 }

@@ -1,14 +1,18 @@
 //! An HTTP endpoint that OpenAI's clients can talk to. Agents in training and `launch serve` are its two back ends.
 
+mod choices;
+mod items;
 mod long_rope;
 mod refusal;
 mod request;
-mod response;
 pub mod serving;
+mod translate;
 
 use std::convert::Infallible;
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 
 use axum::Router;
 use axum::body::Body;
@@ -18,18 +22,53 @@ use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use refusal::Refusal;
-use request::Form;
-pub use request::{Ask, Input};
-use response::Writer;
+pub use request::{Ask, Input, check_prompt};
+use request::{Form, Route};
 use serde_json::{Value, json};
 use stagger_task::Chat;
 use tokio::sync::mpsc::{Sender, channel, unbounded_channel};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::answer::Answer;
+use crate::answer::{Answer, Piece};
 
 const MAX_REQUEST_BYTES: usize = 8 << 20;
+
+/// The ids that the model was given, and what it answered.
+pub struct Answered {
+    pub prompt: Vec<u32>,
+    pub answers: Vec<Answer>,
+}
+
+impl Answered {
+    fn sampled_tokens(&self) -> usize {
+        self.answers.iter().map(|answer| answer.reply.tokens.len()).sum()
+    }
+}
+
+/// Gives answers a route's form: whole, or as the events of a stream.
+trait Writer: Send {
+    fn whole(&mut self, answered: &Answered) -> Value;
+
+    fn events_of(&mut self, piece: Piece) -> Vec<Value>;
+
+    /// What was held back, the tool calls, and how it ended.
+    fn last_events(&mut self, answered: &Answered) -> Vec<Value>;
+}
+
+fn writer<B: Backend>(form: Form, backend: &B) -> Box<dyn Writer + '_> {
+    match form.route {
+        Route::Responses => Box::new(items::Items::new(form, backend.model())),
+        _ => Box::new(choices::Choices::new(form, &backend.chat().tokenizer, backend.model())),
+    }
+}
+
+/// A new id with this prefix, and the time in seconds.
+fn stamp(prefix: &str) -> (String, u64) {
+    static ANSWERS: AtomicU64 = AtomicU64::new(0);
+    let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    (format!("{prefix}{created:x}-{}", ANSWERS.fetch_add(1, Ordering::Relaxed)), created)
+}
 
 pub trait Backend: Send + Sync + 'static {
     type Caller: Send;
@@ -44,12 +83,11 @@ pub trait Backend: Send + Sync + 'static {
     /// Whose key this is.
     fn caller(&self, key: &str) -> Option<Self::Caller>;
 
-    /// The ids that the model was given, and its answer. The future is dropped if the client hangs up.
-    fn answer(
-        &self,
-        caller: Self::Caller,
-        ask: Ask,
-    ) -> impl Future<Output = Result<(Vec<u32>, Answer), Refusal>> + Send;
+    /// The most tokens in a prompt and its answer, if clients are to be told.
+    fn longest(&self) -> Option<usize>;
+
+    /// The future is dropped if the client hangs up.
+    fn answer(&self, caller: Self::Caller, ask: Ask) -> impl Future<Output = Result<Answered, Refusal>> + Send;
 }
 
 /// Serves on the current runtime, for as long as that lives.
@@ -77,24 +115,28 @@ async fn handle<B: Backend>(State(backend): State<Arc<B>>, request: Request) -> 
     let caller = key.and_then(|key| backend.caller(key.trim()));
     let caller =
         caller.ok_or(Refusal::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is not known here"))?;
-    let is_chat = match (head.method, head.uri.path()) {
-        (Method::POST, "/v1/chat/completions") => true,
-        (Method::POST, "/v1/completions") => false,
+    let route = match (head.method, head.uri.path()) {
+        (Method::POST, "/v1/chat/completions") => Route::Chat,
+        (Method::POST, "/v1/responses") => Route::Responses,
+        (Method::POST, "/v1/completions") => Route::Completion,
+        (Method::POST, "/inference/v1/generate") => Route::Tokens,
         (Method::GET, "/v1/models") => {
-            let model = json!({"id": backend.model(), "object": "model", "created": 0, "owned_by": "stagger"});
+            let model = json!({
+                "id": backend.model(), "object": "model", "created": 0, "owned_by": "stagger",
+                "max_model_len": backend.longest(),
+            });
             return Ok(json_response(&json!({"object": "list", "data": [model]})));
         }
         _ => {
-            let known = "this serves POST /v1/chat/completions, POST /v1/completions and GET /v1/models";
+            let known = "this serves POST /v1/chat/completions, /v1/responses, /v1/completions and /inference/v1/generate, \
+                         and GET /v1/models";
             return Err(Refusal::new(StatusCode::NOT_FOUND, "unknown_url", known));
         }
     };
-    let (ask, form) = request::read(&read_body(body).await?, is_chat)?;
+    let (ask, form) = request::read(&read_body(body).await?, route)?;
     if !form.streams {
-        let (prompt, answer) = backend.answer(caller, ask).await?;
-        return Ok(json_response(
-            &Writer::new(form, &backend.chat().tokenizer, backend.model()).whole(&prompt, &answer),
-        ));
+        let answered = backend.answer(caller, ask).await?;
+        return Ok(json_response(&writer(form, &*backend).whole(&answered)));
     }
     // A chunk is far larger than its token, so it is made only when the client is ready for it.
     let (sender, mut events) = channel(1);
@@ -102,9 +144,15 @@ async fn handle<B: Backend>(State(backend): State<Arc<B>>, request: Request) -> 
     // A request that is refused before its first token gets the status that says so.
     let first = events.recv().await.transpose()?;
     let chunks = tokio_stream::iter(first.map(Ok)).chain(ReceiverStream::new(events));
-    let lines = chunks.map(|chunk| chunk.unwrap_or_else(|refusal| refusal.body()).to_string());
-    let lines =
-        lines.chain(tokio_stream::once("[DONE]".into())).map(|data| Ok::<_, Infallible>(format!("data: {data}\n\n")));
+    let line = move |event: Result<Value, Refusal>| match route {
+        Route::Responses => {
+            let event = event.unwrap_or_else(|refusal| items::failure(&refusal));
+            format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
+        }
+        _ => format!("data: {}\n\n", event.unwrap_or_else(|refusal| refusal.body())),
+    };
+    let end = tokio_stream::iter((route != Route::Responses).then(|| "data: [DONE]\n\n".to_owned()));
+    let lines = chunks.map(line).chain(end).map(Ok::<_, Infallible>);
     let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
     Ok((headers, Body::from_stream(lines)).into_response())
 }
@@ -133,11 +181,13 @@ async fn stream<B: Backend>(
 ) {
     let (listener, tokens) = unbounded_channel();
     ask.reading.listener = Some(listener);
-    let mut writer = Writer::new(form, &backend.chat().tokenizer, backend.model());
+    let mut writer = writer(form, &*backend);
     let send_all = async {
         let mut tokens = tokens;
-        while let Some((token, text)) = tokens.recv().await {
-            let _ = events.send(Ok(writer.chunk(token, &text))).await;
+        while let Some(piece) = tokens.recv().await {
+            for event in writer.events_of(piece) {
+                let _ = events.send(Ok(event)).await;
+            }
         }
     };
     // The back end learns that its client has left when the listener closes.
@@ -149,7 +199,7 @@ async fn stream<B: Backend>(
         () = events.closed(), if !B::FINISHES_STREAMS => return,
     };
     let last: Vec<_> = match answered {
-        Ok((prompt, answer)) => writer.last_chunks(&prompt, &answer).into_iter().map(Ok).collect(),
+        Ok(answered) => writer.last_events(&answered).into_iter().map(Ok).collect(),
         Err(refusal) => vec![Err(refusal)],
     };
     for event in last {

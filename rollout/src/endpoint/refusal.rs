@@ -28,8 +28,9 @@ impl Refusal {
         Self { param: Some(param.to_owned()), ..Self::invalid(format!("`{param}` {problem}")) }
     }
 
-    /// Frameworks know this code, and take it for the end of the road.
-    pub fn too_long(message: impl Display) -> Self {
+    /// Frameworks take this for the end of the road. LangChain knows it by its code, and LiteLLM by its first words.
+    pub fn too_long(cause: impl Display) -> Self {
+        let message = format!("This model's maximum context length is exceeded: {cause}");
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
     }
 

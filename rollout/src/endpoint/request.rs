@@ -3,23 +3,36 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use stagger_task::data::checked_message;
-use stagger_task::{Dialogue, Variables};
+use stagger_task::{Demanded, Dialogue, Variables};
 
-use super::Refusal;
+use super::{Refusal, translate};
 use crate::answer::Reading;
 use crate::sampling::Nucleus;
 
+const MAX_ANSWERS: usize = 128;
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-/// The fields that are honoured: by both routes, by a chat, and by a completion.
-const OF_BOTH: &str = "stop max_tokens max_completion_tokens stream stream_options logprobs temperature top_p top_k seed return_token_ids";
-const OF_CHAT: &str = "messages tools parallel_tool_calls top_logprobs chat_template_kwargs";
+/// The fields that are honoured: by all routes, by a chat, and by a completion.
+const OF_ALL: &str = "n stop stop_token_ids max_tokens max_completion_tokens max_output_tokens stream stream_options logprobs \
+                      temperature top_p top_k seed response_format return_token_ids";
+const OF_CHAT: &str =
+    "messages tools tool_choice parallel_tool_calls top_logprobs chat_template_kwargs reasoning_effort";
 const OF_COMPLETION: &str = "prompt";
 /// Those that are about a client's account, or about how a host caches and queues.
 const BESIDE_THE_POINT: &str = "model user metadata store service_tier safety_identifier prompt_cache_key \
-                                prompt_cache_retention request_id priority cache_salt";
+                                prompt_cache_retention prompt_cache_options request_id priority cache_salt";
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    Chat,
+    Responses,
+    Completion,
+    /// vLLM's, with ids in and ids out.
+    Tokens,
+}
+
+#[derive(Clone, PartialEq)]
 pub enum Input {
     Chat(Dialogue),
     Text(String),
@@ -29,7 +42,10 @@ pub enum Input {
 /// What the model is asked for.
 pub struct Ask {
     pub input: Input,
+    pub answers: usize,
     pub max_tokens: Option<usize>,
+    /// Besides the model's own.
+    pub stop_ids: Vec<u32>,
     pub temperature: Option<f64>,
     pub nucleus: Option<Nucleus>,
     pub seed: Option<u64>,
@@ -37,10 +53,35 @@ pub struct Ask {
     pub reading: Reading,
 }
 
+impl Ask {
+    /// For one answer, sampled as the settings say.
+    pub fn new(input: Input, reading: Reading) -> Self {
+        let (max_tokens, temperature, nucleus, seed) = (None, None, None, None);
+        Self {
+            input,
+            answers: 1,
+            max_tokens,
+            stop_ids: Vec::new(),
+            temperature,
+            nucleus,
+            seed,
+            alternatives: 0,
+            reading,
+        }
+    }
+}
+
+pub fn check_prompt(ids: &[u32], vocabulary: usize) -> anyhow::Result<()> {
+    anyhow::ensure!(!ids.is_empty(), "the prompt is empty");
+    anyhow::ensure!(ids.iter().all(|id| (*id as usize) < vocabulary), "the model has only {vocabulary} token ids");
+    Ok(())
+}
+
 /// How the answer is to be given.
 #[derive(Clone, Copy)]
 pub struct Form {
-    pub is_chat: bool,
+    pub route: Route,
+    pub calls_once: bool,
     pub streams: bool,
     pub streams_usage: bool,
     pub has_logprobs: bool,
@@ -75,17 +116,16 @@ impl Fields {
 
     fn refuse_unsupported(&self, is_chat: bool) -> Result<(), Refusal> {
         let harmless = json!({
-            "n": [1], "best_of": [1], "presence_penalty": [0], "frequency_penalty": [0], "repetition_penalty": [1],
+            "best_of": [1], "presence_penalty": [0], "frequency_penalty": [0], "repetition_penalty": [1],
             "min_p": [0], "min_tokens": [0], "logit_bias": [{}], "echo": [false], "suffix": [""], "functions": [[]],
             "ignore_eos": [false], "continue_final_message": [false], "add_generation_prompt": [true],
-            "include_stop_str_in_output": [false], "stop_token_ids": [[]],
-            "response_format": [{"type": "text"}], "tool_choice": ["auto", "none"],
-            "function_call": ["none", "auto"], "extra_body": [{}],
+            "include_stop_str_in_output": [false], "include": [[]], "truncation": ["disabled"], "background": [false],
+            "tool_choice": ["auto", "none"], "extra_body": [{}],
             "function_call": ["none"], "modalities": [["text"]], "use_beam_search": [false], "length_penalty": [1],
             "skip_special_tokens": [true], "spaces_between_special_tokens": [true], "add_special_tokens": [!is_chat],
             "bad_words": [[]], "documents": [[]], "return_tokens_as_token_ids": [false], "include_reasoning": [true],
         });
-        let known = [OF_BOTH, if is_chat { OF_CHAT } else { OF_COMPLETION }, BESIDE_THE_POINT];
+        let known = [OF_ALL, if is_chat { OF_CHAT } else { OF_COMPLETION }, BESIDE_THE_POINT];
         let is_known = |name: &str| known.iter().flat_map(|names| names.split(' ')).any(|own| own == name);
         for (name, given) in self.0.iter().filter(|(name, given)| !given.is_null() && !is_known(name)) {
             let is_same = |value: &Value| value == given || (value.is_number() && value.as_f64() == given.as_f64());
@@ -107,10 +147,15 @@ enum Stop {
     Several(Vec<String>),
 }
 
-pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
+pub fn read(body: &[u8], route: Route) -> Result<(Ask, Form), Refusal> {
     let fields = serde_json::from_slice(body)
         .map_err(|error| Refusal::invalid(format!("the body is no JSON object: {error}")))?;
-    let fields = Fields(fields);
+    let fields = Fields(match route {
+        Route::Responses => translate::of_response(fields)?,
+        Route::Tokens => translate::of_tokens(fields)?,
+        Route::Chat | Route::Completion => fields,
+    });
+    let is_chat = matches!(route, Route::Chat | Route::Responses);
     fields.refuse_unsupported(is_chat)?;
     let input = if is_chat { Input::Chat(dialogue(&fields)?) } else { prompt(&fields)? };
     let mut stop = match fields.get("stop")? {
@@ -128,10 +173,7 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
             format!("has a text of over {MAX_STOP_BYTES} bytes, which is the limit"),
         ));
     }
-    let tools = match &input {
-        Input::Chat(dialogue) if fields.get("tool_choice")? != Some("none") => dialogue.tools.clone(),
-        _ => Vec::new(),
-    };
+    let (tools, demanded) = demands(&fields, &input)?;
     // At 0, the likeliest token must still be kept.
     let top_p = fields.within("top_p", 0.0, 1.0)?.filter(|top_p| *top_p < 1.0).map(|top_p| top_p.max(1e-9));
     let top_k = fields.get::<i64>("top_k")?.filter(|top_k| *top_k > 0).map(|top_k| top_k as usize);
@@ -139,7 +181,9 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
     let length = |name| fields.count(name, 1, u32::MAX as usize);
     let ask = Ask {
         input,
-        max_tokens: length("max_completion_tokens")?.or(length("max_tokens")?),
+        answers: fields.count("n", 1, MAX_ANSWERS)?.unwrap_or(1),
+        max_tokens: length("max_output_tokens")?.or(length("max_completion_tokens")?).or(length("max_tokens")?),
+        stop_ids: fields.get("stop_token_ids")?.unwrap_or_default(),
         temperature: fields.within("temperature", 0.0, 100.0)?,
         nucleus: Nucleus::of(top_k, top_p),
         seed: fields.get::<i64>("seed")?.map(|seed| seed as u64),
@@ -147,12 +191,16 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
         reading: Reading {
             stop,
             tools,
-            calls_once: fields.get("parallel_tool_calls")? == Some(false),
+            calls_once: fields.get("parallel_tool_calls")? == Some(false)
+                || fields.get::<Value>("tool_choice")?.is_some_and(|choice| choice.is_object()),
+            is_raw: !is_chat,
+            demanded,
             ..Reading::default()
         },
     };
     let form = Form {
-        is_chat,
+        route,
+        calls_once: ask.reading.calls_once,
         streams: fields.get("stream")? == Some(true),
         streams_usage: fields.get::<Value>("stream_options")?.is_some_and(|options| options["include_usage"] == true),
         has_logprobs: if is_chat { fields.get("logprobs")? == Some(true) } else { alternatives.is_some() },
@@ -162,6 +210,36 @@ pub fn read(body: &[u8], is_chat: bool) -> Result<(Ask, Form), Refusal> {
         return Err(Refusal::of_field("top_logprobs", "needs `logprobs` to be true"));
     }
     Ok((ask, form))
+}
+
+/// The tools that the model may call, and what its answer must be.
+fn demands(fields: &Fields, input: &Input) -> Result<(Vec<Value>, Demanded), Refusal> {
+    let format = fields.get::<Value>("response_format")?.unwrap_or(json!({"type": "text"}));
+    let json = match (format["type"].as_str(), &format["json_schema"]["schema"]) {
+        (Some("text"), _) => None,
+        (Some("json_object"), _) => Some(json!({"type": "object"})),
+        (Some("json_schema"), schema @ Value::Object(_)) => Some(schema.clone()),
+        _ => {
+            let problem = "must have the `type` text, json_object, or json_schema with a `schema`";
+            return Err(Refusal::of_field("response_format", problem));
+        }
+    };
+    let mut tools = if let Input::Chat(dialogue) = input { dialogue.tools.clone() } else { Vec::new() };
+    let choice = fields.get::<Value>("tool_choice")?.unwrap_or("auto".into());
+    match (choice.as_str(), &choice["function"]["name"]) {
+        (Some("none"), _) => return Ok((Vec::new(), Demanded { json, calls: Vec::new() })),
+        // An answer that must be JSON may still be a call instead.
+        (Some("auto"), _) => {
+            return Ok((tools.clone(), Demanded { calls: json.iter().flat_map(|_| tools.clone()).collect(), json }));
+        }
+        (Some("required"), _) => {}
+        (None, name @ Value::String(_)) => tools.retain(|tool| tool["function"]["name"] == *name),
+        _ => return Err(Refusal::of_field("tool_choice", "must be auto, none, required, or a function with its name")),
+    }
+    if tools.is_empty() {
+        return Err(Refusal::of_field("tool_choice", "asks for a tool that `tools` does not list"));
+    }
+    Ok((tools.clone(), Demanded { json: None, calls: tools }))
 }
 
 fn prompt(fields: &Fields) -> Result<Input, Refusal> {
@@ -187,7 +265,8 @@ fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
     if tools.iter().any(|tool| !tool["function"]["name"].is_string()) {
         return Err(Refusal::of_field("tools", "must each have a `function` with a `name`"));
     }
-    let variables: Variables = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    let mut variables: Variables = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    variables.extend(fields.get::<Value>("reasoning_effort")?.map(|effort| ("reasoning_effort".into(), effort)));
     Ok(Dialogue {
         messages: messages.into_iter().enumerate().map(checked).collect::<Result<_, _>>()?,
         tools,
@@ -200,6 +279,10 @@ fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
 fn message(mut given: Map<String, Value>) -> anyhow::Result<Value> {
     given.retain(|_, value| !value.is_null() && *value != json!([]));
     given.entry("content").or_insert("".into());
+    // As newer releases of vLLM call it.
+    if let Some(thought @ Value::String(_)) = given.get("reasoning").cloned() {
+        given.entry("reasoning_content").or_insert(thought);
+    }
     let mut message = checked_message(given.into())?;
     if message["role"] == "developer" {
         message["role"] = "system".into();

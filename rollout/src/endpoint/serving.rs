@@ -13,8 +13,8 @@ use subtle::ConstantTimeEq;
 use tokio::task::block_in_place;
 
 use super::long_rope::Switching;
-use super::{Ask, Backend, Input, Refusal};
-use crate::answer::{Answer, Reading};
+use super::{Answered, Ask, Backend, Input, Refusal, check_prompt};
+use crate::answer::Reading;
 use crate::engine::Engine;
 use crate::sampler::{Request, Sampler};
 use crate::sampling::Sampling;
@@ -31,7 +31,7 @@ pub struct Serving {
     sampler: Arc<dyn Sampler>,
     /// The most tokens in a prompt and its answer.
     longest: usize,
-    vocabulary: u32,
+    vocabulary: usize,
 }
 
 impl Serving {
@@ -47,7 +47,7 @@ impl Serving {
                 None => engine.sampler(),
             },
             longest: model.context.min(engine.limits().cache_rows),
-            vocabulary: model.vocabulary as u32,
+            vocabulary: model.vocabulary as usize,
         }
     }
 
@@ -68,8 +68,7 @@ impl Serving {
                 (tokenizer.encode_rendered(&text)?, Chat::starts_in_thought(&text))
             }
         };
-        anyhow::ensure!(!ids.is_empty(), "the prompt is empty");
-        anyhow::ensure!(ids.iter().all(|id| *id < self.vocabulary), "the model has only {} token ids", self.vocabulary);
+        check_prompt(&ids, self.vocabulary)?;
         Ok((ids, starts_in_thought))
     }
 }
@@ -91,7 +90,11 @@ impl Backend for Serving {
         bool::from(key.as_bytes().ct_eq(self.key.as_bytes())).then_some(())
     }
 
-    async fn answer(&self, (): (), ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
+    fn longest(&self) -> Option<usize> {
+        Some(self.longest)
+    }
+
+    async fn answer(&self, (): (), ask: Ask) -> Result<Answered, Refusal> {
         let refuse = |error: anyhow::Error| {
             if error.is::<TooLong>() { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
         };
@@ -107,15 +110,21 @@ impl Backend for Serving {
         }
         let seed = Seed::new(ask.seed.map_or_else(getrandom::u64, Ok).map_err(|cause| fail(cause.to_string()))?);
         let temperature = ask.temperature.unwrap_or(self.sampling.temperature);
+        let reading = Reading { starts_in_thought, ..ask.reading };
         let sampling = Sampling {
             temperature: if temperature < GREEDY_BELOW { 0.0 } else { temperature },
             max_tokens,
             nucleus: ask.nucleus.or(self.sampling.nucleus),
             alternatives: ask.alternatives,
+            stop_ids: [&self.sampling.stop_ids[..], &ask.stop_ids].concat(),
+            grammar: block_in_place(|| reading.grammar(&self.chat)).map_err(refuse)?,
             ..self.sampling.clone()
         };
-        let reading = Reading { starts_in_thought, ..ask.reading };
-        let answer = reading.answer(&self.chat, &*self.sampler, Request::new(prompt.clone(), 1, sampling, seed)).await;
-        Ok((prompt, answer.map_err(|_| fail("the model could not be computed; see the server's output".into()))?))
+        let request = Request::new(prompt.clone(), 1, sampling, seed);
+        let answers = reading.answers(&self.chat, &*self.sampler, request, ask.answers).await;
+        Ok(Answered {
+            prompt,
+            answers: answers.map_err(|_| fail("the model could not be computed; see the server's output".into()))?,
+        })
     }
 }

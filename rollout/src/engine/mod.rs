@@ -1,11 +1,14 @@
 //! Continuous batching: groups join as lanes come free, sequences leave as they end, and weights may change
-//! between any two steps. The scheduler decides what runs, and this computes it.
+//! between any two steps. A step reads a chunk of prompts, if any wait, and decodes a token. The scheduler decides what
+//! runs, and this computes it.
 //!
 //! With graphs, a decode step is queued before the tokens of the one before it are read, so the device never waits for the
 //! host. A sequence whose token then turns out to be its last has had one step too many, whose result is dropped.
 
+mod drawing;
 mod limits;
 mod pool;
+mod prefixes;
 mod rows;
 mod scheduler;
 
@@ -13,15 +16,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use drawing::Experts;
 pub use limits::Limits;
-use pool::{RowCount, RowPool};
-use scheduler::{Group, Place, Scheduler, Sequence, Starting};
+use rows::{RowCount, Rows};
+use scheduler::{Group, Place, Reading, Scheduler, Sequence};
 use stagger_common::messages::Effort;
 use stagger_common::{Snapshot, Version};
-use stagger_model::{
-    Arriving, Carried, Decoder, Draw, Drawing, Feed, Graphs, KvCache, Peak, Prefill, REFEED_TOKENS, upload,
-};
+use stagger_model::{Carried, Chunk, Decoder, Drawing, Feed, Graphs, KvCache, Peak, TableStart, upload};
 use tch::{Kind, Tensor};
 
 use crate::sampler::{Pending, Request, Sampler, Token};
@@ -63,24 +65,13 @@ struct Queued {
     version: Version,
 }
 
-/// The experts of the tokens that each lane has computed since its last, and how many bytes those are.
-struct Experts {
-    all: Arriving,
-    lengths: Vec<usize>,
-}
-
-impl Experts {
-    /// Those of each of so many `lanes`. A dense model has none.
-    fn by_lane(experts: Option<Self>, lanes: usize) -> Vec<Vec<u8>> {
-        let Some(Self { all, lengths }) = experts else { return vec![Vec::new(); lanes] };
-        let mut all = all.wait::<u8>().into_iter();
-        lengths.into_iter().map(|length| all.by_ref().take(length).collect()).collect()
-    }
-}
-
 fn cache_size(decoder: &Decoder, limits: &Limits) -> RowCount {
     let recent = decoder.cache_shape().recent_rows(limits.cache_rows, limits.lanes, limits.longest_sample);
     RowCount { rows: limits.cache_rows, recent }
+}
+
+fn empty_scheduler(decoder: &Decoder, limits: &Limits) -> Scheduler {
+    Scheduler::new(limits, Rows::new(cache_size(decoder, limits), decoder.cache_shape().recency, limits.prefix_rows))
 }
 
 impl Engine {
@@ -95,7 +86,7 @@ impl Engine {
             graphs: Graphs::new(&decoder).filter(|_| limits.graphs),
             queued: None,
             peak: Peak::of(decoder.compute()),
-            scheduler: Scheduler::new(&limits, RowPool::new(size, decoder.cache_shape())),
+            scheduler: empty_scheduler(&decoder, &limits),
             decoder,
             limits,
             version: Version(0),
@@ -106,8 +97,7 @@ impl Engine {
     /// After a step has failed, drops every request that it had taken. Fails if the device itself no longer computes.
     pub fn start_afresh(&mut self) -> Result<()> {
         self.queued = None;
-        let pool = RowPool::new(cache_size(&self.decoder, &self.limits), self.decoder.cache_shape());
-        self.scheduler = Scheduler::new(&self.limits, pool);
+        self.scheduler = empty_scheduler(&self.decoder, &self.limits);
         Tensor::f_ones([1], (Kind::Float, self.decoder.compute().device))?.f_double_value(&[0])?;
         Ok(())
     }
@@ -128,6 +118,10 @@ impl Engine {
         &self.limits
     }
 
+    pub fn vocabulary(&self) -> usize {
+        self.decoder.architecture.vocabulary as usize
+    }
+
     /// The most tokens that the model holds.
     pub fn context(&self) -> usize {
         self.decoder.architecture.context
@@ -135,7 +129,10 @@ impl Engine {
 
     fn take_requests(&mut self, patience: Duration) {
         let first = self.is_idle().then(|| self.asked.recv_timeout(patience).ok()).flatten();
-        first.into_iter().chain(self.asked.try_iter()).for_each(|group| self.scheduler.submit(group));
+        for mut group in first.into_iter().chain(self.asked.try_iter()) {
+            group.is_long = self.decoder.is_long(group.request.prompt.len());
+            self.scheduler.submit(group);
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -152,12 +149,12 @@ impl Engine {
         self.scheduler.pauses
     }
 
-    /// Running sequences carry on under the new weights. No prompt's cache is ever given to a later sample.
+    /// Running sequences carry on under the new weights. No row of the older ones is ever given to a later sample.
     pub fn swap(&mut self, snapshot: &Snapshot) {
         let start = Instant::now();
         self.decoder.weights.trained.set(snapshot);
         self.decoder.prepack();
-        self.scheduler.rows.close_prompts();
+        self.scheduler.rows.unlist_all();
         self.version = snapshot.version();
         self.effort.swap_s += start.elapsed().as_secs_f64();
     }
@@ -167,20 +164,24 @@ impl Engine {
         std::mem::take(&mut self.effort)
     }
 
-    /// Starts the sequences that fit or, if there are none, decodes one token. With nothing to do, it waits up to `patience`
-    /// for a request.
+    /// With nothing to do, it waits up to `patience` for a request.
     pub fn step(&mut self, patience: Duration) -> Result<()> {
         self.take_requests(patience);
         self.scheduler.sweep();
         let start = Instant::now();
-        let starting = self.scheduler.start();
-        if !starting.sequences.is_empty() {
-            self.prefill(&starting)?;
-            self.effort.prefill_tokens += starting.tokens as u64;
+        let started = self.scheduler.start()?;
+        self.effort.prompt_tokens += started.prompt_tokens as u64;
+        self.effort.cached_tokens += started.cached_tokens as u64;
+        self.begin_tables(&started.sequences);
+        let readings = self.scheduler.read();
+        if !readings.is_empty() {
+            self.read(&readings)?;
             self.effort.prefill_s += start.elapsed().as_secs_f64();
-        } else if !self.is_idle() {
+        }
+        if !self.scheduler.decoding().is_empty() {
+            let start = Instant::now();
             self.decode()?;
-            // Like a prefill, making a graph prepares for steps to come.
+            // Like reading a prompt, making a graph prepares for steps to come.
             let capturing = self.graphs.as_mut().map(Graphs::take_capture_time).unwrap_or_default();
             self.effort.prefill_s += capturing.as_secs_f64();
             self.effort.decode_s += (start.elapsed() - capturing).as_secs_f64();
@@ -189,42 +190,49 @@ impl Engine {
         Ok(())
     }
 
-    /// New sequences get their first token. Those that were paused get their cache rows back.
-    fn prefill(&mut self, Starting { groups, sequences, .. }: &Starting) -> Result<()> {
+    /// With the rows that these sequences have found in the cache, or share with their group.
+    fn begin_tables(&mut self, places: &[Place]) {
+        let mut starts = Vec::new();
+        for place in places {
+            let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
+            let (table, path) = sequences[place.index].table_and_path();
+            let expected = (request.prompt.len() + self.limits.longest_sample).min(TABLE_LENGTH);
+            self.cache.reserve_tables(self.limits.lanes, expected.max(path.rows.len()));
+            starts.push(TableStart { table, rows: &path.rows[..path.computed], prompt: request.prompt.len() });
+        }
+        self.decoder.set_tables(&mut self.cache, &starts);
+    }
+
+    /// Computes these chunks. The samples of each prompt that is then whole get their first token.
+    fn read(&mut self, readings: &[Reading]) -> Result<()> {
         self.place_recent_rows();
-        let all = &self.scheduler.groups;
-        let prompts: Vec<_> = groups
-            .iter()
-            .map(|group| Prefill { tokens: &all[*group].request.prompt, rows: self.scheduler.prompt_rows(*group) })
-            .collect();
-        let logits = (!prompts.is_empty()).then(|| self.decoder.prefill_rows(&mut self.cache, &prompts));
+        self.effort.prefill_tokens += readings.iter().map(|own| own.positions.len() as u64).sum::<u64>();
+        let (refed, extended): (Vec<_>, Vec<_>) = readings.iter().partition(|reading| reading.is_refed);
+        self.with_chunks(&refed, Decoder::refeed);
+        let logits = self.with_chunks(&extended, Decoder::extend);
 
-        let mut tables = Vec::new();
-        let mut new = Vec::new();
-        let mut again = Vec::new();
-        let mut longest = 0;
-        for &place in sequences {
-            let prompt_rows = self.scheduler.prompt_rows(place.group);
-            let sequence = &all[place.group].sequences[place.index];
-            let (table, rows) = sequence.table_and_rows();
-            let expected = (prompt_rows.len() + self.limits.longest_sample).min(TABLE_LENGTH);
-            longest = longest.max(expected).max(prompt_rows.len() + rows.len());
-            tables.push((table, [prompt_rows, &rows[..sequence.reused]].concat()));
-            again.extend((sequence.reused..rows.len()).map(|token| self.feed(place, token)));
-            new.extend(sequence.ids.is_empty().then_some(place));
+        let (mut new, mut prompts) = (Vec::new(), Vec::new());
+        for (chunk, reading) in (0i64..).zip(extended.into_iter().chain(refed)) {
+            new.extend(self.scheduler.finish_reading(reading));
+            prompts.resize(new.len(), chunk);
         }
-        let tables: Vec<_> = tables.iter().map(|(table, rows)| (*table, &rows[..])).collect();
-        self.cache.reserve_tables(self.limits.lanes, longest);
-        self.decoder.set_tables(&mut self.cache, &tables);
-        for feeds in again.chunks(REFEED_TOKENS) {
-            stagger_common::pulse::beat();
-            self.decoder.refeed(&mut self.cache, feeds);
-        }
-
         let Some(logits) = logits.filter(|_| !new.is_empty()) else { return Ok(()) };
-        let prompt_of = |place: &Place| groups.binary_search(&place.group).expect("a new group was prefilled") as i64;
-        let prompts = upload(&Tensor::from_slice(&new.iter().map(prompt_of).collect::<Vec<_>>()), logits.device());
-        self.sample_now(logits.index_select(0, &prompts), &new)
+        self.begin_tables(&Vec::from_iter(new.iter().copied().filter(|place| place.index > 0)));
+        self.sample_now(logits.index_select(0, &upload(&Tensor::from_slice(&prompts), logits.device())), &new)
+    }
+
+    /// Runs a `pass`, if there is anything to read.
+    fn with_chunks<T>(&mut self, readings: &[&Reading], pass: fn(&Decoder, &mut KvCache, &[Chunk]) -> T) -> Option<T> {
+        let groups = &self.scheduler.groups;
+        let tokens_of = |Reading { place, positions, .. }: &&Reading| {
+            Vec::from_iter(positions.clone().map(|at| groups[place.group].token(place.index, at)))
+        };
+        let tokens = Vec::from_iter(readings.iter().map(tokens_of));
+        let chunks = readings.iter().zip(&tokens).map(|(Reading { place, positions, .. }, tokens)| {
+            let (table, path) = groups[place.group].sequences[place.index].table_and_path();
+            Chunk { table, position: positions.start, tokens, rows: &path.rows[positions.clone()] }
+        });
+        (!readings.is_empty()).then(|| pass(&self.decoder, &mut self.cache, &Vec::from_iter(chunks)))
     }
 
     fn decode(&mut self) -> Result<()> {
@@ -232,9 +240,12 @@ impl Engine {
             return self.take_queued().map_or(Ok(()), |(queued, lanes)| self.deliver(queued, &lanes));
         }
         let places = self.scheduler.grow()?;
+        if places.is_empty() {
+            return Ok(());
+        }
         self.place_recent_rows();
-        let newest = |&place: &Place| self.feed(place, self.sequence(place).table_and_rows().1.len() - 1);
-        let feeds = Vec::from_iter(places.iter().map(newest));
+        self.scheduler.settle(&places);
+        let feeds = Vec::from_iter(places.iter().map(|place| self.feed(*place)));
         self.cache.reserve_tables(self.limits.lanes, feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(0));
         self.effort.least_decode_s +=
             self.peak.map_or(0.0, |peak| self.decoder.decode_bytes(&feeds) / peak.bytes_per_s);
@@ -249,12 +260,9 @@ impl Engine {
     /// Whether the next step can be made without the tokens of the queued one. A sequence that is paused must have all its
     /// tokens, and one at its limit must not grow.
     fn can_run_ahead(&mut self) -> bool {
-        let places = self.scheduler.running_places();
+        let places = self.scheduler.decoding();
         let awaits_its_last = |&place: &Place| self.drawn_count(place) == self.request(place).sampling.max_tokens;
-        !places.is_empty()
-            && !self.needs_logits(&places)
-            && !places.iter().any(awaits_its_last)
-            && self.scheduler.finds_room_to_grow()
+        !self.needs_logits(&places) && !places.iter().any(awaits_its_last) && self.scheduler.finds_room_to_grow()
     }
 
     fn needs_logits(&self, places: &[Place]) -> bool {
@@ -280,7 +288,7 @@ impl Engine {
 
     /// With the sequences that still want its tokens, and the lane of each.
     fn take_queued(&mut self) -> Option<(Queued, Vec<(Place, usize)>)> {
-        let places = self.scheduler.running_places().into_iter();
+        let places = self.scheduler.decoding().into_iter();
         let lanes =
             places.filter_map(|place| Some((place, self.scheduler.sequence(place).awaited_lane.take()?))).collect();
         self.queued.take().map(|queued| (queued, lanes))
@@ -293,8 +301,8 @@ impl Engine {
         self.count_step(lanes.len());
         let drawn = drawing.wait();
         let experts = Experts::by_lane(experts, drawn.len());
-        let token = |lane: usize| Token { drawn: drawn[lane], version, alternatives: Vec::new() };
-        lanes.iter().try_for_each(|(place, lane)| self.extend(*place, token(*lane), &experts[*lane]))
+        let token = |lane: usize| Token { drawn: drawn[lane], version, alternatives: Vec::new(), is_forced: false };
+        lanes.iter().try_for_each(|(place, lane)| self.append(*place, token(*lane), &experts[*lane]))
     }
 
     fn count_step(&mut self, tokens: usize) {
@@ -303,21 +311,7 @@ impl Engine {
     }
 
     fn place_recent_rows(&mut self) {
-        self.scheduler.rows.pool.news.drain(..).for_each(|(row, recent)| self.cache.set_recent_row(row, recent));
-    }
-
-    /// Starts to read the experts of the rows that these sequences have computed since the last call.
-    fn read_experts(&self, places: &[Place]) -> Option<Experts> {
-        let width = Some(self.decoder.architecture.experts_per_token()).filter(|width| *width > 0)?;
-        let unread = |&place: &Place| {
-            let sequence = self.sequence(place);
-            let prompt = self.scheduler.prompt_rows(place.group);
-            let own = sequence.table_and_rows().1;
-            let read = sequence.awaited_lane.map_or(sequence.experts.len() / width, |_| prompt.len() + own.len() - 1);
-            prompt.iter().chain(own).skip(read).copied()
-        };
-        let lengths = places.iter().map(|place| unread(place).count() * width).collect();
-        Some(Experts { all: self.cache.experts_of(places.iter().flat_map(unread)), lengths })
+        self.scheduler.rows.news.drain(..).for_each(|(row, recent)| self.cache.set_recent_row(row, recent));
     }
 
     fn request(&self, place: Place) -> &Request {
@@ -334,61 +328,15 @@ impl Engine {
         sequence.tokens.len() + usize::from(sequence.awaited_lane.is_some())
     }
 
-    /// For the token at this `index` of a running sequence's completion. One that is still on the device is carried there.
-    fn feed(&self, place: Place, index: usize) -> Feed {
-        let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
-        let (table, rows) = sequences[place.index].table_and_rows();
-        let token = sequences[place.index].ids.get(index).copied().unwrap_or_default();
-        Feed { token, position: request.prompt.len() + index, table, row: rows[index] }
-    }
-
-    /// Draws each sequence's next token from its row of `logits`, and waits for that.
-    fn sample_now(&mut self, logits: Tensor, places: &[Place]) -> Result<()> {
-        let experts = self.read_experts(places);
-        let draws = self.draws(places);
-        let mut alternatives = Vec::new();
-        for of_request in places.chunk_by(|a, b| a.group == b.group) {
-            let lanes = alternatives.len()..alternatives.len() + of_request.len();
-            let sampling = &self.request(of_request[0]).sampling;
-            if sampling.needs_logits() {
-                let own = logits.narrow(0, lanes.start as i64, lanes.len() as i64);
-                alternatives.extend(sampling.shape(own, &draws[lanes.clone()]));
-            }
-            alternatives.resize(lanes.end, Vec::new());
+    /// For a decoding sequence's newest row. A token that is still on the device is carried there.
+    fn feed(&self, place: Place) -> Feed {
+        let (table, path) = self.sequence(place).table_and_path();
+        let position = path.computed - 1;
+        Feed {
+            token: self.scheduler.groups[place.group].token(place.index, position),
+            position,
+            table,
+            row: path.rows[position],
         }
-        let version = self.version;
-        let drawn = self.decoder.sample(&logits, &draws).into_iter().zip(alternatives);
-        let tokens = drawn.map(|(drawn, alternatives)| Token { drawn, version, alternatives });
-        let mut all = places.iter().zip(tokens).zip(Experts::by_lane(experts, places.len()));
-        all.try_for_each(|((place, token), experts)| self.extend(*place, token, &experts))
-    }
-
-    fn draws(&self, places: &[Place]) -> Vec<Draw> {
-        let draw = |&place: &Place| {
-            let request = self.request(place);
-            let uniform = request.seed.branch(place.index as u64).uniform(self.drawn_count(place) as u64);
-            Draw { temperature: request.sampling.temperature as f32, uniform: uniform as f32 }
-        };
-        places.iter().map(draw).collect()
-    }
-
-    /// Gives a sequence its next token, and the `experts` of those that it has computed since its last.
-    fn extend(&mut self, place: Place, token: Token, experts: &[u8]) -> Result<()> {
-        ensure!(
-            token.drawn.logprob.is_finite(),
-            "the weights of version {} give logits that are not finite",
-            token.version
-        );
-        let Group { request, sequences, .. } = &mut self.scheduler.groups[place.group];
-        // A listener that has left is no reason to stop.
-        let _ = request.listener.as_ref().map(|listener| listener.send(token.clone()));
-        let sequence = &mut sequences[place.index];
-        sequence.ids.push(token.drawn.token);
-        sequence.tokens.push(token);
-        sequence.experts.extend(experts);
-        if let Some(finish) = request.sampling.finish(&sequence.ids[request.history.len()..]) {
-            self.scheduler.end(place, finish);
-        }
-        Ok(())
     }
 }

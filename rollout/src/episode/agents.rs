@@ -10,12 +10,13 @@ use stagger_task::programs::{Player, Setback};
 
 use super::play::Episode;
 use super::record::Limit;
-use crate::answer::Answer;
-use crate::endpoint::{self, Ask, Backend, Input, Refusal};
+use crate::endpoint::{self, Answered, Ask, Backend, Refusal};
 
 pub struct Agents {
     base_url: String,
     keys: Arc<Keys>,
+    /// Of a taskset's episodes that are over. The package keeps a client for each key that it has ever seen.
+    spare_keys: Mutex<Vec<String>>,
 }
 
 struct Keys {
@@ -34,14 +35,18 @@ impl Agents {
         let base_url = format!("http://{}/v1", listener.local_addr()?);
         let keys = Arc::new(Keys { chat, model, episodes: Mutex::default() });
         endpoint::spawn(listener, keys.clone())?;
-        Ok(Self { base_url, keys })
+        Ok(Self { base_url, keys, spare_keys: Mutex::default() })
     }
 
     pub async fn play(&self, episode: &Arc<Episode>, player: &mut Player, row: &str) -> Result<()> {
-        let admission = Admission(&self.keys, format!("sk-{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?));
+        let spare_keys = || self.spare_keys.lock().expect("nothing panics under this lock");
+        let new_key = format!("sk-{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+        let admission = Admission(&self.keys, spare_keys().pop().unwrap_or(new_key));
         self.keys.episodes().insert(admission.1.clone(), episode.clone());
         let returned = player.play(row, &self.base_url, &admission.1).await;
+        let spare_key = (episode.stage.config.env.taskset.is_some() && returned.is_ok()).then(|| admission.1.clone());
         drop(admission);
+        spare_keys().extend(spare_key);
         let mut record = episode.record.lock().await;
         match returned {
             // It was refused a turn at a limit, and did not catch that. Each client has its own words for it.
@@ -85,12 +90,15 @@ impl Backend for Keys {
         self.episodes().get(key).cloned()
     }
 
-    async fn answer(&self, episode: Arc<Episode>, mut ask: Ask) -> Result<(Vec<u32>, Answer), Refusal> {
-        let Input::Chat(dialogue) = &ask.input else {
-            return Err(Refusal::invalid("an episode is a conversation; use /v1/chat/completions"));
-        };
+    /// A client that knew it would give up by itself, and the episode would be lost, where it should rank last.
+    fn longest(&self) -> Option<usize> {
+        None
+    }
+
+    async fn answer(&self, episode: Arc<Episode>, mut ask: Ask) -> Result<Answered, Refusal> {
         let overlaps = episode.stage.config.deterministic && episode.record.try_lock().is_err();
-        let wanted = ask.max_tokens.unwrap_or(usize::MAX);
+        let is_other = ask.temperature.is_some_and(|asked| asked != episode.sampling.temperature);
+        let is_overridden = is_other || ask.nucleus.is_some() || ask.seed.is_some();
         // In a deterministic run, the agent sees nothing of a turn that is not yet recorded.
         let (held, mut chunks) = tokio::sync::mpsc::unbounded_channel();
         let listener = ask
@@ -99,10 +107,9 @@ impl Backend for Keys {
             .as_mut()
             .filter(|_| episode.stage.config.deterministic)
             .map(|own| std::mem::replace(own, held));
-        let answered = episode.turn(dialogue, ask.reading, wanted, ask.alternatives).await;
+        let answered = episode.turn(ask).await;
         let mut record = episode.record.lock().await;
-        let is_other = ask.temperature.is_some_and(|asked| asked != episode.sampling.temperature);
-        record.counts.overridden_requests += u32::from(is_other || ask.nucleus.is_some() || ask.seed.is_some());
+        record.counts.overridden_requests += u32::from(is_overridden);
         record.overlapped |= overlaps;
         drop(record);
         if let Some(listener) = listener {

@@ -1,9 +1,9 @@
 //! Episodes of many turns. Each is a task on a thread beside the engine's, and holds a lane only while the model writes.
 
 mod agents;
+mod part;
 mod play;
 mod record;
-mod thinking;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,10 +13,13 @@ use anyhow::{Result, anyhow, ensure};
 use play::Episode;
 use record::Record;
 use stagger_common::{Config, Trajectory};
-use stagger_task::Chat;
+use stagger_model::ModelFiles;
 use stagger_task::programs::{Player, Programs, Setback};
+use stagger_task::{Chat, Tokenizer};
+use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
+use crate::engine::Engine;
 use crate::sampler::{Request, Sampler};
 
 /// What all of an engine's episodes share.
@@ -25,6 +28,7 @@ struct Stage {
     chat: Arc<Chat>,
     /// The most tokens that the model holds.
     context: usize,
+    vocabulary: usize,
     sampler: Arc<dyn Sampler>,
     programs: Arc<Programs>,
     agents: Option<Agents>,
@@ -33,18 +37,23 @@ struct Stage {
 pub struct Episodes {
     stage: Arc<Stage>,
     runtime: Runtime,
+    /// For a taskset, which writes its own prompts.
+    _tokenizer: Option<TempDir>,
 }
 
 impl Episodes {
-    pub fn new(config: &Config, chat: Arc<Chat>, context: usize, sampler: Arc<dyn Sampler>) -> Result<Self> {
+    pub fn new(config: &Config, files: &ModelFiles, chat: Arc<Chat>, engine: &Engine) -> Result<Self> {
         ensure!(chat.tokenizer.has_chat_template(), "an episode is a conversation, and the model has no chat template");
         crate::endpoint::allow_many_connections();
         let programs = Arc::new(Programs::load(config)?);
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let listen = || runtime.block_on(async { Agents::listen(chat.clone(), config.model.clone()) });
-        let agents = (!config.agent.is_empty()).then(listen).transpose()?;
-        let stage = Stage { config: config.clone(), chat, context, sampler, programs, agents };
-        Ok(Self { stage: Arc::new(stage), runtime })
+        let agents = config.has_agent().then(listen).transpose()?;
+        let tokenizer = config.env.taskset.as_ref().map(|_| tokenizer_folder(files)).transpose()?;
+        tokenizer.iter().for_each(|folder| programs.set_tokenizer_folder(folder.path().into()));
+        let (context, vocabulary, sampler) = (engine.context(), engine.vocabulary(), engine.sampler());
+        let stage = Stage { config: config.clone(), chat, context, vocabulary, sampler, programs, agents };
+        Ok(Self { stage: Arc::new(stage), runtime, _tokenizer: tokenizer })
     }
 
     pub fn programs(&self) -> &Programs {
@@ -71,6 +80,16 @@ impl Episodes {
     }
 }
 
+/// As an export has it, so that transformers gives a text the ids that we do.
+fn tokenizer_folder(files: &ModelFiles) -> Result<TempDir> {
+    let (folder, mut files) = (tempfile::tempdir()?, files.clone());
+    files.amend_file("tokenizer_config.json", Tokenizer::portable_config(&files)?)?;
+    for (name, bytes) in files.0.iter().filter(|(name, _)| !name.contains('/')) {
+        std::fs::write(folder.path().join(name), bytes)?;
+    }
+    Ok(folder)
+}
+
 fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
     let void = group.iter().find_map(|record| record.voids_group.clone());
     let judged = |record: Record| match record.counts.own_reward {
@@ -78,6 +97,7 @@ fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
         Some(reward) if reward.abs() > f64::from(f32::MAX) => {
             record.lost(Some(format!("a reward of {reward:e} is too large")))
         }
+        _ if record.is_all_forced() => record.lost(Some("a grammar forced every token of the episode".into())),
         _ => record,
     };
     group.into_iter().map(judged).map(Record::into_trajectory).collect()

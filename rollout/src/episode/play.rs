@@ -12,9 +12,10 @@ use stagger_task::{CallFormat, Chat, Dialogue};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
+use super::Stage;
 use super::record::{Limit, Record};
-use super::{Stage, thinking};
 use crate::answer::{Answer, Reading};
+use crate::endpoint::{Answered, Ask, Input};
 use crate::sampler::Request;
 use crate::sampling::Sampling;
 
@@ -37,51 +38,43 @@ impl Episode {
         Arc::new(Self { stage, task, sampling, seed, record: Mutex::default(), clock: Arc::new(Clock::start()) })
     }
 
-    /// Samples the model's next turn in `dialogue`, and records it. Also gives the ids that the model saw.
-    pub async fn turn(
-        &self,
-        dialogue: &Dialogue,
-        reading: Reading,
-        wanted: usize,
-        alternatives: usize,
-    ) -> Result<(Vec<u32>, Answer)> {
-        let Stage { config, chat, context, sampler, .. } = &*self.stage;
+    /// Samples the model's next turn, and records it. The run's own temperature and seed hold, whatever is asked.
+    pub async fn turn(&self, ask: Ask) -> Result<Answered> {
+        let Stage { config, chat, sampler, .. } = &*self.stage;
         let mut record = self.record.lock().await;
-        record.take_back_if_retried(dialogue, config.max_turns);
-        let next = record.next(config, chat, *context, dialogue, wanted).inspect_err(|error| {
-            if let Some(limit) = error.downcast_ref::<Limit>() {
-                record.reach(limit.setting);
-                record.is_cut = true;
-                record.was_refused = true;
-            }
-        })?;
-        // The prompt's last token goes through the decode path, so the episodes of a group can share all the rest.
-        let (prompt, history) = next.ids.split_at(next.opening - 1);
-        let sampling = Sampling { max_tokens: next.max_tokens, alternatives, ..self.sampling.clone() };
+        record.take_back_if_retried(&ask.input, config.max_turns);
+        let next = record
+            .next(&self.stage, &ask.input, ask.answers, ask.max_tokens.unwrap_or(usize::MAX))
+            .inspect_err(|error| {
+                if let Some(limit) = error.downcast_ref::<Limit>() {
+                    record.reach(limit.setting);
+                    record.is_cut = true;
+                    record.was_refused = true;
+                }
+            })?;
+        let reading = Reading { starts_in_thought: Chat::starts_in_thought(&next.text), ..ask.reading };
+        let mut sampling =
+            Sampling { max_tokens: next.max_tokens, alternatives: ask.alternatives, ..self.sampling.clone() };
+        sampling.stop_ids.extend(ask.stop_ids);
+        sampling.grammar = reading.grammar(chat)?;
         let request = Request {
-            history: history.to_vec(),
+            sampled: next.sampled.clone(),
             task: self.task,
             cache: next.cache.watch(),
-            ..Request::new(prompt.to_vec(), 1, sampling, self.seed.branch(record.draws()))
+            ..Request::new(next.ids.clone(), 1, sampling, self.seed.branch(record.draws()))
         };
-        let reading = Reading { starts_in_thought: Chat::starts_in_thought(&next.text), ..reading };
         let pause = self.clock.pause();
         let earliest_end = Instant::now() + SHORTEST_STREAM;
-        let answer = reading.answer(chat, &**sampler, request).await?;
+        let answers = reading.answers(chat, &**sampler, request, ask.answers).await?;
         if let Some(listener) = reading.listener.as_ref().filter(|_| !config.deterministic)
             && timeout_at(earliest_end, listener.closed()).await.is_ok()
         {
-            record.expect_retry(dialogue);
+            record.expect_retry(&ask.input);
         }
         pause.finish();
-        let ids = next.ids.clone();
-        let mut message = answer.message();
-        // As in TRL, which knows of no thinking in Llama 3's format.
-        if self.stage.agents.is_none() && chat.format != CallFormat::Bare {
-            thinking::set_apart(&mut message, reading.starts_in_thought);
-        }
-        record.add(next, dialogue, &answer, message);
-        Ok((ids, answer))
+        let prompt = next.ids.clone();
+        record.add(next, &answers, if config.has_agent() { Answer::parted_message } else { Answer::message });
+        Ok(Answered { prompt, answers })
     }
 
     /// As in TRL, the episode goes on for as long as the model calls tools.
@@ -92,9 +85,11 @@ impl Episode {
             dialogue.observe(&observation);
         }
         loop {
-            let reading = Reading { tools: dialogue.tools.clone(), ..Reading::default() };
-            let answer = match self.turn(&dialogue, reading, usize::MAX, 0).await {
-                Ok((_, answer)) => answer,
+            // As in TRL, which knows of no thinking in Llama 3's format.
+            let is_raw = self.stage.chat.format == CallFormat::Bare;
+            let reading = Reading { tools: dialogue.tools.clone(), is_raw, ..Reading::default() };
+            let answer = match self.turn(Ask::new(Input::Chat(dialogue.clone()), reading)).await {
+                Ok(mut answered) => answered.answers.remove(0),
                 Err(error) if error.is::<Limit>() && self.record.lock().await.has_turns() => {
                     self.record.lock().await.add_unread(&dialogue);
                     break;

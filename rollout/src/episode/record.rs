@@ -5,11 +5,14 @@ use std::ops::Range;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use stagger_common::{Config, Content, Logged, Trajectory, Transcript};
-use stagger_task::{Chat, Dialogue, Exchange, Score, TooLong};
+use stagger_common::{Content, Logged, Trajectory, Transcript};
+use stagger_task::{Chat, Dialogue, Exchange, Prompt, Score, TooLong};
 
+use super::Stage;
+use super::part::Part;
 use crate::answer::Answer;
-use crate::sampler::{CacheKey, Token, note_draws, with_last_token};
+use crate::endpoint::{Input, check_prompt};
+use crate::sampler::CacheKey;
 
 /// Why the model gets no further turn.
 #[derive(Debug, thiserror::Error)]
@@ -20,32 +23,31 @@ pub struct Limit {
     unit: &'static str,
 }
 
-/// A run of tokens in which each turn saw all those before it.
-#[derive(Clone)]
-struct Part {
-    ids: Vec<u32>,
-    observed: Vec<Range<usize>>,
-    sampled: Vec<Token>,
-    /// In a mixture of experts, those of all but the last of the ids.
-    experts: Vec<u8>,
-    last: Exchange,
-    cache: CacheKey,
-}
-
 /// What a turn will be given. Nothing is recorded until it has been sampled.
 pub struct Next {
     pub ids: Vec<u32>,
-    /// How many of them are the first prompt of its part.
-    pub opening: usize,
+    /// The spans of those that earlier turns drew.
+    pub sampled: Vec<Range<usize>>,
     pub cache: CacheKey,
+    /// For each answer.
     pub max_tokens: usize,
     pub text: String,
+    /// For the record. A client that sends ids or a plain text has none, so what it added stands as the user's.
+    messages: Vec<Value>,
     /// The part that it extends, unless it starts one.
     part: Option<usize>,
     /// Its new observed tokens, as they count against `episodes.max_tokens`.
     cost: usize,
     /// What ends it if it does not stop, unless that is its caller's own limit.
     bound: Option<&'static str>,
+}
+
+/// A turn's prompt, and the newest part that it extends, if any.
+struct Placed {
+    part: Option<usize>,
+    ids: Vec<u32>,
+    text: String,
+    messages: Vec<Value>,
 }
 
 #[derive(Clone, Default)]
@@ -63,7 +65,7 @@ pub struct Record {
     /// Why the rest of its group cannot be trained on either.
     pub voids_group: Option<String>,
     /// If the client left the last turn's stream: what it had asked, and the record before that turn.
-    left: Option<(Dialogue, Box<Record>)>,
+    left: Option<(Input, Box<Record>)>,
     /// The turns that were taken back.
     retries: usize,
     limits: BTreeSet<&'static str>,
@@ -82,84 +84,95 @@ impl Record {
         !self.parts.is_empty()
     }
 
-    /// How many answers have been sampled.
+    pub fn is_all_forced(&self) -> bool {
+        self.has_turns() && self.parts.iter().all(Part::is_all_forced)
+    }
+
+    /// How many turns have been sampled.
     pub fn draws(&self) -> u64 {
         u64::from(self.counts.turns) + self.retries as u64
     }
 
     /// Before a turn is added whose client has hung up.
-    pub fn expect_retry(&mut self, dialogue: &Dialogue) {
-        self.left = Some((dialogue.clone(), Box::new(self.clone())));
+    pub fn expect_retry(&mut self, input: &Input) {
+        self.left = Some((input.clone(), Box::new(self.clone())));
     }
 
     /// A client that left a stream and asks the same again has no use for the first answer, up to `most` times.
-    pub fn take_back_if_retried(&mut self, dialogue: &Dialogue, most: usize) {
-        let is_same = |asked: &Dialogue| asked.messages == dialogue.messages && asked.tools == dialogue.tools;
-        if let Some((_, before)) = self.left.take().filter(|(asked, _)| is_same(asked) && self.retries < most) {
+    pub fn take_back_if_retried(&mut self, input: &Input, most: usize) {
+        if let Some((_, before)) = self.left.take().filter(|(asked, _)| asked == input && self.retries < most) {
             *self = Self { retries: self.retries + 1, ..*before };
             // Their rows hold the answer that is taken back.
             self.parts.iter_mut().for_each(|part| part.cache = CacheKey::default());
         }
     }
 
-    /// `context` is the most tokens that the model holds, and `wanted` the caller's own limit. The error may be a
-    /// [`Limit`].
-    pub fn next(
-        &self,
-        config: &Config,
-        chat: &Chat,
-        context: usize,
-        dialogue: &Dialogue,
-        wanted: usize,
-    ) -> Result<Next> {
+    /// For so many `answers`, of which the caller wants at most `wanted` tokens each. The error may be a [`Limit`].
+    pub fn next(&self, stage: &Stage, input: &Input, answers: usize, wanted: usize) -> Result<Next> {
+        let &Stage { ref config, ref chat, context, vocabulary, .. } = stage;
         let limit = |setting, limit, unit| anyhow::Error::from(Limit { setting, limit, unit });
         if self.counts.turns as usize >= config.max_turns {
             return Err(limit("max_turns", config.max_turns, "turns"));
         }
-        let text = chat.render(dialogue)?;
-        let found = self.place(chat, dialogue, &text);
-        let (part, ids) =
-            found.map_err(|error| if error.is::<TooLong>() { limit(CONTEXT, context, "tokens") } else { error })?;
-        anyhow::ensure!(ids.len() > 1, "the chat template writes under two tokens for these messages");
-        let (opening, cost) = match (part.map(|part| &self.parts[part]), self.parts.first()) {
-            (Some(part), _) => (part.observed[0].end, ids.len() - part.ids.len()),
-            // What a new part shares with the first prompt, such as the list of tools, is not counted again.
-            (None, Some(first)) => {
-                let shared = first.ids[..first.observed[0].end].iter().zip(&ids).take_while(|(a, b)| a == b).count();
-                (ids.len(), ids.len() - shared)
+        let placed = match input {
+            Input::Chat(dialogue) => self.place_messages(chat, dialogue),
+            Input::Text(text) => {
+                chat.tokenizer.encode(&Prompt::Text(text.clone())).map(|ids| self.place_ids(chat, ids))
             }
-            (None, None) if ids.len() > config.prompts.max_tokens => {
-                return Err(limit("prompts.max_tokens", config.prompts.max_tokens, "tokens in its first prompt"));
-            }
-            (None, None) => (ids.len(), 0),
+            Input::Ids(ids) => Ok(self.place_ids(chat, ids.clone())),
         };
+        let Placed { part, ids, text, messages } =
+            placed.map_err(|error| if error.is::<TooLong>() { limit(CONTEXT, context, "tokens") } else { error })?;
+        check_prompt(&ids, vocabulary)?;
+        if !self.has_turns() && ids.len() > config.prompts.max_tokens {
+            return Err(limit("prompts.max_tokens", config.prompts.max_tokens, "tokens in its first prompt"));
+        }
+        // What a new part shares with an earlier one is computed once, and so counts once.
+        let shared = |part: &Part| part.ids.iter().zip(&ids).take_while(|(a, b)| a == b).count();
+        let cost = self.parts.iter().map(shared).max().map_or(0, |shared| ids.len() - shared);
         let rooms = [
             (config.max_new_tokens, "max_new_tokens", config.max_new_tokens),
-            (config.longest_sample().saturating_sub(self.spent + cost), "episodes.max_tokens", config.longest_sample()),
+            (
+                config.longest_sample().saturating_sub(self.spent + cost) / answers,
+                "episodes.max_tokens",
+                config.longest_sample(),
+            ),
             (context.saturating_sub(ids.len()), CONTEXT, context),
         ];
         let (room, setting, size) = rooms.into_iter().min_by_key(|(room, ..)| *room).expect("there are three");
         if room == 0 {
             return Err(limit(setting, size, "tokens"));
         }
-        let cache = part.map(|part| self.parts[part].cache.clone()).unwrap_or_default();
+        let earlier = part.map(|part| &self.parts[part]);
+        let (cache, sampled) = earlier.map(|part| (part.cache.clone(), part.turns.clone())).unwrap_or_default();
         let bound = (room <= wanted).then_some(setting);
-        Ok(Next { ids, opening, cache, max_tokens: room.min(wanted), text, part, cost, bound })
+        Ok(Next { ids, sampled, cache, max_tokens: room.min(wanted), text, messages, part, cost, bound })
     }
 
-    /// The newest part that these messages extend, if any, and all their ids.
-    fn place(&self, chat: &Chat, dialogue: &Dialogue, text: &str) -> Result<(Option<usize>, Vec<u32>)> {
+    fn place_messages(&self, chat: &Chat, dialogue: &Dialogue) -> Result<Placed> {
+        let (text, messages) = (chat.render(dialogue)?, dialogue.messages.clone());
         for (index, part) in self.parts.iter().enumerate().rev() {
-            if let Some(added) = chat.extension(&part.last, dialogue, text)? {
-                return Ok((Some(index), [&part.ids[..], &added].concat()));
+            if let Some(added) = chat.extension(&part.last, dialogue, &text)? {
+                return Ok(Placed { part: Some(index), ids: [&part.ids[..], &added].concat(), text, messages });
             }
         }
-        Ok((None, chat.tokenizer.encode_rendered(text)?))
+        Ok(Placed { part: None, ids: chat.tokenizer.encode_rendered(&text)?, text, messages })
     }
 
-    /// `message` is the answer as rewards will see it.
-    pub fn add(&mut self, next: Next, dialogue: &Dialogue, answer: &Answer, message: Value) {
-        let asked = &dialogue.messages;
+    fn place_ids(&self, chat: &Chat, ids: Vec<u32>) -> Placed {
+        let part = self.parts.iter().rposition(|part| ids.len() > part.ids.len() && ids.starts_with(&part.ids));
+        let (mut messages, mut known) = (Vec::new(), 0);
+        if let Some(Part { ids, last, .. }) = part.map(|part| &self.parts[part]) {
+            (messages, known) = ([&last.asked[..], std::slice::from_ref(&last.answer)].concat(), ids.len());
+        }
+        messages.push(json!({"role": "user", "content": chat.tokenizer.show(&ids[known..])}));
+        Placed { part, text: chat.tokenizer.show(&ids), ids, messages }
+    }
+
+    /// The first of the `answers` goes on with the turn's part, and each other starts one. `echo` gives one as it is
+    /// expected to come back in the next turn's messages.
+    pub fn add(&mut self, next: Next, answers: &[Answer], echo: fn(&Answer) -> Value) {
+        let asked = &next.messages;
         if self.has_turns() {
             let earlier = &self.parts[next.part.unwrap_or(self.parts.len() - 1)].last;
             let is_same = |(a, b): &(&Value, &Value)| a["role"] == b["role"] && a["content"] == b["content"];
@@ -175,36 +188,28 @@ impl Record {
         } else {
             self.prompt.clone_from(asked);
         }
-        self.messages.push(message);
-
-        let last =
-            Exchange { asked: asked.clone(), prompt: next.text, sampled: answer.reply.ids(), answer: answer.message() };
-        let ids = [&next.ids[..], &last.sampled].concat();
-        let mut part =
-            Part { ids, observed: Vec::new(), sampled: Vec::new(), experts: Vec::new(), last, cache: next.cache };
-        let mut start = 0;
-        if let Some(earlier) = next.part.map(|index| &mut self.parts[index]) {
-            start = earlier.ids.len();
-            part.observed = std::mem::take(&mut earlier.observed);
-            part.experts = std::mem::take(&mut earlier.experts);
-            part.sampled = std::mem::take(&mut earlier.sampled);
-        }
-        part.observed.push(start..next.ids.len());
-        // Earlier turns keep the experts that they were sampled through, even if they have been computed again since.
-        part.experts.extend(answer.reply.experts.iter().skip(part.experts.len()));
-        part.sampled.extend_from_slice(&answer.reply.tokens);
-        match next.part {
-            Some(index) => self.parts[index] = part,
-            None => self.parts.push(part),
-        }
-
-        self.spent += next.cost + answer.reply.tokens.len();
+        self.spent += next.cost;
         self.counts.turns += 1;
-        self.counts.answer.clone_from(&answer.said.content);
-        let is_malformed = answer.said.malformed.is_some() && !answer.is_cut();
-        self.counts.tool_calls += answer.said.calls.len() as u32 + u32::from(is_malformed);
-        self.counts.tool_errors += u32::from(is_malformed);
-        let reached = next.bound.filter(|_| answer.is_cut());
+        self.counts.answer.clone_from(&answers[0].said.content);
+        let mut earlier = next.part.map(|index| self.parts.remove(index));
+        let mut cache = Some(next.cache);
+        for (choice, answer) in answers.iter().enumerate() {
+            self.messages.push(answer.parted_message());
+            let last = Exchange {
+                asked: asked.clone(),
+                prompt: next.text.clone(),
+                sampled: answer.reply.ids(),
+                answer: echo(answer),
+            };
+            let part =
+                Part::with_turn(earlier.take(), &next.ids, &answer.reply, last, cache.take().unwrap_or_default());
+            self.parts.insert(next.part.filter(|_| choice == 0).unwrap_or(self.parts.len()), part);
+            self.spent += answer.reply.tokens.len();
+            let is_malformed = answer.said.malformed.is_some() && !answer.is_cut();
+            self.counts.tool_calls += answer.said.calls.len() as u32 + u32::from(is_malformed);
+            self.counts.tool_errors += u32::from(is_malformed);
+        }
+        let reached = next.bound.filter(|_| answers.iter().all(Answer::is_cut));
         self.is_cut = reached.is_some();
         self.was_refused = false;
         self.limits.extend(reached);
@@ -241,11 +246,7 @@ impl Record {
     pub fn into_trajectory(self) -> Result<Trajectory> {
         let mut content = Content::default();
         let mut experts = Vec::new();
-        for part in self.parts {
-            experts.extend(with_last_token(part.experts, part.ids.len()));
-            content.push_part(&part.ids, part.observed);
-            note_draws(&mut content, &part.sampled);
-        }
+        self.parts.into_iter().for_each(|part| part.add_to(&mut content, &mut experts));
         let mut sample = Trajectory::new(Content { experts: experts.into(), ..content })?;
         sample.truncated = self.is_cut;
         sample.logged = self.logged;

@@ -12,7 +12,7 @@ use anyhow::Result;
 use stagger_common::random::Seed;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
 use stagger_model::{Compute, Decoder, Holding, Lora, ModelFiles, Reach, Values, Weights, load_rewards};
-use stagger_task::{Case, Rewards, Tokenizer};
+use stagger_task::{Case, Rewards};
 use tracing::warn;
 
 use crate::engine::{Engine, Limits};
@@ -76,7 +76,7 @@ impl Server {
         let limits = Limits::new(config, config.demand(), &architecture, compute);
         let weight_bytes = weights.trained.byte_len(compute.kind);
         let decoder = Decoder::new(weights, config.kernels)?.reaching(Reach::of(config));
-        let rollouts = Rollouts::new(config, Tokenizer::new(files)?, Engine::new(decoder, limits))?;
+        let rollouts = Rollouts::new(config, files, Engine::new(decoder, limits))?;
         rollouts.keep_for(&rewards);
         Ok(Self {
             rollouts,

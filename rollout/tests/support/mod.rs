@@ -8,7 +8,18 @@ use stagger_rollout::{Engine, Limits, Request, Sampling};
 pub const GROUP: usize = 4;
 
 pub fn limits(lanes: usize, cache_rows: usize, longest_sample: usize) -> Limits {
-    Limits { lanes, cache_rows, longest_sample, episodes: None, alone: false, graphs: true }
+    let (step_tokens, prefix_rows) = (512, cache_rows);
+    Limits {
+        lanes,
+        cache_rows,
+        longest_sample,
+        episodes: None,
+        step_tokens,
+        prefix_rows,
+        exact: true,
+        alone: false,
+        graphs: true,
+    }
 }
 
 /// A group for each prompt, as long as the engine allows, in the order of the prompts.

@@ -45,7 +45,8 @@ impl Chat {
         let runs_on =
             next.map(letters).is_some_and(|next| !next.is_empty() && !letters(&rest[stop.end..]).contains(&next));
         let has_stopped = last.sampled.last().is_some_and(|id| self.tokenizer.stop_ids().contains(id));
-        let is_whole = turn.contains(&letters(content(said)));
+        let thought = said["reasoning_content"].as_str().unwrap_or_default();
+        let is_whole = turn.contains(&letters(thought)) && turn.contains(&letters(content(said)));
         (is_whole && !runs_on).then(|| &rest[if has_stopped { stop.end } else { stop.start }..])
     }
 

@@ -2,12 +2,16 @@
 //! to turn.
 
 mod calls;
+mod grammar;
 mod history;
 mod typed;
+
+use std::sync::OnceLock;
 
 use anyhow::Result;
 pub use calls::{CallFormat, Said, ToolCall, before_possible};
 pub(crate) use calls::{MARKERS, spaced};
+pub use grammar::{Demanded, Grammar};
 pub use history::Exchange;
 use serde_json::{Value, json};
 
@@ -20,7 +24,7 @@ pub(crate) const REPLY_TAG: &str = "<tool_response>";
 pub(crate) const TAGS: [&str; 4] = ["<think>", END_OF_THINKING, REPLY_TAG, "</tool_response>"];
 
 /// Messages, as templates take them, with the tools and any other variables for the template.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dialogue {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
@@ -63,6 +67,8 @@ pub struct Chat {
     writes_replies: bool,
     has_system_role: bool,
     markers: Vec<u32>,
+    /// Made when the first grammar is, since it sorts the whole vocabulary.
+    grammars: OnceLock<Result<llguidance::ParserFactory>>,
 }
 
 impl Chat {
@@ -93,6 +99,7 @@ impl Chat {
             writes_replies: native.is_some() && whole.contains("tool_s_reply"),
             has_system_role: system.is_some_and(|text| text.contains("system_s_text")),
             markers: MARKERS.iter().filter_map(|marker| tokenizer.id_of(marker)).collect(),
+            grammars: OnceLock::new(),
             tokenizer,
         }
     }

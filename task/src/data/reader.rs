@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use stagger_common::Config;
-use stagger_common::config::{Chat, OverLong, Sources};
+use stagger_common::config::{Chat, OverLong, Sources, VERIFIERS};
 
 use super::held_out::{Unseen, asked, split_built_in, split_files, split_prompts, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
 use super::{Data, Mix, Row, Table, mix};
+use crate::programs::Programs;
 use crate::tokenizer::TooLong;
 use crate::{Prompt, Tokenizer};
 
@@ -160,7 +161,13 @@ impl Reader<'_> {
     }
 
     fn open(&self, name: &Sources) -> Result<Table> {
-        let mut table = Table::open(name, &self.config.prompts, self.asks(true), &[])?;
+        let mut table = match name.as_str().strip_prefix(VERIFIERS) {
+            Some(id) => {
+                ensure!(self.config.env.taskset.as_deref() == Some(id), "the rows of {name} need `--env {name}`");
+                Table::of_rows(name.as_str(), Programs::load(self.config)?.tasks()?)?
+            }
+            None => Table::open(name, &self.config.prompts, self.asks(true), &[])?,
+        };
         let reward = &self.config.reward;
         reward.terms.iter().filter_map(|term| term.source.as_ref()).for_each(|source| table.label(source));
         if self.config.has_own_prompts() || reward.functions().next().is_some() {
@@ -191,7 +198,7 @@ impl Reader<'_> {
         let asked = columns.prompt();
         let asked = match asked {
             // An agent's row is its own business, whatever its columns are called.
-            Err(_) if !config.agent.is_empty() => None,
+            Err(_) if config.has_agent() => None,
             asked => asked?,
         };
         let nothing = || Asked { prompt: Prompt::Text(String::new()), is_question: true, reply: None };
@@ -258,7 +265,7 @@ impl Reader<'_> {
             );
         }
         // An agent may give the reward itself.
-        if self.config.agent.is_empty() && applying().any(|term| term.judge.is_rule()) {
+        if !self.config.has_agent() && applying().any(|term| term.judge.is_rule()) {
             let is_given = answer.as_ref().is_some_and(|answer| !answer.trim().is_empty());
             ensure!(is_given, "the row has no answer; add an `answer`, or set `prompts.answer_column`");
             ensure!(!written.starts_with(['[', '{']), "the answer must be text or a number for `math` and `exact`");

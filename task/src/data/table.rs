@@ -62,6 +62,14 @@ impl Table {
         Ok(table)
     }
 
+    /// Rows that a program has given.
+    pub fn of_rows(name: &str, rows: Vec<String>) -> Result<Self> {
+        ensure!(!rows.is_empty(), "{name} has 0 rows");
+        let mut table = Self { rows: Vec::new(), files: Vec::new(), parts: vec![(name.into(), rows.len())] };
+        table.add(name, numbered(rows));
+        Ok(table)
+    }
+
     fn add(&mut self, name: &str, (unit, rows): Numbered) {
         self.files.push(Origin { name: name.into(), unit, numbers: rows.iter().map(|(number, _)| *number).collect() });
         self.rows.extend(rows);

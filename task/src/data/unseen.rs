@@ -24,7 +24,7 @@ impl Reader<'_> {
 
     /// An agent's row is its own business.
     pub(super) fn unseen_media(&self, columns: &Columns) -> Result<Option<&'static str>> {
-        match columns.media().filter(|_| self.config.agent.is_empty()) {
+        match columns.media().filter(|_| !self.config.has_agent()) {
             Some(name) if self.config.prompts.unseen == Unseen::Error => {
                 bail!("{MEDIA}, in `{name}`; if the text is enough, set `prompts.unseen=drop`")
             }

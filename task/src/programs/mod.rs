@@ -29,6 +29,8 @@ pub struct Programs {
     episodes: AtomicUsize,
     /// The names by which rewards may read an environment. Without them, none is copied.
     attributes: OnceLock<Vec<String>>,
+    /// Where a taskset finds the model's tokenizer.
+    tokenizer_folder: OnceLock<PathBuf>,
     /// The tools, environments or agent that a worker has found to need its main thread.
     needs_main: Mutex<BTreeSet<String>>,
     pub found: Found,
@@ -68,12 +70,18 @@ impl Programs {
         for (key, item) in config.programs() {
             items.push(json!({"key": key, "path": item.file, "name": item.name, "source": source_of(&item.file)?}));
         }
+        if let Some(id) = &config.env.taskset {
+            let Config { model, max_turns, prompts, episodes, .. } = config;
+            let run = json!({"model": model, "max_turns": max_turns, "variables": prompts.variables.0});
+            items.push(json!({"key": "taskset", "id": id, "settings": episodes.verifiers.0, "run": run}));
+        }
         let mut programs = Self {
             config: config.clone(),
             items,
             seats: (0..config.episodes.python_workers).map(|_| Mutex::default()).collect(),
             episodes: AtomicUsize::new(0),
             attributes: OnceLock::new(),
+            tokenizer_folder: OnceLock::new(),
             needs_main: Mutex::default(),
             found: Found::default(),
         };
@@ -100,6 +108,7 @@ impl Programs {
     pub fn what(&self) -> &'static str {
         match &self.config {
             config if !config.agent.is_empty() => "the agent",
+            config if config.env.taskset.is_some() => "the taskset",
             config if !config.env.is_empty() => "the environment",
             _ => "the tools",
         }
@@ -108,6 +117,17 @@ impl Programs {
     /// From now on, each episode ends with a copy of its environment, for rewards that use these `names`.
     pub fn copy_attributes(&self, names: &[String]) {
         self.attributes.get_or_init(|| names.to_vec());
+    }
+
+    pub fn set_tokenizer_folder(&self, folder: PathBuf) {
+        self.tokenizer_folder.get_or_init(|| folder);
+    }
+
+    /// The taskset's own rows, each as the text of a JSON object. It may take its time, since it may download them.
+    pub fn tasks(&self) -> Result<Vec<String>> {
+        let asked = async { self.worker(0).await?.ask("tasks", json!({})).await };
+        let tasks = tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(asked);
+        tasks.context("cannot read the taskset's rows")
     }
 
     /// A retired worker is replaced only once the one before it has gone, so that they cannot pile up.

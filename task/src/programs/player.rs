@@ -174,7 +174,9 @@ impl Player {
 
     /// Runs the agent, and gives what it returns.
     pub async fn play(&mut self, row: &str, base_url: &str, api_key: &str) -> Result<Score> {
-        self.ask("play", json!({"row": row, "base_url": base_url, "api_key": api_key}), None).await
+        let tokenizer = self.programs.tokenizer_folder.get().cloned();
+        self.ask("play", json!({"row": row, "base_url": base_url, "api_key": api_key, "tokenizer": tokenizer}), None)
+            .await
     }
 
     /// For an episode that ran out of time. If its whole worker is stuck, that may be another's doing.
@@ -198,7 +200,7 @@ impl Player {
         };
         let config = &self.programs.config;
         // An agent's one call is its whole episode, which is too long to hold up the others for.
-        let is_alone = self.deaths >= SUSPECT && config.agent.is_empty();
+        let is_alone = self.deaths >= SUSPECT && !config.has_agent();
         let needs_main = self.programs.needs_main.lock().await.clone();
         let terms = json!({"episode": self.number, "is_alone": is_alone, "limit_s": limit_s, "needs_main": needs_main});
         let (turn, answer) = worker.ask_in_turn(kind, with, terms);

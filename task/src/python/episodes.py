@@ -16,6 +16,7 @@ from typing import Any
 from stagger_calls import Call, NeedsMainThread, Outcome, Scheduler, Stopped, Terms, Thread
 from stagger_copies import copy_of
 from stagger_schema import of_function
+from stagger_taskset import Taskset
 from stagger_worker import Function, describe, flush_output, load, own_files, run, score_of, send
 
 # An environment's public methods that are not tools.
@@ -97,10 +98,14 @@ class Host:
 
     def __init__(self, items: list[Any]) -> None:
         # Agents wait for the model, so none is held back for another.
-        self.scheduler = Scheduler(all_at_once=any(item["key"] == "agent" for item in items))
+        self.scheduler = Scheduler(all_at_once=any(item["key"] in ("agent", "taskset") for item in items))
         self.items: dict[str, list[Function]] = {"tools": [], "env": [], "agent": []}
         self.files: list[list[str]] = []
+        self.taskset: Taskset | None = None
         for item in items:
+            if item["key"] == "taskset":
+                self.taskset = Taskset(item["id"], item["settings"], **item["run"])
+                continue
             file, kind = Path(os.path.abspath(item["path"])), "class" if item["key"] == "env" else "function"
             self.items[item["key"]].append(load(file, item["source"].encode("latin-1"), item["name"], kind))
             self.files.append(own_files(file))
@@ -184,8 +189,12 @@ class Host:
         if environment is not None and is_finished:
             self.idle[environment.kind].append(environment)
 
-    async def play(self, terms: Terms, row: str, base_url: str, api_key: str) -> Any:
-        agent = functools.partial(self.items["agent"][0], json.loads(row)["columns"], base_url, api_key)
+    async def tasks(self, _: Terms) -> list[str]:
+        return await asyncio.to_thread(self.taskset.rows) if self.taskset else []
+
+    async def play(self, terms: Terms, row: str, base_url: str, api_key: str, tokenizer: str | None) -> Any:
+        play = functools.partial(self.taskset.play, tokenizer) if self.taskset else self.items["agent"][0]
+        agent = functools.partial(play, json.loads(row)["columns"], base_url, api_key)
         return value_of(await self.scheduler.run(Call(terms, "agent", agent, {}, score_of)))
 
     async def ping(self, _: Terms) -> None:

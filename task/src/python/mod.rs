@@ -43,6 +43,7 @@ pub const EPISODES: Program = Program {
         ("stagger_load", include_str!("stagger_load.py")),
         ("stagger_calls", include_str!("stagger_calls.py")),
         ("stagger_schema", include_str!("stagger_schema.py")),
+        ("stagger_taskset", include_str!("stagger_taskset.py")),
     ],
 };
 

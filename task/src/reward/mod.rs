@@ -154,7 +154,7 @@ impl<Id> Rewards<Id> {
             terms,
             pending: BTreeMap::new(),
             tickets: 0,
-            has_agent: !config.agent.is_empty(),
+            has_agent: config.has_agent(),
             is_unrewarded: config.is_unrewarded(),
             python_files,
             attributes,

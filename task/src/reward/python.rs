@@ -22,7 +22,7 @@ pub fn pool(
     let source = source_of(file)?;
     let start = Start {
         python: config.rewards.python.clone(),
-        request: json!({"path": file, "function": name, "source": source, "has_environments": !config.env.is_empty()}),
+        request: json!({"path": file, "function": name, "source": source, "has_environments": !config.env.classes.is_empty()}),
         timeout: Duration::from_secs_f64(config.rewards.timeout_s),
     };
     let ((first, loaded), steps) = (start.worker()?, config.steps);

@@ -12,7 +12,7 @@ use quoting::Quoting;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use stagger_common::Trajectory;
-use stagger_common::config::TemplateVariables;
+use stagger_common::config::JsonObject;
 use tokenizers::{Encoding, OffsetType};
 
 use crate::chat::REPLY_TAG;
@@ -123,7 +123,7 @@ impl Tokenizer {
     }
 
     /// Gives the chat template more variables.
-    pub fn with_variables(mut self, TemplateVariables(more): &TemplateVariables) -> Self {
+    pub fn with_variables(mut self, JsonObject(more): &JsonObject) -> Self {
         self.special.extend(more.clone());
         self
     }
@@ -250,6 +250,13 @@ impl Tokenizer {
 
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.inner.id_to_token(id).is_some_and(|token| self.inner.get_added_vocabulary().is_special_token(&token))
+    }
+
+    /// The bytes of each id. llguidance knows the vocabularies that have tokens for parts of a character.
+    pub(crate) fn spellings(&self) -> Result<Vec<Vec<u8>>> {
+        let as_listed = |id| self.inner.id_to_token(id).unwrap_or_default().replace('▁', " ").into_bytes();
+        let of_bytes = llguidance::token_bytes_from_tokenizer_json(&serde_json::to_value(&self.inner)?);
+        Ok(of_bytes.unwrap_or_else(|_| (0..self.inner.get_vocab_size(true) as u32).map(as_listed).collect()))
     }
 
     fn is_added(&self, id: u32) -> bool {

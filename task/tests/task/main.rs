@@ -3,6 +3,7 @@
 mod conversations;
 mod data;
 mod files;
+mod grammars;
 mod sheets;
 mod tokens;
 mod turns;

@@ -13,7 +13,7 @@ fn tools() -> Vec<Value> {
     vec![json!({"type": "function", "function": {"name": "say", "parameters": {"properties": properties}}})]
 }
 
-fn calling(style: &str) -> Chat {
+pub fn calling(style: &str) -> Chat {
     Chat::new(tokenizer("calling").with_variables(&json!({"style": style}).to_string().parse().unwrap()))
 }
 

@@ -86,7 +86,13 @@ impl<'a> Heads<'a> {
 
     #[inline(always)]
     fn padded(self, columns: usize) -> usize {
-        columns.next_multiple_of(self.kernel.width)
+        columns.next_multiple_of(self.grain())
+    }
+
+    /// Whole panels, and whole vectors of a softmax. A score then has one place in a vector, whatever its block.
+    #[inline(always)]
+    fn grain(self) -> usize {
+        self.kernel.width.max(16)
     }
 
     #[inline(always)]
@@ -97,7 +103,7 @@ impl<'a> Heads<'a> {
     /// Each block of a task's queries, with the keys that it sees, from the start of a panel.
     fn blocks(self, task: Task) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let (end, keys) = (task.queries.end, task.keys.len());
-        let (window, width) = (self.window, self.kernel.width);
+        let (window, width) = (self.window, self.grain());
         let block = move |start: usize| {
             let oldest = (keys - (end - start) + 1).saturating_sub(window);
             (start..end.min(start + BLOCK), oldest - oldest % width..keys - end.saturating_sub(start + BLOCK))
@@ -168,7 +174,7 @@ impl<'a> Heads<'a> {
         for (row, scores) in scores.chunks_exact_mut(self.padded(visible)).take(queries.rows).enumerate() {
             let seen = visible - tokens + row / self.shared + 1;
             // Whole vectors are quicker than a ragged end, and the masked scores come out as 0.
-            let whole = seen.next_multiple_of(16).min(scores.len());
+            let whole = seen.next_multiple_of(16);
             scores[seen..whole].fill(f32::NEG_INFINITY);
             scores[..seen.saturating_sub(self.window)].fill(f32::NEG_INFINITY);
             softmax(&mut scores[..whole], self.scale);
@@ -178,22 +184,47 @@ impl<'a> Heads<'a> {
     }
 }
 
+/// Some of a span's blocks: `every` so many, from the `first`.
+#[derive(Clone, Copy)]
+struct Share {
+    span: usize,
+    first: usize,
+    every: usize,
+}
+
+impl Share {
+    /// A span is divided only if it would leave other threads waiting, since each share lays the keys out again.
+    fn all(queries: &Spans, keys: &Spans) -> Vec<Self> {
+        let spans = || queries.ranges.iter().zip(&keys.ranges);
+        let total: usize = spans().map(|(own, keys)| own.len() * keys.len()).sum();
+        let threads = tch::get_num_threads() as usize;
+        let of_span = |(span, (own, keys)): (usize, (&Range<usize>, &Range<usize>))| {
+            let threads_worth = (threads * own.len() * keys.len()).div_ceil(total);
+            let every = threads_worth.min(own.len() / (2 * BLOCK)).max(1);
+            (0..every).map(move |first| Self { span, first, every })
+        };
+        spans().enumerate().flat_map(of_span).collect()
+    }
+}
+
 pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     let heads = Heads::new(qkv);
     let Heads { size, shared, kv_heads, .. } = heads;
     let width = heads.kernel.width;
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
     let (out, Lengths { block, span, scores, scratch }) = (Rows::new(&result), heads.lengths(queries, keys));
+    let shares = Share::all(queries, keys);
     let (queries, keys) = (&queries.ranges, &keys.ranges);
     parallel(
-        queries.len() * kv_heads,
+        shares.len() * kv_heads,
         [block, span, span, scores, scratch],
         #[inline(always)]
         |task, [q, k, v, p, scratch]| {
-            let task = Task { queries: &queries[task / kv_heads], keys: &keys[task / kv_heads], head: task % kv_heads };
+            let Share { span, first, every } = shares[task / kv_heads];
+            let task = Task { queries: &queries[span], keys: &keys[span], head: task % kv_heads };
             let turned_k = heads.turned(heads.k, task, k, scratch);
             heads.gather(heads.v, task.keys.clone(), task.head, 1, v);
-            for (tokens, visible) in heads.blocks(task) {
+            for (tokens, visible) in heads.blocks(task).skip(first).step_by(every) {
                 heads.gather(heads.q, tokens.clone(), task.head, shared, q);
                 let block = heads.matrix(q, tokens.len() * shared, size);
                 let p = heads.probabilities(block, turned_k.with_columns(visible.clone(), width), p);

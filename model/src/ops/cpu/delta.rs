@@ -3,14 +3,14 @@
 
 use std::ops::Range;
 
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use super::rows::{Rows, empty, floats, int32s, integers, parallel};
 use super::vector::{dot, inverse_rms, map, openness, zip};
 use crate::architecture::spec::DeltaShape;
 use crate::ops::delta::UNIT_EPS;
 use crate::ops::packing::Spans;
-use crate::ops::{Delta, DeltaStates, Lanes, Scanned, Sequences};
+use crate::ops::{Delta, DeltaStates, Lanes};
 
 /// Tokens of one sequence, with the rows of the states that it starts from and ends in.
 struct Run {
@@ -38,13 +38,6 @@ pub fn steps(layer: &Delta, projected: &Tensor, states: &DeltaStates, lanes: &La
         Run { from: (positions[rows.start] > 0).then(|| row(rows.start, 1)), to: row(rows.end - 1, 0), rows }
     };
     take_in(layer, projected, states, &Vec::from_iter(int32s(&runs.starts).windows(2).map(run)))
-}
-
-/// Of a prefill, whose sequences are all prompts.
-pub fn scan_prompts(layer: &Delta, projected: &Tensor, prompts: &Sequences) -> Scanned {
-    let states = DeltaStates::empty(layer.shape, prompts.all.len() as i64, Device::Cpu);
-    let runs = prompts.all.iter().enumerate().map(|(to, prompt)| Run { rows: prompt.rows.clone(), from: None, to });
-    Scanned { mixed: take_in(layer, projected, &states, &Vec::from_iter(runs)), ends: states.matrices }
 }
 
 #[inline(always)]

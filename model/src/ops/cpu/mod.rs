@@ -22,8 +22,8 @@ use tch::{Kind, Tensor};
 use vector::{dot, inverse_rms, openness, zip};
 
 use super::{
-    Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Norm, Normed, Ops, Portable, Purpose,
-    Qkv, Rotation, Saved, Scanned, Sequences, composed,
+    Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Gated, Heads, Lanes, Norm, Normed, Ops, Portable,
+    Purpose, Qkv, Rotation, Saved, composed,
 };
 use crate::ops::packing::Spans;
 
@@ -116,14 +116,6 @@ impl Ops for Cpu {
         result
     }
 
-    /// Training takes the portable form, whose backward pass is autograd's.
-    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, purpose: Purpose) -> Scanned {
-        match purpose {
-            Purpose::Sampling => delta::scan_prompts(layer, projected, sequences),
-            Purpose::Training => Portable.delta_scan(layer, projected, sequences, purpose),
-        }
-    }
-
     fn delta_steps(
         &self,
         layer: &Delta,
@@ -133,6 +125,18 @@ impl Ops for Cpu {
         runs: &Spans,
     ) -> Tensor {
         delta::steps(layer, projected, states, lanes, runs)
+    }
+
+    /// A head's state stays in the cache, so token by token is the fastest way here.
+    fn delta_extend(
+        &self,
+        layer: &Delta,
+        projected: &Tensor,
+        states: &DeltaStates,
+        lanes: &Lanes,
+        new: &Extensions,
+    ) -> Tensor {
+        delta::steps(layer, projected, states, lanes, &new.spans(projected.device()))
     }
 
     fn take_gates(&self, projected: &Tensor, heads: Heads) -> Gated {

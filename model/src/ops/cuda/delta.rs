@@ -1,12 +1,13 @@
 //! The launches of linear attention. `kernels/delta_chunks.py` has its formulas.
 //!
-//! A pass takes the same number of them however many sequences it has: prompts go together, and then completions.
+//! A pass takes the same number of them however many sequences it has: prompts go together, then completions, and
+//! so on for each further generation.
 
 use tch::{Kind, Tensor};
 
 use super::{Backend, Fused, Launch, blocks, floats, like, shape};
 use crate::architecture::spec::DeltaShape;
-use crate::ops::delta::Chunks;
+use crate::ops::delta::{Chunks, Generation};
 use crate::ops::packing::Spans;
 use crate::ops::{Delta, DeltaStates, Lanes, Scanned, Sequences};
 
@@ -56,12 +57,25 @@ impl Solved<'_> {
         [count, value_heads, key_size, value_size]
     }
 
-    /// The start of either scan's launch, over these sequences.
-    fn scan<'a>(&'a self, kernel: &'static str, sequences: &'a Tensor, carried: &'a Tensor) -> Launch<'a> {
+    /// Room for a state of each of these sequences.
+    fn states_of(&self, sequences: &Tensor) -> Tensor {
+        floats(&self.state_shape(shape(sequences).0), &self.convolved)
+    }
+
+    /// The start of either scan's launch, over these sequences. They start from any `linked` states, and fill any `left`.
+    fn scan<'a>(
+        &'a self,
+        kernel: &'static str,
+        sequences: &'a Tensor,
+        linked: Option<&'a Tensor>,
+        left: Option<&'a Tensor>,
+    ) -> Launch<'a> {
         let DeltaShape { value_heads, value_size, .. } = self.layer.shape;
+        let unused = &self.rates;
         Launch::new(kernel, &[shape(sequences).0, value_heads, blocks(value_size, VALUE_BLOCK)])
             .tensors([&self.convolved, &self.rates, &self.inverses, &self.scores])
-            .tensors([&self.chunks.starts, sequences, carried])
+            .tensors([&self.chunks.starts, sequences, linked.unwrap_or(unused), left.unwrap_or(unused)])
+            .ints([linked.is_some().into(), left.is_some().into()])
             .constant("CHUNK", chunk_length(self.convolved.kind()))
             .constant("VALUES", VALUE_BLOCK)
     }
@@ -88,8 +102,14 @@ impl<B: Backend> Fused<B> {
         mixed
     }
 
-    pub(super) fn scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences) -> Scanned {
-        let (recalled, ends) = self.recall(&self.solve(layer, projected, sequences), None);
+    pub(super) fn scan(
+        &self,
+        layer: &Delta,
+        projected: &Tensor,
+        sequences: &Sequences,
+        starts: Option<&Tensor>,
+    ) -> Scanned {
+        let (recalled, ends) = self.recall(&self.solve(layer, projected, sequences), starts, None);
         let ((rows, width), mixed) = (shape(projected), recalled.empty_like());
         let launch = Launch::new("gate_heads", &[blocks(rows, ROW_TILE), layer.shape.value_heads])
             .tensors([&recalled, projected, &layer.norm.value, &mixed])
@@ -108,7 +128,7 @@ impl<B: Backend> Fused<B> {
         let (solved, d_projected) = (self.solve(layer, projected, sequences), projected.empty_like());
         let states = like(projected, &solved.state_shape(solved.rates.size()[0]));
         let trail = Trail { news: d_mixed.empty_like(), states };
-        let (recalled, _) = self.recall(&solved, Some(&trail));
+        let (recalled, _) = self.recall(&solved, None, Some(&trail));
         let d_recalled = self.gate_backward(layer, d_mixed, recalled, projected, &d_projected);
         let d_heads = self.recall_backward(solved, trail, d_recalled, projected, &d_projected);
         self.convolve_backward(layer, d_heads, projected, sequences, &d_projected);
@@ -136,16 +156,19 @@ impl<B: Backend> Fused<B> {
     }
 
     /// What each token recalls, `[rows, value width]`, and the state after each prompt.
-    fn recall(&self, solved: &Solved, trail: Option<&Trail>) -> (Tensor, Tensor) {
+    fn recall(&self, solved: &Solved, starts: Option<&Tensor>, trail: Option<&Trail>) -> (Tensor, Tensor) {
         let Solved { layer, chunks, convolved, .. } = solved;
         let recalled = like(convolved, &[shape(convolved).0, layer.shape.value_width()]);
-        let ends = floats(&solved.state_shape(shape(&chunks.prompts).0), convolved);
         let [news, states] = trail.map_or([&recalled; 2], |trail| [&trail.news, &trail.states]);
-        for (sequences, is_linked) in [(&chunks.prompts, false), (&chunks.completions, true)] {
-            let launch = solved.scan("scan_chunks", sequences, &ends).tensors([&recalled, news, states]);
-            self.run(with_heads(launch.ints([is_linked.into(), trail.is_some().into()]), layer.shape));
+        let mut ends = Vec::new();
+        for (index, Generation { forward, .. }) in chunks.generations.iter().enumerate() {
+            let left = (index == 0 || index + 1 < chunks.generations.len()).then(|| solved.states_of(forward));
+            let launch = solved.scan("scan_chunks", forward, ends.last().or(starts), left.as_ref());
+            let launch = launch.tensors([&recalled, news, states]).ints([trail.is_some().into()]);
+            self.run(with_heads(launch, layer.shape));
+            ends.extend(left);
         }
-        (recalled, ends)
+        (recalled, ends.swap_remove(0))
     }
 
     /// Fills the gates' columns of `d_projected`, and returns the gradient of `recalled`.
@@ -180,14 +203,13 @@ impl<B: Backend> Fused<B> {
     ) -> Tensor {
         let Solved { layer, chunks, convolved, rates, .. } = &solved;
         let (d_written, d_states) = (news.empty_like(), states.empty_like());
-        // A kernel is never given an empty tensor, though there may be no completion.
-        let d_starts = floats(&solved.state_shape(shape(&chunks.completions).0.max(1)), projected);
-        for (sequences, is_linked) in [(&chunks.completions, false), (&chunks.prompts, true)] {
-            let launch = solved.scan("scan_chunks_backward", sequences, &d_starts);
-            let launch = launch.tensors([&d_recalled, &d_written, &d_states]).ints([is_linked.into()]);
-            self.run(with_heads(launch, layer.shape));
+        let mut d_starts = None;
+        for (index, Generation { backward, .. }) in chunks.generations.iter().enumerate().rev() {
+            let left = (index > 0).then(|| solved.states_of(backward));
+            let launch = solved.scan("scan_chunks_backward", backward, d_starts.as_ref(), left.as_ref());
+            self.run(with_heads(launch.tensors([&d_recalled, &d_written, &d_states]), layer.shape));
+            d_starts = left;
         }
-        drop(d_starts);
 
         let ((rows, width), count, heads) = (shape(projected), rates.size()[0], layer.shape.value_heads);
         let d_heads = like(projected, &[rows, heads, layer.shape.head_width()]);

@@ -32,6 +32,7 @@ const SOURCES: [(&str, &str); 15] = sources!(
     "delta_gradients",
     "delta_heads",
     "delta_steps",
+    "extend",
     "gate",
     "grouped",
     "logits",

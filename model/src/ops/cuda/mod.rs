@@ -23,12 +23,12 @@ pub use variants::Variant;
 pub use variants::is_built;
 
 use super::{
-    Activation, Attended, CacheWrite, Delta, DeltaStates, Gated, Heads, Lanes, Mixed, Norm, Normed, Ops, Purpose, Qkv,
-    Rotation, Routed, Router, Scanned, Sequences, Sorted,
+    Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Gated, Heads, Lanes, Mixed, Norm, Normed, Ops,
+    Purpose, Qkv, Rotation, Routed, Router, Scanned, Sequences, Sorted,
 };
 use crate::architecture::spec::LayerSpec;
 use crate::device::simulated;
-use crate::ops::packing::{Gather, Spans};
+use crate::ops::packing::{Gather, Spans, indices};
 use crate::{Architecture, trace};
 
 /// The largest shapes that have a variant.
@@ -175,8 +175,8 @@ impl<B: Backend> Ops for Fused<B> {
         self.mix_backward(dy, x, &sorted.places, weights)
     }
 
-    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, _: Purpose) -> Scanned {
-        self.scan(layer, projected, sequences)
+    fn delta_scan(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, starts: Option<&Tensor>) -> Scanned {
+        self.scan(layer, projected, sequences, starts)
     }
 
     fn delta_scan_backward(&self, layer: &Delta, projected: &Tensor, sequences: &Sequences, dy: &Tensor) -> Tensor {
@@ -335,6 +335,26 @@ impl<B: Backend> Ops for Fused<B> {
             .tensors([&parts, &log_masses, &lanes.positions, &output])
             .ints([stretches, window, heads.queries, heads.size])
             .constant("HEADS", MERGED_HEADS));
+        output
+    }
+
+    fn attend_extended(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes, new: &Extensions) -> Tensor {
+        let (count, sharing) = (shape(qkv).0, (heads.queries / heads.keys) as usize);
+        let tile = if qkv.kind() == Kind::Float { 16 } else { 64 };
+        let firsts = new.all.iter().flat_map(|own| (own.lanes.start * sharing..own.lanes.end * sharing).step_by(tile));
+        let tiles = indices(firsts.chain([count as usize * sharing]), qkv.device());
+        let output = like(qkv, &[count, heads.query_width()]);
+        let launch = Launch::new("attend_extensions", &[tiles.size()[0] - 1, heads.keys])
+            .tensors([qkv, pool, &lanes.tables, &lanes.lane_tables, &lanes.positions, &tiles, &output])
+            .ints([
+                shape(&lanes.tables).1,
+                heads.window.unwrap_or(lanes.longest),
+                heads.queries,
+                heads.keys,
+                heads.size,
+            ])
+            .float(heads.scale);
+        self.run(launch.constant("QUERIES", tile as i64).at_least("SIZE", heads.size));
         output
     }
 

@@ -5,9 +5,11 @@
 //! each value, each value head's strength of writing, and each one's decay.
 
 mod chunks;
+mod extend;
 mod sequences;
 
-pub use sequences::{Chunks, Sequences};
+pub use extend::extend;
+pub use sequences::{Chunks, Generation, Sequences};
 use tch::{Device, Kind, Tensor};
 
 use super::{Lanes, gradients};
@@ -130,7 +132,7 @@ impl Operands<'_> {
         recalled.rms_norm([shape.value_size], Some(self.norm), norm_eps).flatten(1, 2) * gates.silu()
     }
 
-    fn scan(&self, projected: &Tensor, sequences: &Sequences) -> Scanned {
+    fn scan(&self, projected: &Tensor, sequences: &Sequences, starts: Option<&Tensor>) -> Scanned {
         let DeltaShape { value_heads, key_size, value_size, taps, .. } = self.layer.shape;
         // A last row of zeros stands for the tokens before a sequence's first.
         let padded = self.layer.by_head(projected).constant_pad_nd([0, 0, 0, 0, 0, 1]);
@@ -141,16 +143,21 @@ impl Operands<'_> {
         let by_sequence = [&all.queries, &all.keys, &all.values, &all.log_decay, &all.strength]
             .map(|x| x.split_with_sizes(&lengths[..], 0));
         let blank = Tensor::zeros([value_heads, key_size, value_size], (Kind::Float, padded.device()));
-        let (mut results, mut ends) = (Vec::new(), Vec::<Tensor>::new());
+        let (mut results, mut ends, mut of_prompts) = (Vec::new(), Vec::<Tensor>::new(), Vec::new());
         for (index, sequence) in sequences.all.iter().enumerate() {
             let [queries, keys, values, log_decay, strength] =
                 by_sequence.each_ref().map(|all| all[index].shallow_clone());
-            let start = sequence.follows.map_or(&blank, |prompt| &ends[prompt]).shallow_clone();
+            let start = match (sequence.follows, starts) {
+                (Some(followed), _) => ends[followed].shallow_clone(),
+                (None, Some(starts)) => starts.get(of_prompts.len() as i64),
+                (None, None) => blank.shallow_clone(),
+            };
             let (result, end) = chunks::scan(&Tokens { queries, keys, values, log_decay, strength }, start);
             results.push(result);
-            ends.extend(sequence.follows.is_none().then_some(end));
+            of_prompts.extend(sequence.follows.is_none().then(|| end.shallow_clone()));
+            ends.push(end);
         }
-        Scanned { mixed: self.gate(projected, &Tensor::cat(&results, 0)), ends: Tensor::stack(&ends, 0) }
+        Scanned { mixed: self.gate(projected, &Tensor::cat(&results, 0)), ends: Tensor::stack(&of_prompts, 0) }
     }
 
     /// One token of each sequence. `places` are those of the tokens' own rows in `tables`.
@@ -175,8 +182,8 @@ impl Operands<'_> {
     }
 }
 
-pub fn scan(layer: &Delta, projected: &Tensor, sequences: &Sequences) -> Scanned {
-    let scanned = layer.operands(layer.in_fp32().each_ref()).scan(&projected.to_kind(Kind::Float), sequences);
+pub fn scan(layer: &Delta, projected: &Tensor, sequences: &Sequences, starts: Option<&Tensor>) -> Scanned {
+    let scanned = layer.operands(layer.in_fp32().each_ref()).scan(&projected.to_kind(Kind::Float), sequences, starts);
     Scanned { mixed: scanned.mixed.to_kind(projected.kind()), ..scanned }
 }
 
@@ -184,7 +191,7 @@ pub fn scan_backward(layer: &Delta, projected: &Tensor, sequences: &Sequences, d
     let [convolution, log_rate, decay_bias, norm] = &layer.in_fp32();
     let inputs = [&projected.to_kind(Kind::Float), convolution, log_rate, decay_bias, norm];
     let [d_projected, d_parameters @ ..] = gradients(d_mixed, inputs, |[projected, parameters @ ..]| {
-        layer.operands(parameters).scan(projected, sequences).mixed
+        layer.operands(parameters).scan(projected, sequences, None).mixed
     });
     for (parameter, gradient) in layer.parameters().into_iter().zip(d_parameters) {
         parameter.add_gradient(|| gradient);

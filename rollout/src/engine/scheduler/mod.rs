@@ -1,60 +1,33 @@
 //! Decides which sequences run, and which cache rows they have. It holds no tensors.
 //!
-//! A group shares its prompt's rows, and a sequence takes one more row with each token. Nothing is set aside for
-//! tokens that may never come. When the rows run out, the youngest sequences are paused: they give their rows up, keep
-//! their tokens, and are computed again when there is room. So the oldest always moves on, and every request ends.
+//! A sequence first *reads* whatever of its prompt is not in the cache, a chunk in each step, and then decodes. A group's
+//! first sequence reads for all. A sequence takes one more row with each token, and nothing is set aside for tokens that
+//! may never come.
 //!
-//! An episode's turn is a group of one. It leaves its rows behind for the next turn, and those are the first to go.
+//! When rows run out, the prefix cache gives up its idle ones first. Then episodes that wait for their next turn let go of
+//! theirs. Last, the youngest sequences are paused: they give their rows up, keep their tokens, and read them again when
+//! there is room. So the oldest always moves on, and every request ends.
+
+mod admission;
+mod group;
+mod reading;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Weak;
 
 use anyhow::{Result, ensure};
-use tokio::sync::oneshot;
+use group::State;
+pub use group::{Group, Sequence};
+pub use reading::Reading;
 
 use super::limits::Limits;
-use super::pool::{Pool, RowCount, RowPool};
-use super::rows::{Kept, PromptId, Rows};
-use crate::sampler::{Pending, Reply, Request, Token};
+use super::pool::Pool;
+use super::rows::{Path, RowCount, Rows};
 use crate::sampling::Finish;
 
-/// No more sequences start in one step once it has this many tokens, which bounds its memory.
-pub const PREFILL_TOKENS: usize = 1024;
-/// A paused sequence goes on only if all can then grow by this many tokens, so that it is not paused again at once.
-const HEADROOM: usize = 16;
-
-/// A request, with its samples.
-pub struct Group {
-    pub request: Request,
-    replies: oneshot::Sender<Vec<Reply>>,
-    /// Absent while none of its sequences is running.
-    prompt: Option<PromptId>,
-    pub sequences: Vec<Sequence>,
-}
-
-pub struct Sequence {
-    /// All that follow its prompt: the history, and then those that it has drawn.
-    pub ids: Vec<u32>,
-    /// Those that it has drawn.
-    pub tokens: Vec<Token>,
-    /// How many of its rows were still in the cache when it last started.
-    pub reused: usize,
-    /// The experts of its prompt's tokens and of its own, as far as they have been read from the cache.
-    pub experts: Vec<u8>,
-    /// Its lane in a decode step whose tokens have not reached the host yet.
-    pub awaited_lane: Option<usize>,
-    state: State,
-}
-
-enum State {
-    /// Its table lists the prompt's rows and then `rows`, which are those of the tokens that were fed.
-    Running {
-        table: u32,
-        rows: Vec<u32>,
-    },
-    Paused,
-    Ended(Finish),
-}
+const TOO_LARGE: &str = "a request is larger than the whole engine";
 
 /// A sequence, until the next call of [`Scheduler::reply_to_ended`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,101 +36,40 @@ pub struct Place {
     pub index: usize,
 }
 
-/// Sequences that were just given rows, and the groups whose prompts were.
-#[derive(Default)]
-pub struct Starting {
-    pub groups: Vec<usize>,
-    pub sequences: Vec<Place>,
-    pub tokens: usize,
+/// What an episode had computed when its last turn ended. It outlasts a change of weights, as a running sequence does.
+struct Kept {
+    key: Weak<()>,
+    tokens: Vec<u32>,
+    path: Path,
 }
 
 pub struct Scheduler {
-    lanes: usize,
-    alone: bool,
+    limits: Limits,
     pub rows: Rows,
-    /// Each running sequence has one.
+    /// Each sequence that runs, or follows one that does, has one.
     tables: Pool,
     waiting: VecDeque<Group>,
     /// From the oldest to the youngest.
     pub groups: Vec<Group>,
+    /// From the longest wait to the shortest.
+    kept: VecDeque<Kept>,
+    /// The next to start found no room, and nothing has happened since that could have made some.
+    is_stuck: bool,
     paused: usize,
     /// How often a sequence has been paused.
     pub pauses: u64,
 }
 
-impl Sequence {
-    /// Of a running sequence.
-    pub fn table_and_rows(&self) -> (usize, &[u32]) {
-        let State::Running { table, rows } = &self.state else { panic!("the sequence is not running") };
-        (*table as usize, rows)
-    }
-
-    fn into_reply(self) -> Option<Reply> {
-        let State::Ended(finish) = self.state else { return None };
-        Some(Reply { tokens: self.tokens, experts: self.experts, finish })
-    }
-
-    fn has_ended(&self) -> bool {
-        matches!(self.state, State::Ended(_))
-    }
-
-    fn is_running(&self) -> bool {
-        matches!(self.state, State::Running { .. })
-    }
-}
-
-impl Group {
-    pub fn new(request: Request) -> (Self, Pending) {
-        let sequence = |_| Sequence {
-            ids: request.history.clone(),
-            tokens: Vec::new(),
-            reused: 0,
-            experts: Vec::new(),
-            awaited_lane: None,
-            state: State::Paused,
-        };
-        let (replies, pending) = oneshot::channel();
-        (Self { sequences: (0..request.samples).map(sequence).collect(), request, replies, prompt: None }, pending)
-    }
-
-    /// Without a history, its first token needs the logits of its own prefill.
-    fn shares_prompt(&self) -> bool {
-        !self.request.history.is_empty()
-    }
-
-    /// The free rows that it takes to start one of its sequences.
-    fn needs(&self, index: usize, rows: &mut Rows, may_share: bool) -> RowCount {
-        let prompt = &self.request.prompt;
-        let tokens = &self.sequences[index].ids;
-        if let Some(kept) = rows.trim_kept(&self.request.cache, prompt, &tokens[..tokens.len().saturating_sub(1)]) {
-            let has = kept.rows.len();
-            return rows.pool.for_growth(has, tokens.len() - has);
-        }
-        let has_prompt =
-            self.prompt.is_some() || (may_share && self.shares_prompt() && rows.open_prompt(prompt).is_some());
-        rows.pool.for_growth(0, tokens.len()) + rows.pool.for_prompt(if has_prompt { 0 } else { prompt.len() })
-    }
-
-    /// Whether that many are free and `more` besides, once waiting episodes have given theirs up.
-    fn finds_room(&self, index: usize, more: RowCount, rows: &mut Rows, may_share: bool) -> bool {
-        loop {
-            let needed = self.needs(index, rows, may_share) + more;
-            if rows.pool.has(needed) || !rows.evict(&self.request.cache) {
-                return rows.pool.has(needed);
-            }
-        }
-    }
-}
-
 impl Scheduler {
-    pub fn new(limits: &Limits, pool: RowPool) -> Self {
+    pub fn new(limits: &Limits, rows: Rows) -> Self {
         Self {
-            lanes: limits.lanes,
-            alone: limits.alone,
-            rows: Rows::new(pool),
+            limits: limits.clone(),
+            rows,
             tables: Pool::new(limits.lanes),
             waiting: VecDeque::new(),
             groups: Vec::new(),
+            kept: VecDeque::new(),
+            is_stuck: false,
             paused: 0,
             pauses: 0,
         }
@@ -165,27 +77,24 @@ impl Scheduler {
 
     pub fn submit(&mut self, group: Group) {
         self.waiting.insert(self.waiting.partition_point(|other| other.request.task <= group.request.task), group);
+        self.is_stuck = false;
     }
 
     /// Ends the requests that nobody waits for any more, and frees the rows of episodes that are over.
     pub fn sweep(&mut self) {
+        let waited = self.waiting.len();
         self.waiting.retain(|group| !group.replies.is_closed());
+        self.is_stuck &= self.waiting.len() == waited;
         for group in (0..self.groups.len()).rev() {
-            if !self.groups[group].replies.is_closed() {
-                continue;
+            if self.groups[group].replies.is_closed() {
+                (0..self.groups[group].sequences.len())
+                    .for_each(|index| self.end(Place { group, index }, Finish::Stop));
+                self.groups.remove(group);
             }
-            for index in 0..self.groups[group].sequences.len() {
-                self.paused -= usize::from(matches!(self.groups[group].sequences[index].state, State::Paused));
-                self.end(Place { group, index }, Finish::Stop);
-            }
-            self.groups.remove(group);
         }
-        self.rows.forget_ended_episodes();
-    }
-
-    /// Of a group that is running.
-    pub fn prompt_rows(&self, group: usize) -> &[u32] {
-        self.rows.of_prompt(self.groups[group].prompt.expect("a running group has its prompt"))
+        while let Some(at) = self.kept.iter().position(|kept| kept.key.strong_count() == 0) {
+            self.drop_kept(at);
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -202,99 +111,30 @@ impl Scheduler {
         &mut self.groups[place.group].sequences[place.index]
     }
 
-    /// Gives rows to the paused sequences that fit or, if none is paused, to the waiting requests that do.
-    pub fn start(&mut self) -> Starting {
-        let mut starting = Starting::default();
-        if self.paused > 0 {
-            self.resume(&mut starting);
-        } else {
-            self.admit(&mut starting);
-        }
-        starting
+    /// Those that have read all that they must, from the oldest to the youngest.
+    pub fn decoding(&self) -> Vec<Place> {
+        self.places(|group, index| group.sequences[index].path().is_some() && !group.is_reading(index))
     }
 
-    fn resume(&mut self, starting: &mut Starting) {
-        for place in self.places(|sequence| matches!(sequence.state, State::Paused)) {
-            let headroom = self.for_running(HEADROOM);
-            if starting.tokens >= PREFILL_TOKENS
-                || !self.groups[place.group].finds_room(place.index, headroom, &mut self.rows, !self.alone)
-            {
-                return;
-            }
-            self.paused -= 1;
-            self.run(place, starting);
-        }
-    }
-
-    fn admit(&mut self, starting: &mut Starting) {
-        while let Some(next) = self.waiting.front()
-            && let samples = next.request.samples
-            && samples <= self.tables.free()
-            && starting.tokens < PREFILL_TOKENS
-            && !(self.alone && self.running() > 0)
-            && let first = self.rows.pool.for_growth(0, 1)
-            && let own = if next.shares_prompt() {
-                RowCount::default()
-            } else {
-                RowCount { rows: samples, recent: samples * first.recent }
-            }
-            && let next_step = if self.running() > 0 { self.for_running(1) + own } else { RowCount::default() }
-            && next.finds_room(0, next_step, &mut self.rows, !self.alone)
-        {
-            let group = self.groups.len();
-            self.groups.extend(self.waiting.pop_front());
-            (0..samples).for_each(|index| self.run(Place { group, index }, starting));
-        }
-    }
-
-    /// Gives a sequence a table, and rows for all its tokens but the last, which the next decode step feeds.
-    fn run(&mut self, place: Place, starting: &mut Starting) {
-        let group = &mut self.groups[place.group];
-        let mut rows = Vec::new();
-        let shares = group.shares_prompt() && !self.alone;
-        if let Some(kept) = self.rows.take_kept(&group.request.cache) {
-            group.prompt = Some(kept.prompt);
-            rows = kept.rows;
-        } else if shares && let Some(open) = self.rows.open_prompt(&group.request.prompt) {
-            group.prompt = Some(self.rows.share_prompt(open));
-        } else if group.prompt.is_none() {
-            group.prompt = Some(self.rows.new_prompt(&group.request.prompt, shares));
-            starting.groups.push(place.group);
-            starting.tokens += group.request.prompt.len();
-        }
-        let sequence = &mut group.sequences[place.index];
-        sequence.reused = rows.len();
-        (rows.len()..sequence.ids.len().saturating_sub(1)).for_each(|_| self.rows.pool.grow(&mut rows));
-        starting.tokens += rows.len() - sequence.reused;
-        starting.sequences.push(place);
-        sequence.state = State::Running { table: self.tables.take(), rows };
-    }
-
-    /// Whether all running sequences can take one more row, once waiting episodes have given theirs up.
+    /// Whether all of those can take one more row, once waiting episodes have given theirs up.
     pub fn finds_room_to_grow(&mut self) -> bool {
-        while !self.rows.pool.has(self.for_running(1)) {
-            if !self.rows.evict(&Weak::new()) {
-                return false;
-            }
-        }
-        true
+        self.finds_room(|own| own.for_decoding(1))
     }
 
     /// Gives each sequence of the next decode step one more row, after pausing as many as it takes.
     pub fn grow(&mut self) -> Result<Vec<Place>> {
-        let mut places = self.running_places();
         while !self.finds_room_to_grow() {
-            self.stop(places.pop().expect("there are more than none"), State::Paused);
-            self.paused += 1;
-            self.pauses += 1;
+            self.pause_youngest();
+            ensure!(!self.running().is_empty(), TOO_LARGE);
         }
-        ensure!(!places.is_empty(), "a request is larger than the whole engine");
-        for place in &places {
-            if let State::Running { rows, .. } = &mut self.groups[place.group].sequences[place.index].state {
-                self.rows.pool.grow(rows);
-            }
-        }
+        let places = self.decoding();
+        places.iter().for_each(|place| self.with_path(*place, |rows, path, _| rows.advance(path, 1)));
         Ok(places)
+    }
+
+    /// After the pass for these sequences has been started.
+    pub fn settle(&mut self, places: &[Place]) {
+        places.iter().for_each(|place| self.with_path(*place, |rows, path, _| rows.settle(path)));
     }
 
     pub fn end(&mut self, place: Place, finish: Finish) {
@@ -303,57 +143,97 @@ impl Scheduler {
 
     /// Answers each request whose sequences have all ended.
     pub fn reply_to_ended(&mut self) {
-        for group in self.groups.extract_if(.., |group| group.sequences.iter().all(Sequence::has_ended)) {
-            // Its caller may have just left.
-            let _ = group.replies.send(group.sequences.into_iter().filter_map(Sequence::into_reply).collect());
-        }
+        self.groups.extract_if(.., |group| group.has_ended()).for_each(Group::reply);
+    }
+
+    fn pause_youngest(&mut self) {
+        self.stop(self.running().pop().expect("something holds the rows"), State::Paused);
+        self.paused += 1;
+        self.pauses += 1;
     }
 
     fn stop(&mut self, place: Place, state: State) {
+        let has_ended = matches!(state, State::Ended(_));
+        // A later request may go on from a lone answer. None does from one of a group's.
+        if !has_ended || self.groups[place.group].request.samples == 1 {
+            self.list(place);
+        }
+        self.is_stuck = false;
         let group = &mut self.groups[place.group];
-        // Where bits depend on the batch, rows that were kept would differ from rows that were computed again.
-        let may_keep = matches!(state, State::Ended(_)) && !self.alone;
-        let key = group.request.cache.clone();
         let sequence = &mut group.sequences[place.index];
         sequence.awaited_lane = None;
-        if let State::Running { table, rows } = std::mem::replace(&mut sequence.state, state) {
-            self.tables.give_back(&[table]);
-            match group.prompt.take_if(|_| may_keep && key.strong_count() > 0) {
-                Some(prompt) => self.rows.keep(Kept { key, prompt, tokens: sequence.ids[..rows.len()].to_vec(), rows }),
-                None => self.rows.pool.give_back(&rows),
+        match std::mem::replace(&mut sequence.state, state) {
+            State::Running { table, path } => {
+                self.tables.give_back(table);
+                let key = group.request.cache.clone();
+                // Where bits depend on the batch, rows that were kept would differ from rows that were computed again.
+                if has_ended && key.strong_count() > 0 && !self.limits.alone {
+                    let tokens = (0..path.computed).map(|at| group.token(place.index, at)).collect();
+                    self.kept.push_back(Kept { key, tokens, path });
+                } else {
+                    self.rows.release(path);
+                }
             }
+            State::Following { table } => self.tables.give_back(table),
+            State::Paused => self.paused -= 1,
+            State::Ended(_) => {}
         }
-        if let Some(prompt) = group.prompt.take_if(|_| !group.sequences.iter().any(Sequence::is_running)) {
-            self.rows.release_prompt(prompt);
+    }
+
+    /// Puts all that a sequence has computed in the prefix cache.
+    fn list(&mut self, place: Place) {
+        let exact = self.limits.exact;
+        self.with_path(place, |rows, path, group| {
+            let known = group.request.prompt.len() + group.sequences[place.index].ids.len();
+            rows.list(path, known, |at| group.key(place.index, at, exact));
+        });
+    }
+
+    /// Does nothing unless the sequence is running.
+    fn with_path(&mut self, place: Place, work: impl FnOnce(&mut Rows, &mut Path, &Group)) {
+        let mut state = std::mem::replace(&mut self.sequence(place).state, State::Paused);
+        if let State::Running { path, .. } = &mut state {
+            work(&mut self.rows, path, &self.groups[place.group]);
         }
+        self.sequence(place).state = state;
     }
 
-    /// What the running sequences take if each grows by so many tokens.
-    fn for_running(&self, tokens: usize) -> RowCount {
-        let running = self.groups.iter().flat_map(|group| &group.sequences).filter(|sequence| sequence.is_running());
-        running.fold(RowCount::default(), |room, own| {
-            room + self.rows.pool.for_growth(own.table_and_rows().1.len(), tokens)
-        })
+    /// Whether what is `needed` is there, once waiting episodes have given theirs up. The one that began to wait last goes
+    /// first, since the others will be back sooner.
+    fn finds_room(&mut self, needed: impl Fn(&Self) -> RowCount) -> bool {
+        while !self.rows.has(needed(self)) {
+            let Some(last) = self.kept.len().checked_sub(1) else { return false };
+            self.drop_kept(last);
+        }
+        true
     }
 
-    fn running(&self) -> usize {
-        self.lanes - self.tables.free()
+    fn drop_kept(&mut self, at: usize) {
+        self.rows.release(self.kept.remove(at).expect("it was just found").path);
+        self.is_stuck = false;
     }
 
-    pub fn running_places(&self) -> Vec<Place> {
-        self.places(Sequence::is_running)
+    /// What the decoding sequences take if each grows by so many tokens.
+    fn for_decoding(&self, tokens: usize) -> RowCount {
+        let growth = |place: Place| self.rows.for_growth(self.path(place), tokens);
+        self.decoding().into_iter().map(growth).fold(RowCount::default(), std::ops::Add::add)
+    }
+
+    fn path(&self, place: Place) -> &Path {
+        self.groups[place.group].sequences[place.index].table_and_path().1
+    }
+
+    fn running(&self) -> Vec<Place> {
+        self.places(|group, index| group.sequences[index].path().is_some())
     }
 
     /// From the oldest to the youngest.
-    fn places(&self, wanted: impl Fn(&Sequence) -> bool) -> Vec<Place> {
+    fn places(&self, wanted: impl Fn(&Group, usize) -> bool) -> Vec<Place> {
         let mut places = Vec::new();
-        for (group, Group { sequences, .. }) in self.groups.iter().enumerate() {
-            let indices = (0..sequences.len()).filter(|index| wanted(&sequences[*index]));
+        for (group, own) in self.groups.iter().enumerate() {
+            let indices = (0..own.sequences.len()).filter(|index| wanted(own, *index));
             places.extend(indices.map(|index| Place { group, index }));
         }
         places
     }
 }
-
-#[cfg(test)]
-mod tests;

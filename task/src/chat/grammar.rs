@@ -1,0 +1,188 @@
+//! Holds an answer to a JSON schema, or to calls of tools, through llguidance.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use super::{CallFormat, Chat};
+
+/// What an answer must be, after any thinking. With both fields it may be either.
+#[derive(Clone, Debug, Default)]
+pub struct Demanded {
+    /// JSON of this schema.
+    pub json: Option<Value>,
+    /// Calls of these tools, which are given by their schemas.
+    pub calls: Vec<Value>,
+}
+
+/// The tokens that may follow those that it has accepted.
+#[derive(Clone)]
+pub struct Grammar {
+    matcher: Matcher,
+    stop_ids: Arc<[u32]>,
+    vocabulary: usize,
+    is_stuck: bool,
+}
+
+impl Grammar {
+    /// Takes the token, if it may come next.
+    pub fn accepts(&mut self, token: u32) -> bool {
+        if self.stop_ids.contains(&token) {
+            return self.is_whole();
+        }
+        let may_follow = !self.matcher.is_stopped() && (token as usize) < self.vocabulary;
+        may_follow && self.matcher.try_consume_tokens(&[token]).is_ok_and(|taken| taken == 1)
+    }
+
+    /// If the model has no token to go on with, it is stuck, and can only stop.
+    pub fn allowed(&mut self) -> Vec<u32> {
+        let mask = self.matcher.compute_mask_or_eos().map(|mask| mask.to_list());
+        let mut allowed = mask.unwrap_or_default();
+        allowed.retain(|id| !self.stop_ids.contains(id));
+        self.is_stuck = allowed.is_empty() && !self.is_whole();
+        if self.is_stuck || self.is_whole() {
+            allowed.extend(&*self.stop_ids);
+        }
+        allowed
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck
+    }
+
+    fn is_whole(&mut self) -> bool {
+        self.matcher.is_accepting().unwrap_or(false)
+    }
+}
+
+impl Chat {
+    /// Nothing, if nothing is demanded. With `calls_once` an answer has no more than one call.
+    pub fn grammar(&self, demanded: &Demanded, calls_once: bool, starts_in_thought: bool) -> Result<Option<Grammar>> {
+        let mut answers = Vec::from_iter(demanded.json.iter().map(|schema| of_schema(schema, false)));
+        answers.extend((!demanded.calls.is_empty()).then(|| self.format.calls_rule(&demanded.calls, calls_once)));
+        if answers.is_empty() {
+            return Ok(None);
+        }
+        let can_think = self.tokenizer.id_of("<think>").is_some_and(|id| self.is_text(id, false));
+        let may_think = if can_think && self.format != CallFormat::Bare { r#"("<think>" thought)?"# } else { "" };
+        let thinking = if starts_in_thought { "thought" } else { may_think };
+        let lark = format!("start: {thinking} SPACE? ({})\n{RULES}", answers.join(" | "));
+        let factory = self.grammars.get_or_init(|| self.factory()).as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
+        let parser = factory.create_parser(TopLevelGrammar::from_lark(lark));
+        // The library goes on to quote the whole grammar.
+        let first_line = |cause: anyhow::Error| anyhow!("{}", cause.to_string().lines().next().unwrap_or_default());
+        let parser = parser.map_err(first_line).context("an answer cannot be held to this schema")?;
+        Ok(Some(Grammar {
+            matcher: Matcher::new(Ok(parser)),
+            stop_ids: self.tokenizer.stop_ids().into(),
+            vocabulary: factory.tok_env().tok_trie().vocab_size(),
+            is_stuck: false,
+        }))
+    }
+
+    /// A grammar is about the text that a client is shown, so a call's markers count by their spelling.
+    fn factory(&self) -> Result<ParserFactory> {
+        let stop = *self.tokenizer.stop_ids().first().context("the model names no stop token")?;
+        let mut spellings = self.tokenizer.spellings()?;
+        for (id, bytes) in (0..).zip(&mut spellings) {
+            let is_text = self.is_text(id, true) && !self.tokenizer.stop_ids().contains(&id);
+            match bytes.first() == Some(&TokTrie::SPECIAL_TOKEN_MARKER) && bytes.len() > 1 {
+                true if is_text => drop(bytes.remove(0)),
+                false if !is_text => bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER),
+                _ => {}
+            }
+        }
+        let trie = TokTrie::from(&TokRxInfo::new(spellings.len() as u32, stop), &spellings);
+        let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
+        factory.quiet();
+        Ok(factory)
+    }
+}
+
+/// White space is short, since a model that is lost may write nothing else.
+const RULES: &str = r#"
+SPACE: /[ \n]{1,2}/
+thought[lazy]: /(?s:.*)<\/think>/
+text[lazy]: /(?s:.*)<\/parameter>/
+"#;
+
+/// A `lenient` schema may have keywords that cannot be enforced, and those are left out.
+fn of_schema(schema: &Value, lenient: bool) -> String {
+    let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
+    schema["x-guidance"] =
+        json!({"whitespace_pattern": r"[\x20\x0A\x09]{1,20}", "lenient": lenient, "coerce_one_of": true});
+    format!("%json {schema}")
+}
+
+/// In Lark, as in JSON.
+fn literal(text: &str) -> String {
+    json!(text).to_string()
+}
+
+/// A tool takes an object, with no other arguments than those that it lists.
+fn arguments_of(tool: &Value) -> Value {
+    let mut schema = Some(tool["parameters"].clone()).filter(Value::is_object).unwrap_or(json!({}));
+    schema["type"] = "object".into();
+    if schema["properties"].is_object() && schema["additionalProperties"].is_null() {
+        schema["additionalProperties"] = false.into();
+    }
+    schema
+}
+
+impl CallFormat {
+    /// Calls of these `tools`, as [`Self::parse`] reads them.
+    fn calls_rule(self, tools: &[Value], calls_once: bool) -> String {
+        let any = |rule: &dyn Fn(&str, &Value) -> String| {
+            let of_tool = |tool: &Value| rule(tool["name"].as_str().unwrap_or_default(), &arguments_of(tool));
+            format!("({})", Vec::from_iter(tools.iter().map(|tool| of_tool(&tool["function"]))).join(" | "))
+        };
+        let object = |key: &str| {
+            let head = |name: &str| literal(&format!(r#"{{"name": {}, "{key}": "#, json!(name)));
+            any(&|name, schema| format!(r#"{} {} "}}""#, head(name), of_schema(schema, true)))
+        };
+        let several =
+            |call: String, between: &str| if calls_once { call } else { format!("{call} ({between} {call})*") };
+        let list = || format!(r#"" "? "[" {} "]""#, several(object("arguments"), r#"", ""#));
+        let tagged = |call: String| several(format!(r#""<tool_call>\n" {call} "\n</tool_call>""#), r#""\n""#);
+        match self {
+            Self::Tagged => tagged(object("arguments")),
+            Self::Parameters => tagged(any(&parameters_rule)),
+            Self::Bare => object("parameters"),
+            Self::Listed => format!(r#""<|tool_call|>" {} "<|/tool_call|>"?"#, list()),
+            Self::Mistral => {
+                let named =
+                    any(&|name, schema| format!("{} {}", literal(&format!("{name}[ARGS]")), of_schema(schema, true)));
+                format!(r#""[TOOL_CALLS]" ({} | {})"#, list(), several(named, r#""[TOOL_CALLS]""#))
+            }
+        }
+    }
+}
+
+/// A text stands as it is between its tags, and any other value as JSON.
+fn parameters_rule(name: &str, schema: &Value) -> String {
+    let mut rule = literal(&format!("<function={name}>\n"));
+    for (key, own) in schema["properties"].as_object().into_iter().flatten() {
+        let choices = own["enum"]
+            .as_array()
+            .and_then(|all| all.iter().map(|own| own.as_str().map(literal)).collect::<Option<Vec<_>>>());
+        let may_be_text = |own: &Value| {
+            own["type"] == "string" || own["type"].as_array().is_some_and(|types| types.contains(&"string".into()))
+        };
+        let value = match choices {
+            Some(choices) => format!(r#"({}) "\n</parameter>""#, choices.join(" | ")),
+            None if own["anyOf"].as_array().into_iter().flatten().chain([own]).any(may_be_text) => "text".into(),
+            None => {
+                let whole = json!({"allOf": [own], "$defs": schema.get("$defs").unwrap_or(&json!({}))});
+                format!(r#"{} "\n</parameter>""#, of_schema(&whole, true))
+            }
+        };
+        let is_required = schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
+        let times = if is_required { "" } else { "?" };
+        rule += &format!(r#" ({} {value} "\n"){times}"#, literal(&format!("<parameter={key}>\n")));
+    }
+    rule + r#" "</function>""#
+}
