@@ -8,6 +8,7 @@ mod commands;
 mod evaluation;
 mod families;
 mod faults;
+mod frameworks;
 mod harness;
 mod hub;
 mod inputs;
