@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::config::{Precision, Shard};
 use stagger_common::records::Role;
+use stagger_model::FUSED_CHUNK_LOGITS;
 
 use super::memory::{self, Models, Need};
 
@@ -113,7 +114,7 @@ impl Sizes {
 
     /// What a learner's largest pass takes. One sequence is never cut, however long it is.
     pub fn pass_gb(self, config: &Config, models: &Models, is_gpu: bool) -> f64 {
-        self.micro_batch_tokens.max(models.demand.longest_sample) as f64 * token_gb(config, models, is_gpu)
+        pass_gb(config, models, self.micro_batch_tokens.max(models.demand.longest_sample), is_gpu)
     }
 }
 
@@ -137,7 +138,7 @@ pub fn arranged(config: &Config, models: &Models, room: DeviceMemory) -> Config 
     let fits = |config: &Config| {
         let prompt = if room.is_gpu { config.prompts.max_tokens.min(models.policy.context) } else { 0 };
         let tokens = useful.max(prompt + models.demand.longest_sample);
-        let passes = (room.learners * tokens) as f64 * token_gb(config, models, room.is_gpu);
+        let passes = room.learners as f64 * pass_gb(config, models, tokens, room.is_gpu);
         passes <= spare_gb(config, models, DeviceMemory { free_gb: room.total_gb, ..room })
     };
     ways.into_iter().find(fits).unwrap_or(frugal)
@@ -163,8 +164,8 @@ impl OnGpus {
         );
         let longest = config.prompts.max_tokens.min(models.policy.context) + models.demand.longest_sample;
         let [learner, _, server] = needs(&config, models);
-        let tokens = longest.max(config.learner.micro_batch_tokens) as f64;
-        let learner_gb = GPU_PROCESS_GB + learner.state_gb + tokens * token_gb(&config, models, true);
+        let tokens = longest.max(config.learner.micro_batch_tokens);
+        let learner_gb = GPU_PROCESS_GB + learner.state_gb + pass_gb(&config, models, tokens, true);
         let cache_gb = memory::cache_bytes(&config, models, longest, models.demand.largest_group) / 1e9;
         let server_gb =
             f64::from(server.processes > 0) * (GPU_PROCESS_GB + server.state_gb + server.activations_gb + cache_gb);
@@ -195,10 +196,10 @@ fn spare_gb(config: &Config, models: &Models, room: DeviceMemory) -> f64 {
     USABLE * room.free_gb - room.learners as f64 * fixed(learner) - room.servers as f64 * fixed(server)
 }
 
-/// A GPU keeps each token's logits too.
-fn token_gb(config: &Config, models: &Models, is_gpu: bool) -> f64 {
-    let logits = if is_gpu { memory::value_bytes(config) * models.policy.vocabulary as f64 } else { 0.0 };
-    (models.pass_bytes_per_token(config) + logits) / 1e9
+/// A GPU keeps the tokens' logits too, as far as they make one chunk.
+fn pass_gb(config: &Config, models: &Models, tokens: usize, is_gpu: bool) -> f64 {
+    let logits = if is_gpu { (tokens as i64 * models.policy.vocabulary).min(FUSED_CHUNK_LOGITS) } else { 0 };
+    (tokens as f64 * models.pass_bytes_per_token(config) + logits as f64 * memory::value_bytes(config)) / 1e9
 }
 
 fn micro_batch(config: &Config, models: &Models, room: DeviceMemory) -> usize {
@@ -213,7 +214,7 @@ fn micro_batch(config: &Config, models: &Models, room: DeviceMemory) -> usize {
         0 => 1.0,
         _ => LEARNERS_SHARE,
     } / room.learners.max(1) as f64;
-    let fitting = (share * spare_gb(config, models, room) / token_gb(config, models, room.is_gpu)) as usize;
+    let fitting = (share * spare_gb(config, models, room) / pass_gb(config, models, 1, room.is_gpu)) as usize;
     (fitting / 256 * 256).clamp(256, most)
 }
 
@@ -291,6 +292,23 @@ mod tests {
         };
         // By hand: at 2.5 MB a token, the longer takes 75 GB, beside 31 GB of state.
         assert_eq!([1000, 30_000].map(recomputes), [false, true]);
+    }
+
+    #[test]
+    fn both_roles_of_an_8b_model_with_lora_share_80_gb_at_32_768_tokens() {
+        let json = r#"{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
+            "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+            "max_position_embeddings": 40960, "tie_word_embeddings": false}"#;
+        let config = Config::from_toml("precision = 'bf16'\nlora_rank = 16\nmax_new_tokens = 30720").unwrap();
+        let models = models_of(&config, &Architecture::from_json(json.as_bytes()).unwrap());
+        assert!(OnGpus::new(&Config { single_node: true, ..config.clone() }, &models, 80.0).fits);
+
+        let room = DeviceMemory { free_gb: 80.0, total_gb: 80.0, ..H100 };
+        let sizes = Sizes::fit(&config, &models, room);
+        let [learner, server] = [Role::Learner, Role::Rollout].map(|role| sizes.share_gb(&config, &models, room, role));
+        // By hand: each has 16.4 GB of weights. The learner keeps 19.3 GB of blocks' inputs, 4.3 GB of logits and 12 GB
+        // for one block, and the server 4.8 GB of keys and values.
+        assert!(sizes.activation_checkpointing && learner > 52.0 && server > 22.0, "{learner} and {server}");
     }
 
     #[test]

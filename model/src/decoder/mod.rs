@@ -37,7 +37,7 @@ use crate::{Architecture, Compute, Holding, Packed, Source, Values, Weights};
 pub const CHUNK_LOGITS: i64 = 1 << 26;
 /// With a GPU's fused kernels, which need no fp32 copy of a chunk. A micro-batch's logits then usually make one chunk,
 /// and are not computed twice.
-const FUSED_CHUNK_LOGITS: i64 = i32::MAX as i64;
+pub const FUSED_CHUNK_LOGITS: i64 = i32::MAX as i64;
 
 pub struct Decoder {
     pub architecture: Architecture,

@@ -1,7 +1,7 @@
 """An installed taskset of the `verifiers` package, as an agent. That package runs its harness and scores it.
 
-Its own command line rents a sandbox and uploads the results. Here episodes run in processes of this machine, and nothing
-is uploaded.
+Its own command line rents a sandbox and uploads the results. Here episodes run in processes of this machine, and
+nothing is uploaded.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ use crate::{bridge, python};
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../kernels/", $name, ".py")))),*] };
 }
-const SOURCES: [(&str, &str); 15] = sources!(
+const SOURCES: [(&str, &str); 16] = sources!(
     "interpret",
     "declare",
     "attention",
