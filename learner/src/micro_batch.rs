@@ -9,18 +9,18 @@ use crate::economy::Economy;
 use crate::sample::Sample;
 
 /// How large a pass may be, in tokens.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Room {
     pub budget: usize,
-    /// The most that the model holds. A plan leaves room for a sequence of that length, if one can have it.
-    pub context: usize,
+    /// For the parts of an episode that mostly repeat each other.
+    pub most: usize,
     pub device: Device,
 }
 
 impl Room {
     pub fn of(decoder: &Decoder, economy: Economy) -> Self {
-        let (context, device) = (decoder.architecture.context, decoder.compute().device);
-        Self { budget: economy.micro_batch_tokens, context, device }
+        let most = economy.longest_episode.min(decoder.architecture.context);
+        Self { budget: economy.micro_batch_tokens, most, device: decoder.compute().device }
     }
 }
 
@@ -89,9 +89,9 @@ fn fill<'a>(start: usize, pieces: impl Iterator<Item = &'a [Sample<'a>]>, budget
 }
 
 /// A micro-batch, as the passes that compute it. There is one, unless a lone episode's parts are too much for that.
-pub fn pack(samples: &[Sample], Room { budget, context, device }: Room) -> Vec<Packed> {
+pub fn pack(samples: &[Sample], Room { budget, most, device }: Room) -> Vec<Packed> {
     if let [Sample { prompt, trajectory, .. }] = samples {
-        let [budget, most] = [budget, context].map(|limit| limit.saturating_sub(prompt.len()));
+        let [budget, most] = [budget, most].map(|limit| limit.saturating_sub(prompt.len()));
         let pieces = Parts::in_pieces(trajectory, budget, most).into_iter();
         return pieces.map(|parts| Packed::of_parts(&[(prompt, vec![parts])], device)).collect();
     }

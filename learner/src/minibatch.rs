@@ -5,7 +5,6 @@ use stagger_common::{Config, TrajectoryGroup};
 use stagger_model::{Output, Partition, download, upload};
 use tch::Tensor;
 
-use crate::economy::Economy;
 use crate::micro_batch::{Room, divide, pack};
 use crate::objective::{Tokens, ValueTargets};
 use crate::sample::Sample;
@@ -21,10 +20,8 @@ pub struct Minibatch<'a> {
     trained_tokens: usize,
     config: &'a Config,
     partition: Partition,
-    /// Its budget is each share's own.
-    room: Room,
     /// With what it was made for.
-    share: Option<(Economy, Share)>,
+    share: Option<(Room, Share)>,
 }
 
 /// One rank's.
@@ -47,7 +44,6 @@ impl<'a> Minibatch<'a> {
     pub fn new(
         config: &'a Config,
         partition: Partition,
-        room: Room,
         mut samples: Vec<Sample<'a>>,
         pretraining: &'a [TrajectoryGroup],
     ) -> Self {
@@ -60,7 +56,7 @@ impl<'a> Minibatch<'a> {
         if config.learner.skip_zero_advantage && !has_other_terms {
             samples.retain(|sample| sample.advantages.iter().any(|advantage| *advantage != 0.0));
         }
-        Self { samples, pretraining, count, trained_tokens, config, partition, room, share: None }
+        Self { samples, pretraining, count, trained_tokens, config, partition, share: None }
     }
 
     /// On any rank. An update with none would still move the weights, by momentum.
@@ -69,11 +65,11 @@ impl<'a> Minibatch<'a> {
     }
 
     /// It is made once, and again after the learner has run out of memory.
-    pub fn share(&mut self, economy: Economy) -> &mut Share {
-        if let Some((_, earlier)) = self.share.take_if(|(made_for, _)| *made_for != economy) {
+    pub fn share(&mut self, room: Room) -> &mut Share {
+        if let Some((_, earlier)) = self.share.take_if(|(made_for, _)| *made_for != room) {
             self.keep_old(&earlier);
         }
-        let share = self.share.take().unwrap_or_else(|| (economy, self.divide(economy.micro_batch_tokens)));
+        let share = self.share.take().unwrap_or_else(|| (room, self.divide(room)));
         &mut self.share.insert(share).1
     }
 
@@ -89,9 +85,9 @@ impl<'a> Minibatch<'a> {
     }
 
     /// Where the samples have no `old`, that is left undefined, and taken from the update's own pass.
-    fn divide(&self, budget: usize) -> Share {
+    fn divide(&self, room: Room) -> Share {
         let Self { config, partition, .. } = *self;
-        let room @ Room { device, .. } = Room { budget, ..self.room };
+        let Room { budget, device, .. } = room;
         let denominator = |sample: &Sample| match config.loss.aggregation {
             Aggregation::Token => self.trained_tokens,
             Aggregation::Sequence => self.count * sample.trajectory.trained_len(),

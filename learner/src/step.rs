@@ -36,7 +36,7 @@ impl Trainer {
             let part = |len: usize| index * len / count..(index + 1) * len / count;
             let own = samples.extract_if(.., |sample| part(batch.groups.len()).contains(&sample.group)).collect();
             let pretraining = &batch.supervised[part(batch.supervised.len())];
-            let mut minibatch = Minibatch::new(&config, mesh.partition(), policy.room(*economy), own, pretraining);
+            let mut minibatch = Minibatch::new(&config, mesh.partition(), own, pretraining);
             // The first needs no pass for `old`, since the weights have not changed by its update's own.
             if index > 0 && minibatch.samples.iter().any(|sample| sample.old.is_empty()) {
                 let output = Output::LogProbs(config.temperature);
@@ -62,10 +62,10 @@ impl Trainer {
 
     fn update_critic(&mut self, minibatch: &mut Minibatch, tally: &mut Tally) -> Result<()> {
         self.before_passes();
-        let Self { config, critic: Some(critic), mesh, economy, .. } = self else { return Ok(()) };
+        let Self { config, policy, critic: Some(critic), mesh, economy, .. } = self else { return Ok(()) };
         *tally = economy.fit(mesh, |economy, mesh| {
             let mut tally = tally.clone();
-            let Share { critic_passes, targets, .. } = minibatch.share(economy);
+            let Share { critic_passes, targets, .. } = minibatch.share(policy.room(economy));
             critic.accumulate(economy.keep, mesh, critic_passes, |index, values| {
                 let loss = objective::critic_loss(config.critic.clip, values, &targets[index]);
                 tally.value_loss.add([&loss]);
@@ -92,7 +92,7 @@ impl Trainer {
         let Self { config, policy, mesh, economy, own_loss, .. } = self;
         let settings = LossSettings::of(config);
         *tally = economy.fit(mesh, |economy, mesh| {
-            let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(economy);
+            let Share { passes, tokens, teacher, pretraining_tokens, .. } = minibatch.share(policy.room(economy));
             let mut tally = tally.clone();
             tally.rows += rows_of(passes);
             // The passes go on after a failure, so that the other ranks are not left in the middle of one.
@@ -124,7 +124,7 @@ impl Trainer {
             failure.map_or(Ok(tally), Err)
         })?;
         let has_samples = minibatch.has_samples();
-        let Share { tokens, pretraining_tokens, .. } = minibatch.share(*economy);
+        let Share { tokens, pretraining_tokens, .. } = minibatch.share(policy.room(*economy));
         let scale = tally.add_trust(own_loss.as_ref().map_or(&settings, |own| &own.settings), mesh, tokens)?;
         let learns = has_samples || *pretraining_tokens > 0.0;
         self.before_update()?;

@@ -32,16 +32,22 @@ def rounded(values: Any) -> TensorHandle:
     return TensorHandle(np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
 
 
-def mend_bf16() -> None:
-    """The interpreter holds bf16 as integers. It multiplies those in `tl.dot`, and truncates where a GPU rounds."""
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+def mend_arithmetic() -> None:
+    """The interpreter holds bf16 as integers. It multiplies those in `tl.dot`, and truncates where a GPU rounds.
+    Unlike a GPU's, its products round a row by its place in the tile, unless they sum in more digits than they keep.
+    """
+    cast = InterpreterBuilder.cast_impl
 
     def mended_cast(builder: Any, source: TensorHandle, target: Any) -> TensorHandle:
         source = widened(source)
         return rounded(source.data) if target.scalar == tl.bfloat16 else cast(builder, source, target)
 
+    def mended_dot(_: Any, a: TensorHandle, b: TensorHandle, total: TensorHandle, *options: Any) -> TensorHandle:
+        product = np.matmul(widened(a).data, widened(b).data, dtype=np.float64)
+        return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
+
     InterpreterBuilder.cast_impl = mended_cast
-    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)
+    InterpreterBuilder.create_dot = mended_dot
 
 
 def skip_repeated_work() -> None:
@@ -93,7 +99,7 @@ def argument(kind: str, value: Any, base: int) -> tl.tensor:
 def serve(memory_file: Path) -> None:
     kernels = load_kernels()
     bounds: list[int] = []
-    mend_bf16()
+    mend_arithmetic()
     skip_repeated_work()
     guard_memory(bounds)
     np.seterr(all="ignore")

@@ -20,8 +20,8 @@ pub use architecture::Architecture;
 pub use bridge::{AdamStep, Meeting, Moments, Rendezvous, adamw};
 pub use check::{KernelCheck, check_kernels};
 pub use decoder::{
-    CHUNK_LOGITS, CacheShape, Carried, Chunk, Decoder, Draw, Drawing, Drawn, FUSED_CHUNK_LOGITS, Feed, Graphs, Keep,
-    KvCache, OutOfMemory, Output, PassMemory, Reach, Recency, Scorer, TableStart, Tape, load_rewards,
+    CHUNK_IN_WINDOW, CHUNK_LOGITS, CacheShape, Carried, Chunk, Decoder, Draw, Drawing, Drawn, FUSED_CHUNK_LOGITS, Feed,
+    Graphs, Keep, KvCache, OutOfMemory, Output, PassMemory, Reach, Recency, Scorer, TableStart, Tape, load_rewards,
 };
 pub use device::{
     Arriving, HostBuffer, HostBuffers, Mark, Peak, copy_in, copy_out, download, lasting_zeros, simulated, upload,

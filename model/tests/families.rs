@@ -93,39 +93,41 @@ fn check_greedy_tokens(forms: &[(Kernels, Device)]) {
 
 #[test]
 fn a_sequence_that_is_extended_in_chunks_has_the_log_probabilities_of_transformers_wherever_it_is_cut() {
-    check_cuts(&native(), usize::MAX);
+    each_case(&native(), check_cuts);
 }
 
 #[test]
 fn interpreted_chunks_have_the_log_probabilities_of_transformers() {
-    check_cuts(&INTERPRETED, 1);
+    each_case(&INTERPRETED, |name, source, expected, kernels, compute| {
+        let has_own_path = ["gemma3", "qwen3.5"].iter().any(|family| name.contains(family));
+        has_own_path.then(|| check_cuts(name, source, expected, kernels, compute));
+    });
 }
 
-/// The first group's first completion, with up to so many `tries`. Each cuts it in two places, and the last everywhere.
-fn check_cuts(forms: &[(Kernels, Device)], tries: usize) {
-    each_case(forms, |name, source, Expected { groups, log_probs, .. }, kernels, compute| {
-        let decoder = Decoder::load(source, compute, kernels).unwrap();
-        let (prompt, completions) = &groups[0];
-        let ids = [&prompt[..], &completions[0]].concat();
-        let rows = Vec::from_iter((0..ids.len() as u32).rev());
-        let last = ids.len() - 1;
-        // A group takes LongRoPE's factors by its longest completion.
-        let reach = prompt.len() + completions.iter().map(Vec::len).max().unwrap();
-        let in_two_places =
-            (1..last).map(|cut| BTreeSet::from([0, cut, prompt.len() + cut % completions[0].len(), last]));
-        for cuts in in_two_places.chain([BTreeSet::from_iter(0..=last)]).take(tries) {
-            let mut cache = decoder.new_cache(ids.len(), ids.len());
-            cache.reserve_tables(1, ids.len());
-            decoder.set_tables(&mut cache, &[TableStart { table: 0, rows: &[], prompt: reach }]);
-            for (&position, &end) in cuts.iter().zip(cuts.iter().skip(1)) {
-                let chunk = Chunk { table: 0, position, tokens: &ids[position..end], rows: &rows[position..end] };
-                let ours = decoder.extend(&mut cache, &[chunk]).log_softmax(1, Kind::Float);
-                let Some(theirs) = end.checked_sub(prompt.len()).map(|at| f64::from(log_probs[at])) else { continue };
-                let ours = ours.double_value(&[0, ids[end].into()]);
-                assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}, at {end} of {cuts:?}");
-            }
+/// The first group's first completion, cut in two places each time and at last everywhere. The interpreter tries once.
+fn check_cuts(name: &str, source: &Source, expected: &Expected, kernels: Kernels, compute: Compute) {
+    let Expected { groups, log_probs, .. } = expected;
+    let tries = if kernels == Kernels::Interpreted { 1 } else { usize::MAX };
+    let decoder = Decoder::load(source, compute, kernels).unwrap();
+    let (prompt, completions) = &groups[0];
+    let ids = [&prompt[..], &completions[0]].concat();
+    let rows = Vec::from_iter((0..ids.len() as u32).rev());
+    let last = ids.len() - 1;
+    // A group takes LongRoPE's factors by its longest completion.
+    let reach = prompt.len() + completions.iter().map(Vec::len).max().unwrap();
+    let in_two_places = (1..last).map(|cut| BTreeSet::from([0, cut, prompt.len() + cut % completions[0].len(), last]));
+    for cuts in in_two_places.chain([BTreeSet::from_iter(0..=last)]).take(tries) {
+        let mut cache = decoder.new_cache(ids.len(), ids.len());
+        cache.reserve_tables(1, ids.len());
+        decoder.set_tables(&mut cache, &[TableStart { table: 0, rows: &[], prompt: reach }]);
+        for (&position, &end) in cuts.iter().zip(cuts.iter().skip(1)) {
+            let chunk = Chunk { table: 0, position, tokens: &ids[position..end], rows: &rows[position..end] };
+            let ours = decoder.extend(&mut cache, &[chunk]).log_softmax(1, Kind::Float);
+            let Some(theirs) = end.checked_sub(prompt.len()).map(|at| f64::from(log_probs[at])) else { continue };
+            let ours = ours.double_value(&[0, ids[end].into()]);
+            assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}, at {end} of {cuts:?}");
         }
-    });
+    }
 }
 
 #[test]

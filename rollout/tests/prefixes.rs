@@ -121,3 +121,28 @@ fn a_new_sequence_takes_no_row_of_older_weights() {
     };
     assert_eq!([false, false, true, false].map(&mut cached), [0, SYSTEM + 6, 0, SYSTEM + 6]);
 }
+
+#[test]
+fn where_groups_go_alone_a_window_s_chunks_do_not_depend_on_the_lanes() {
+    let [few, many] = [1, 8].map(|lanes| {
+        let limits = Limits { lanes, prefix_rows: 0, exact: false, alone: true, ..roomy() };
+        let mut engine = Engine::new(decoder("families/mistral", Kind::Float), limits);
+        let _pending = engine.submit(Request { prompt: text(0, 400), ..opening(0) });
+        engine.step(Duration::ZERO).unwrap();
+        engine.take_effort().prefill_tokens
+    });
+    assert_eq!(few, many);
+}
+
+#[test]
+fn a_first_token_is_as_old_as_the_weights_that_began_to_read_its_prompt() {
+    let decoder = decoder("qwen3", Kind::Float);
+    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(Kind::Float)]);
+    let mut engine = Engine::new(decoder, Limits { step_tokens: 50, ..roomy() });
+    let mut pending = engine.submit(opening(0));
+    engine.step(Duration::ZERO).unwrap();
+    engine.swap(&zeros);
+    ask(&mut engine, &[]);
+    let tokens = pending.try_recv().unwrap().remove(0).tokens;
+    assert_eq!([tokens[0].version, tokens[1].version], [Version(0), Version(1)]);
+}

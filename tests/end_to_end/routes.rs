@@ -61,7 +61,7 @@ ids, drawn = chat.choices[0].token_ids, generate()
 assert [entry["token"] for entry in drawn["logprobs"]["content"]] == [f"token_id:{id}" for id in ids]
 assert [entry["logprob"] for entry in drawn["logprobs"]["content"]] == [each.logprob for each in chat.choices[0].logprobs.content]
 assert drawn["token_ids"] == ids and generate(stop_token_ids=ids[:1])["token_ids"] == ids[:1]
-assert refusal(lambda: ask("1" * 600)).startswith("This model's maximum context length is")
+assert refusal(lambda: ask("1" * 600)).startswith("This model's maximum context length is exceeded (context_length_exceeded)")
 "#;
 
 #[test]
@@ -88,7 +88,7 @@ class Verdict(pydantic.BaseModel):
 parsed = client.chat.completions.parse(model="any", messages=[{"role": "user", "content": "?"}], response_format=Verdict, n=12)
 assert len({choice.message.parsed.model_dump_json() for choice in parsed.choices}) > 3
 assert isinstance(client.responses.parse(model="any", input="?", text_format=Verdict).output_parsed, Verdict)
-odd = {"type": "json_schema", "json_schema": {"name": "odd", "schema": {"type": "array", "uniqueItems": True}}}
+odd = {"type": "json_schema", "json_schema": {"name": "odd", "strict": True, "schema": {"type": "array", "uniqueItems": True}}}
 assert "uniqueItems" in refusal(lambda: ask("?", response_format=odd))
 "#;
 

@@ -15,7 +15,8 @@ use crate::ops::{DeltaStates, Lanes};
 use crate::{Architecture, Arriving, upload};
 
 /// A window's recent rows have room for a chunk of at least so many tokens.
-const CHUNK_IN_WINDOW: usize = 256;
+pub const CHUNK_IN_WINDOW: usize = 256;
+const MOST_ENTERED: usize = 1 << 20;
 
 /// What a model keeps in its cache.
 #[derive(Clone, Copy, Debug, Default)]
@@ -178,6 +179,13 @@ impl Decoder {
             let own = indices(starts.iter().map(|start| start.table + 1), device);
             let _ = cache.is_long.index_copy_(0, &own, &upload(&Tensor::from_slice(&is_long), device));
         }
+        // Each row that is entered takes three indices on the device.
+        let at_once = (MOST_ENTERED / starts.iter().map(|start| start.rows.len()).fold(1, usize::max)).max(1);
+        starts.chunks(at_once).for_each(|some| self.enter_rows(cache, some));
+    }
+
+    fn enter_rows(&self, cache: &KvCache, starts: &[TableStart]) {
+        let (device, width) = (cache.tables.device(), cache.tables.size()[1]);
         let rows = || starts.iter().flat_map(|start| start.rows).map(|row| *row as usize);
         if rows().next().is_none() {
             return;

@@ -17,7 +17,7 @@ use std::cell::Cell;
 
 pub use among_ranks::OutOfMemory;
 use anyhow::Result;
-pub use cache::{CacheShape, KvCache, Recency, TableStart};
+pub use cache::{CHUNK_IN_WINDOW, CacheShape, KvCache, Recency, TableStart};
 pub(crate) use graphs::padded;
 pub use graphs::{Carried, Drawing, Graphs};
 pub use head::Output;

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use tch::{Device, Tensor};
 
-use super::packing::Spans;
+use super::packing::{Spans, indices};
 use super::{Heads, Lanes, Ops, Sequences};
 
 /// An extension's bits do not depend on where it was cut, so long as that is at a multiple of this position. Only linear
@@ -23,7 +23,18 @@ pub struct Extension {
 /// All the lanes of a pass.
 pub struct Extensions {
     pub all: Vec<Extension>,
+    /// What all layers of a kind share: those of linear attention, of full attention, and with a window.
     sequences: OnceLock<Sequences>,
+    whole: OnceLock<Vec<Copied>>,
+    windowed: OnceLock<Vec<Copied>>,
+}
+
+/// Neighbouring extensions whose cache rows are copied out together.
+struct Copied {
+    lanes: Range<usize>,
+    rows: Tensor,
+    queries: Spans,
+    keys: Spans,
 }
 
 impl Extension {
@@ -41,7 +52,7 @@ impl Extensions {
             let first = all.last().map_or(0, |last| last.lanes.end);
             all.push(Extension { lanes: first..first + positions.len(), table, position: positions.start });
         }
-        Self { all, sequences: OnceLock::new() }
+        Self { all, sequences: OnceLock::new(), whole: OnceLock::new(), windowed: OnceLock::new() }
     }
 
     pub fn spans(&self, device: Device) -> Spans {
@@ -63,20 +74,45 @@ pub fn attend_to_copies(
     lanes: &Lanes,
     extensions: &Extensions,
 ) -> Tensor {
-    const MOST_COPIED: usize = 1 << 15;
-    let seen_rows = |own: &Extension| {
-        let oldest = heads.window.map_or(0, |window| (own.position + 1).saturating_sub(window as usize));
-        let rows = lanes.tables.get(own.table as i64).slice(0, oldest as i64, own.end() as i64, 1);
+    let batches = if heads.window.is_some() { &extensions.windowed } else { &extensions.whole };
+    let attend = |Copied { lanes, rows, queries, keys }: &Copied| {
+        let own = qkv.narrow(0, lanes.start as i64, lanes.len() as i64);
+        ops.attend(&heads.split(&own, &pool.index_select(0, rows)), queries, keys).output
+    };
+    let batches = batches.get_or_init(|| Copied::all(&extensions.all, &lanes.tables, heads.window));
+    Tensor::cat(&Vec::from_iter(batches.iter().map(attend)), 0)
+}
+
+impl Copied {
+    /// A batch is bounded as if all were as long as its longest, since libtorch's plain attention pads them to that.
+    fn all(mut rest: &[Extension], tables: &Tensor, window: Option<i64>) -> Vec<Self> {
+        const MOST_COPIED: usize = 1 << 15;
+        let mut batches = Vec::new();
+        while !rest.is_empty() {
+            let mut longest = 0;
+            let fits = |(own, count): &(&Extension, usize)| {
+                longest = own.end().max(longest);
+                count * longest <= MOST_COPIED
+            };
+            let count = rest.iter().zip(1..).take_while(fits).count().max(1);
+            batches.extend(rest.split_off(..count).map(|some| Self::new(some, tables, window)));
+        }
+        batches
+    }
+
+    fn new(some: &[Extension], tables: &Tensor, window: Option<i64>) -> Self {
+        let (device, width) = (tables.device(), tables.size()[1] as usize);
         // Keys keep their places in a kernel's vectors. What has left the window is gone, so any row stands in for it.
-        Tensor::cat(&[rows.narrow(0, 0, 1).repeat([(oldest % CUT_EVERY) as i64]), rows], 0)
-    };
-    let attend = |some: &[Extension]| {
-        let rows = Vec::from_iter(some.iter().map(seen_rows));
-        let queries = Spans::of_lengths(some.iter().map(|own| own.lanes.len()), qkv.device());
-        let keys = Spans::of_lengths(rows.iter().map(Tensor::numel), qkv.device());
-        let own = qkv.slice(0, some[0].lanes.start as i64, some[some.len() - 1].lanes.end as i64, 1);
-        ops.attend(&heads.split(&own, &pool.index_select(0, &Tensor::cat(&rows, 0))), &queries, &keys).output
-    };
-    let at_once = (MOST_COPIED / lanes.longest as usize).max(1);
-    Tensor::cat(&Vec::from_iter(extensions.all.chunks(at_once).map(attend)), 0)
+        let seen = |own: &Extension| {
+            let oldest = window.map_or(0, |window| (own.position + 1).saturating_sub(window as usize));
+            let first_cell = own.table * width;
+            (oldest - oldest % CUT_EVERY..own.end()).map(move |position| first_cell + position.max(oldest))
+        };
+        Self {
+            lanes: some[0].lanes.start..some[some.len() - 1].lanes.end,
+            rows: tables.take(&indices(some.iter().flat_map(seen), device)),
+            queries: Spans::of_lengths(some.iter().map(|own| own.lanes.len()), device),
+            keys: Spans::of_lengths(some.iter().map(|own| seen(own).len()), device),
+        }
+    }
 }

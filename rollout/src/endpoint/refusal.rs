@@ -28,9 +28,10 @@ impl Refusal {
         Self { param: Some(param.to_owned()), ..Self::invalid(format!("`{param}` {problem}")) }
     }
 
-    /// Frameworks take this for the end of the road. LangChain knows it by its code, and LiteLLM by its first words.
+    /// Frameworks take this for the end of the road. LiteLLM knows it by its first words, and LangChain by the code, which
+    /// it too looks for in the message.
     pub fn too_long(cause: impl Display) -> Self {
-        let message = format!("This model's maximum context length is exceeded: {cause}");
+        let message = format!("This model's maximum context length is exceeded (context_length_exceeded): {cause}");
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
     }
 

@@ -21,7 +21,7 @@ const OF_CHAT: &str =
 const OF_COMPLETION: &str = "prompt";
 /// Those that are about a client's account, or about how a host caches and queues.
 const BESIDE_THE_POINT: &str = "model user metadata store service_tier safety_identifier prompt_cache_key \
-                                prompt_cache_retention prompt_cache_options request_id priority cache_salt";
+                                prompt_cache_retention prompt_cache_options verbosity request_id priority cache_salt";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
@@ -224,14 +224,14 @@ fn demands(fields: &Fields, input: &Input) -> Result<(Vec<Value>, Demanded), Ref
             return Err(Refusal::of_field("response_format", problem));
         }
     };
+    let of_text = Demanded { json, is_strict: format["json_schema"]["strict"] == true, calls: Vec::new() };
     let mut tools = if let Input::Chat(dialogue) = input { dialogue.tools.clone() } else { Vec::new() };
     let choice = fields.get::<Value>("tool_choice")?.unwrap_or("auto".into());
     match (choice.as_str(), &choice["function"]["name"]) {
-        (Some("none"), _) => return Ok((Vec::new(), Demanded { json, calls: Vec::new() })),
+        (Some("none"), _) => return Ok((Vec::new(), of_text)),
+        (Some("auto"), _) if of_text.json.is_none() => return Ok((tools, of_text)),
         // An answer that must be JSON may still be a call instead.
-        (Some("auto"), _) => {
-            return Ok((tools.clone(), Demanded { calls: json.iter().flat_map(|_| tools.clone()).collect(), json }));
-        }
+        (Some("auto"), _) => return Ok((tools.clone(), Demanded { calls: tools, ..of_text })),
         (Some("required"), _) => {}
         (None, name @ Value::String(_)) => tools.retain(|tool| tool["function"]["name"] == *name),
         _ => return Err(Refusal::of_field("tool_choice", "must be auto, none, required, or a function with its name")),
@@ -239,7 +239,7 @@ fn demands(fields: &Fields, input: &Input) -> Result<(Vec<Value>, Demanded), Ref
     if tools.is_empty() {
         return Err(Refusal::of_field("tool_choice", "asks for a tool that `tools` does not list"));
     }
-    Ok((tools.clone(), Demanded { json: None, calls: tools }))
+    Ok((tools.clone(), Demanded { calls: tools, ..Demanded::default() }))
 }
 
 fn prompt(fields: &Fields) -> Result<Input, Refusal> {

@@ -103,13 +103,14 @@ impl Engine {
     }
 
     /// Gives a sequence its next token, and the `experts` of those that it has computed since its last.
-    pub(super) fn append(&mut self, place: Place, token: Token, experts: &[u8]) -> Result<()> {
+    pub(super) fn append(&mut self, place: Place, mut token: Token, experts: &[u8]) -> Result<()> {
         ensure!(
             token.drawn.logprob.is_finite(),
             "the weights of version {} give logits that are not finite",
             token.version
         );
-        let Group { request, sequences, .. } = &mut self.scheduler.groups[place.group];
+        let Group { request, sequences, began_with, .. } = &mut self.scheduler.groups[place.group];
+        token.version = began_with.filter(|_| sequences[place.index].ids.is_empty()).unwrap_or(token.version);
         // A listener that has left is no reason to stop.
         let _ = request.listener.as_ref().map(|listener| listener.send(token.clone()));
         let sequence = &mut sequences[place.index];

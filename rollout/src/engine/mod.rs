@@ -172,6 +172,9 @@ impl Engine {
         let started = self.scheduler.start()?;
         self.effort.prompt_tokens += started.prompt_tokens as u64;
         self.effort.cached_tokens += started.cached_tokens as u64;
+        for place in &started.sequences {
+            self.scheduler.groups[place.group].began_with.get_or_insert(self.version);
+        }
         self.begin_tables(&started.sequences);
         let readings = self.scheduler.read();
         if !readings.is_empty() {

@@ -44,7 +44,8 @@ impl Agents {
         let admission = Admission(&self.keys, spare_keys().pop().unwrap_or(new_key));
         self.keys.episodes().insert(admission.1.clone(), episode.clone());
         let returned = player.play(row, &self.base_url, &admission.1).await;
-        let spare_key = (episode.stage.config.env.taskset.is_some() && returned.is_ok()).then(|| admission.1.clone());
+        let is_over = returned.as_ref().err().is_none_or(|raised| !raised.is::<Setback>());
+        let spare_key = (episode.stage.config.env.taskset.is_some() && is_over).then(|| admission.1.clone());
         drop(admission);
         spare_keys().extend(spare_key);
         let mut record = episode.record.lock().await;

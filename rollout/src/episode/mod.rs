@@ -97,7 +97,6 @@ fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
         Some(reward) if reward.abs() > f64::from(f32::MAX) => {
             record.lost(Some(format!("a reward of {reward:e} is too large")))
         }
-        _ if record.is_all_forced() => record.lost(Some("a grammar forced every token of the episode".into())),
         _ => record,
     };
     group.into_iter().map(judged).map(Record::into_trajectory).collect()
@@ -120,9 +119,14 @@ async fn play(mut episode: Arc<Episode>, row: Arc<str>) -> Record {
     if episode.stage.config.deterministic && !record.has_turns() && record.is_cut {
         return record.lost(None);
     }
+    if played.is_ok() && record.is_all_forced() {
+        let cause = "the model broke the episode's grammar at every token, so there is nothing to train on; \
+                     say in the prompt what form the answer takes";
+        return record.lost((!episode.stage.config.deterministic).then(|| cause.into()));
+    }
     let Err(error) = played else { return record };
     let cause = format!("{} failed: {error:#}", episode.stage.programs.what());
-    let is_model_s_doing = record.has_turns() && player.is_playing();
+    let is_model_s_doing = record.has_turns() && !record.is_all_forced() && player.is_playing();
     match error.downcast_ref() {
         Some(Setback::Hopeless(_)) => {
             record.voids_group = Some(cause);

@@ -191,6 +191,11 @@ impl Record {
         self.spent += next.cost;
         self.counts.turns += 1;
         self.counts.answer.clone_from(&answers[0].said.content);
+        if next.part.is_none() {
+            // A history that was rewritten is seldom taken up again, and its rows would crowd out those that will be.
+            // They stay in the prefix cache.
+            self.parts.iter_mut().for_each(|part| part.cache = CacheKey::default());
+        }
         let mut earlier = next.part.map(|index| self.parts.remove(index));
         let mut cache = Some(next.cache);
         for (choice, answer) in answers.iter().enumerate() {

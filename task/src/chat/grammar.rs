@@ -15,6 +15,8 @@ use super::{CallFormat, Chat};
 pub struct Demanded {
     /// JSON of this schema.
     pub json: Option<Value>,
+    /// A keyword of that schema which cannot be enforced is an error. Otherwise it is left out.
+    pub is_strict: bool,
     /// Calls of these tools, which are given by their schemas.
     pub calls: Vec<Value>,
 }
@@ -62,16 +64,17 @@ impl Grammar {
 impl Chat {
     /// Nothing, if nothing is demanded. With `calls_once` an answer has no more than one call.
     pub fn grammar(&self, demanded: &Demanded, calls_once: bool, starts_in_thought: bool) -> Result<Option<Grammar>> {
-        let mut answers = Vec::from_iter(demanded.json.iter().map(|schema| of_schema(schema, false)));
-        answers.extend((!demanded.calls.is_empty()).then(|| self.format.calls_rule(&demanded.calls, calls_once)));
-        if answers.is_empty() {
+        if demanded.json.is_none() && demanded.calls.is_empty() {
             return Ok(None);
         }
+        let factory = self.grammars.get_or_init(|| self.factory()).as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
+        let mut answers = Vec::from_iter(demanded.json.iter().map(|schema| of_schema(schema, !demanded.is_strict)));
+        let tools = Vec::from_iter(demanded.calls.iter().map(|tool| Tool::new(&tool["function"], factory)));
+        answers.extend((!tools.is_empty()).then(|| self.format.calls_rule(&tools, calls_once)));
         let can_think = self.tokenizer.id_of("<think>").is_some_and(|id| self.is_text(id, false));
         let may_think = if can_think && self.format != CallFormat::Bare { r#"("<think>" thought)?"# } else { "" };
         let thinking = if starts_in_thought { "thought" } else { may_think };
         let lark = format!("start: {thinking} SPACE? ({})\n{RULES}", answers.join(" | "));
-        let factory = self.grammars.get_or_init(|| self.factory()).as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
         let parser = factory.create_parser(TopLevelGrammar::from_lark(lark));
         // The library goes on to quote the whole grammar.
         let first_line = |cause: anyhow::Error| anyhow!("{}", cause.to_string().lines().next().unwrap_or_default());
@@ -123,22 +126,61 @@ fn literal(text: &str) -> String {
     json!(text).to_string()
 }
 
-/// A tool takes an object, with no other arguments than those that it lists.
-fn arguments_of(tool: &Value) -> Value {
-    let mut schema = Some(tool["parameters"].clone()).filter(Value::is_object).unwrap_or(json!({}));
-    schema["type"] = "object".into();
-    if schema["properties"].is_object() && schema["additionalProperties"].is_null() {
-        schema["additionalProperties"] = false.into();
+struct Tool<'a> {
+    name: &'a str,
+    /// The schema of an object.
+    arguments: Value,
+}
+
+impl<'a> Tool<'a> {
+    /// It takes no other arguments than those that it lists. Frameworks write schemas that are no JSON Schema, as with the
+    /// type `any`, and an argument that has such a one is held only to its type.
+    fn new(function: &'a Value, factory: &ParserFactory) -> Self {
+        let given = &function["parameters"];
+        let mut arguments = Some(given.clone()).filter(Value::is_object).unwrap_or(json!({}));
+        arguments["type"] = "object".into();
+        if given["properties"].is_object() && given["additionalProperties"].is_null() {
+            arguments["additionalProperties"] = false.into();
+        }
+        let compiles = |schema: &Value| {
+            factory.create_parser(TopLevelGrammar::from_lark(format!("start: {}", of_schema(schema, true)))).is_ok()
+        };
+        if !compiles(&arguments) {
+            let usable = |own: &Value| {
+                let plainer = [own.clone(), json!({"type": own["type"]})];
+                plainer.into_iter().find(|own| compiles(&alone(own, given))).unwrap_or(json!({}))
+            };
+            let listed = || given["properties"].as_object().into_iter().flatten();
+            let properties = Value::from_iter(listed().map(|(key, own)| (key.clone(), usable(own))));
+            let required =
+                Value::from_iter(listed().map(|(key, _)| key.as_str()).filter(|key| is_required(given, key)));
+            arguments = json!({
+                "type": "object", "properties": properties, "required": required, "additionalProperties": listed().count() == 0,
+                "$defs": definitions(given),
+            });
+        }
+        Self { name: function["name"].as_str().unwrap_or_default(), arguments }
     }
-    schema
+}
+
+fn definitions(schema: &Value) -> Value {
+    schema.get("$defs").cloned().unwrap_or(json!({}))
+}
+
+/// One argument's `own` schema, with whatever of the `whole` it refers to.
+fn alone(own: &Value, whole: &Value) -> Value {
+    json!({"allOf": [own], "$defs": definitions(whole)})
+}
+
+fn is_required(schema: &Value, key: &str) -> bool {
+    schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()))
 }
 
 impl CallFormat {
     /// Calls of these `tools`, as [`Self::parse`] reads them.
-    fn calls_rule(self, tools: &[Value], calls_once: bool) -> String {
+    fn calls_rule(self, tools: &[Tool], calls_once: bool) -> String {
         let any = |rule: &dyn Fn(&str, &Value) -> String| {
-            let of_tool = |tool: &Value| rule(tool["name"].as_str().unwrap_or_default(), &arguments_of(tool));
-            format!("({})", Vec::from_iter(tools.iter().map(|tool| of_tool(&tool["function"]))).join(" | "))
+            format!("({})", Vec::from_iter(tools.iter().map(|tool| rule(tool.name, &tool.arguments))).join(" | "))
         };
         let object = |key: &str| {
             let head = |name: &str| literal(&format!(r#"{{"name": {}, "{key}": "#, json!(name)));
@@ -175,13 +217,9 @@ fn parameters_rule(name: &str, schema: &Value) -> String {
         let value = match choices {
             Some(choices) => format!(r#"({}) "\n</parameter>""#, choices.join(" | ")),
             None if own["anyOf"].as_array().into_iter().flatten().chain([own]).any(may_be_text) => "text".into(),
-            None => {
-                let whole = json!({"allOf": [own], "$defs": schema.get("$defs").unwrap_or(&json!({}))});
-                format!(r#"{} "\n</parameter>""#, of_schema(&whole, true))
-            }
+            None => format!(r#"{} "\n</parameter>""#, of_schema(&alone(own, schema), true)),
         };
-        let is_required = schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
-        let times = if is_required { "" } else { "?" };
+        let times = if is_required(schema, key) { "" } else { "?" };
         rule += &format!(r#" ({} {value} "\n"){times}"#, literal(&format!("<parameter={key}>\n")));
     }
     rule + r#" "</function>""#

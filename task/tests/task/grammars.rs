@@ -38,7 +38,7 @@ fn any_answer(chat: &Chat, demanded: &Demanded, calls_once: bool, seed: u64) -> 
 
 #[test]
 fn a_forced_call_is_read_back_in_every_format_with_arguments_that_fit_its_schema() {
-    let demanded = Demanded { json: None, calls: tools() };
+    let demanded = Demanded { calls: tools(), ..Demanded::default() };
     for style in ["", "parameters", "bare", "mistral", "listed"] {
         let (chat, mut walks) = (calling(style), 0);
         for seed in 0..20 {
@@ -63,7 +63,8 @@ fn a_forced_call_is_read_back_in_every_format_with_arguments_that_fit_its_schema
 #[test]
 fn a_grammar_takes_what_a_model_would_write_and_lets_it_stop_only_at_the_end() {
     let say = json!({"name": "say", "parameters": {"properties": {"text": {"type": "string"}}}});
-    let demanded = Demanded { json: Some(json!({"type": "integer"})), calls: vec![json!({"function": say})] };
+    let demanded =
+        Demanded { json: Some(json!({"type": "integer"})), is_strict: true, calls: vec![json!({"function": say})] };
     for (style, starts_in_thought, text) in [
         ("", false, "<tool_call>\n{\"name\": \"say\", \"arguments\": {\"text\": \"é </tool_call>\"}}\n</tool_call>"),
         (
@@ -84,8 +85,30 @@ fn a_grammar_takes_what_a_model_would_write_and_lets_it_stop_only_at_the_end() {
 }
 
 #[test]
-fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
-    let demanded = Demanded { json: Some(json!({"type": "array", "uniqueItems": true})), calls: Vec::new() };
-    let error = format!("{:#}", calling("").grammar(&demanded, false, false).err().unwrap());
-    assert!(error.contains("uniqueItems") && !error.contains('\n'), "{error}");
+fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword_only_if_it_is_strict() {
+    let json = Some(json!({"type": "array", "uniqueItems": true}));
+    let grammar =
+        |is_strict| calling("").grammar(&Demanded { json: json.clone(), is_strict, calls: Vec::new() }, false, false);
+    let error = format!("{:#}", grammar(true).err().unwrap());
+    assert!(error.contains("uniqueItems") && !error.contains('\n') && grammar(false).is_ok(), "{error}");
+}
+
+#[test]
+fn a_tool_whose_schema_is_no_json_schema_is_held_to_as_much_of_it_as_is() {
+    let properties = json!({
+        "list": {"type": "array", "items": {"type": "any"}},
+        "code": {"type": "string", "pattern": "^(?!x).*$"},
+        "n": {"type": "integer", "maximum": 5},
+    });
+    let parameters = json!({"properties": properties, "required": ["list", "code", "n", "unlisted"]});
+    let demanded =
+        Demanded { calls: vec![json!({"function": {"name": "odd", "parameters": parameters}})], ..Demanded::default() };
+    let chat = calling("");
+    let takes = |arguments: &str| {
+        let text = format!("<tool_call>\n{{\"name\": \"odd\", \"arguments\": {arguments}}}\n</tool_call>");
+        let mut grammar = chat.grammar(&demanded, false, false).unwrap().unwrap();
+        chat.tokenizer.encode_answer(&text).unwrap().into_iter().all(|id| grammar.accepts(id))
+    };
+    assert!(takes(r#"{"list": [1, "a"], "code": "y", "n": 5}"#));
+    assert!(!takes(r#"{"list": 1, "code": "y", "n": 5}"#) && !takes(r#"{"list": [], "code": "y", "n": 6}"#));
 }

@@ -120,9 +120,14 @@ impl Scheduler {
         let grain = if self.rows.recency() == Recency::State { CUT_EVERY } else { 1 };
         for place in self.places(Group::is_reading) {
             let (reader, path) = (&self.groups[place.group], self.path(place));
+            let next = path.computed..path.computed + WORTH_WAITING;
+            let goes_alike =
+                prompt.get(next.clone()).is_some_and(|own| reader.request.prompt.get(next.clone()) == Some(own));
+            if !goes_alike || reader.is_long != waiting.is_long || !self.rows.can_list(path) {
+                continue;
+            }
             let shared = prompt.iter().zip(&reader.request.prompt).take_while(|(a, b)| a == b).count() / grain * grain;
-            if shared >= path.computed + WORTH_WAITING && reader.is_long == waiting.is_long && self.rows.can_list(path)
-            {
+            if shared >= next.end {
                 let forks = &mut self.groups[place.group].forks;
                 forks.extend(Some(shared).filter(|shared| !forks.contains(shared)));
                 return true;

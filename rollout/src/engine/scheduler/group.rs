@@ -1,5 +1,6 @@
 //! A request and its samples, while the engine has them.
 
+use stagger_common::Version;
 use stagger_task::Grammar;
 use tokio::sync::oneshot;
 
@@ -16,6 +17,8 @@ pub struct Group {
     pub(super) replies: oneshot::Sender<Vec<Reply>>,
     /// It takes LongRoPE's long factors.
     pub is_long: bool,
+    /// The weights that began to read its prompt. Its first tokens count as theirs.
+    pub began_with: Option<Version>,
     /// How many of its prompt's tokens were in the cache when it started.
     pub(super) cached: usize,
     /// Lengths after which a recurrent state should be left, since others will go on from there.
@@ -74,7 +77,7 @@ impl Group {
         };
         let sequences = (0..request.samples).map(sequence).collect();
         let (replies, pending) = oneshot::channel();
-        (Self { request, replies, is_long: false, cached: 0, forks: Vec::new(), sequences }, pending)
+        (Self { request, replies, is_long: false, began_with: None, cached: 0, forks: Vec::new(), sequences }, pending)
     }
 
     /// How many of a sequence's tokens must be in the cache before it decodes. The last that it drew is fed by that step.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use stagger_model::{CUT_EVERY, Recency};
+use stagger_model::{CHUNK_IN_WINDOW, CUT_EVERY, Recency};
 
 use super::{Group, Place, Scheduler, State};
 use crate::engine::rows::RowCount;
@@ -98,6 +98,8 @@ impl Scheduler {
         };
         let recent = match self.rows.recency() {
             Recency::None => return tokens,
+            // Where bits depend on the chunks, those must not depend on the size of the cache.
+            Recency::Window(_) if self.limits.alone => return tokens.min(CHUNK_IN_WINDOW),
             Recency::Window(_) => tokens,
             Recency::State => 1,
         };
