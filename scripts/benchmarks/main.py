@@ -17,13 +17,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import episodes, gpu, peers, shards
+from benchmarks import episodes, gpu, peers, replies, shards
 from support.runner import ROOT, decode_rate, launch, records, show, write_prompts
 
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
 NO_SKIPPING = "--set learner.skip_zero_advantage=false"
 PROMPT_TOKENS, NEW_TOKENS = 90, 128
-PARTS = ["train", "decode", "experts", "sync", "loss", "scale", "episodes", "shards", "servers", "gpu"]
+PARTS = ["train", "decode", "experts", "sync", "loss", "scale", "episodes", "replies", "shards", "servers", "gpu"]
 
 
 @dataclass
@@ -184,6 +184,8 @@ def main() -> None:
                 gpu.measure(gpu.Workloads(arguments.shape, "cpu" if arguments.shape == "sliver" else "cuda", scratch))
             elif part == "episodes":
                 episodes.measure(scratch)
+            elif part == "replies":
+                replies.measure(arguments.model, scratch)
             elif part == "servers":
                 shards.many_servers(scratch)
             else:
