@@ -9,7 +9,7 @@ use crate::engine::rows::{Path, RowCount};
 /// A paused sequence goes on only if all can then grow by this many tokens, so that it is not paused again at once.
 const HEADROOM: usize = 16;
 /// A request waits for another to compute a prefix that they share, if it is at least this long.
-const WORTH_WAITING: usize = 16;
+const WORTH_WAITING: usize = 4;
 
 /// Sequences that were just given rows.
 #[derive(Default)]
