@@ -71,9 +71,9 @@ fn a_taskset_of_verifiers_trains_on_its_own_rows_and_scores_by_token_ids_and_wit
             .run(&format!(r#"{common} --set episodes.verifiers={{"taskset":{{"has_tool":{has_tool}}}}} --out {run}"#))
             .ok();
         assert!(trained(&place, run, 1)[0]["logged"]["characters"].as_f64() > Some(0.0));
-        // Of ids, only the text is known.
-        let first = place.rows(&format!("{run}/samples.jsonl"))[0]["prompt"].to_string();
-        assert!(first.contains("What is ") && first.contains("<assistant>") != has_tool, "{first}");
+        let first = place.rows(&format!("{run}/samples.jsonl"))[0]["prompt"].as_str().unwrap().to_owned();
+        let start = if has_tool { "<tool>calculator<user>What is " } else { "<user>What is " };
+        assert!(first.starts_with(start) && first.ends_with("?<eos><assistant>"), "{first}");
     }
     place.refuses("--model tiny-calculator --env verifiers:missing --out none", "taskset 'missing' not found");
 }
