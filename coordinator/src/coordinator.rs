@@ -18,6 +18,7 @@ use crate::curriculum::Curriculum;
 use crate::ledger::{Entry, Grant, Ledger, Outcome, Position, Rules, ServerId};
 use crate::scoring::{Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of};
 use crate::timeline::Timeline;
+use crate::transfers::Versions;
 use crate::{Drift, Standings};
 
 pub struct Coordinator {
@@ -270,11 +271,6 @@ impl Coordinator {
         state.ledger.is_over() || state.standings.has_stalled(&self.config)
     }
 
-    /// This version, or the newest.
-    pub(crate) fn weights(&self, version: Option<Version>) -> Option<Arc<Snapshot>> {
-        find(&self.lock(), version)
-    }
-
     /// The learner is about to change its tensors. If the latest version is still only in those, it is copied out
     /// when a lease may name it later or the server has yet to take it in, and otherwise given up.
     pub(crate) fn settle_latest(&self) {
@@ -284,17 +280,13 @@ impl Coordinator {
         if is_needed { latest.keep() } else { latest.give_up() }
     }
 
-    pub(crate) fn count_sent(&self, bytes: usize) {
-        let mut state = self.lock();
-        state.sync_bytes += bytes as u64;
-        state.last_progress = Instant::now();
-    }
-
     /// The next step's groups, if they are ready within `patience`. Gives up at once when the run is over.
     pub fn take(&self, patience: Duration) -> Option<Vec<Entry<Vec<Trajectory>>>> {
         let mut taken = None;
         let waiting = |state: &mut State| {
-            taken = if self.may_stop_early(state) { None } else { state.ledger.take() };
+            // In one process the sampler may read the learner's own tensors, which must stay while they are evaluated.
+            let is_in_use = self.config.single_node && state.ledger.is_evaluating();
+            taken = if is_in_use || self.may_stop_early(state) { None } else { state.ledger.take() };
             taken.is_none() && !self.has_ended(state)
         };
         let mut state = self.arrived.wait_timeout_while(self.lock(), patience, waiting).expect(UNPOISONED).0;
@@ -432,6 +424,18 @@ impl Coordinator {
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect(UNPOISONED)
+    }
+}
+
+impl Versions for Coordinator {
+    fn find(&self, version: Option<Version>) -> Option<Arc<Snapshot>> {
+        find(&self.lock(), version)
+    }
+
+    fn count_sent(&self, bytes: usize) {
+        let mut state = self.lock();
+        state.sync_bytes += bytes as u64;
+        state.last_progress = Instant::now();
     }
 }
 

@@ -13,14 +13,18 @@ mod reinforcement;
 mod relays;
 mod scoring;
 mod service;
+mod shelf;
 mod standings;
 mod supervised;
 mod timeline;
+mod transfers;
 
 pub use coordinator::{Coordinator, ResumeState};
 pub use governor::Drift;
 pub use orchestrator::{Command, Ending, HeldOut, Orchestrator, StepResult, TokenDetails};
 pub use reinforcement::{RlOrchestrator, is_masked};
 pub use service::{ServedModel, Service};
+pub use shelf::Shelf;
 pub use standings::Standings;
 pub use supervised::{SupervisedMetrics, SupervisedOrchestrator};
+pub use transfers::Base;

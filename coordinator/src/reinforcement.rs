@@ -128,7 +128,7 @@ impl Orchestrator for RlOrchestrator<'_> {
             rollout_idle: (capacity > 0.0).then(|| (1.0 - activity.busy_s / capacity).max(0.0)),
             sampler_bandwidth_share: activity.bandwidth_share,
             prefix_hit_share: activity.prefix_hit_share,
-            sync_bytes: Some(activity.sync_bytes),
+            sync_bytes: Some(activity.sync_bytes + described.sync_bytes.unwrap_or(0)),
             replaced_groups: self.replaced_groups,
             rewards_by_source: self.rewards_by_source(batch),
             resting_prompts: self.slots.resting_prompts,

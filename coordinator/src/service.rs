@@ -2,37 +2,46 @@
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
-use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
 use stagger_common::files::read_text;
 use stagger_common::messages::Invalid;
-use stagger_common::{Checker, Order, Report, Snapshot, Version};
+use stagger_common::{Checker, Config, Order, Report};
 use stagger_proto::wire::{self, learner_server::Learner, order, report};
-use stagger_proto::{Access, PROTOCOL, RELAY_HEADERS};
+use stagger_proto::{Access, PROTOCOL, RELAY_HEADERS, Replies};
 use tokio::runtime::Runtime;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 use tracing::{error, warn};
 
 use crate::Coordinator;
 use crate::relays::Relays;
-
-type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+use crate::transfers::{self, Base, Versions};
 
 /// What a rollout server is told of the model, so that it reads no file.
+#[derive(Default)]
 pub struct ServedModel {
     /// Its config and tokenizer files, by name.
     pub files: BTreeMap<String, Bytes>,
     pub vocabulary: u32,
     /// Of its starting weights.
     pub fingerprint: u64,
-    /// Under LoRA, the base.
-    pub frozen: Option<Snapshot>,
+    pub frozen: Option<Arc<dyn Base>>,
+    /// Differs for each start of the learners.
+    pub epoch: u64,
+    /// If the weights are sharded, where the other learners serve their slices, and the token that they take.
+    pub holders: Vec<String>,
+    pub holders_token: String,
+}
+
+pub(crate) fn runtime(config: &Config) -> Result<Runtime> {
+    // A transfer may wait on one of these threads for its next chunk to be encoded.
+    let threads = (config.rollouts + 1).min(8);
+    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
 }
 
 #[derive(Clone)]
@@ -40,8 +49,7 @@ pub struct Service {
     coordinator: Arc<Coordinator>,
     checker: Arc<Checker>,
     run: Arc<wire::Run>,
-    /// Under LoRA, the base.
-    frozen: Option<Arc<Snapshot>>,
+    frozen: Option<Arc<dyn Base>>,
     epoch: u64,
     relays: Arc<Mutex<Relays>>,
 }
@@ -50,30 +58,28 @@ impl Service {
     /// Serves on threads of its own, until the runtime that is returned is dropped.
     pub fn start(
         coordinator: Arc<Coordinator>,
-        ServedModel { files, vocabulary, fingerprint, frozen }: ServedModel,
+        ServedModel { files, vocabulary, fingerprint, frozen, epoch, holders, holders_token }: ServedModel,
         listener: TcpListener,
         access: Access,
     ) -> Result<Runtime> {
         let config = coordinator.config.clone();
         let patience = Duration::from_secs_f64(config.rollout.lease_timeout_s);
-        // A transfer may wait on one of these threads for its next chunk to be encoded.
-        let threads = (config.rollouts + 1).min(8);
+        let runtime = runtime(&config)?;
         let checker = Arc::new(Checker { config, vocabulary });
-        let epoch = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
         let mut run = wire::Run {
             epoch,
             config: checker.config.to_toml(),
             model_files: files.into_iter().collect(),
             weights_fingerprint: fingerprint,
+            holders,
+            holders_token,
             ..wire::Run::default()
         };
         for item in checker.config.reward.functions().chain(checker.config.programs().into_iter().map(|(_, item)| item))
         {
             run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
         }
-        let frozen = frozen.map(Arc::new);
         let service = Self { coordinator, checker, run: Arc::new(run), frozen, epoch, relays: Arc::default() };
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         runtime.spawn(async move {
             if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
                 error!("the gRPC service failed: {cause}");
@@ -150,25 +156,13 @@ impl Learner for Service {
     }
 
     async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
-        let wire::WeightsRequest { epoch, version, base_version, frozen } = request.into_inner();
-        if epoch != self.epoch {
-            return Err(Status::failed_precondition("the learner has started again"));
-        }
-        let service = self.clone();
-        // The first request for a version waits for its copy from the device.
-        let find = move || {
-            let coordinator = &service.coordinator;
-            let wanted = if frozen { service.frozen } else { coordinator.weights(version.map(Version)) };
-            let base = base_version.filter(|_| !frozen).and_then(|base| coordinator.weights(Some(Version(base))));
-            (wanted.inspect(|snapshot| _ = snapshot.bytes()), base)
+        let (request, coordinator) = (request.into_inner(), self.coordinator.clone());
+        let chunks = if request.frozen {
+            let base = self.frozen.clone().ok_or_else(|| Status::not_found("this run has no frozen base"))?;
+            transfers::of_base(base, self.epoch, &request, move || coordinator.count_sent(0))
+        } else {
+            transfers::of_version(coordinator, self.epoch, request).await
         };
-        let (snapshot, base) =
-            tokio::task::spawn_blocking(find).await.map_err(|_| Status::aborted("the run is over"))?;
-        let snapshot = snapshot.ok_or_else(|| Status::not_found("that version is not kept"))?;
-        let coordinator = self.coordinator.clone();
-        let chunks = snapshot
-            .chunks(epoch, base)
-            .inspect(move |chunk| coordinator.count_sent(if frozen { 0 } else { chunk.data.len() }));
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunks.map(Ok)))))
+        chunks.map(Response::new)
     }
 }

@@ -75,7 +75,7 @@ pub fn compare(base: &Source, tuned: &Source, kind: Kind, eta: f64) -> Result<Co
         counts[1]
     );
     let (mut overall, mut layers) = (Totals::default(), Vec::<(String, Totals)>::new());
-    for ((name, a), (other, b)) in base.parameters()?.zip(tuned.parameters()?) {
+    for ((name, a), (other, b)) in base.parameters(Kind::Float)?.zip(tuned.parameters(Kind::Float)?) {
         ensure!(
             name == other && a.size() == b.size(),
             "the models differ in shape at {name}; compare a model with its own base"

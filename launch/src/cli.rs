@@ -71,6 +71,8 @@ pub enum Command {
     Rollout(cluster::rollout::Arguments),
     /// Write or submit a Slurm batch script for a run
     Slurm(cluster::slurm::Arguments),
+    /// Write Kubernetes manifests for a run
+    Kubernetes(cluster::kubernetes::Arguments),
     /// List every setting, with its default
     Settings,
     /// Print a script that completes commands and flags in your shell
@@ -83,4 +85,6 @@ pub enum Command {
     Probe { request: String },
     #[command(hide = true)]
     Worker { assignment: String },
+    #[command(hide = true)]
+    Rank { post: String },
 }

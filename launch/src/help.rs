@@ -18,33 +18,34 @@ const TRAINING: &str = "Examples:
   launch --out runs/first --resume       Go on from the newest checkpoint
 
 Defaults adapt to the model and the data: --dry-run shows them. `launch settings` lists all that --set takes.";
-const SUPERVISED: &str = "model from data lora_rank learners device threads precision kernels lr steps passes prompts_per_step seed \
+const SUPERVISED: &str = "model from data lora_rank base_precision learners device threads precision kernels lr steps passes prompts_per_step seed \
     checkpoint_every wandb";
 
 /// Each command's example, and the settings that its help shows. With none named, it takes all of training's.
-const COMMANDS: [(&str, &str, &str); 16] = [
+const COMMANDS: [(&str, &str, &str); 17] = [
     ("sweep", "--grid staleness=0,1,4 --seeds 1,2,3 --out runs/k", ""),
     ("study", "reward-hacking --out runs/hacking", ""),
     ("plan", "--model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts 2 --learners 2", ""),
     ("learner", "--listen 0.0.0.0:50051 --rollouts 8 --out runs/first", ""),
     ("slurm", "--rollouts 12 --learners 4 --gpus-per-node 8 --out runs/big --submit", ""),
+    ("kubernetes", "--rollouts 4 --learners 2 --image registry.example/stagger --out /shared/runs/big", ""),
     ("sft", "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/sft", SUPERVISED),
     ("reward-model", "--model runs/sft/model --data pairs.jsonl --out runs/rm", SUPERVISED),
     (
         "eval",
         "--model runs/first/model --base tiny --off-task reversal",
-        "model data reward tools env agent max_turns device threads precision kernels max_new_tokens stop temperature seed",
+        "model data reward tools env agent max_turns device gpus_per_rollout threads precision base_precision kernels max_new_tokens stop temperature seed",
     ),
     ("score", "--data answers.jsonl --reward math --json", "data reward model device"),
     (
         "generate",
         "--model runs/first/model --data prompts.jsonl --temperature 0",
-        "model data device threads precision kernels max_new_tokens stop temperature seed",
+        "model data device gpus_per_rollout threads precision base_precision kernels max_new_tokens stop temperature seed",
     ),
     (
         "serve",
         "--model runs/first/model --listen 127.0.0.1:8000",
-        "model device threads precision kernels max_new_tokens temperature",
+        "model device gpus_per_rollout threads precision base_precision kernels max_new_tokens temperature",
     ),
     ("rollout", "--connect node1:50051 --set tls.authority=learner.pem", "model device threads"),
     ("doctor", "--learners 4", "learners device model precision kernels deterministic"),

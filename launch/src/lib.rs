@@ -36,6 +36,15 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 pub fn main() -> ExitCode {
     let Cli { command, train } = Cli::from_arguments();
+    // Here NCCL joins only the ranks of one server.
+    if matches!(
+        command,
+        Some(Command::Generate(_) | Command::Eval(_) | Command::Serve(_) | Command::Rollout(_) | Command::Study(_))
+    ) {
+        job::placement::LOOPBACK
+            .into_iter()
+            .for_each(|(name, value)| stagger_model::runtime::set_variable(name, value));
+    }
     failure::exit_code(|| {
         failure::preflight(stagger_model::runtime::cap_instructions)?;
         run(command, train)
@@ -61,11 +70,13 @@ fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> 
         Some(Command::Learner(args)) => cluster::learner::run(&args),
         Some(Command::Rollout(args)) => cluster::rollout::run(&args),
         Some(Command::Slurm(args)) => cluster::slurm::run(&args),
+        Some(Command::Kubernetes(args)) => cluster::kubernetes::run(&args),
         Some(Command::Settings) => output::line(help::settings()),
         Some(Command::Completions { shell }) => output::line(help::completions(shell, Cli::command())?),
         Some(Command::Doctor(args)) => commands::doctor::run(&args),
         Some(Command::DryRuns) => commands::dry_runs::run(),
         Some(Command::Probe { request }) => sizing::probe::Probe::answer(&request),
+        Some(Command::Rank { post }) => sampling::team::follow(&post),
         Some(Command::Worker { assignment }) => train::worker::run(&assignment),
     }
 }

@@ -98,7 +98,7 @@ fn main() -> Result<()> {
     let coordinator = Coordinator::new(&Config::from_toml("")?, data, Snapshot::new(Version(0), weights.clone()), None);
     let (listener, access) = (TcpListener::bind("127.0.0.1:0")?, Access::new("benchmark")?);
     let learner = listener.local_addr()?;
-    let model = ServedModel { files: [].into(), vocabulary: 16, fingerprint: 0, frozen: None };
+    let model = ServedModel { files: [].into(), vocabulary: 16, ..ServedModel::default() };
     let _service = Service::start(Arc::new(coordinator), model, listener, access.clone())?;
     let source = serve(move |mut stream| {
         loop {

@@ -9,7 +9,7 @@ use stagger_common::config::{Optimizer, Precision};
 use stagger_common::{Config, pulse};
 use stagger_model::{
     Buckets, Compute, Decoder, Holding, Keep, Lora, Mesh, OutOfMemory, Output, Packed, Partition, Publisher, Reach,
-    Source, Training, Values, Weights, download,
+    Source, Storage, Training, Values, Weights, download,
 };
 use tch::{Device, Kind, Tensor};
 
@@ -44,13 +44,15 @@ impl Trainable {
         compute: Compute,
         partition: Partition,
     ) -> Result<Self> {
+        let storage = if lora.is_some() { Storage::of_learner(config, compute) } else { Storage::PLAIN };
         let kind = if config.precision == Precision::Bf16Pure { compute.kind } else { Kind::Float };
         let offloads = config.learner.offload_optimizer;
         // Beside the masters, a slice in the working type would only be a copy.
         let training = Training { seed: config.seed, slices: if offloads { compute.kind } else { kind } };
         let is_new = config.sft.from_scratch && lora.is_none();
         let values = if is_new { Values::Random(&source.architecture, config.seed) } else { Values::Stored(source) };
-        let weights = Weights::load(values, Holding { compute, partition, lora, training: Some(training) })?;
+        let holding = Holding { partition, lora, training: Some(training), storage, ..Holding::plain(compute) };
+        let weights = Weights::load(values, holding)?;
         let gradients = weights.gradients.as_ref().expect("the weights were loaded to be trained");
         let mut masters = weights.trained.own_slices();
         if offloads || masters.iter().any(|own| own.kind() != kind) {
@@ -61,7 +63,7 @@ impl Trainable {
         // A critic has routers of its own.
         let replays = config.learner.replay_experts && !source.architecture.scorer;
         Ok(Self {
-            publisher: Publisher::new(&weights.trained, compute.with(config.rollout.precision).kind),
+            publisher: Publisher::new(&weights.trained, compute.with(config.rollout.precision.unquantized()).kind),
             decoder: Decoder::new(weights, config.kernels)?.reaching(Reach::of(config)).replaying_experts(replays),
             routing: Routing::new(&source.architecture, compute.device),
             optimizer: AdamW::new(masters),

@@ -11,12 +11,12 @@ use stagger_common::Batch;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Config, Snapshot, Version, pulse};
-use stagger_coordinator::{Command, Ending, Orchestrator, StepResult, TokenDetails};
-use stagger_model::{Compute, Decoder, Holding, Lora, Mesh, Peak, Publisher, Reach, Source, Values, Weights};
+use stagger_coordinator::{Command, Ending, Orchestrator, ResumeState, Shelf, StepResult, TokenDetails};
+use stagger_model::{Compute, Decoder, Holding, Lora, Mesh, Peak, Reach, Source, Values, Weights};
 use stagger_task::PythonAdvantage;
 
 use crate::Trainable;
-use crate::checkpoint::{Checkpoint, GivenUp, Ready, Saving, Standby};
+use crate::checkpoint::{Checkpoint, GivenUp, Ready, Saving, Served, Standby};
 use crate::economy::Economy;
 use crate::own_loss::OwnLoss;
 
@@ -34,6 +34,7 @@ pub struct Trainer {
     /// On rank 0 alone.
     pub(crate) own_advantage: Option<PythonAdvantage>,
     pub mesh: Mesh,
+    pub shelf: Arc<Shelf>,
     pub(crate) version: Version,
     /// Of the last step's samples.
     pub(crate) advantages: Vec<Option<f64>>,
@@ -71,6 +72,7 @@ impl Trainer {
             own_advantage: if mesh.rank() == 0 { PythonAdvantage::load(config)? } else { None },
             policy,
             mesh,
+            shelf: Arc::default(),
             version: Version(0),
             advantages: Vec::new(),
             token_details: Vec::new(),
@@ -78,25 +80,48 @@ impl Trainer {
         })
     }
 
-    /// What training changes, in the sampler's precision. Every rank must call this, and only rank 0 gets it. It must be
-    /// kept or given up before the next step.
-    pub fn publish(&mut self) -> Result<Option<Snapshot>> {
-        self.policy.publisher.publish(self.version, &mut self.mesh)
+    /// What training changes, in the sampler's precision. Every rank must call this. Rank 0 gets what it holds, which must
+    /// be kept or given up before the next step. With sharded weights, the others put their slices on their shelves.
+    pub fn publish(&mut self) -> Option<Snapshot> {
+        let own = (self.mesh.rank() == 0 || self.is_sharded()).then(|| self.policy.publisher.publish(self.version))?;
+        if self.mesh.rank() == 0 {
+            return Some(own);
+        }
+        self.shelf.add(Arc::new(own));
+        None
     }
 
-    /// As [`Self::publish`], for the base under LoRA.
-    pub fn publish_base(&mut self) -> Result<Option<Snapshot>> {
-        let Some(frozen) = &self.policy.decoder.weights.frozen else { return Ok(None) };
-        let kind = frozen.base.compute().with(self.config.rollout.precision).kind;
-        Publisher::new(&frozen.base, kind).publish(self.version, &mut self.mesh)
+    /// Whether each learner has only its slices of a version.
+    pub fn is_sharded(&self) -> bool {
+        !self.policy.decoder.weights.trained.is_whole()
     }
 
-    /// What servers in other processes start from: the weights and any base, as [`Self::publish`] gives them.
-    pub fn for_servers(&mut self) -> Result<Option<(Snapshot, Option<Snapshot>)>> {
-        let latest = self.publish()?.inspect(Snapshot::keep);
-        // The base is copied now, while this thread has no passes to run.
-        let base = self.publish_base()?.inspect(|base| _ = base.bytes());
-        Ok(latest.map(|latest| (latest, base)))
+    /// As [`Self::publish`], at the start of a run, with any older versions that the `checkpoint` has kept.
+    pub fn first_versions(
+        &mut self,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Option<(Snapshot, Option<ResumeState>)>> {
+        let is_holder = self.mesh.rank() == 0 || self.is_sharded();
+        let resumed = checkpoint.filter(|_| is_holder).map(|own| own.resume_state(&mut self.policy)).transpose()?;
+        let Some(latest) = self.publish() else {
+            resumed
+                .into_iter()
+                .flat_map(|state| state.served.into_values())
+                .for_each(|(older, _)| self.shelf.add(older));
+            return Ok(None);
+        };
+        Ok(Some((latest, resumed)))
+    }
+
+    /// This rank's part of the older versions that the `state` of rank 0 has. The other ranks let all the rest go.
+    fn older_versions(&mut self, state: Option<&ResumeState>) -> Result<Vec<Arc<Snapshot>>> {
+        let older = Vec::from_iter(state.iter().flat_map(|state| state.served.values().map(|(own, _)| own.clone())));
+        if !self.is_sharded() {
+            return Ok(older);
+        }
+        let numbers = self.mesh.broadcast(older.iter().flat_map(|own| own.version().0.to_le_bytes()).collect())?;
+        let needed = Vec::from_iter(numbers.as_chunks().0.iter().map(|number| Version(u64::from_le_bytes(*number))));
+        Ok(if state.is_some() { older } else { self.shelf.keep(self.version, &needed) })
     }
 
     /// Takes up the state in a checkpoint, whatever the number of learners that saved it.
@@ -126,18 +151,21 @@ impl Trainer {
             let (ending, save) = match self.broadcast(command)? {
                 Command::Wait => continue,
                 Command::Train(batch) => {
-                    let metrics = match self.step(&batch) {
+                    let mut metrics = match self.step(&batch) {
                         Err(error) if error.is::<GivenUp>() => continue,
                         result => result?,
                     };
                     let rows = &batch.evaluation;
                     let held_out = (!rows.is_empty()).then(|| self.evaluate(rows)).transpose()?;
                     skipped = if metrics.grad_norm.is_none() && metrics.skipped_updates > 0 { skipped + 1 } else { 0 };
-                    // Nothing samples in a supervised run, so sharded weights need not be gathered.
                     let weights = match self.config.algo.is_supervised() {
                         true => Some(Snapshot::new(self.version, Vec::new())),
-                        false => self.publish()?,
+                        false => self.publish(),
                     };
+                    if self.is_sharded() && !self.config.algo.is_supervised() {
+                        // No server hears of this version before every learner has its slices ready.
+                        metrics.sync_bytes = Some(self.mesh.sum([self.shelf.take_sent_bytes() as f64])?[0] as u64);
+                    }
                     if let Some((weights, orchestrator)) = weights.zip(orchestrator.as_mut()) {
                         let token_details = std::mem::take(&mut self.token_details);
                         let advantages = std::mem::take(&mut self.advantages);
@@ -164,13 +192,15 @@ impl Trainer {
                     saving.take().map(Saving::wait).transpose()?;
                 }
                 let state = orchestrator.as_mut().map(|own| anyhow::Ok((own.resume_state()?, own.data_fingerprint())));
+                let head = state.transpose()?;
+                let served = Served { older: self.older_versions(head.as_ref().map(|(state, _)| state))?, head };
                 let Self { config, policy, critic, mesh, version, standby, .. } = self;
                 let mut models = Vec::from_iter([policy].into_iter().chain(critic));
                 if save {
-                    saving = Some(Saving::start(folder, *version, &mut models, mesh, config, state.transpose()?)?);
+                    saving = Some(Saving::start(folder, *version, &mut models, mesh, config, served)?);
                     saved = *version;
                 } else {
-                    standby.offer(Ready::new(folder, *version, &models, mesh, config, state.transpose()?));
+                    standby.offer(Ready::new(folder, *version, &models, mesh, config, served));
                 }
             }
             if let Some(ending) = ending {

@@ -21,10 +21,10 @@ KERNELS = load_kernels()
 TARGET = GPUTarget("cuda", 80, 32)
 # What the smallest of those allow a program.
 SHARED_BYTES = 99 * 1024
-POINTERS = {"Floats": "*fp32", "Bytes": "*u8", "Ints": "*i32", "Longs": "*i64"}
+POINTERS = {"Floats": "*fp32", "Bytes": "*u8", "Ints": "*i32", "Longs": "*i64", "Codes": "*i32", "Scales": "*bf16"}
 TYPES = POINTERS | {"Width": "i32", "int": "i32", "float": "fp32"}
 # What an aligned variant is promised: addresses in bytes, and widths in elements.
-MULTIPLES = {"Activations": 16, "Floats": 16, "Width": 8}
+MULTIPLES = {"Activations": 16, "Floats": 16, "Codes": 16, "Scales": 16, "Width": 8}
 
 
 @dataclass

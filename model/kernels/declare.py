@@ -17,6 +17,9 @@ Floats: TypeAlias = tl.tensor
 Bytes: TypeAlias = tl.tensor
 Ints: TypeAlias = tl.tensor
 Longs: TypeAlias = tl.tensor
+# Pointers to a quantized matrix: its words of int32, and its scales in bf16.
+Codes: TypeAlias = tl.tensor
+Scales: TypeAlias = tl.tensor
 # A width or a stride, in elements. Loads are vectorised in the variant which is promised that each is a multiple of 8.
 Width: TypeAlias = tl.tensor
 
@@ -33,6 +36,7 @@ MODULES = (
     "grouped",
     "logits",
     "norm",
+    "quantized",
     "rotary",
     "routing",
     "rows",

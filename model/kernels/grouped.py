@@ -14,6 +14,19 @@ def product_warps(constants: Constants) -> int:
     return 8 if constants["ROWS"] > 32 else 4
 
 
+@triton.jit
+def find_tile(
+    ENDS: Ints, tile: tl.tensor, groups: int, ROWS: tl.constexpr, GROUPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The group of a tile of rows, which is at least `groups` if there is no such tile, and its place in that group."""
+    every = tl.arange(0, GROUPS)
+    ends = tl.load(ENDS + every, every < groups, 0)
+    starts = tl.load(ENDS + every - 1, (every > 0) & (every < groups), 0)
+    tiles = (ends - starts + ROWS - 1) // ROWS
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(is_earlier.to(tl.int32)), tile - tl.sum(tl.where(is_earlier, tiles, 0))
+
+
 @kernel(
     product_warps,
     stages=4,
@@ -44,14 +57,9 @@ def grouped_product(
     # Neighbouring programs share their rows, which so stay in the cache.
     tile = tl.program_id(0) // tl.cdiv(outputs, COLUMNS)
     columns = tl.program_id(0).to(tl.int64) % tl.cdiv(outputs, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    every = tl.arange(0, GROUPS)
-    ends = tl.load(ENDS + every, every < groups, 0)
-    starts = tl.load(ENDS + every - 1, (every > 0) & (every < groups), 0)
-    tiles = (ends - starts + ROWS - 1) // ROWS
-    is_earlier = tl.cumsum(tiles, 0) <= tile
-    group = tl.sum(is_earlier.to(tl.int32))
+    group, place = find_tile(ENDS, tile, groups, ROWS, GROUPS)
     if group < groups:
-        first = tl.load(ENDS + group - 1, group > 0, 0) + (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS
+        first = tl.load(ENDS + group - 1, group > 0, 0) + place * ROWS
         row = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
         exists = row < tl.load(ENDS + group)
         depth = tl.arange(0, DEPTH)

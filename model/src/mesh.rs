@@ -105,6 +105,11 @@ impl Mesh {
         self.reduce(Operation::Sum, values)
     }
 
+    /// Returns once every rank has called this.
+    pub fn meet(&mut self) -> Result<()> {
+        self.sum([0.0]).map(drop)
+    }
+
     pub fn max<const N: usize>(&mut self, values: [f64; N]) -> Result<[f64; N]> {
         self.reduce(Operation::Max, values)
     }

@@ -212,13 +212,19 @@ fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its
         let source = Source::open(origin).unwrap();
         let read =
             |folder: PathBuf| BTreeMap::from_iter(Tensor::read_safetensors(folder.join("model.safetensors")).unwrap());
-        stagger_model::export(&source, &load(&source, compute), Destination::run(run.path())).unwrap();
+        stagger_model::export(
+            &source,
+            &load(&source, compute),
+            &mut stagger_model::Mesh::alone(),
+            Destination::run(run.path()),
+        )
+        .unwrap();
         assert!(read(run.path().join("model")) == read(folder.clone()), "{origin}");
 
         let adapted = to_train(Values::Stored(&source), compute, 2);
         adapted.trained.kept().iter().for_each(|bucket| drop(bucket.shallow_clone().fill_(0.125)));
         let exactly = Destination { precision: Precision::Fp32, ..Destination::run(run.path()) };
-        stagger_model::export(&source, &adapted, exactly).unwrap();
+        stagger_model::export(&source, &adapted, &mut stagger_model::Mesh::alone(), exactly).unwrap();
         let [merged, over_base, base] =
             [run.path().join("model"), run.path().join("adapter"), folder.clone()].map(|folder| {
                 let source = Source::open(folder.to_str().unwrap()).unwrap();
@@ -232,8 +238,13 @@ fn an_export_keeps_every_tensor_under_its_own_name_and_an_adapter_loads_over_its
 fn an_adapter_for_qwen3_5_has_the_names_of_both_classes_that_load_its_base() {
     let source = Source::open(&format!("{FAMILIES}/qwen3.5-vision")).unwrap();
     let (compute, run) = (Compute { device: Device::Cpu, kind: Kind::Float }, tempfile::tempdir().unwrap());
-    stagger_model::export(&source, &to_train(Values::Stored(&source), compute, 2), Destination::run(run.path()))
-        .unwrap();
+    stagger_model::export(
+        &source,
+        &to_train(Values::Stored(&source), compute, 2),
+        &mut stagger_model::Mesh::alone(),
+        Destination::run(run.path()),
+    )
+    .unwrap();
     let stored =
         BTreeMap::from_iter(Tensor::read_safetensors(run.path().join("adapter/adapter_model.safetensors")).unwrap());
     let config = std::fs::read(run.path().join("adapter/adapter_config.json")).unwrap();

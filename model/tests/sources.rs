@@ -86,7 +86,13 @@ fn an_adapter_that_an_earlier_release_trained_over_another_is_added_to_it() {
     std::fs::write(earlier.path().join(CONFIG), config.to_string()).unwrap();
     let query = |folder: &Path| {
         let source = open(folder).unwrap();
-        source.parameters().unwrap().find(|(name, _)| name.contains("q_proj.weight")).unwrap().1.to_kind(Kind::Float)
+        source
+            .parameters(Kind::Float)
+            .unwrap()
+            .find(|(name, _)| name.contains("q_proj.weight"))
+            .unwrap()
+            .1
+            .to_kind(Kind::Float)
     };
     let base = query(&Path::new(FIXTURES).join("families/olmo2"));
     assert!(is_close(&query(earlier.path()), &(query(&adapter("patterns")) + query(&adapter("over-another")) - base)));
@@ -97,7 +103,13 @@ fn a_run_from_any_adapter_writes_one_over_a_whole_model_and_both_exports_are_wha
     for name in peft_s_logits().keys().filter(|name| *name != "classifier") {
         let (source, run) = (open(&adapter(name)).unwrap(), tempfile::tempdir().unwrap());
         let weights = adapted(&source, Kind::Float, 0.01);
-        export(&source, &weights, Destination { precision: Precision::Fp32, ..Destination::run(run.path()) }).unwrap();
+        export(
+            &source,
+            &weights,
+            &mut stagger_model::Mesh::alone(),
+            Destination { precision: Precision::Fp32, ..Destination::run(run.path()) },
+        )
+        .unwrap();
         let trained = support::logits(&Decoder::new(weights, Kernels::Auto).unwrap());
         assert!(!is_close(&trained, &logits(&adapter(name))), "{name}");
         assert!(["model", "adapter"].iter().all(|own| is_close(&logits(&run.path().join(own)), &trained)), "{name}");
@@ -112,7 +124,13 @@ fn a_run_from_any_adapter_writes_one_over_a_whole_model_and_both_exports_are_wha
 #[test]
 fn an_adapter_s_changes_to_a_vision_tower_reach_the_export() {
     let (source, run) = (open(&adapter("tower")).unwrap(), tempfile::tempdir().unwrap());
-    export(&source, &load(&source, on_cpu(Kind::Float)), Destination::run(run.path())).unwrap();
+    export(
+        &source,
+        &load(&source, on_cpu(Kind::Float)),
+        &mut stagger_model::Mesh::alone(),
+        Destination::run(run.path()),
+    )
+    .unwrap();
     let tensor = |file: PathBuf, end: &str| {
         let is_it = |name: &str| name.contains("vision_tower") && name.ends_with(end);
         Tensor::read_safetensors(file).unwrap().into_iter().find(|(name, _)| is_it(name)).unwrap().1
@@ -172,7 +190,13 @@ fn a_stored_head_wins_over_a_config_that_says_tied() {
 fn an_export_lists_every_stop_token_for_transformers() {
     let folder = copy(&["qwen2"], "generation_config.json", json!({"eos_token_id": 5, "top_k": 7}));
     let source = open(folder.path()).unwrap();
-    export(&source, &load(&source, on_cpu(Kind::Float)), Destination::run(folder.path())).unwrap();
+    export(
+        &source,
+        &load(&source, on_cpu(Kind::Float)),
+        &mut stagger_model::Mesh::alone(),
+        Destination::run(folder.path()),
+    )
+    .unwrap();
     let written = read(folder.path().join("model/generation_config.json"));
     assert_eq!((&written["eos_token_id"], &written["top_k"]), (&json!([1, 5]), &json!(7)));
     assert_eq!(read(folder.path().join("model/tokenizer_config.json"))["tokenizer_class"], "PreTrainedTokenizerFast");
@@ -195,7 +219,8 @@ fn share_kept(base: &Tensor, exact: &Tensor, found: &Tensor) -> f64 {
 /// The tiny model, saved in bf16 into this folder.
 fn in_bf16(folder: &Path) -> Source {
     let tiny = Source::open("tiny").unwrap();
-    export(&tiny, &load(&tiny, on_cpu(Kind::BFloat16)), Destination::run(folder)).unwrap();
+    export(&tiny, &load(&tiny, on_cpu(Kind::BFloat16)), &mut stagger_model::Mesh::alone(), Destination::run(folder))
+        .unwrap();
     open(&folder.join("model")).unwrap()
 }
 
@@ -206,7 +231,8 @@ fn a_small_adapter_on_a_bf16_base_survives_in_a_program_that_rounds_the_export_t
     let values = |name: &str, kind| flat(&load(&open(&run.path().join(name)).unwrap(), on_cpu(kind)).trained);
     let base = flat(&load(&source, on_cpu(Kind::Float)).trained);
     for kind in [Kind::BFloat16, Kind::Float] {
-        export(&source, &adapted(&source, kind, 2e-5), Destination::run(run.path())).unwrap();
+        export(&source, &adapted(&source, kind, 2e-5), &mut stagger_model::Mesh::alone(), Destination::run(run.path()))
+            .unwrap();
         let exact = values("adapter", Kind::Float);
         assert!(share_kept(&base, &exact, &nearest(&exact)) < 0.5);
         let merged = nearest(&values("model", Kind::Float));
@@ -225,7 +251,13 @@ fn a_small_change_in_fp32_to_a_bf16_base_is_exported_exactly_and_survives_being_
     let exact = flat(&weights.trained);
     assert!(nearest(&exact).equal(&base));
     let exported = |precision, kind| {
-        export(&source, &weights, Destination { precision, ..Destination::run(run.path()) }).unwrap();
+        export(
+            &source,
+            &weights,
+            &mut stagger_model::Mesh::alone(),
+            Destination { precision, ..Destination::run(run.path()) },
+        )
+        .unwrap();
         flat(&load(&open(&run.path().join("model")).unwrap(), on_cpu(kind)).trained)
     };
     assert!(exported(Precision::Auto, Kind::Float).equal(&exact));

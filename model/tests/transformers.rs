@@ -177,10 +177,10 @@ fn new_weights_reach_the_head_tied_or_not_and_survive_an_export() {
         let (architecture, compute) = (&case.source.architecture, case.decoder.compute());
         let before = logits(&case.decoder);
         let learner = to_train(Values::Random(architecture, 0), compute, 0);
-        let version = Publisher::new(&learner.trained, compute.kind).publish(Version(1), &mut Mesh::alone());
-        case.decoder.weights.trained.set(&Snapshot::new(Version(1), version.unwrap().unwrap().bytes().to_vec()));
+        let version = Publisher::new(&learner.trained, compute.kind).publish(Version(1));
+        case.decoder.weights.set(&Snapshot::new(Version(1), version.bytes().to_vec())).unwrap();
         let folder = tempfile::tempdir().unwrap();
-        stagger_model::export(&case.source, &learner, Destination::run(folder.path())).unwrap();
+        stagger_model::export(&case.source, &learner, &mut Mesh::alone(), Destination::run(folder.path())).unwrap();
         let exported = Source::open(folder.path().join("model").to_str().unwrap()).unwrap();
         assert_eq!(&exported.architecture, architecture);
         assert_eq!(exported.files.0["tokenizer.json"], case.source.files.0["tokenizer.json"]);

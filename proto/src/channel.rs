@@ -44,6 +44,11 @@ impl Access {
         Ok(Self { token, server_tls: None, client_tls: None, largest_report: MAX_MESSAGE_BYTES })
     }
 
+    /// The same certificates, with another token.
+    pub fn with_secret(&self, secret: &str) -> Result<Self, InvalidMetadataValue> {
+        Ok(Self { token: Self::new(secret)?.token, ..self.clone() })
+    }
+
     /// For a learner whose samples may bring each token's experts.
     pub fn with_experts(self, has_experts: bool) -> Self {
         Self { largest_report: if has_experts { MAX_MESSAGE_BYTES_WITH_EXPERTS } else { MAX_MESSAGE_BYTES }, ..self }
@@ -77,11 +82,24 @@ impl Interceptor for Access {
 
 /// Dials `host:port`. Calls fail once the peer has been silent for about `patience`.
 pub async fn connect(address: &str, access: &Access, patience: Duration) -> Result<Client, tonic::transport::Error> {
+    Ok(client(endpoint(address, access, patience)?.connect().await?, access))
+}
+
+/// As [`connect`], when the first call is made. It needs a runtime at hand.
+pub fn connect_later(address: &str, access: &Access, patience: Duration) -> Result<Client, tonic::transport::Error> {
+    Ok(client(endpoint(address, access, patience)?.connect_lazy(), access))
+}
+
+fn client(channel: Channel, access: &Access) -> Client {
+    LearnerClient::with_interceptor(channel, access.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+fn endpoint(address: &str, access: &Access, patience: Duration) -> Result<Endpoint, tonic::transport::Error> {
     let endpoint = match &access.client_tls {
         Some(tls) => Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.clone())?,
         None => Endpoint::from_shared(format!("http://{address}"))?,
     };
-    let channel = endpoint
+    Ok(endpoint
         .connect_timeout(patience)
         .tcp_nodelay(true)
         .http2_keep_alive_interval(patience / 4)
@@ -89,10 +107,7 @@ pub async fn connect(address: &str, access: &Access, patience: Duration) -> Resu
         .keep_alive_while_idle(true)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_frame_size(FRAME_BYTES)
-        .connect()
-        .await?;
-    Ok(LearnerClient::with_interceptor(channel, access.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .max_frame_size(FRAME_BYTES))
 }
 
 /// Serves on `listener` until the future is dropped, closing connections that stay silent for about `patience`.

@@ -3,8 +3,10 @@
 //! This crate is internal to Stagger. Its items may change in any release.
 
 mod channel;
+mod only_weights;
 
-pub use channel::{Access, Client, connect, serve};
+pub use channel::{Access, Client, connect, connect_later, serve};
+pub use only_weights::{OnlyWeights, Replies};
 
 /// The messages and stubs generated from `stagger.proto`.
 pub mod wire {
@@ -12,7 +14,7 @@ pub mod wire {
 }
 
 /// Raised whenever an older server could misread a message.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// Headers of `Describe`. With the first, a server offers to relay weights at an address. With the second, the learner
 /// names the server that it should get its own from.

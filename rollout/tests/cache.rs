@@ -116,13 +116,13 @@ fn interpreted_kernels_of_experts_decode_as_portable_ones_do() {
 fn an_interpreted_token_has_the_version_that_its_step_was_queued_with() {
     let (source, compute) = (source("qwen3"), Compute { device: Device::Cpu, kind: Kind::Float });
     let decoder = Decoder::load(&source, compute, Kernels::Interpreted).unwrap();
-    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(compute.kind)]);
+    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.version_len()]);
     let mut engine = Engine::new(decoder, limits(1, 100, 4));
     let sampling = Sampling { temperature: 1.0, max_tokens: 4, ..Sampling::default() };
     let mut replies = engine.submit(Request::new(prompt(0), 1, sampling, Seed::new(0)));
     // It reads the prompt, and queues a decode step whose token is still on the device.
     engine.step(Duration::ZERO).unwrap();
-    engine.swap(&zeros);
+    engine.swap(&zeros).unwrap();
     while !engine.is_idle() {
         engine.step(Duration::ZERO).unwrap();
     }

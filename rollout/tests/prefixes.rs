@@ -113,10 +113,10 @@ fn a_turn_computes_only_what_is_new_and_agrees_with_a_training_pass_even_if_it_w
 #[test]
 fn a_new_sequence_takes_no_row_of_older_weights() {
     let decoder = decoder("qwen3", Kind::Float);
-    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(Kind::Float)]);
+    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.version_len()]);
     let mut engine = Engine::new(decoder, roomy());
     let mut cached = |swaps: bool| {
-        swaps.then(|| engine.swap(&zeros));
+        swaps.then(|| engine.swap(&zeros).unwrap());
         ask(&mut engine, &[opening(0)])[0].cached
     };
     assert_eq!([false, false, true, false].map(&mut cached), [0, SYSTEM + 6, 0, SYSTEM + 6]);
@@ -137,11 +137,11 @@ fn where_groups_go_alone_a_window_s_chunks_do_not_depend_on_the_lanes() {
 #[test]
 fn a_first_token_is_as_old_as_the_weights_that_began_to_read_its_prompt() {
     let decoder = decoder("qwen3", Kind::Float);
-    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.trained.byte_len(Kind::Float)]);
+    let zeros = Snapshot::new(Version(1), vec![0; decoder.weights.version_len()]);
     let mut engine = Engine::new(decoder, Limits { step_tokens: 50, ..roomy() });
     let mut pending = engine.submit(opening(0));
     engine.step(Duration::ZERO).unwrap();
-    engine.swap(&zeros);
+    engine.swap(&zeros).unwrap();
     ask(&mut engine, &[]);
     let tokens = pending.try_recv().unwrap().remove(0).tokens;
     assert_eq!([tokens[0].version, tokens[1].version], [Version(0), Version(1)]);

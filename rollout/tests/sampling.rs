@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use stagger_common::config::Kernels;
 use stagger_common::{Config, Group, Lease, Order, Report, Slot, Snapshot, Task, Trajectory, Version};
-use stagger_model::{Chunk, Compute, Decoder, Mesh, Output, Packed, Publisher, SharedPrompt, Source};
-use stagger_rollout::{Engine, Limits, Server};
+use stagger_model::{Chunk, Compute, Decoder, Output, Packed, Publisher, SharedPrompt, Source};
+use stagger_rollout::{Engine, Limits, Origin, Server, Setup};
 use stagger_task::Tokenizer;
 use support::{complete, limits};
 use tch::{Device, Kind};
@@ -28,9 +28,8 @@ fn decoder(version: u64) -> Decoder {
 }
 
 fn snapshot(version: u64) -> Arc<Snapshot> {
-    let published =
-        Publisher::new(&decoder(version).weights.trained, CPU.kind).publish(Version(version), &mut Mesh::alone());
-    Arc::new(Snapshot::new(Version(version), published.unwrap().unwrap().bytes().to_vec()))
+    let published = Publisher::new(&decoder(version).weights.trained, CPU.kind).publish(Version(version));
+    Arc::new(Snapshot::new(Version(version), published.bytes().to_vec()))
 }
 
 fn generate(limits: Limits, temperature: f64, groups: usize) -> Vec<Trajectory> {
@@ -99,7 +98,7 @@ fn broken_weights_are_an_error_and_logits_carry_no_gradient_on_any_thread() {
         let prompt = Chunk { table: 0, position: 0, tokens: &PROMPT, rows: &[0, 1, 2, 3] };
         assert!(!decoder.extend(&mut cache, &[prompt]).requires_grad());
         let mut engine = Engine::new(decoder, roomy());
-        engine.swap(&Snapshot::new(Version(3), vec![0xff; snapshot(0).bytes().len()]));
+        engine.swap(&Snapshot::new(Version(3), vec![0xff; snapshot(0).bytes().len()])).unwrap();
         complete(&mut engine, &[PROMPT.into()], 1.0, &[1]).unwrap_err().to_string()
     };
     assert!(std::thread::spawn(work).join().unwrap().contains("version 3 give logits that are not finite"));
@@ -114,8 +113,9 @@ struct Harness {
 impl Harness {
     fn new(seed: u64) -> Self {
         let config = Config { seed, max_new_tokens: 32, ..Config::default() };
+        let (setup, source) = (Setup { config, compute: CPU, team: None }, source());
         let mut harness =
-            Self { server: Server::new(&config, &source().files, CPU, 0, |_| unreachable!()).unwrap(), latest: 0 };
+            Self { server: Server::new(setup, &source.files, Origin::Stored(&source), 0).unwrap(), latest: 0 };
         harness.publish(0);
         harness
     }

@@ -78,6 +78,6 @@ fn the_check_before_a_run_counts_the_host_s_copies_of_the_weights() {
     let roles = place.run(&format!("plan --json {layout}")).json()["roles"].take();
     let of_role = |role: &Value| role["processes"].as_f64().unwrap() * role["state_gb"].as_f64().unwrap();
     let copies = needed - 8192.0 * 0.15 - roles.as_array().unwrap().iter().map(of_role).sum::<f64>();
-    // Each server holds the version that it uses and the one that is arriving, of 84,288 weights in fp32.
-    assert!((copies - 4096.0 * 2.0 * 4.0 * 84_288e-9).abs() < 0.1, "{copies} of {needed} for {roles}");
+    // Each server holds one version on its host, of 84,288 weights in fp32.
+    assert!((copies - 4096.0 * 4.0 * 84_288e-9).abs() < 0.1, "{copies} of {needed} for {roles}");
 }

@@ -1,6 +1,6 @@
 //! What follows from the settings.
 
-use super::{Algo, Config, Eval, FORMAT, Judge, Place, PythonItem, Shard, Tool};
+use super::{Algo, Config, Eval, FORMAT, Judge, Place, Precision, PythonItem, SamplerPrecision, Shard, Tool};
 
 /// What `episodes.max_tokens = 0` leaves in each turn for a tool's reply and the template's own tokens.
 const OBSERVED_A_TURN: usize = 256;
@@ -9,6 +9,17 @@ impl Algo {
     /// Whether it learns from stored rows, with no sampling and so no rollout server.
     pub fn is_supervised(self) -> bool {
         matches!(self, Self::Sft | Self::RewardModel)
+    }
+}
+
+impl SamplerPrecision {
+    /// That of the versions which a sampler is sent, and of all that it does not quantize.
+    pub fn unquantized(self) -> Precision {
+        match self {
+            Self::Auto | Self::Int8 => Precision::Auto,
+            Self::Fp32 => Precision::Fp32,
+            Self::Bf16 | Self::Fp8 => Precision::Bf16,
+        }
     }
 }
 

@@ -61,6 +61,8 @@ settings! {
         agent: Python = Python::default() => [Reads],
         /// Rollout server processes
         rollouts: usize = 1 => [within(1, 4096), OnResume],
+        /// The GPUs among which each rollout server divides the model, or its processes on a CPU; 0 takes as many as the model needs
+        gpus_per_rollout: usize = 0 => [within(0, 64), OnResume, OnHost],
         /// Learner processes
         learners: usize = 1 => [within(1, 4096), OnResume],
         /// Run both roles in one process, which has one device or all cores
@@ -93,6 +95,8 @@ settings! {
         lr: f64 = 1e-6 => [within(0, 1)],
         /// Train LoRA adapters of this rank; 0 trains every weight
         lora_rank: usize = 0 => [within(0, 4096), FixedInBranch, Reads],
+        /// How the frozen base is held under LoRA: `int8`, `int4`, or `auto` for `precision`
+        base_precision: BasePrecision = BasePrecision::Auto => [FixedInBranch],
         /// Training steps
         steps: u64 = 200 => [within(1, 1e9)],
         /// Set `steps` to so many passes over the data; 0 leaves it as it is
@@ -334,8 +338,8 @@ settings! {
     Rollout {
         /// Sequences that a server decodes at once; 0 fits twice its share of a step, as far as memory allows
         lanes: usize = 0 => [within(0, MANY), OnResume],
-        /// The sampler's precision: `fp32`, `bf16`, or `auto` for the learner's
-        precision: Precision = Precision::Auto,
+        /// The sampler's precision: `fp32`, `bf16`, `int8`, `fp8` on GPUs that have it, or `auto` for the learner's
+        precision: SamplerPrecision = SamplerPrecision::Auto,
         /// The most memory, in GB, for a server's KV cache; 0 takes its share of the free memory
         cache_gb: f64 = 0.0 => [within(0, INF), OnResume],
         /// Keep what prompts have computed, for others that start with the same tokens
@@ -398,6 +402,8 @@ settings! {
 choices! {
     DeviceChoice { Auto, Cpu, Cuda }
     Precision { Auto, Fp32, Bf16, Bf16Pure }
+    BasePrecision { Auto, Int8, Int4 }
+    SamplerPrecision { Auto, Fp32, Bf16, Int8, Fp8 }
     Kernels { Auto, Fused, Portable, Interpreted }
     Shard { Auto, Optimizer, Parameters }
     Late { Wait, Drop }

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Algo, Baseline, ClipAgainst, Config, Judge, Late, Place, Precision, Rule, Staleness, Surrogate, Tis};
+use super::{
+    Algo, BasePrecision, Baseline, ClipAgainst, Config, Judge, Late, Place, Rule, SamplerPrecision, Staleness,
+    Surrogate, Tis,
+};
 
 fn check_number(key: &str, value: f64, rule: Rule) -> Result<()> {
     match rule {
@@ -25,8 +28,12 @@ impl Config {
             }
         }
         ensure!(
-            self.rollout.precision != Precision::Bf16Pure,
-            "`rollout.precision` cannot be bf16-pure, which is about the optimizer; use bf16"
+            self.base_precision == BasePrecision::Auto || self.rollout.precision == SamplerPrecision::Auto,
+            "the sampler takes the weights that `--base-precision` gives; leave out `rollout.precision`"
+        );
+        ensure!(
+            !self.deterministic || self.rollout.precision != SamplerPrecision::Fp8,
+            "products in FP8 may give a token other bits in another batch; use `rollout.precision=int8`"
         );
         ensure!(
             self.agent.is_empty() || (self.tools.is_empty() && self.env.is_empty()),
@@ -71,6 +78,14 @@ impl Config {
             (
                 self.single_node && (self.rollouts, self.learners) != (1, 1),
                 "`--single-node` is one process; leave out `--rollouts` and `--learners`",
+            ),
+            (
+                self.single_node && self.gpus_per_rollout > 1,
+                "`--single-node` is one process; leave out `--gpus-per-rollout`",
+            ),
+            (
+                self.base_precision != BasePrecision::Auto && self.lora_rank == 0,
+                "a quantized base is frozen, so `--base-precision` needs `--lora-rank` too",
             ),
             (
                 self.sft.from_scratch && (!self.algo.is_supervised() || self.lora_rank > 0),

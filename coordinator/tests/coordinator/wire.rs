@@ -34,7 +34,7 @@ fn learner_with(weights: Vec<u8>, access: Access) -> Learner {
         Data { train: vec![Row { line: 1, prompt: vec![1], answer: "1".into(), ..Row::default() }], ..Data::default() };
     let coordinator = Arc::new(Coordinator::new(&config, data, Snapshot::new(Version(0), weights), None));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let model = ServedModel { files: [].into(), vocabulary: 16, fingerprint: 0, frozen: None };
+    let model = ServedModel { files: [].into(), vocabulary: 16, ..ServedModel::default() };
     let address = listener.local_addr().unwrap().to_string();
     let runtime = Service::start(coordinator.clone(), model, listener, access).unwrap();
     Learner { coordinator, address, runtime }

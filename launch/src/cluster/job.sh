@@ -15,8 +15,14 @@ if [ "${1:-}" = task ]; then
         ((SLURM_PROCID > 0)) || echo $status >"$out/slurm/status"
         exit $status
     fi
+    # A server starts its own ranks, on the GPUs of the tasks after its first.
+    place=$((SLURM_PROCID - first_server))
+    ((place >= 0 && place % each_server == 0)) || exit 0
+    if ((each_server > 1)); then
+        export LOCAL_RANK=$((SLURM_LOCALID / each_server)) LOCAL_WORLD_SIZE=1
+    fi
     for ((start = 0; start <= server_restarts && !stopping; start++)); do
-        RANK=$((SLURM_PROCID - learners)) "$launch" rollout --connect "$MASTER_ADDR:$port" \
+        RANK=$((place / each_server)) "$launch" rollout --connect "$MASTER_ADDR:$port" \
             --token-file "$token" "${server[@]}" && break
     done
     # A lost server must not end the step.
@@ -38,6 +44,8 @@ on_term() {
 }
 trap on_term TERM
 rm -f "$out/slurm/status"
+# A server's ranks need the cores of all its tasks.
+((each_server == 1)) || export SLURM_CPU_BIND=none
 srun --kill-on-bad-exit --label --cpus-per-task="$SLURM_CPUS_PER_TASK" bash "$out/slurm/job.sh" task &
 step=$!
 # A server that missed the end of the run would go on dialling, and hold the job's nodes.

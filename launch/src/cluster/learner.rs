@@ -20,7 +20,7 @@ use crate::job::Job;
 use crate::train::learner::{Head, Learner, Servers, Tuner};
 use crate::train::{self, Plan, Start, access, branch, fit, progress, resume};
 
-const PORT: u16 = 50_051;
+pub const PORT: u16 = 50_051;
 
 #[derive(Serialize, Deserialize)]
 struct Briefing {
@@ -81,7 +81,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
 
     let interrupted = signals::stop_request()?;
     job.compute = Compute { device: compute.device, ..job.compute };
-    let learner = learner(&world, &job, &briefing.out, checkpoint.as_ref(), &interrupted);
+    let learner = learner(&world, &job, &briefing.out, checkpoint.as_ref(), &interrupted)?;
     let head = Head { data, servers: Servers::Remote(Box::new(|| Ok((listener, access)))) };
     let ending = progress::watch(&folder.path, &job.config, || runtime::guard(|| learner.run(collective, Some(head))));
     drop(wandb);
@@ -115,7 +115,7 @@ fn follow(world: &World, mut collective: Mesh) -> Result<()> {
         Ok(job)
     })?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
-    let learner = learner(world, &job, out, checkpoint.as_ref(), &interrupted);
+    let learner = learner(world, &job, out, checkpoint.as_ref(), &interrupted)?;
     runtime::guard(|| learner.run(collective, None).map(drop)).map_err(|error| with_memory_advice(error, Some(out)))
 }
 
@@ -125,8 +125,17 @@ fn learner<'a>(
     out: &'a Path,
     checkpoint: Option<&'a Checkpoint>,
     interrupted: &'a Arc<AtomicBool>,
-) -> Learner<'a> {
+) -> Result<Learner<'a>> {
     let tuner = Tuner::Measured { sharing: world.sharing(job.compute.device) };
     let threads = world.threads(&job.config);
-    Learner { job, local_rank: world.local_rank, threads, tuner, out, checkpoint, interrupted }
+    Ok(Learner {
+        job,
+        local_rank: world.local_rank,
+        host: world.own_address()?,
+        threads,
+        tuner,
+        out,
+        checkpoint,
+        interrupted,
+    })
 }

@@ -1,6 +1,8 @@
 //! Runs on several hosts, whose processes a scheduler starts.
 
+pub mod kubernetes;
 pub mod learner;
+mod order;
 pub mod rollout;
 pub mod slurm;
 mod world;

@@ -7,13 +7,15 @@ use anyhow::{Result, bail, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Rule, SETTINGS};
 use stagger_common::records::Role;
-use stagger_model::{Compute, ModelFiles, Source, runtime};
+use stagger_model::{ModelFiles, Source, runtime};
 use stagger_rollout::Host;
 
 use super::World;
 use crate::console::failure::{preflight, with_memory_advice};
 use crate::console::settings::Settings;
-use crate::sizing::tuning;
+use crate::job::placement;
+use crate::sampling::team;
+use crate::sizing::{ranks, tuning};
 use crate::train::{access, prometheus};
 
 #[derive(clap::Args)]
@@ -24,7 +26,7 @@ pub struct Arguments {
     /// A copy of the learner's token file [default: ~/.config/stagger/token]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// This server's number in the records; it also picks the GPU, counting round those in sight [default: RANK, or 0]
+    /// This server's number in the records; it also picks the GPUs, counting round those in sight [default: RANK, or 0]
     #[arg(long, value_name = "N")]
     rank: Option<u16>,
     #[command(flatten)]
@@ -32,7 +34,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Result<()> {
-    let (world, config, host, access) = preflight(|| {
+    let (world, own, host, access, token_file) = preflight(|| {
         let port = connect
             .rsplit_once(':')
             .filter(|(host, _)| !host.contains('/'))
@@ -50,21 +52,32 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
         prometheus::check(&config.prometheus, &config.tls)?;
         let host = Host {
             rank: world.rank as u32,
-            device: world.compute(&config)?.device,
             model: given.contains("model").then(|| Source::open(&config.model)).transpose()?,
             python: given.contains("rewards.python").then(|| config.rewards.python.clone()),
         };
-        let access = access::access(&config.tls, &access::token_file(token_file.as_deref())?)?;
-        Ok((world, config, host, access))
+        let token_file = access::token_file(token_file.as_deref())?;
+        let access = access::access(&config.tls, &token_file)?;
+        world.compute(&config).map(|_| (world, config, host, access, token_file))
     })?;
     crate::console::output::log_to(std::io::stderr);
-    prometheus::serve(&config.prometheus, &config.tls, "rollout", world.rank, world.local_rank, None)?;
-    runtime::start(world.threads(&config), false);
-    let mut tune = |config: &Config, files: &ModelFiles, compute: Compute| {
-        tuning::tune_own(config, files, compute, Role::Rollout, world.sharing(compute.device))?
-            .adopt(config, compute.device)
+    prometheus::serve(&own.prometheus, &own.tls, "rollout", world.rank, world.local_rank, None)?;
+    runtime::start(world.threads(&own), false);
+    let mut tune = |config: &Config, files: &ModelFiles| {
+        let compute = world.compute(&own)?.with(config.precision);
+        let asked = if own.gpus_per_rollout > 0 { own.gpus_per_rollout } else { config.gpus_per_rollout };
+        let config = Config { gpus_per_rollout: asked, ..config.clone() };
+        let config = ranks::settled(&config, config.demand(), &files.architecture()?, compute.device, world.own_gpus());
+        ranks::check_precision(&config, compute.device)?;
+        let ranks = config.gpus_per_rollout;
+        if own.threads == 0 && !config.deterministic {
+            runtime::start((world.threads(&own) / ranks).max(1), false);
+        }
+        let devices = placement::devices(compute.device, world.local_rank * ranks, ranks);
+        let units = vec![(Role::Rollout, devices.clone()); world.sharing(compute.device)];
+        let tuning = tuning::tune(&config, config.demand(), files, compute, &units)?[0];
+        team::start(&config, &devices, tuning, Some((own.tls.clone(), token_file.clone())))
     };
-    let patience = Duration::from_secs_f64(config.learner.timeout_s);
+    let patience = Duration::from_secs_f64(own.learner.timeout_s);
     runtime::guard(|| stagger_rollout::serve(connect, &access, &host, patience, &mut tune))
         .map_err(|error| with_memory_advice(error, None))
 }

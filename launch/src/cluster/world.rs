@@ -1,6 +1,6 @@
 //! This process's place among those that torchrun or Slurm started.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -23,6 +23,8 @@ pub struct World {
     /// Slurm has already given this process its own cores, and its own GPU.
     own_cores: bool,
     own_gpu: bool,
+    /// Kubernetes gives rank 0 its name only once that pod runs.
+    is_in_pod: bool,
 }
 
 impl World {
@@ -66,13 +68,13 @@ impl World {
             uses_agent,
             own_cores: by_slurm && variable("SLURM_CPUS_PER_TASK").is_some(),
             own_gpu: by_slurm && variable("SLURM_GPUS_PER_TASK").is_some(),
+            is_in_pod: variable("JOB_COMPLETION_INDEX").is_some(),
         })
     }
 
     /// Whether its processes may be on other hosts.
     pub fn is_spread(&self) -> bool {
-        let is_loopback =
-            |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        let is_loopback = |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         self.master.as_ref().is_some_and(|(host, _)| !is_loopback(host))
     }
 
@@ -96,6 +98,11 @@ impl World {
         }
     }
 
+    /// How many GPUs this process could have to itself.
+    pub fn own_gpus(&self) -> usize {
+        Cuda::device_count() as usize / if self.own_gpu { 1 } else { self.local_size }
+    }
+
     /// NCCL needs a GPU for each process. If any rank lacks that, all take Gloo as they join.
     pub fn collective_device(&self, device: Device) -> Device {
         if device.is_cuda() && (self.own_gpu || Cuda::device_count() as usize >= self.local_size) {
@@ -105,6 +112,24 @@ impl World {
         }
     }
 
+    fn find_master(&self) -> Result<SocketAddr> {
+        let (host, port) = self.master.as_ref().context("several learners need MASTER_ADDR, the host of rank 0")?;
+        let found = (host.as_str(), *port).to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+        found.with_context(|| format!("cannot find the host `{host}`; check MASTER_ADDR"))
+    }
+
+    /// The one of this host's that leads to rank 0.
+    pub fn own_address(&self) -> Result<IpAddr> {
+        if self.size == 1 {
+            return Ok(Ipv4Addr::LOCALHOST.into());
+        }
+        // Connecting sends nothing, and only chooses the route.
+        let master = self.find_master()?;
+        let route = UdpSocket::bind((anywhere(master), 0))?;
+        route.connect(master).with_context(|| format!("there is no route to {}", master.ip()))?;
+        Ok(route.local_addr()?.ip())
+    }
+
     /// Blocks until all ranks have joined, in any order.
     pub fn join(&self, device: Device, timeout: Duration) -> Result<Mesh> {
         if self.size == 1 {
@@ -112,23 +137,22 @@ impl World {
         }
         let (host, port) = self.master.clone().context("several learners need MASTER_ADDR, the host of rank 0")?;
         say!("rank {} of {}: waiting for the others at {host}:{port}", self.rank, self.size);
-        let found = (&*host, port).to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
-        let master = found.with_context(|| format!("cannot find the host `{host}`; check MASTER_ADDR"))?;
-        let anywhere: std::net::IpAddr =
-            if master.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        // Connecting sends nothing, and shows which of this host's addresses leads to the master.
-        let route = UdpSocket::bind((anywhere, 0))?;
-        route.connect(master).with_context(|| format!("there is no route to `{host}`"))?;
-        let serve = || TcpListener::bind((if self.is_spread() { anywhere } else { master.ip() }, port));
+        let deadline = Instant::now() + timeout;
+        let master = loop {
+            match self.find_master() {
+                Err(_) if self.is_in_pod && Instant::now() < deadline => std::thread::sleep(Duration::from_secs(1)),
+                found => break found?,
+            }
+        };
+        let serve = || TcpListener::bind((if self.is_spread() { anywhere(master) } else { master.ip() }, port));
         let listener = (self.rank == 0 && !self.uses_agent).then(serve).transpose();
         let listener = listener.with_context(|| format!("cannot listen on port {port}; set another MASTER_PORT"))?;
         // c10d would wait too, but with a backtrace for each try.
-        let deadline = Instant::now() + timeout;
         while listener.is_none() && std::net::TcpStream::connect_timeout(&master, timeout).is_err() {
             ensure!(Instant::now() < deadline, "rank 0 did not appear at {master} within `learner.timeout_s`");
             std::thread::sleep(Duration::from_millis(200));
         }
-        let (prefix, own_address) = ("stagger".to_owned(), route.local_addr()?.ip());
+        let (prefix, own_address) = ("stagger".to_owned(), self.own_address()?);
         let meeting = Meeting::Network { host: master.ip().to_string(), port, prefix, own_address, listener };
         Mesh::join(Rendezvous {
             meeting,
@@ -138,6 +162,10 @@ impl World {
             timeout,
         })
     }
+}
+
+fn anywhere(like: SocketAddr) -> IpAddr {
+    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 /// Of a list such as `gpu[03-05,09]-ib,cpu1`.

@@ -10,7 +10,7 @@ use stagger_common::{Config, migrate};
 use stagger_coordinator::Standings;
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Compute, Destination, Holding, Lora, Mesh, Source, Values, Weights, export};
+use stagger_model::{Compute, Destination, Holding, Lora, Mesh, Source, Storage, Values, Weights, export};
 use tch::{Device, Kind};
 
 use crate::console::failure::preflight;
@@ -95,7 +95,8 @@ fn write(job: &Job, run: &Path, checkpoint: &Checkpoint, to: Destination) -> Res
     }
     let lora = Lora::new(config.lora_rank, &config.lora);
     let compute = if to.precision == Precision::Fp32 { compute.with(Precision::Fp32) } else { *compute };
-    let weights = Weights::load(Values::Stored(source), Holding { lora, ..Holding::plain(compute) })?;
+    let storage = if lora.is_some() { Storage::of_learner(config, compute) } else { Storage::PLAIN };
+    let weights = Weights::load(Values::Stored(source), Holding { lora, storage, ..Holding::plain(compute) })?;
     checkpoint.read_weights(&weights.trained)?;
-    export(source, &weights, to)
+    export(source, &weights, &mut Mesh::alone(), to)
 }

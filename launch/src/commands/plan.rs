@@ -8,7 +8,7 @@ use stagger_model::Source;
 use crate::console::failure::preflight;
 use crate::console::output;
 use crate::console::settings::Settings;
-use crate::sizing::sizes::OnGpus;
+use crate::sizing::layouts::Layout;
 use crate::sizing::{memory, on_gpus};
 use crate::train::{Plan, branch, fit};
 
@@ -57,8 +57,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let set_ups = memory::set_ups(parameters, lora_parameters, gpu_gb).map(|row| json!(row));
     let mut result = json!({"parameters": parameters, "set_ups": set_ups});
     let roles = planned.as_ref().map(|(on_gpus, models, plan)| {
-        let arranged = OnGpus::new(on_gpus, models, gpu_gb).config;
-        let elsewhere = || memory::needs(&arranged, models, arranged.prompts.max_tokens.min(models.policy.context));
+        let elsewhere = || Layout::new(on_gpus, models, gpu_gb).needs(models);
         let needs: Vec<_> =
             plan.as_ref().map_or_else(elsewhere, fit::needs).into_iter().filter(|need| need.processes > 0).collect();
         let precision = plan.as_ref().map_or(on_gpus.precision, |plan| plan.job.config.precision);
@@ -85,11 +84,25 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "Model state for {parameters:.3e} parameters: 16 bytes if trained, 2 if frozen; GPUs of {gpu_gb} GB"
     ))?;
     output::table(&set_ups)?;
-    let Some((roles, totals)) = roles else { return Ok(()) };
+    let Some((roles, mut totals)) = roles else { return Ok(()) };
     output::line("\nEach process of this run")?;
     output::table(&roles)?;
     output::line("")?;
-    output::fields(false, &totals)
+    let mut layouts = Vec::new();
+    for (key, name) in [
+        ("layout", "that was asked for"),
+        ("smallest_layout", "with the fewest learners"),
+        ("cheapest_layout", "with the fewest GPUs"),
+    ] {
+        let layout = totals.as_object_mut().and_then(|totals| totals.shift_remove(key));
+        layouts.extend(layout.filter(|layout| !layout.is_null()).map(|layout| (name, layout)));
+    }
+    output::fields(false, &totals)?;
+    for (name, layout) in layouts {
+        output::line(format!("\nThe layout {name}"))?;
+        output::fields(false, &layout)?;
+    }
+    Ok(())
 }
 
 fn lacks_weights(model: &str) -> bool {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
 use stagger_common::config::{Algo, DeviceChoice, Kernels, Overrides, Precision};
-use stagger_model::{Architecture, Compute, Lora, Source, check_kernels, runtime};
+use stagger_model::{Architecture, Compute, Lora, Share, Source, Uses, check_kernels, runtime};
 use stagger_task::Tokenizer;
 use stagger_task::data::{Data, Reader, Row, Use};
 use stagger_task::programs::{Found, Programs};
@@ -55,8 +55,9 @@ impl Job {
         Lora::new(config.lora_rank, &config.lora)
             .iter()
             .try_for_each(|lora| lora.check_targets(&source.architecture))?;
+        source.architecture.share(Share { rank: 0, ranks: config.gpus_per_rollout.max(1) })?;
         // Kernels that were asked for by name must be there.
-        check_kernels(config.kernels, &source.architecture, config.lora_rank, compute)?;
+        check_kernels(config.kernels, &source.architecture, Uses::of(&config), compute)?;
         Self::new(config, source, compute)
     }
 

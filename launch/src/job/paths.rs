@@ -1,6 +1,7 @@
 //! The settings that name files and folders.
 
-use std::path::Path;
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use stagger_common::Config;
@@ -23,6 +24,18 @@ pub fn anchor(config: &mut Config) -> Result<()> {
     change_others(config, |path| {
         if path != Source::TINY && Path::new(path).exists() { absolute(path) } else { Ok(path.into()) }
     })
+}
+
+/// Each file, folder or glob of this machine that anchored settings name.
+pub fn local(config: &Config) -> Result<Vec<PathBuf>> {
+    let (mut config, found) = (config.clone(), RefCell::new(Vec::new()));
+    let note = |place: &str| {
+        found.borrow_mut().extend(Some(PathBuf::from(place)).filter(|path| path.is_absolute()));
+        Ok(place.into())
+    };
+    data_settings(&mut config).into_iter().try_for_each(|data| data.relocate(note))?;
+    change_others(&mut config, note)?;
+    Ok(found.into_inner())
 }
 
 /// Finds again each input that has moved along with its run, whose folder was `before` and is `now`.

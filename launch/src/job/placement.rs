@@ -19,7 +19,7 @@ pub struct Machine {
     pub can_pin: bool,
 }
 
-/// One process's share.
+/// The share of one learner, or of one server with all its ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seat {
     pub role: Role,
@@ -28,6 +28,10 @@ pub struct Seat {
     /// Empty when the process may run on any.
     pub cores: Vec<usize>,
     pub gpu: Option<usize>,
+    /// A server's ranks each have so many threads, and share the cores.
+    pub ranks: usize,
+    /// Of the ranks after the first.
+    pub other_gpus: Vec<usize>,
 }
 
 #[derive(Debug, Serialize)]
@@ -76,32 +80,48 @@ pub fn pin(_: &[usize]) -> nix::Result<()> {
     Ok(())
 }
 
+/// For so many `ranks`, from the `first` GPU on, counting round those in sight. On a CPU, all are on that.
+pub fn devices(like: Device, first: usize, ranks: usize) -> Vec<Device> {
+    let device =
+        |at: usize| if like.is_cuda() { Device::Cuda(at % Cuda::device_count() as usize) } else { Device::Cpu };
+    (first..first + ranks).map(device).collect()
+}
+
 impl Placement {
     pub fn new(config: &Config, machine: &Machine) -> Self {
         let &Config { rollouts, learners, single_node, .. } = config;
         let rollouts = if config.algo.is_supervised() { 0 } else { rollouts };
+        let ranks = config.gpus_per_rollout.max(1);
         let cores = machine.cores.len();
         let gpus = machine.gpus;
-        let processes = if single_node { 1 } else { rollouts + learners };
+        let processes = if single_node { 1 } else { rollouts * ranks + learners };
         let each = (cores / processes).max(1);
         // Learners move in step, so spare cores go to all of them or to none.
         let spare = cores.saturating_sub(each * processes) / learners;
         let [learner_threads, rollout_threads] =
             if config.threads > 0 { [config.threads; 2] } else { [each + spare, each] };
         let pinned =
-            machine.can_pin && !single_node && learners * learner_threads + rollouts * rollout_threads <= cores;
+            machine.can_pin && !single_node && learners * learner_threads + rollouts * ranks * rollout_threads <= cores;
 
         let mut free = machine.cores.iter().copied();
-        let mut seat = |role, rank, threads, gpu: usize| {
-            let cores = free.by_ref().take(if pinned { threads } else { 0 }).collect();
-            Seat { role, rank, threads, cores, gpu: gpu.checked_rem(gpus) }
+        let mut seat = |role, rank, threads: usize, wanted: Vec<usize>| {
+            let cores = free.by_ref().take(if pinned { threads * wanted.len() } else { 0 }).collect();
+            let mut own = wanted.iter().filter_map(|gpu| gpu.checked_rem(gpus));
+            Seat { role, rank, threads, cores, gpu: own.next(), ranks: wanted.len(), other_gpus: own.collect() }
         };
-        let mut seats: Vec<Seat> = (0..learners).map(|rank| seat(Role::Learner, rank, learner_threads, rank)).collect();
-        // Servers take the GPUs that learners leave, and share theirs only if there are none.
+        let mut seats =
+            Vec::from_iter((0..learners).map(|rank| seat(Role::Learner, rank, learner_threads, vec![rank])));
+        // Servers take the GPUs that learners leave, and share theirs only if those are too few for one.
         let left = if single_node { 0 } else { gpus.saturating_sub(learners) };
-        let gpu = |rank: usize| if left > 0 { learners + rank % left } else { rank };
-        seats.extend((0..rollouts).map(|rank| seat(Role::Rollout, rank, rollout_threads, gpu(rank))));
+        let gpu = |at: usize| if left >= ranks { learners + at % left } else { at };
+        let of_server = |rank: usize| (rank * ranks..(rank + 1) * ranks).map(gpu).collect();
+        seats.extend((0..rollouts).map(|rank| seat(Role::Rollout, rank, rollout_threads, of_server(rank))));
         Self { seats, nccl: gpus >= learners, single_node }
+    }
+
+    /// With `gpus_per_rollout` as it was settled for this machine.
+    pub fn applied_to(&self, config: &Config) -> Config {
+        Config { gpus_per_rollout: self.seats.iter().map(|seat| seat.ranks).fold(1, usize::max), ..config.clone() }
     }
 
     pub fn headline(&self) -> String {
@@ -118,7 +138,9 @@ impl Placement {
             Some(_) => ", joined by Gloo because NCCL needs a GPU for each",
             None => ", joined by Gloo",
         };
-        format!("{device} processes: rollout servers {}, learners {learners}{link}", count(Role::Rollout))
+        let ranks = self.seats[self.seats.len() - 1].ranks;
+        let each = if ranks > 1 { format!(" of {ranks} ranks each") } else { String::new() };
+        format!("{device} processes: rollout servers {}{each}, learners {learners}{link}", count(Role::Rollout))
     }
 }
 
@@ -126,15 +148,25 @@ impl Seat {
     pub fn device(&self) -> Device {
         self.gpu.map_or(Device::Cpu, Device::Cuda)
     }
+
+    /// One for each rank.
+    pub fn devices(&self) -> Vec<Device> {
+        let other = |at: usize| self.other_gpus.get(at).map_or(Device::Cpu, |gpu| Device::Cuda(*gpu));
+        [self.device()].into_iter().chain((0..self.ranks - 1).map(other)).collect()
+    }
 }
 
 impl fmt::Display for Seat {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}: threads {}", self.role, self.rank, self.threads)?;
+        if self.ranks > 1 {
+            write!(f, " in each of {} ranks", self.ranks)?;
+        }
         if !self.cores.is_empty() {
             write!(f, ", cores {:?}", self.cores)?;
         }
-        self.gpu.map_or(Ok(()), |gpu| write!(f, ", GPU {gpu}"))
+        self.gpu.map_or(Ok(()), |gpu| write!(f, ", GPU {gpu}"))?;
+        self.other_gpus.iter().try_for_each(|gpu| write!(f, " and {gpu}"))
     }
 }
 
@@ -157,6 +189,16 @@ mod tests {
         assert_eq!(shares("rollouts = 4\nlearners = 2", 2), vec![(1, vec![]); 6]);
         assert_eq!(shares("threads = 3", 4), vec![(3, vec![]); 2]);
         assert_eq!(shares("single_node = true", 4), vec![(4, vec![]); 2]);
+    }
+
+    #[test]
+    fn a_server_s_ranks_get_gpus_and_cores_of_their_own() {
+        let of_servers = |gpus| {
+            let seats = place("rollouts = 2\ngpus_per_rollout = 2\nlearners = 2", 6, gpus).seats;
+            Vec::from_iter(seats[2..].iter().map(|seat| (seat.gpu.unwrap(), seat.other_gpus[0], seat.cores.clone())))
+        };
+        assert_eq!(of_servers(8), [(2, 3, vec![12, 13]), (4, 5, vec![14, 15])]);
+        assert_eq!(of_servers(3), [(0, 1, vec![12, 13]), (2, 0, vec![14, 15])]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod evaluate;
 pub mod judging;
+pub mod team;
 
 use std::collections::BTreeMap;
 
@@ -12,14 +13,15 @@ use stagger_common::random::Seed;
 use stagger_common::records::Role;
 use stagger_common::tools::ToolCounts;
 use stagger_common::{ToolUse, Trajectory};
-use stagger_model::{Decoder, Reach, runtime};
-use stagger_rollout::{Engine, Limits, Nucleus, Request, Rollouts};
+use stagger_model::{Reach, runtime};
+use stagger_rollout::{Engine, Nucleus, Request, Rollouts};
 use stagger_task::data::Row;
+use tch::Cuda;
 
-use crate::console::failure::with_memory_advice;
+use crate::console::failure::{preflight, with_memory_advice};
 use crate::console::output::printable;
-use crate::job::Job;
-use crate::sizing::tuning;
+use crate::job::{Job, placement};
+use crate::sizing::{ranks, tuning};
 
 /// A CPU decodes no faster with more.
 const CPU_LANES: usize = 64;
@@ -34,12 +36,16 @@ pub fn engine(job: &Job, demand: Demand) -> Result<Engine> {
     engine_reaching(job, demand, Reach::of(&job.config))
 }
 
-pub fn engine_reaching(Job { config, source, compute, .. }: &Job, demand: Demand, reach: Reach) -> Result<Engine> {
-    let tuning = tuning::tune(config, demand, &source.files, *compute, &[(Role::Rollout, compute.device)])?[0];
-    let config = tuning.adopt(config, compute.device)?;
-    let limits = Limits::new(&config, demand, &source.architecture, *compute);
-    let decoder = || Ok(Decoder::load(source, *compute, config.kernels)?.reaching(reach));
-    advised(|| decoder().map(|decoder| Engine::new(decoder, limits)))
+pub fn engine_reaching(job: &Job, demand: Demand, reach: Reach) -> Result<Engine> {
+    let Job { config, source, compute, .. } = job;
+    let config = &ranks::settled(config, demand, &source.architecture, compute.device, Cuda::device_count() as usize);
+    preflight(|| ranks::check_precision(config, compute.device))?;
+    if config.threads == 0 {
+        runtime::start((job.threads() / config.gpus_per_rollout).max(1), config.deterministic);
+    }
+    let devices = placement::devices(compute.device, 0, config.gpus_per_rollout);
+    let tuning = tuning::tune(config, demand, &source.files, *compute, &[(Role::Rollout, devices.clone())])?[0];
+    advised(|| team::start(config, &devices, tuning, None)?.engine(source, demand, reach))
 }
 
 /// Each row's samples, in the order of the rows.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use stagger_common::config::{Kernels, Precision};
 use stagger_common::pulse;
 use stagger_model::runtime::Fallback;
-use stagger_model::{Architecture, Compute, check_kernels, runtime};
+use stagger_model::{Architecture, Compute, Uses, check_kernels, runtime};
 use tch::{Device, Kind};
 
 use crate::console::{output, signals};
@@ -27,7 +27,7 @@ pub struct Probe {
     /// Each model's `config.json`. With none, only the memory is measured.
     pub models: Vec<String>,
     pub precisions: Vec<Precision>,
-    pub lora_rank: usize,
+    pub uses: Uses,
     pub kernels: Kernels,
     pub deterministic: bool,
 }
@@ -114,7 +114,7 @@ impl Probe {
             let architecture = Architecture::from_json(model.as_bytes())?;
             for (&device, &precision) in devices.iter().flat_map(|one| std::iter::repeat(one).zip(&self.precisions)) {
                 let compute = Compute { device, kind: Kind::Float }.with(precision);
-                checks.extend(check_kernels(self.kernels, &architecture, self.lora_rank, compute)?);
+                checks.extend(check_kernels(self.kernels, &architecture, self.uses, compute)?);
             }
         }
         // The first failure ends the checks, so those that a run can do without come last.

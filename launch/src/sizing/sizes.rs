@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
-use stagger_common::config::{Precision, Shard};
+use stagger_common::config::{Demand, Precision, Shard};
 use stagger_common::records::Role;
 use stagger_model::FUSED_CHUNK_LOGITS;
 
@@ -144,49 +144,31 @@ pub fn arranged(config: &Config, models: &Models, room: DeviceMemory) -> Config 
     ways.into_iter().find(fits).unwrap_or(frugal)
 }
 
-/// A run on GPUs of one size, each process on its own.
-pub struct OnGpus {
-    /// With `learner.shard` settled.
-    pub config: Config,
-    /// The least that a learner takes of its GPU, and a server of its: enough for one sequence of the greatest length.
-    pub learner_gb: f64,
-    pub server_gb: f64,
-    pub fits: bool,
+/// The least that a learner takes of its GPU: enough for one sequence of the greatest length.
+pub fn learner_gb(config: &Config, models: &Models) -> f64 {
+    let tokens = longest_prompt(config, models) + models.demand.longest_sample;
+    let [learner, ..] = needs(config, models);
+    GPU_PROCESS_GB + learner.state_gb + pass_gb(config, models, tokens.max(config.learner.micro_batch_tokens), true)
 }
 
-impl OnGpus {
-    pub fn new(config: &Config, models: &Models, gpu_gb: f64) -> Self {
-        let servers = usize::from(config.single_node && !config.algo.is_supervised());
-        let config = arranged(
-            config,
-            models,
-            DeviceMemory { is_gpu: true, free_gb: gpu_gb, total_gb: gpu_gb, learners: 1, servers },
-        );
-        let longest = config.prompts.max_tokens.min(models.policy.context) + models.demand.longest_sample;
-        let [learner, _, server] = needs(&config, models);
-        let tokens = longest.max(config.learner.micro_batch_tokens);
-        let learner_gb = GPU_PROCESS_GB + learner.state_gb + pass_gb(&config, models, tokens, true);
-        let cache_gb = memory::cache_bytes(&config, models, longest, models.demand.largest_group) / 1e9;
-        let server_gb =
-            f64::from(server.processes > 0) * (GPU_PROCESS_GB + server.state_gb + server.activations_gb + cache_gb);
-        let most = if servers > 0 { learner_gb + server_gb - GPU_PROCESS_GB } else { learner_gb.max(server_gb) };
-        Self { config, learner_gb, server_gb, fits: most <= gpu_gb }
-    }
+/// What each rank of a server takes of its GPU, with so many `sequences` of the greatest length at once. Those of a group
+/// share their prompt.
+pub fn server_gb(config: &Config, models: &Models, sequences: usize) -> f64 {
+    let Demand { group_size, longest_sample, .. } = models.demand;
+    let rows = sequences.div_ceil(group_size) * longest_prompt(config, models) + sequences * longest_sample;
+    let [.., server] = needs(config, models);
+    let cache_gb = memory::cache_bytes(config, models, rows, sequences.max(models.demand.largest_group)) / 1e9;
+    // In one process the two roles take turns, and the sampler's passes fit where the learner's were.
+    let own = if config.single_node { 0.0 } else { GPU_PROCESS_GB + server.activations_gb };
+    own + server.state_gb + cache_gb
+}
 
-    /// With the fewest learners that fit, if any number does.
-    pub fn smallest(config: &Config, models: &Models, gpu_gb: f64) -> Option<Self> {
-        let with = |learners: usize| {
-            let mut config = Config { learners, single_node: false, ..config.clone() };
-            config.learner.shard = Shard::Auto;
-            Self::new(&config, models, gpu_gb)
-        };
-        let counts = Vec::from_iter(1..=4096);
-        counts.get(counts.partition_point(|count| !with(*count).fits)).map(|count| with(*count))
-    }
+fn longest_prompt(config: &Config, models: &Models) -> usize {
+    config.prompts.max_tokens.min(models.policy.context)
 }
 
 fn needs(config: &Config, models: &Models) -> [Need; 3] {
-    memory::needs(config, models, config.prompts.max_tokens.min(models.policy.context))
+    memory::needs(config, models, longest_prompt(config, models))
 }
 
 /// What is left once every role has its weights and its optimizer state.
@@ -301,7 +283,9 @@ mod tests {
             "max_position_embeddings": 40960, "tie_word_embeddings": false}"#;
         let config = Config::from_toml("precision = 'bf16'\nlora_rank = 16\nmax_new_tokens = 30720").unwrap();
         let models = models_of(&config, &Architecture::from_json(json.as_bytes()).unwrap());
-        assert!(OnGpus::new(&Config { single_node: true, ..config.clone() }, &models, 80.0).fits);
+        assert!(
+            crate::sizing::layouts::Layout::new(&Config { single_node: true, ..config.clone() }, &models, 80.0).fits
+        );
 
         let room = DeviceMemory { free_gb: 80.0, total_gb: 80.0, ..H100 };
         let sizes = Sizes::fit(&config, &models, room);

@@ -9,7 +9,7 @@ use stagger_common::Config;
 use stagger_common::config::{Demand, Kernels, Shard};
 use stagger_common::records::Role;
 use stagger_model::runtime::Fallback;
-use stagger_model::{Compute, ModelFiles, Source, runtime};
+use stagger_model::{Compute, ModelFiles, Source, Uses, runtime};
 use tch::Device;
 
 use super::memory::Models;
@@ -36,14 +36,15 @@ impl Tuning {
     }
 }
 
-/// A tuning for each of these roles, on its device. None of them may have loaded its model yet.
+/// A tuning for each of these learners and servers, with the devices of its ranks. None of them may have loaded its model yet.
 pub fn tune(
     config: &Config,
     demand: Demand,
     files: &ModelFiles,
     compute: Compute,
-    roles: &[(Role, Device)],
+    units: &[(Role, Vec<Device>)],
 ) -> Result<Vec<Tuning>> {
+    let roles = &Vec::from_iter(units.iter().flat_map(|(role, devices)| devices.iter().map(|device| (*role, *device))));
     let gpu_of = |device: Device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None };
     let gpus: Vec<usize> =
         BTreeSet::from_iter(roles.iter().filter_map(|(_, device)| gpu_of(*device))).into_iter().collect();
@@ -81,7 +82,12 @@ pub fn tune(
         let share_gb = is_shared.then(|| sizes.share_gb(config, &models, room, role));
         (role, device, Tuning { kernels, fallback, sizes, share_gb })
     };
-    let tunings: Vec<_> = roles.iter().map(tuning).collect();
+    // The ranks of a server have one cache between them, which must fit the fullest of their devices.
+    let of_unit = |(role, devices): &(Role, Vec<Device>)| {
+        let each = devices.iter().map(|device| tuning(&(*role, *device)));
+        each.min_by(|(.., a), (.., b)| a.sizes.cache_gb.total_cmp(&b.sizes.cache_gb)).expect("it has a rank")
+    };
+    let tunings = Vec::from_iter(units.iter().map(of_unit));
     let is_frugal = |sizes: &Sizes| {
         sizes.shards_parameters || sizes.activation_checkpointing != config.learner.activation_checkpointing
     };
@@ -106,7 +112,7 @@ fn warn(config: &Config, problem: &str, fallback: Fallback) {
 
 /// For this process, which shares its device with `peers - 1` others in the same role.
 pub fn tune_own(config: &Config, files: &ModelFiles, compute: Compute, role: Role, peers: usize) -> Result<Tuning> {
-    Ok(tune(config, config.demand(), files, compute, &vec![(role, compute.device); peers])?[0])
+    Ok(tune(config, config.demand(), files, compute, &vec![(role, vec![compute.device]); peers])?[0])
 }
 
 pub fn describe(role: Role, Tuning { kernels, sizes, share_gb, .. }: &Tuning) -> String {
@@ -142,13 +148,13 @@ pub fn kernel_probe(
     }
     let models =
         others.iter().chain([files]).map(|files| String::from_utf8_lossy(&files.0["config.json"]).into_owned());
-    let mut precisions = vec![compute.precision(), compute.with(config.rollout.precision).precision()];
+    let mut precisions = vec![compute.precision(), compute.with(config.rollout.precision.unquantized()).precision()];
     precisions.dedup();
     Ok(Probe {
         gpus,
         models: models.collect(),
         precisions,
-        lora_rank: config.lora_rank,
+        uses: Uses::of(config),
         kernels: if config.kernels == Kernels::Interpreted { Kernels::Interpreted } else { Kernels::Fused },
         deterministic: config.deterministic,
     })

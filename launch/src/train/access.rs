@@ -27,6 +27,10 @@ pub fn usual_file(name: &str) -> Result<PathBuf> {
     Ok(folder.context("there is no home folder for the token; set HOME")?.join("stagger").join(name))
 }
 
+pub fn new_token() -> Result<String> {
+    (0..4).map(|_| Ok(format!("{:016x}", getrandom::u64()?))).collect()
+}
+
 /// The file that was named, or the user's own. It is made if it is missing, so that roles may start in any order.
 pub fn token_file(named: Option<&Path>) -> Result<PathBuf> {
     let path = std::path::absolute(named.map_or_else(|| usual_file("token"), |named| Ok(named.into()))?)?;
@@ -35,7 +39,7 @@ pub fn token_file(named: Option<&Path>) -> Result<PathBuf> {
         std::fs::create_dir_all(folder)?;
         // Only its owner can read such a file.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        (0..4).try_for_each(|_| anyhow::Ok(write!(file, "{:016x}", getrandom::u64()?)?))?;
+        file.write_all(new_token()?.as_bytes())?;
         Ok(file
             .persist_noclobber(&path)
             .map(drop)

@@ -12,10 +12,11 @@ use stagger_task::data::Row;
 use tch::Device;
 
 use super::Plan;
+use crate::job::placement::Seat;
 use crate::sizing::memory::{self, Models, Need};
-use crate::sizing::shapes;
 use crate::sizing::sizes::{DeviceMemory, arranged};
 use crate::sizing::tuning::HostMemory;
+use crate::sizing::{ranks, shapes};
 
 /// What a process takes of the host's memory for itself, before it has a model. It shares libtorch's code with the others.
 const PROCESS_GB: f64 = 0.15;
@@ -23,13 +24,16 @@ const PROCESS_GB: f64 = 0.15;
 /// For learner 0, each other learner, and each rollout server, with `learner.shard` settled for this machine.
 pub fn needs(plan: &Plan) -> [Need; 3] {
     let seats = &plan.placement.seats;
-    let gpu = seats.iter().find(|seat| seat.role == Role::Learner).and_then(|seat| seat.gpu);
-    let count = |role: Role| seats.iter().filter(|seat| seat.role == role && seat.gpu == gpu).count();
+    let gpu = seats[0].gpu;
+    let count = |role: Role| {
+        let devices = seats.iter().filter(|seat| seat.role == role).flat_map(Seat::devices);
+        devices.filter(|device| *device == seats[0].device()).count()
+    };
     let total_gb = gpu.map_or_else(|| HostMemory::measure().total, runtime::gpu_bytes) as f64 / 1e9;
     let (learners, servers) = (count(Role::Learner), count(Role::Rollout));
     let room = DeviceMemory { is_gpu: gpu.is_some(), free_gb: total_gb, total_gb, learners, servers };
     let models = models(plan);
-    needs_with(plan, &models, &arranged(&plan.job.config, &models, room))
+    needs_with(plan, &models, &arranged(&plan.placement.applied_to(&plan.job.config), &models, room))
 }
 
 fn models(Plan { job, .. }: &Plan) -> Models {
@@ -46,15 +50,17 @@ fn needs_with(Plan { job, data, .. }: &Plan, models: &Models, config: &Config) -
 
 /// Counts only what no batch size changes, so that a run which might fit is never refused.
 pub fn check(plan: &Plan) -> Result<()> {
+    ranks::check_precision(&plan.job.config, plan.job.compute.device)?;
     either_way(plan, |needs| check_all(plan, needs))
 }
 
 /// Under `learner.shard = auto`, a run passes if it would with sharded parameters.
 fn either_way(plan: &Plan, check: impl Fn([Need; 3]) -> Result<()>) -> Result<()> {
-    let (models, mut sharded) = (models(plan), plan.job.config.clone());
+    let config = plan.placement.applied_to(&plan.job.config);
+    let (models, mut sharded) = (models(plan), config.clone());
     let may_shard =
         std::mem::replace(&mut sharded.learner.shard, Shard::Parameters) == Shard::Auto && sharded.learners > 1;
-    match check(needs_with(plan, &models, &plan.job.config)) {
+    match check(needs_with(plan, &models, &config)) {
         Err(problem) if may_shard => check(needs_with(plan, &models, &sharded))
             .map_err(|_| anyhow!("{problem}; sharded parameters are not enough either")),
         checked => checked,
@@ -72,11 +78,13 @@ fn check_all(plan: &Plan, needs: [Need; 3]) -> Result<()> {
         } else {
             &other
         };
-        *loads.entry(seat.gpu).or_default() += need.state_gb;
-        copies_gb += need.copies_gb;
+        for device in seat.devices() {
+            *loads.entry(if let Device::Cuda(gpu) = device { Some(gpu) } else { None }).or_default() += need.state_gb;
+            copies_gb += need.copies_gb;
+        }
     }
     loads.iter().try_for_each(|(gpu, needed)| check_load(*gpu, *needed))?;
-    check_host(plan.placement.seats.len(), loads.get(&None).unwrap_or(&0.0) + copies_gb)
+    check_host(plan.placement.seats.iter().map(|seat| seat.ranks).sum(), loads.get(&None).unwrap_or(&0.0) + copies_gb)
 }
 
 /// For learner 0 on `device`, among `neighbours` learners on its host. Where the servers are is not known.

@@ -1,28 +1,28 @@
 //! A learner from its start to its end. Every learner takes this path, whether `launch` starts it, a scheduler does, or
 //! it shares its process with the rollout server.
 
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 use serde_json::json;
+use stagger_common::TrajectoryGroup;
 use stagger_common::config::Algo;
 use stagger_common::records::Role;
-use stagger_common::{Snapshot, TrajectoryGroup};
-use stagger_coordinator::{Coordinator, Ending, RlOrchestrator, ServedModel, Service, SupervisedOrchestrator};
+use stagger_coordinator::{Base, Coordinator, Ending, RlOrchestrator, ServedModel, Service, SupervisedOrchestrator};
 use stagger_learner::Trainer;
 use stagger_learner::checkpoint::Checkpoint;
-use stagger_model::{Destination, Mesh, Scorer, runtime};
+use stagger_model::{Destination, Mesh, Scorer, Source, Storage, runtime};
 use stagger_proto::Access;
-use stagger_rollout::Server;
+use stagger_rollout::{Origin, Server, Setup};
 use stagger_task::Tokenizer;
 use stagger_task::data::Data;
 use tch::{Kind, Tensor};
 use tracing::info;
 
-use super::{branch, prometheus, resume};
+use super::{branch, holders, prometheus, resume};
 use crate::job::Job;
 use crate::sizing::shapes;
 use crate::sizing::tuning::{self, Tuning};
@@ -34,6 +34,8 @@ pub struct Learner<'a> {
     pub job: &'a Job,
     /// Its rank on this host, which offsets its Prometheus port.
     pub local_rank: usize,
+    /// Its address among the learners.
+    pub host: IpAddr,
     pub threads: usize,
     pub tuner: Tuner,
     pub out: &'a Path,
@@ -77,21 +79,24 @@ impl Learner<'_> {
         runtime::start(self.threads, config.deterministic);
         let tuning = self.tune(&mut collective)?;
         let mut trainer = self.load(&tuning, collective)?;
-        let is_served = !config.algo.is_supervised() && !config.single_node;
-        let for_servers = is_served.then(|| trainer.for_servers()).transpose()?.flatten();
         let mut centring = Vec::new();
+        let mut _shelf_service = None;
         let ending = match head {
-            None => trainer.train(self.out, self.interrupted, None)?,
+            None => {
+                if !config.algo.is_supervised() {
+                    trainer.first_versions(self.checkpoint)?;
+                    _shelf_service = holders::accept(&mut trainer, config, self.host)?;
+                }
+                trainer.train(self.out, self.interrupted, None)?
+            }
             Some(Head { mut data, servers }) => {
                 data.shift = branch::shift(self.out)?;
                 resume::check_data(self.job, &data, self.checkpoint)?;
                 centring = centring_rows(&data);
-                match (servers, for_servers) {
-                    (Servers::Remote(listen), Some(weights)) => {
-                        self.train_with_servers(&mut trainer, data, weights, listen()?)?
-                    }
+                match servers {
                     _ if config.algo.is_supervised() => self.train_supervised(&mut trainer, data)?,
-                    _ => self.train_alone(&mut trainer, data, &tuning)?,
+                    Servers::Remote(listen) => self.train_with_servers(&mut trainer, data, listen()?)?,
+                    Servers::Local => self.train_alone(&mut trainer, data, &tuning)?,
                 }
             }
         };
@@ -133,32 +138,28 @@ impl Learner<'_> {
         Ok(trainer)
     }
 
-    fn coordinator(&self, data: Data, latest: Snapshot) -> Result<Arc<Coordinator>> {
-        let mut resumed = self.checkpoint.map(Checkpoint::resume_state).transpose()?;
-        for (older, _) in resumed.iter_mut().flat_map(|state| state.served.values_mut()) {
-            // Like the checkpoint's own weights, these may lack the model's last tensor.
+    fn coordinator(&self, trainer: &mut Trainer, data: Data) -> Result<Arc<Coordinator>> {
+        let (latest, resumed) = trainer.first_versions(self.checkpoint)?.context("only learner 0 has the ledger")?;
+        if !self.job.config.single_node {
             latest.keep();
-            if let Some(lacking @ [_, ..]) = latest.bytes().get(older.bytes().len()..) {
-                *older = Arc::new(Snapshot::new(older.version(), [older.bytes(), lacking].concat()));
-            }
         }
         Ok(Arc::new(Coordinator::new(&self.job.config, data, latest, resumed)))
     }
 
-    fn train_with_servers(
-        &self,
-        trainer: &mut Trainer,
-        data: Data,
-        (latest, frozen): (Snapshot, Option<Snapshot>),
-        door: (TcpListener, Access),
-    ) -> Result<Ending> {
-        let (listener, access) = door;
-        let (source, coordinator) = (&self.job.source, self.coordinator(data, latest)?);
+    fn train_with_servers(&self, trainer: &mut Trainer, data: Data, door: (TcpListener, Access)) -> Result<Ending> {
+        let (Job { config, source, compute, .. }, (listener, access)) = (self.job, door);
+        let coordinator = self.coordinator(trainer, data)?;
+        let (terms, holders) = holders::invite(trainer, listener.local_addr()?.ip(), self.host)?;
+        let base =
+            StoredBase { source: source.clone(), kind: compute.with(config.rollout.precision.unquantized()).kind };
         let model = ServedModel {
             files: source.files.0.clone(),
             vocabulary: source.architecture.vocabulary as u32,
             fingerprint: source.fingerprint()?,
-            frozen,
+            frozen: (config.lora_rank > 0).then(|| Arc::new(base) as _),
+            epoch: terms.epoch,
+            holders,
+            holders_token: terms.token,
         };
         let access = access.with_experts(source.architecture.experts_per_token() > 0);
         let _service = Service::start(coordinator.clone(), model, listener, access)?;
@@ -169,10 +170,16 @@ impl Learner<'_> {
 
     fn train_alone(&self, trainer: &mut Trainer, data: Data, tuning: &Tuning) -> Result<Ending> {
         let Job { config, source, compute, .. } = self.job;
-        let coordinator = self.coordinator(data, trainer.publish()?.context("only learner 0 samples")?)?;
-        let base = |_| trainer.publish_base()?.context("the learner has no frozen weights");
+        let coordinator = self.coordinator(trainer, data)?;
         info!("{}", tuning::describe(Role::Rollout, tuning));
-        let mut server = Server::new(&tuning.adopt(config, compute.device)?, &source.files, *compute, 0, base)?;
+        let setup = Setup { config: tuning.adopt(config, compute.device)?, compute: *compute, team: None };
+        // A run that had other processes may still owe an evaluation of older weights.
+        let needs_older = config.lora_rank == 0 && self.checkpoint.is_some_and(Checkpoint::has_older_versions);
+        let origin = match Storage::is_shared(&setup.config, *compute) && !needs_older {
+            true => Origin::Lent(Box::new(trainer.policy.decoder.weights.lend())),
+            false => Origin::Stored(source),
+        };
+        let mut server = Server::new(setup, &source.files, origin, 0)?;
         let (id, mut orders) = coordinator.join();
         let turn = Box::new(|| {
             while let Ok(order) = orders.try_recv() {
@@ -192,12 +199,28 @@ impl Learner<'_> {
     }
 }
 
+/// In the sampler's precision.
+struct StoredBase {
+    source: Source,
+    kind: Kind,
+}
+
+impl Base for StoredBase {
+    fn byte_len(&self) -> usize {
+        self.source.architecture.parameters() as usize * self.kind.elt_size_in_bytes()
+    }
+
+    fn read(&self, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
+        runtime::guard(|| self.source.read_bytes(self.kind, take))
+    }
+}
+
 pub fn centring_rows(data: &Data) -> Vec<TrajectoryGroup> {
     let rows = data.train.iter().step_by(data.train.len().div_ceil(CENTRING_ROWS));
     rows.flat_map(|row| &row.groups).cloned().collect()
 }
 
-/// Every rank takes part, and rank 0 writes. A reward model gets the offset that centres its scores on `centring`.
+/// Every rank takes part. A reward model gets the offset that centres its scores on `centring`.
 pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, to: Destination) -> Result<()> {
     let Job { config, source, .. } = job;
     let mut source = source.clone();
@@ -205,9 +228,9 @@ pub fn export(job: &Job, trainer: &mut Trainer, centring: Vec<TrajectoryGroup>, 
     if config.algo == Algo::RewardModel {
         source.files.amend(json!({Scorer::OFFSET: trainer.mean_score(centring)?}))?;
     }
-    // Training is over, and the gathered weights take the room of the moments.
+    // Training is over, and a tensor that is being written takes the room of the moments.
     trainer.policy.optimizer.moments.clear();
-    let gathered = trainer.policy.decoder.weights.gather(&mut trainer.mesh)?;
+    stagger_model::export(&source, &trainer.policy.decoder.weights, &mut trainer.mesh, to)?;
     trainer.mesh.part();
-    gathered.map_or(Ok(()), |weights| stagger_model::export(&source, &weights, to))
+    Ok(())
 }

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod branch;
 pub mod fit;
+mod holders;
 pub mod inputs;
 pub mod learner;
 mod plan;
@@ -14,6 +15,7 @@ pub mod run_folder;
 mod supervisor;
 pub mod worker;
 
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -37,6 +39,7 @@ use crate::console::failure::{Failure, preflight, with_memory_advice};
 use crate::console::output::{self, printable};
 use crate::console::settings::Settings;
 use crate::console::signals;
+use crate::job::Job;
 use crate::sizing::tuning::{self, Tuning};
 
 #[derive(clap::Args)]
@@ -92,9 +95,9 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
         let most = if *staleness == Staleness::Auto { format!(", up to {max_staleness}") } else { String::new() };
         say!("{}; staleness {staleness}{most}", plan.placement.headline());
     }
-    let roles: Vec<_> = plan.placement.seats.iter().map(|seat| (seat.role, seat.device())).collect();
-    let tunings =
-        tuning::tune(&plan.job.config, plan.job.config.demand(), &plan.job.source.files, plan.job.compute, &roles)?;
+    let Job { config, source, compute, .. } = &plan.job;
+    let units = Vec::from_iter(plan.placement.seats.iter().map(|seat| (seat.role, seat.devices())));
+    let tunings = tuning::tune(&plan.placement.applied_to(config), config.demand(), &source.files, *compute, &units)?;
     let interrupted = signals::interruption()?;
     let ending = if plan.job.config.single_node {
         runtime::guard(|| single_node(plan, tunings[0], &folder, checkpoint.as_ref(), &interrupted))
@@ -118,7 +121,16 @@ fn single_node(
     supervisor::write_workers(out, placement.seats.iter().map(|seat| (seat, std::process::id())))?;
     let threads = job.threads();
     let tuner = Tuner::Given(tuning);
-    let learner = Learner { job: &job, local_rank: 0, threads, tuner, out, checkpoint, interrupted };
+    let learner = Learner {
+        job: &job,
+        local_rank: 0,
+        host: Ipv4Addr::LOCALHOST.into(),
+        threads,
+        tuner,
+        out,
+        checkpoint,
+        interrupted,
+    };
     let head = Head { data, servers: Servers::Local };
     progress::watch(out, &job.config, || learner.run(Mesh::alone(), Some(head)))
 }

@@ -18,6 +18,7 @@ use crate::job::placement::{Machine, Placement};
 use crate::job::presets::is_tiny;
 use crate::job::{Job, settle, warn_of_rows};
 use crate::sampling::judging;
+use crate::sizing::ranks;
 
 /// With fewer rows than this, supervised training holds none out unless it is asked to.
 const ENOUGH_TO_HOLD_OUT: usize = 20;
@@ -279,5 +280,8 @@ fn place(job: &mut Job) -> Result<Placement> {
         // Threads change rounding, so their number must not follow that of the servers.
         job.config.threads = if job.config.single_node { machine.cores.len() } else { 1 };
     }
-    Ok(Placement::new(&job.config, &machine))
+    let Job { config, source, compute, .. } = job;
+    let at_hand = if config.single_node { 1 } else { machine.gpus.saturating_sub(config.learners) / config.rollouts };
+    let config = ranks::settled(config, config.demand(), &source.architecture, compute.device, at_hand);
+    Ok(Placement::new(&config, &machine))
 }

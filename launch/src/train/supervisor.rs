@@ -98,11 +98,7 @@ impl<'a> Crew<'a> {
                 nccl: placement.nccl,
                 out: folder.path.clone(),
                 private: private.to_owned(),
-                model: job
-                    .source
-                    .folder
-                    .as_ref()
-                    .map_or(job.config.model.clone(), |path| path.to_string_lossy().into()),
+                model: job.source.place(),
                 checkpoint: checkpoint.map(|checkpoint| checkpoint.folder.clone()),
                 listen: door.listen,
                 token_file: token_file.clone(),

@@ -1,6 +1,6 @@
 //! One process of a run, as the launcher starts it.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ use crate::console::failure::Failure;
 use crate::console::signals;
 use crate::job::Job;
 use crate::job::placement::{self, Seat};
+use crate::sampling::team;
 use crate::sizing::tuning::{self, Tuning};
 
 const ADDRESS_FILE: &str = "address";
@@ -60,9 +61,10 @@ pub fn run(assignment: &str) -> Result<()> {
     }
     let (address, patience) =
         (read_text(&private.join(ADDRESS_FILE))?, Duration::from_secs_f64(config.learner.timeout_s));
-    let host = stagger_rollout::Host { rank: seat.rank as u32, device: seat.device(), model: None, python: None };
+    let host = stagger_rollout::Host { rank: seat.rank as u32, model: None, python: None };
     tracing::info!("{}", tuning::describe(Role::Rollout, &assignment.tuning));
-    let mut tune = |config: &Config, _: &_, _| assignment.tuning.adopt(config, seat.device());
+    let door = Some((config.tls.clone(), assignment.token_file.clone()));
+    let mut tune = |config: &Config, _: &_| team::start(config, &seat.devices(), assignment.tuning, door.clone());
     stagger_rollout::serve(&address, &access, &host, patience, &mut tune)
 }
 
@@ -93,6 +95,7 @@ fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> 
     let learner = Learner {
         job: &job,
         local_rank: seat.rank,
+        host: Ipv4Addr::LOCALHOST.into(),
         threads: seat.threads,
         tuner: Tuner::Given(assignment.tuning),
         out,

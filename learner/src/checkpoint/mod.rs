@@ -4,6 +4,7 @@
 mod retention;
 mod reuse;
 mod saving;
+mod served;
 mod shard;
 mod standby;
 
@@ -25,11 +26,11 @@ use stagger_coordinator::ledger::Position;
 use stagger_model::Mesh;
 use xxhash_rust::xxh3::Xxh3;
 
-pub(crate) use self::saving::{Ready, Saving};
+pub(crate) use self::saving::{Ready, Saving, Served};
 pub(crate) use self::standby::{GivenUp, Standby};
 use crate::Trainable;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// The names of a checkpoint's folder before it is whole, and while it is removed. A stop may come while another is written.
 const PARTIAL: &str = "partial";
 const PARTIAL_AT_STOP: &str = "partial-at-stop";
@@ -50,6 +51,9 @@ struct State {
     data_fingerprint: u64,
     /// When each stored older version was published.
     served: BTreeMap<u64, f64>,
+    /// How many ranks each wrote a part of those.
+    #[serde(default = "one")]
+    served_by: usize,
     /// The XXH3 of every other file.
     checksums: BTreeMap<String, u64>,
 }
@@ -61,8 +65,8 @@ pub struct Checkpoint {
     _held: Option<File>,
 }
 
-fn served_file(version: u64) -> String {
-    format!("served-{version}.bin")
+fn one() -> usize {
+    1
 }
 
 impl Checkpoint {
@@ -105,9 +109,14 @@ impl Checkpoint {
         self.state.data_fingerprint
     }
 
-    pub fn resume_state(&self) -> Result<ResumeState> {
+    pub fn has_older_versions(&self) -> bool {
+        !self.state.served.is_empty()
+    }
+
+    /// With what this rank holds of each older version. The `policy` must have been restored.
+    pub(crate) fn resume_state(&self, policy: &mut Trainable) -> Result<ResumeState> {
         let load = |(&version, &time_s): (&u64, &f64)| {
-            let bytes = std::fs::read(self.folder.join(served_file(version))).with_context(|| served_file(version))?;
+            let bytes = served::read(&self.folder, version, self.state.served_by, policy)?;
             Ok((Version(version), (Arc::new(Snapshot::new(Version(version), bytes)), time_s)))
         };
         let served = self.state.served.iter().map(load).collect::<Result<_>>()?;

@@ -10,7 +10,7 @@ use stagger_common::{Config, Version};
 use stagger_coordinator::Standings;
 use stagger_model::Buckets;
 
-use super::{Checkpoint, PARTIAL, STATE_FILE, State, list, remove, served_file, shard};
+use super::{Checkpoint, PARTIAL, STATE_FILE, State, list, remove, served, shard};
 
 impl Checkpoint {
     /// A kept checkpoint of a run, by its step's number, or as `best` or `last`. It is not yet verified. While this lives, the run
@@ -78,13 +78,15 @@ impl Checkpoint {
         let all = run.join(CHECKPOINTS_FOLDER);
         let version = state.ledger.version.0;
         // Older versions are stored in the sampler's precision, and only a deterministic run asks for them.
-        let precisions = |config: &Config| (config.precision, config.rollout.precision);
+        let precisions = |config: &Config| (config.precision, config.rollout.precision.unquantized());
         let is_usable = |older: &u64| {
             config.deterministic && precisions(before) == precisions(config) && state.served.contains_key(older)
         };
         let earliest = (0..version).rev().take_while(is_usable).last().unwrap_or(version);
         for (unused, _) in state.served.extract_if(..earliest, |_, _| true) {
-            state.checksums.remove(&served_file(unused));
+            for rank in 0..state.served_by {
+                state.checksums.remove(&served::file(unused, rank));
+            }
         }
         let ledger = state.ledger.branch(config, Version(earliest), has_same_rows);
         let state = State { ledger, time_s: 0.0, data_fingerprint, ..state };

@@ -1,11 +1,12 @@
 //! Whole training steps, on one rank and on several joined by Gloo.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
 use stagger_common::{Batch, Content};
-use stagger_common::{Config, Snapshot, Trajectory, TrajectoryGroup};
+use stagger_common::{Config, Snapshot, Trajectory, TrajectoryGroup, Version};
 use stagger_learner::Trainer;
 use stagger_model::{
     Buckets, Compute, Holding, Meeting, Mesh, Parts, Rendezvous, Source, Values, Weights, copy_out, runtime, simulated,
@@ -82,7 +83,7 @@ fn bytes(buckets: &Buckets, kind: Kind) -> Vec<u8> {
 }
 
 fn publish(trainer: &mut Trainer) -> Snapshot {
-    trainer.publish().unwrap().unwrap()
+    trainer.publish().unwrap()
 }
 
 /// The weights and the metrics after one step, which must be the same on every rank.
@@ -194,17 +195,21 @@ fn every_sharding_gives_the_whole_weights_even_where_a_rank_has_no_samples_or_fe
     {
         let after = |ranks: usize, layout: &str| {
             let settings = format!("model = '{model}'\n{algorithm}\nlearner = {{micro_batch_tokens = 40, {layout}}}");
-            let mut results = on_ranks(ranks, &settings, Kind::Float, |trainer, config| {
+            let results = on_ranks(ranks, &settings, Kind::Float, |trainer, config| {
                 for batch in [batch(), lopsided.clone(), batch()] {
                     let supervised = if config.algo.is_supervised() { batch.groups.clone() } else { Vec::new() };
                     trainer.step(&Batch { supervised, ..batch }).unwrap();
                 }
-                let gathered = trainer.policy.decoder.weights.gather(&mut trainer.mesh).unwrap();
-                let published = trainer.publish().unwrap().map(|snapshot| snapshot.bytes().to_vec());
-                assert!(published == gathered.as_ref().map(|whole| bytes(&whole.trained, Kind::Float)));
-                gathered.map(|whole| joined(&whole.trained))
+                let (own, trained) = (trainer.publish(), &trainer.policy.decoder.weights.trained);
+                let own = own.map(Arc::new).or_else(|| trainer.shelf.keep(Version(3), &[Version(3)]).pop());
+                own.map(|own| (trained.ranges_of(trained.holder(), Kind::Float), own.bytes().to_vec()))
             });
-            results.remove(0).unwrap()
+            // The version, from what each rank published of it.
+            let mut whole = vec![0; results.iter().flatten().map(|(_, own)| own.len()).sum()];
+            for (ranges, own) in results.into_iter().flatten() {
+                ranges.into_iter().flatten().zip(own).for_each(|(place, byte)| whole[place] = byte);
+            }
+            Tensor::from_slice::<u8>(&whole).view_dtype(Kind::Float)
         };
         let expected = after(1, "shard = 'optimizer'");
         for (ranks, layout) in [
@@ -420,12 +425,12 @@ fn the_host_waits_for_the_device_no_more_often_with_many_micro_batches_than_with
 fn a_snapshot_in_place_gives_its_own_version_or_nothing() {
     on_ranks(1, "rollout.precision = 'bf16'", Kind::Float, |trainer, _| {
         let holding = Holding::plain(Compute { device: Device::Cpu, kind: Kind::BFloat16 });
-        let sampler = Weights::load(Values::Zeros(&trainer.policy.decoder.architecture), holding).unwrap().trained;
+        let sampler = Weights::load(Values::Zeros(&trainer.policy.decoder.architecture), holding).unwrap();
         let expected = bytes(&trainer.policy.decoder.weights.trained, Kind::BFloat16);
         let [started, kept, given_up] = [(); 3].map(|()| publish(trainer));
         started.keep();
-        sampler.set(&given_up);
-        assert!(bytes(&sampler, Kind::BFloat16) == expected);
+        sampler.set(&given_up).unwrap();
+        assert!(bytes(&sampler.trained, Kind::BFloat16) == expected);
 
         kept.keep();
         // Had setting the sampler made bytes of it, those would outlive this.

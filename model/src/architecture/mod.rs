@@ -2,9 +2,13 @@
 
 pub mod config_file;
 pub mod rope;
+pub mod share;
 pub mod spec;
 
+use std::sync::Arc;
+
 use rope::Rope;
+use share::Cuts;
 use spec::{DeltaShape, Heads, LayerSpec, Layout, Scales, Stack};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +35,8 @@ pub struct Architecture {
     pub(crate) class: &'static str,
     /// The checkpoint has other towers too, and its config keeps this model's under `text_config`.
     pub(crate) is_nested: bool,
+    /// If these are only the layers' slices that one rank of a server holds.
+    pub(crate) cuts: Option<Arc<Cuts>>,
 }
 
 impl Architecture {
@@ -97,7 +103,7 @@ impl Architecture {
     /// Each parameter's name in transformers and its shape, in the order stored: a bucket for the embedding, one
     /// for each block, and one for the output. Parameters that are multiplied as one lie next to each other.
     pub(crate) fn buckets(&self) -> Layout {
-        let Self { vocabulary, hidden, .. } = *self;
+        let (vocabulary, hidden) = (self.own_tokens().end - self.own_tokens().start, self.hidden);
         let blocks = self.blocks().map(|block| spec::tensors(block, hidden));
         let embedding = vec![("model.embed_tokens.weight".into(), vec![vocabulary, hidden])];
         let mut output = vec![("model.norm.weight".into(), vec![hidden])];

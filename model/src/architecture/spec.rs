@@ -1,6 +1,8 @@
 //! A block as data: its layers in order, their options, and their tensors' names in transformers. The buckets, the
 //! weights, the cache and every pass are made from this.
 
+use std::ops::Range;
+
 use crate::architecture::rope::Rope;
 
 /// A tensor's name and its shape.
@@ -16,6 +18,8 @@ pub struct LayerSpec {
     pub norm: Option<String>,
     pub result_norm: Option<String>,
     pub kind: KindSpec,
+    /// On a server with more ranks than the layer has heads, this rank repeats another's, and its result is dropped.
+    pub is_spare: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +47,19 @@ pub struct QkNorms {
     pub keys: String,
     /// Each head is normalised by itself, and not all of a token's together.
     pub by_head: bool,
+    /// If all are normalised together, and this rank has only some.
+    pub among_ranks: Option<OwnColumns>,
+}
+
+/// Where one rank's queries and keys stand among all, as columns of the two side by side.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwnColumns {
+    pub all: Heads,
+    pub queries: Range<i64>,
+    pub keys: Range<i64>,
+    /// No earlier rank has the same.
+    pub is_first_with_queries: bool,
+    pub is_first_with_keys: bool,
 }
 
 /// Attention by the gated delta rule, which keeps a matrix for each head in place of keys and values.
@@ -164,8 +181,11 @@ pub fn tensors(block: &[LayerSpec], hidden: i64) -> Vec<Named> {
         norms.extend(layer.norm.iter().chain(&layer.result_norm).map(|module| weight(module, hidden)));
         match &layer.kind {
             KindSpec::Attention(AttentionSpec {
-                heads, qk_norms: Some(QkNorms { queries, keys, by_head }), ..
+                heads,
+                qk_norms: Some(QkNorms { queries, keys, by_head, among_ranks }),
+                ..
             }) => {
+                let heads = among_ranks.as_ref().map_or(*heads, |own| own.all);
                 vectors.push(weight(queries, if *by_head { heads.size } else { heads.query_width() }));
                 vectors.push(weight(keys, if *by_head { heads.size } else { heads.key_width() }));
             }

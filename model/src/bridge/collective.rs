@@ -74,6 +74,9 @@ pub struct Group {
     pub has_parted: bool,
 }
 
+// SAFETY: c10d's groups may be called from any thread, and `&mut self` lets only one call at a time.
+unsafe impl Send for Group {}
+
 impl Group {
     /// Blocks until all ranks have joined.
     pub fn join(Rendezvous { meeting, rank, size, device, timeout }: Rendezvous) -> Result<Self> {

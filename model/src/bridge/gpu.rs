@@ -172,3 +172,11 @@ impl Drop for CudaGraph {
 pub fn gpu_has_grouped_product(device: Device) -> bool {
     matches!(device, Device::Cuda(gpu) if matches!(properties(gpu).1, 9 | 10))
 }
+
+/// Ada, whose capability is 8.9, and all later GPUs.
+pub fn gpu_has_fp8(device: Device) -> bool {
+    const MINOR_CAPABILITY: i32 = 76;
+    let (Device::Cuda(gpu), mut minor) = (device, 0) else { return false };
+    stagger_gpu_attribute(gpu as i8, MINOR_CAPABILITY, &mut minor);
+    (properties(gpu).1, minor) >= (8, 9)
+}

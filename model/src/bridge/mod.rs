@@ -20,8 +20,8 @@ pub use attention::{Softmaxed, dense_attention, dense_attention_backward, flash_
 pub use collective::{Group, Meeting, Operation, Rendezvous};
 pub use function::GpuFunction;
 pub use gpu::{
-    Attribute, CudaGraph, Event, gpu_attribute, gpu_bytes, gpu_free_bytes, gpu_has_bf16, gpu_has_grouped_product,
-    gpu_name, limit_gpu, on_copy_stream, pinned_like, start_copy, upload,
+    Attribute, CudaGraph, Event, gpu_attribute, gpu_bytes, gpu_free_bytes, gpu_has_bf16, gpu_has_fp8,
+    gpu_has_grouped_product, gpu_name, limit_gpu, on_copy_stream, pinned_like, start_copy, upload,
 };
 use tch::Tensor;
 use torch_sys::C_tensor;

@@ -4,12 +4,15 @@
 mod cached;
 mod experts;
 mod linear_attention;
+mod quantized;
 pub mod whole_model;
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use stagger_common::config::Kernels;
+use serde::{Deserialize, Serialize};
+use stagger_common::Config;
+use stagger_common::config::{Kernels, SamplerPrecision};
 use tch::{Kind, Tensor};
 
 use crate::architecture::spec::{KindSpec, LayerSpec};
@@ -34,11 +37,24 @@ impl KernelCheck {
     }
 }
 
+/// What a run asks of the kernels, besides its model.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Uses {
+    pub lora_rank: usize,
+    pub rounds_to_fp8: bool,
+}
+
+impl Uses {
+    pub fn of(config: &Config) -> Self {
+        Self { lora_rank: config.lora_rank, rounds_to_fp8: config.rollout.precision == SamplerPrecision::Fp8 }
+    }
+}
+
 /// The checks for these kernels and this model. In a deterministic process they include batch invariance.
 pub fn check_kernels(
     kernels: Kernels,
     architecture: &Architecture,
-    lora_rank: usize,
+    Uses { lora_rank, rounds_to_fp8 }: Uses,
     compute: Compute,
 ) -> Result<Vec<KernelCheck>> {
     let ops = Form::of(kernels, compute.device).ops(architecture, compute.device)?;
@@ -50,6 +66,9 @@ pub fn check_kernels(
         KernelCheck { name, fallback: Fallback::PortableKernels, run: Box::new(move || bench.compare(ops, case)) }
     };
     let mut checks = Vec::from(CASES.map(comparison));
+    if compute.kind == Kind::BFloat16 && runtime::gpu_has_fp8(compute.device) && rounds_to_fp8 {
+        checks.push(comparison(("products in FP8", Bench::fp8_products)));
+    }
     let whole = architecture.clone();
     checks.push(KernelCheck {
         name: "a whole model",
@@ -74,7 +93,7 @@ pub fn check_kernels(
 /// Runs some operations on inputs that are the same each time, and returns all that they wrote.
 pub type Case = fn(&Bench, &dyn Ops) -> Vec<Tensor>;
 
-pub const CASES: [(&str, Case); 17] = [
+pub const CASES: [(&str, Case); 18] = [
     ("norm", Bench::norm),
     ("rotation", Bench::rotation),
     ("SwiGLU", Bench::swiglu),
@@ -84,6 +103,7 @@ pub const CASES: [(&str, Case); 17] = [
     ("log-probabilities", Bench::log_probs),
     ("sums by row", Bench::row_sums),
     ("products", Bench::products),
+    ("quantized products", Bench::quantized_products),
     ("attention in training", Bench::attention),
     ("sliding windows", Bench::windows),
     ("attention's gates", Bench::gates),

@@ -41,7 +41,7 @@ pub fn with_random_weights(model: &Architecture, kernels: Kernels, compute: Comp
 
     let weights = Weights::load(Values::Zeros(&model), Holding::plain(compute))?;
     tch::manual_seed(0);
-    weights.trained.fill(|name, tensor| randomize(name, tensor, model.scales.norm_offset));
+    weights.trained.named().for_each(|(name, mut tensor)| randomize(name, &mut tensor, model.scales.norm_offset));
     let decoder = Decoder::new(weights, kernels)?.replaying_experts(true);
     // Lengths beyond 1,024 have another graph, and the interpreter would take minutes to reach them.
     let gap = largest_gap(&decoder, if compute.device.is_cuda() { 1021 } else { 5 })?;

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::infer::{Inputs, longest};
@@ -37,7 +38,7 @@ struct Step {
 }
 
 /// The lane `to` is fed the token that the lane `from` drew in the step before, whatever its own [`Feed`] says.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Carried {
     pub from: usize,
     pub to: usize,

@@ -4,7 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::Decoder;
 use crate::Packed;
-use crate::ops::Purpose;
+use crate::layers::Matrix;
+use crate::ops::{Parameter, Purpose};
 
 /// What a pass gives for each completion token, in fp32.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +45,7 @@ impl Decoder {
     ) -> Tensor {
         let head = &self.weights.head;
         let (Output::LogProbs(temperature) | Output::WithEntropy(temperature)) = output else {
-            head.weight.add_gradient(|| dy.unsqueeze(0).mm(&rows.to_kind(Kind::Float)));
+            self.score().add_gradient(|| dy.unsqueeze(0).mm(&rows.to_kind(Kind::Float)));
             return dy.outer(&self.score_weights()).to_kind(rows.kind());
         };
         let [rows, targets, dy] = [rows, targets, dy].map(|all| self.chunks(all));
@@ -72,7 +73,12 @@ impl Decoder {
 
     /// A value rounded to bf16 would keep under three digits, so a scorer's head works in fp32.
     fn score_weights(&self) -> Tensor {
-        self.weights.head.weight.value.to_kind(Kind::Float).view(-1)
+        self.score().value.to_kind(Kind::Float).view(-1)
+    }
+
+    fn score(&self) -> &Parameter {
+        let Matrix::Plain(weights) = &self.weights.head.weight else { unreachable!("a scorer's head is always plain") };
+        weights
     }
 
     fn chunk_of_logits(&self, rows: &Tensor) -> Tensor {

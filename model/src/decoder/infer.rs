@@ -1,8 +1,10 @@
 //! Sampling's passes over the KV cache: one that extends sequences by many given tokens, and a decode step for one each.
 
+use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::{Decoder, KvCache};
+use crate::Share;
 use crate::device::{download, upload};
 use crate::layers::{Cache, CachedLanes, Context, Hidden, Order};
 use crate::ops::packing::{Spans, indices};
@@ -36,7 +38,7 @@ impl Chunk<'_> {
 
 /// One token going into a decode step. Its table already lists the rows of the tokens before it, unless those are in
 /// the same step.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Feed {
     pub token: u32,
     pub position: usize,
@@ -45,7 +47,7 @@ pub struct Feed {
     pub row: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Draw {
     /// 0 takes the likeliest token.
     pub temperature: f32,
@@ -167,7 +169,15 @@ impl Decoder {
     }
 
     pub(super) fn logits(&self, stream: &Hidden, rows: Option<&Tensor>) -> Tensor {
-        self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling)
+        let own = self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling);
+        let Some(ranks) = &self.ranks else { return own };
+        // Every rank gets them all, and so draws the same tokens with no word from the others.
+        let width = |rank: usize| {
+            let tokens = Share { rank, ..ranks.share() }.of(self.architecture.vocabulary);
+            tokens.end - tokens.start
+        };
+        let all = ranks.gather(&own.constant_pad_nd([0, width(0) - own.size()[1]])).unbind(0);
+        Tensor::cat(&Vec::from_iter(all.iter().enumerate().map(|(rank, own)| own.narrow(1, 0, width(rank)))), 1)
     }
 
     /// Adds each lane's row to its table.

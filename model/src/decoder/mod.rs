@@ -32,7 +32,7 @@ pub use train::{Keep, Tape};
 
 use crate::layers::{Context, Hidden, Order, Pass, scaled};
 use crate::ops::{Form, Norm, Normed, Ops, Purpose, Sequences};
-use crate::{Architecture, Compute, Holding, Packed, Source, Values, Weights};
+use crate::{Architecture, Compute, Holding, Packed, Ranks, Source, Values, Weights};
 
 pub const CHUNK_LOGITS: i64 = 1 << 26;
 /// With a GPU's fused kernels, which need no fp32 copy of a chunk. A micro-batch's logits then usually make one chunk,
@@ -48,6 +48,7 @@ pub struct Decoder {
     ops: &'static dyn Ops,
     rotary: Rotary,
     replays_experts: bool,
+    ranks: Option<Ranks>,
     flops: Cell<f64>,
 }
 
@@ -67,6 +68,7 @@ impl Decoder {
             ops: form.ops(&architecture, device)?,
             rotary: Rotary::new(&architecture, device),
             replays_experts: false,
+            ranks: None,
             flops: Cell::default(),
             architecture,
             weights,
@@ -93,22 +95,27 @@ impl Decoder {
         self.weights.trained.compute()
     }
 
-    /// Calls [`Weights::prepack`], if these kernels are the ones that it serves.
-    pub fn prepack(&mut self) {
-        if self.form == Form::Cpu {
-            self.weights.prepack();
-        }
+    /// For weights that are this rank's share of a server's. Every rank must then make the same passes.
+    pub fn among(self, ranks: Option<Ranks>) -> Self {
+        Self { ranks, ..self }
     }
 
     fn embed(&self, tokens: &Tensor) -> Hidden {
-        let embedded = self.weights.embedding.value.index_select(0, tokens).to_kind(Kind::Float);
-        Hidden { residual: scaled(embedded, self.architecture.scales.embedding), change: None }
+        let table = &self.weights.embedding.value;
+        let embedded = match &self.ranks {
+            None => table.index_select(0, tokens),
+            Some(ranks) => {
+                let rows = tokens - self.architecture.own_tokens().start;
+                let own = rows.clamp(0, table.size()[0] - 1);
+                ranks.sum(table.index_select(0, &own).masked_fill(&own.ne_tensor(&rows).unsqueeze(1), 0.0))
+            }
+        };
+        Hidden { residual: scaled(embedded.to_kind(Kind::Float), self.architecture.scales.embedding), change: None }
     }
 
-    fn pass<'a>(&self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
-        let norm_eps = self.architecture.norm_eps;
-        let scales = self.architecture.scales;
-        Pass { ops: self.ops, purpose, norm_eps, scales, order, context, replays_experts: self.replays_experts }
+    fn pass<'a>(&'a self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
+        let Self { ops, replays_experts, architecture: Architecture { norm_eps, scales, .. }, .. } = *self;
+        Pass { ops, purpose, norm_eps, scales, order, context, replays_experts, ranks: self.ranks.as_ref() }
     }
 
     fn order_of(&self, packed: &Packed) -> Order {

@@ -6,6 +6,7 @@
 
 use std::iter::repeat_n;
 
+use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use tch::{Device, Kind, Tensor};
 
@@ -14,7 +15,7 @@ use crate::ops::Angles;
 use crate::{Architecture, Packed, upload};
 
 /// How long a sequence may grow.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Reach {
     /// No longer than it is.
     Known,

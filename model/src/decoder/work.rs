@@ -2,8 +2,8 @@
 //! without, such as computing a block again, does not count.
 
 use super::{Decoder, Feed};
-use crate::Packed;
 use crate::architecture::spec::{KindSpec, LayerSpec};
+use crate::{Keeping, Packed, Storage};
 
 /// The weights of a layer's products that so many tokens use, each counted once. A token's experts are taken to be
 /// chosen at random.
@@ -53,6 +53,11 @@ impl Decoder {
     /// The weights, each lane's keys and values, and its states, which are written too.
     pub fn decode_bytes(&self, feeds: &[Feed]) -> f64 {
         let (model, size) = (&self.architecture, self.compute().kind.elt_size_in_bytes() as f64);
+        let Storage { blocks, head } = self.weights.apart.storage;
+        let [in_blocks, in_head] = [blocks, head].map(|keeping| match keeping {
+            Keeping::Quantized(format) => format.bits() as f64 / 8.0,
+            Keeping::Plain | Keeping::Panels => size,
+        });
         let cached = |layer: &LayerSpec| match &layer.kind {
             KindSpec::Attention(spec) => {
                 let window = spec.heads.window.map_or(usize::MAX, |window| window as usize);
@@ -64,7 +69,7 @@ impl Decoder {
             }
             KindSpec::Mlp(_) | KindSpec::Experts(_) => 0.0,
         };
-        let of_layers = model.specs().map(|layer| size * weights_used(layer, feeds.len()) + cached(layer));
-        of_layers.sum::<f64>() + size * (model.vocabulary * model.hidden) as f64
+        let of_layers = model.specs().map(|layer| in_blocks * weights_used(layer, feeds.len()) + cached(layer));
+        of_layers.sum::<f64>() + in_head * (self.weights.head.weight.outputs() * model.hidden) as f64
     }
 }

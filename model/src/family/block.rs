@@ -45,7 +45,7 @@ impl Block<'_> {
 
     /// Two layers, each with a norm before it.
     pub fn usual(&self, first: KindSpec, second: KindSpec) -> Vec<LayerSpec> {
-        let layer = |norm, kind| LayerSpec { norm: Some(self.name(norm)), result_norm: None, kind };
+        let layer = |norm, kind| LayerSpec { norm: Some(self.name(norm)), result_norm: None, kind, is_spare: false };
         vec![layer("input_layernorm", first), layer("post_attention_layernorm", second)]
     }
 
@@ -85,7 +85,12 @@ impl Block<'_> {
     }
 
     pub fn qk_norms(&self, by_head: bool) -> Option<QkNorms> {
-        Some(QkNorms { queries: self.name("self_attn.q_norm"), keys: self.name("self_attn.k_norm"), by_head })
+        Some(QkNorms {
+            queries: self.name("self_attn.q_norm"),
+            keys: self.name("self_attn.k_norm"),
+            by_head,
+            among_ranks: None,
+        })
     }
 
     /// Whether `layer_types` gives this layer the type `other`, and not full attention. Without that list it is `usually` so.

@@ -102,6 +102,7 @@ impl Architecture {
             scales: (family.scales)(&config)?,
             class: family.class,
             is_nested: whole.0.contains_key("text_config"),
+            cuts: None,
         };
         let block = |index| (family.block)(&Block { model: &model, config: &config, index });
         model.blocks = (0..model.layers).map(block).collect::<Result<_>>()?;

@@ -1,12 +1,14 @@
 //! Writes folders that transformers and PEFT load as they are.
+//!
+//! All learners take part. They go through the buckets together, and each writes some tensors of each, so that none ever
+//! holds more of a sharded model than it does in training.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, View};
 use serde_json::json;
 use stagger_common::config::Precision;
 use stagger_common::pulse;
@@ -14,12 +16,14 @@ use stagger_common::records::{ADAPTER_FOLDER, MODEL_FOLDER};
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
+use crate::architecture::spec::Named;
 use crate::files::names::{EMBEDDING, HEAD, own_name};
+use crate::files::peft::change::Change;
 use crate::files::peft::{self, writing};
-use crate::files::source::{INDEX_FILE, MERGED, TRAINED_IN_FP32, WEIGHTS_FILE};
-use crate::files::stored::{StoredTensor, round_without_bias, shape_of};
-use crate::weights::lora::Factors;
-use crate::{Frozen, Lora, ModelFiles, Source, Weights, device};
+use crate::files::source::{MERGED, TRAINED_IN_FP32};
+use crate::files::stored::{StoredTensor, bytes_of, round_without_bias, shape_of};
+use crate::files::writing::{Described, TensorFiles};
+use crate::{Frozen, Lora, Mesh, ModelFiles, Source, Weights};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";
@@ -40,66 +44,56 @@ impl<'a> Destination<'a> {
     }
 }
 
-struct Stored<'a> {
-    shape: Vec<usize>,
-    dtype: Dtype,
-    values: Contents<'a>,
+/// One tensor of an export. Its values are worked out, and fetched from the device, only as it is written.
+struct Entry<'a> {
+    described: Described,
+    /// The bucket at whose turn it is written.
+    bucket: usize,
+    contents: Contents<'a>,
 }
 
 enum Contents<'a> {
-    /// Worked out, and fetched from the device, only as they are written.
-    Trained { name: String, tensor: Tensor, adapter: Option<Factors> },
-    /// Of another tower, as its base has them.
-    Untouched(&'a [u8]),
+    /// One of the model's own, with any adapter merged in.
+    Trained(Named),
+    /// Of another tower, as its base has it, and with whatever the adapters of that base do to it.
+    Untouched(TensorView<'a>, Vec<Change<'a>>),
 }
 
-impl<'a> Stored<'a> {
-    fn named(name: &str, tensor: Tensor, kind: Kind, adapter: Option<Factors>) -> (String, Self) {
-        let shape = tensor.size().iter().map(|&size| size as usize).collect();
-        let dtype = if kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
-        (name.into(), Self { shape, dtype, values: Contents::Trained { name: name.into(), tensor, adapter } })
-    }
+fn describe(name: &str, shape: &[i64], kind: Kind) -> Described {
+    let dtype = if kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 };
+    Described { name: name.into(), dtype, shape: shape.iter().map(|size| *size as usize).collect() }
+}
 
-    fn untouched(view: &TensorView<'a>) -> Self {
-        Self { shape: view.shape().to_vec(), dtype: view.dtype(), values: Contents::Untouched(view.data()) }
+/// `name` seeds the rounding.
+fn narrowed(name: &str, exact: Tensor, dtype: Dtype) -> Tensor {
+    match (dtype, exact.kind()) {
+        (Dtype::BF16, Kind::BFloat16) => exact,
+        (Dtype::BF16, _) => round_without_bias(name, &exact).to_kind(Kind::BFloat16),
+        _ => exact.to_kind(Kind::Float),
     }
 }
 
-impl View for Stored<'_> {
-    fn dtype(&self) -> Dtype {
-        self.dtype
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
+impl Entry<'_> {
+    fn write(&self, weights: &Weights, files: &TensorFiles) -> Result<()> {
         pulse::beat();
-        let (name, exact) = match &self.values {
-            Contents::Untouched(bytes) => return (*bytes).into(),
-            Contents::Trained { name, tensor, adapter: Some(adapter) } => (name, adapter.added_to(tensor)),
-            Contents::Trained { name, tensor, adapter: None } => (name, tensor.shallow_clone()),
+        let Described { name, dtype, .. } = &self.described;
+        let values = match &self.contents {
+            Contents::Untouched(view, changes) if changes.is_empty() => return files.write(name, view.data()),
+            Contents::Untouched(view, changes) => {
+                let stored = StoredTensor::new(name, view, &shape_of(view))?.read();
+                narrowed(name, changes.iter().fold(stored, |tensor, change| change.apply(tensor)), *dtype)
+            }
+            Contents::Trained(tensor) => narrowed(&tensor.0, weights.merged(tensor), *dtype),
         };
-        let values = match (self.dtype, exact.kind()) {
-            (Dtype::BF16, Kind::BFloat16) => exact,
-            (Dtype::BF16, _) => round_without_bias(name, &exact).to_kind(Kind::BFloat16),
-            _ => exact.to_kind(Kind::Float),
-        };
-        let mut bytes = vec![0; self.data_len()];
-        device::copy_out(&values, &mut bytes);
-        bytes.into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+        files.write(name, &bytes_of(&values))
     }
 }
 
 /// Writes the model. Under LoRA that is the base with the adapter merged in, and the adapter is written too.
 ///
-/// `source` is the model that the run began with. Its small files and its other towers go into the export.
-pub fn export(source: &Source, weights: &Weights, to: Destination) -> Result<()> {
+/// `source` is the model that the run began with. Its small files and its other towers go into the export. Every rank
+/// must call this.
+pub fn export(source: &Source, weights: &Weights, mesh: &mut Mesh, to: Destination) -> Result<()> {
     let mut files = source.files.clone();
     if files.file("tokenizer.json").is_some() {
         files.amend_file("tokenizer_config.json", Tokenizer::portable_config(&files)?)?;
@@ -108,8 +102,8 @@ pub fn export(source: &Source, weights: &Weights, to: Destination) -> Result<()>
     let is_from_bf16 = source.has_bf16_values()?;
     let mut compute = weights.trained.compute();
     if let Some(Frozen { lora, .. }) = &weights.frozen {
-        replace(&to.folder.join(ADAPTER_FOLDER), |folder| {
-            write_adapter(source, weights, lora, &files, folder, to.home)
+        replace(&to.folder.join(ADAPTER_FOLDER), mesh, |folder, mesh| {
+            write_adapter(source, weights, lora, &files, mesh, Destination { folder, ..to })
         })?;
         files.amend(json!({MERGED: true}))?;
         // Servers narrow fp32 to the nearest bf16 number, which for most weights of such a base is the base's own.
@@ -120,19 +114,28 @@ pub fn export(source: &Source, weights: &Weights, to: Destination) -> Result<()>
         files.amend(json!({TRAINED_IN_FP32: true}))?;
     }
     let kind = compute.with(to.precision).kind;
-    replace(&to.folder.join(MODEL_FOLDER), |folder| write_model(source, weights, kind, files, folder))
+    replace(&to.folder.join(MODEL_FOLDER), mesh, |folder, mesh| write_model(source, weights, kind, files, mesh, folder))
 }
 
-fn write_model(source: &Source, weights: &Weights, kind: Kind, mut files: ModelFiles, folder: &Path) -> Result<()> {
+fn write_model(
+    source: &Source,
+    weights: &Weights,
+    kind: Kind,
+    mut files: ModelFiles,
+    mesh: &mut Mesh,
+    folder: &Path,
+) -> Result<()> {
     let dtype = if kind == Kind::BFloat16 { "bfloat16" } else { "float32" };
     // Transformers 5 reads the first, and 4 the second.
     files.amend_text_model(json!({"dtype": dtype, "torch_dtype": dtype}))?;
-    let mut parameters = parameters(weights, kind);
+    let mut entries = parameters(weights, kind);
     if source.architecture.is_nested {
-        parameters = among_towers(parameters, source, kind)?;
+        entries = among_towers(entries, source, kind)?;
     }
-    write_small_files(&files, folder)?;
-    write_weights(parameters, folder, SHARD_BYTES)
+    if mesh.rank() == 0 {
+        write_small_files(&files, folder)?;
+    }
+    write_weights(entries, weights, mesh, folder, SHARD_BYTES)
 }
 
 fn write_adapter(
@@ -140,21 +143,28 @@ fn write_adapter(
     weights: &Weights,
     lora: &Lora,
     files: &ModelFiles,
-    folder: &Path,
-    home: &Path,
+    mesh: &mut Mesh,
+    Destination { folder, home, .. }: Destination,
 ) -> Result<()> {
-    let adapter = match writing::products_of(source)? {
-        Some(beneath) => writing::adapter_of(weights, lora, beneath, &source.origin)?,
+    let (beneath, base) = match writing::products_of(source)? {
+        Some(beneath) => (beneath, source.origin.clone()),
         // No adapter over the first model gives the start of this run, so that start is written whole.
         None => {
             let start = weights.base().context("adapters have a base")?;
-            write_model(source, &start, start.trained.compute().kind, files.clone(), &folder.join(peft::BASE_FOLDER))?;
+            let kind = start.trained.compute().kind;
+            write_model(source, &start, kind, files.clone(), mesh, &folder.join(peft::BASE_FOLDER))?;
             let base = std::path::absolute(home)?.join(ADAPTER_FOLDER).join(peft::BASE_FOLDER);
-            writing::adapter_of(weights, lora, Default::default(), &base.to_string_lossy())?
+            (Default::default(), base.to_string_lossy().into_owned())
         }
     };
-    let tensors = adapter.tensors.into_iter().map(|(name, tensor)| Stored::named(&name, tensor, Kind::Float, None));
-    write_file(tensors, &folder.join(peft::WEIGHTS_FILE))?;
+    if mesh.rank() > 0 {
+        return Ok(());
+    }
+    let adapter = writing::adapter_of(weights, lora, beneath, &base)?;
+    let described = adapter.tensors.iter().map(|(name, tensor)| describe(name, &tensor.size(), Kind::Float));
+    let file = TensorFiles::new(folder, [(peft::WEIGHTS_FILE.into(), described.collect())])?;
+    file.create()?;
+    adapter.tensors.iter().try_for_each(|(name, tensor)| file.write(name, &bytes_of(tensor)))?;
     // With a config.json, transformers would look for the whole model here.
     let mut files = files.clone();
     files.0.remove("config.json");
@@ -172,13 +182,10 @@ fn write_small_files(files: &ModelFiles, folder: &Path) -> Result<()> {
 }
 
 /// Every tensor that `base` has, under its own name, with the trained values wherever there are some.
-fn among_towers<'a>(
-    trained: Vec<(String, Stored<'a>)>,
-    base: &'a Source,
-    kind: Kind,
-) -> Result<Vec<(String, Stored<'a>)>> {
-    let mut trained = BTreeMap::from_iter(trained);
-    let changes = base.changes()?;
+fn among_towers<'a>(trained: Vec<Entry<'a>>, base: &'a Source, kind: Kind) -> Result<Vec<Entry<'a>>> {
+    let mut trained = BTreeMap::from_iter(trained.into_iter().map(|entry| (entry.described.name.clone(), entry)));
+    let mut changes = base.changes()?;
+    let renamed = |entry: Entry<'a>, name: String| Entry { described: Described { name, ..entry.described }, ..entry };
     // A tied pair may be stored under the output layer's name alone.
     if !trained.contains_key(HEAD) && !base.stored()?.iter().any(|(name, _)| own_name(name) == EMBEDDING) {
         let embedding = trained.remove(EMBEDDING);
@@ -187,29 +194,37 @@ fn among_towers<'a>(
     let mut whole = Vec::new();
     for (name, view) in base.stored()? {
         let own = own_name(&name);
-        match (trained.remove(&own), changes.get(&own)) {
-            (Some(values), _) => whole.push((name, values)),
-            // A stored copy of a tied embedding would now be out of date.
-            _ if own == HEAD => {}
-            (None, Some(changes)) => {
-                let stored = StoredTensor::new(&name, &view, &shape_of(&view))?.read();
-                let changed = changes.iter().fold(stored, |tensor, change| change.apply(tensor));
-                whole.push(Stored::named(&name, changed, kind, None));
+        if let Some(entry) = trained.remove(&own) {
+            whole.push(renamed(entry, name));
+        // A stored copy of a tied embedding would now be out of date.
+        } else if own != HEAD {
+            let changes = changes.remove(&own).unwrap_or_default();
+            let mut described = describe(&name, &shape_of(&view), kind);
+            if changes.is_empty() {
+                described.dtype = view.dtype();
             }
-            (None, None) => whole.push((name, Stored::untouched(&view))),
+            whole.push(Entry { described, bucket: 0, contents: Contents::Untouched(view, changes) });
         }
     }
     // The base has no output layer if an adapter has parted it from the embedding.
-    let prefix =
-        if whole.iter().any(|(name, _)| name.starts_with("language_model.model.")) { "language_model." } else { "" };
-    whole.extend(trained.remove(HEAD).map(|head| (format!("{prefix}{HEAD}"), head)));
+    let has_prefix = whole.iter().any(|entry| entry.described.name.starts_with("language_model.model."));
+    let prefix = if has_prefix { "language_model." } else { "" };
+    whole.extend(trained.remove(HEAD).map(|head| renamed(head, format!("{prefix}{HEAD}"))));
     let lost = trained.keys().next();
     lost.map_or(Ok(whole), |name| anyhow::bail!("the base model has no place for {name}"))
 }
 
-fn parameters<'a>(weights: &Weights, kind: Kind) -> Vec<(String, Stored<'a>)> {
-    let adapter = |name: &str| weights.adapter(name.strip_suffix(".weight")?);
-    weights.of_model().named().map(|(name, tensor)| Stored::named(name, tensor, kind, adapter(name))).collect()
+fn parameters<'a>(weights: &Weights, kind: Kind) -> Vec<Entry<'a>> {
+    let mut entries = Vec::new();
+    for (bucket, tensors) in weights.architecture.buckets().into_iter().enumerate() {
+        let entry = |tensor: Named| Entry {
+            described: describe(&tensor.0, &tensor.1, kind),
+            bucket,
+            contents: Contents::Trained(tensor),
+        };
+        entries.extend(tensors.into_iter().map(entry));
+    }
+    entries
 }
 
 /// Training stops at the stop token of the tokenizer and of both configs, and transformers at those of one config alone.
@@ -235,12 +250,16 @@ fn list_stop_tokens(files: &mut ModelFiles) -> Result<()> {
     files.amend_file(GENERATION_FILE, fields)
 }
 
-/// `folder` appears, or is replaced, only once `fill` has made the new one whole.
-fn replace(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// `folder` appears, or is replaced, only once `fill` has made the new one whole on every rank.
+fn replace(folder: &Path, mesh: &mut Mesh, fill: impl FnOnce(&Path, &mut Mesh) -> Result<()>) -> Result<()> {
     let partial = folder.with_extension("partial");
     let write = || -> Result<()> {
         std::fs::create_dir_all(&partial)?;
-        fill(&partial)?;
+        fill(&partial, mesh)?;
+        mesh.meet()?;
+        if mesh.rank() > 0 {
+            return Ok(());
+        }
         if folder.exists() {
             std::fs::remove_dir_all(folder)?;
         }
@@ -249,33 +268,26 @@ fn replace(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> 
     write().with_context(|| format!("cannot write {}", folder.display()))
 }
 
-fn write_file<'a>(tensors: impl IntoIterator<Item = (String, Stored<'a>)>, path: &Path) -> Result<()> {
-    Ok(safetensors::serialize_to_file(tensors, Some([("format".into(), "pt".into())].into()), path)?)
-}
-
-fn write_weights(parameters: Vec<(String, Stored)>, folder: &Path, shard_bytes: usize) -> Result<()> {
-    let total_size: usize = parameters.iter().map(|(_, stored)| stored.data_len()).sum();
-    let mut shards = Vec::<Vec<(String, Stored)>>::new();
-    let mut left = 0;
-    for (name, stored) in parameters {
-        if stored.data_len() > left {
-            shards.push(Vec::new());
-            left = shard_bytes;
-        }
-        left = left.saturating_sub(stored.data_len());
-        shards.last_mut().expect("a shard was just begun").push((name, stored));
+fn write_weights(
+    entries: Vec<Entry>,
+    weights: &Weights,
+    mesh: &mut Mesh,
+    folder: &Path,
+    most_bytes: usize,
+) -> Result<()> {
+    let files =
+        TensorFiles::of_model(folder, entries.iter().map(|entry| entry.described.clone()).collect(), most_bytes)?;
+    if mesh.rank() == 0 {
+        files.create()?;
     }
-    let count = shards.len();
-    let mut weight_map = BTreeMap::new();
-    for (index, shard) in shards.into_iter().enumerate() {
-        let numbered = format!("model-{:05}-of-{count:05}.safetensors", index + 1);
-        let file = if count == 1 { WEIGHTS_FILE.to_owned() } else { numbered };
-        weight_map.extend(shard.iter().map(|(name, _)| (name.clone(), file.clone())));
-        write_file(shard, &folder.join(file))?;
-    }
-    if count > 1 {
-        let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-        std::fs::write(folder.join(INDEX_FILE), format!("{index:#}\n"))?;
+    mesh.meet()?;
+    // Listing the folder makes a network file system look again.
+    folder.read_dir()?.for_each(drop);
+    let (rank, size) = (mesh.rank(), mesh.size());
+    for bucket in 0..weights.blocks.len() + 2 {
+        weights.of_model().enter(mesh, bucket)?;
+        let in_turn = (bucket..).zip(entries.iter().filter(|entry| entry.bucket == bucket));
+        in_turn.filter(|(turn, _)| turn % size == rank).try_for_each(|(_, entry)| entry.write(weights, &files))?;
     }
     Ok(())
 }
@@ -292,7 +304,7 @@ mod tests {
         let compute = Compute { device: tch::Device::Cpu, kind: Kind::Float };
         let load = |source| Weights::load(Values::Stored(source), Holding::plain(compute)).unwrap();
         let weights = load(&tiny);
-        write_weights(parameters(&weights, Kind::Float), folder.path(), 100_000).unwrap();
+        write_weights(parameters(&weights, Kind::Float), &weights, &mut Mesh::alone(), folder.path(), 100_000).unwrap();
         std::fs::write(folder.path().join("config.json"), &tiny.files.0["config.json"]).unwrap();
         assert!(folder.path().join("model-00004-of-00004.safetensors").exists());
         let again = Source::open(folder.path().to_str().unwrap()).unwrap();

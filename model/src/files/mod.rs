@@ -5,3 +5,4 @@ pub mod names;
 pub mod peft;
 pub mod source;
 pub mod stored;
+mod writing;

@@ -22,7 +22,7 @@ use crate::family::{CLASSIFIER, text_config};
 use crate::files::names::{EMBEDDING, HEAD, Tensors, divide_experts, own_name};
 use crate::files::peft::change::{Change, Changes};
 use crate::files::peft::{self, Adapter};
-use crate::files::stored::{StoredTensor, shape_of};
+use crate::files::stored::{StoredTensor, bytes_of, round_without_bias, shape_of};
 
 /// Fields of config.json. Each says that weights in fp32 may differ from a base in bf16 by less than bf16 can hold:
 /// they are that base and an adapter added up, or they were trained from it in fp32.
@@ -137,6 +137,11 @@ impl Source {
         Self::open_within(model, 0)
     }
 
+    /// What opens it again with no network: its folder, or a built-in model's name.
+    pub fn place(&self) -> String {
+        self.folder.as_ref().map_or(self.origin.clone(), |folder| folder.to_string_lossy().into())
+    }
+
     /// `depth` counts the adapters that lie over it.
     fn open_within(model: &str, depth: usize) -> Result<Self> {
         let open = || {
@@ -158,7 +163,7 @@ impl Source {
                 true => Self::from_adapter(model, &folder, depth)?,
                 false => Self::from_folder(model, &folder)?,
             };
-            let _ = source.parameters()?;
+            let _ = source.found()?;
             Ok(source)
         };
         open().with_context(|| format!("cannot load the model `{model}`"))
@@ -386,8 +391,38 @@ impl Source {
         Ok(all)
     }
 
-    /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken.
-    pub fn parameters(&self) -> Result<impl Iterator<Item = (String, Tensor)>> {
+    /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken. It is for a
+    /// model that computes in `working`, and keeps any further digits that it has.
+    pub fn parameters(&self, working: Kind) -> Result<impl Iterator<Item = (String, Tensor)>> {
+        let needs_care = self.needs_care(working);
+        Ok(self.found()?.into_iter().map(move |found| {
+            let parameter = found.read(needs_care);
+            self.maps.iter().for_each(MappedFile::release_pages);
+            (found.name, parameter)
+        }))
+    }
+
+    /// Gives `take` the bytes of each of those in turn, as `kind`, for as long as it says yes. Most are not copied.
+    pub fn read_bytes(&self, kind: Kind, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
+        let needs_care = self.needs_care(kind);
+        for found in self.found()? {
+            let is_wanted = match found.start.bytes_as(kind).filter(|_| found.changes.is_empty()) {
+                Some(bytes) => take(bytes),
+                None => take(&bytes_of(&found.read(needs_care).to_kind(kind))),
+            };
+            self.maps.iter().for_each(MappedFile::release_pages);
+            if !is_wanted {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn needs_care(&self, working: Kind) -> bool {
+        working == Kind::BFloat16 && self.has_fine_changes()
+    }
+
+    fn found(&self) -> Result<Vec<Found<'_>>> {
         let stored = self.by_own_name()?;
         let mut changes = self.changes()?;
         let mut wanted = self.architecture.buckets().concat();
@@ -400,15 +435,29 @@ impl Source {
                 (_, Some(tensor)) => StoredTensor::new(&name, tensor, &shape)?,
                 (_, None) => bail!("the weights lack {name}, which config.json calls for"),
             };
-            Ok((name, start, changes))
+            Ok(Found { name, start, changes })
         };
-        let found = wanted.into_iter().map(find).collect::<Result<Vec<_>>>()?;
-        Ok(found.into_iter().map(|(name, start, changes)| {
-            pulse::beat();
-            let parameter = changes.iter().fold(start.read(), |parameter, change| change.apply(parameter));
-            self.maps.iter().for_each(MappedFile::release_pages);
-            (name, parameter)
-        }))
+        wanted.into_iter().map(find).collect()
+    }
+}
+
+/// A parameter that has yet to be read.
+struct Found<'a> {
+    name: String,
+    start: StoredTensor<'a>,
+    changes: Vec<Change<'a>>,
+}
+
+impl Found<'_> {
+    /// With `needs_care`, it is ready to be narrowed to bf16.
+    fn read(&self, needs_care: bool) -> Tensor {
+        pulse::beat();
+        let parameter = self.changes.iter().fold(self.start.read(), |parameter, change| change.apply(parameter));
+        if needs_care && parameter.kind() == Kind::Float {
+            round_without_bias(&self.name, &parameter)
+        } else {
+            parameter
+        }
     }
 }
 

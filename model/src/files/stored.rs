@@ -45,6 +45,11 @@ impl<'a> StoredTensor<'a> {
         Self { shape, kind: self.kind, bytes: &self.bytes[rows.start as usize * each..rows.end as usize * each] }
     }
 
+    /// If it is stored in this type.
+    pub fn bytes_as(&self, kind: Kind) -> Option<&'a [u8]> {
+        (self.kind == kind).then_some(self.bytes)
+    }
+
     pub fn read_in_fp32(&self) -> Tensor {
         self.read().to_kind(Kind::Float)
     }
@@ -56,6 +61,12 @@ impl<'a> StoredTensor<'a> {
     }
 }
 
+pub(crate) fn bytes_of(tensor: &Tensor) -> Vec<u8> {
+    let mut bytes = vec![0; tensor.numel() * tensor.kind().elt_size_in_bytes()];
+    device::copy_out(tensor, &mut bytes);
+    bytes
+}
+
 pub(crate) fn shape_of(tensor: &TensorView) -> Vec<i64> {
     tensor.shape().iter().map(|&size| size as i64).collect()
 }
@@ -65,8 +76,7 @@ pub(crate) fn shape_of(tensor: &TensorView) -> Vec<i64> {
 /// An adapter moves most weights of a bf16 base by less than half the gap between two bf16 numbers. Rounding to the
 /// nearest would take each of those back to the base, and so undo most of what was learned.
 pub(crate) fn round_without_bias(name: &str, exact: &Tensor) -> Tensor {
-    let (stream, mut bytes) = (Seed::new(0).named(name), vec![0; 4 * exact.numel()]);
-    device::copy_out(exact, &mut bytes);
+    let (stream, mut bytes) = (Seed::new(0).named(name), bytes_of(exact));
     for (index, value) in (0..).zip(bytes.as_chunks_mut().0) {
         let noise = (stream.uniform(index) * 65536.0) as u32;
         *value = (u32::from_le_bytes(*value).saturating_add(noise) & 0xffff_0000).to_le_bytes();

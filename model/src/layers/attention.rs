@@ -1,22 +1,25 @@
 //! Causal attention with rotary positions, in which several query heads may share a key head.
 
+use std::ops::Range;
+
 use tch::Tensor;
 
 use super::linear::Linear;
 use super::{Cache, CachedLanes, Context, Finder, Pass, Store};
 use crate::Packed;
-use crate::architecture::spec::AttentionSpec;
+use crate::architecture::spec::{AttentionSpec, OwnColumns};
 use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Lanes, Parameter, Qkv, Rotation, Saved};
 
 pub struct Attention {
     heads: Heads,
     /// Its place among the architecture's ropes.
     rope: usize,
-    pub qkv: Linear,
-    pub out: Linear,
+    qkv: Linear,
+    out: Linear,
     /// Of each head, or of all of a token's together.
     head_norms: Option<QkWeights>,
     whole_norms: Option<QkWeights>,
+    own_columns: Option<OwnColumns>,
     is_gated: bool,
 }
 
@@ -47,6 +50,7 @@ impl Attention {
             out: find.linear(&spec.out),
             head_norms: norms(true),
             whole_norms: norms(false),
+            own_columns: spec.qk_norms.as_ref().and_then(|norms| norms.among_ranks.clone()),
             is_gated: spec.is_gated,
         }
     }
@@ -61,7 +65,10 @@ impl Attention {
             qkv = parts.qkv;
             gates = Some(parts.gates);
         }
-        let normed = self.with_whole_norms(&qkv, |columns, _, weight| pass.normalize(columns, weight));
+        let normed = match &self.own_columns {
+            Some(own) => self.normalized_among_ranks(pass, &qkv, own),
+            None => self.with_whole_norms(&qkv, |columns, _, weight| pass.normalize(columns, weight)),
+        };
         let write = cache.map(|Cache { store, rows, recent_rows }| match store {
             Store::Everything(pool) => CacheWrite { pool, rows },
             Store::Window(pool) => CacheWrite { pool, rows: recent_rows },
@@ -126,6 +133,24 @@ impl Attention {
         let Some(norms) = &self.whole_norms else { return qkv.shallow_clone() };
         let Qkv { q, k, v, .. } = self.heads.split(qkv, &self.heads.keys_and_values(qkv));
         Tensor::cat(&[change(&q, 0, &norms.queries), change(&k, self.heads.query_width(), &norms.keys), v], 1)
+    }
+
+    /// A norm over all heads needs those of the other ranks too.
+    fn normalized_among_ranks(&self, pass: Pass, qkv: &Tensor, own: &OwnColumns) -> Tensor {
+        let (norms, ranks) = self.whole_norms.as_ref().zip(pass.ranks).expect("a share of such a layer has both");
+        let Qkv { q, k, v, .. } = self.heads.split(qkv, &self.heads.keys_and_values(qkv));
+        let widths = [own.all.query_width(), own.all.key_width()];
+        let columns = |all: &Tensor, own: &Range<i64>| all.slice(1, own.start, own.end, 1);
+        let all = qkv.new_zeros([qkv.size()[0], widths[0] + widths[1]], (qkv.kind(), qkv.device()));
+        if own.is_first_with_queries {
+            columns(&all, &own.queries).copy_(&q);
+        }
+        if own.is_first_with_keys {
+            columns(&all, &own.keys).copy_(&k);
+        }
+        let all = ranks.sum(all).split_with_sizes(widths, 1);
+        let all = Tensor::cat(&[pass.normalize(&all[0], &norms.queries), pass.normalize(&all[1], &norms.keys)], 1);
+        Tensor::cat(&[columns(&all, &own.queries), columns(&all, &own.keys), v], 1)
     }
 
     fn rotation<'a>(&'a self, pass: Pass<'a>) -> Rotation<'a> {

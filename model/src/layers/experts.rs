@@ -52,10 +52,6 @@ impl Experts {
         }
     }
 
-    pub fn linears(&mut self) -> Vec<&mut Linear> {
-        [&mut self.router].into_iter().chain(&mut self.gate_up.each).chain(&mut self.down.each).collect()
-    }
-
     /// From `x` `[rows, hidden]`.
     pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, .. } = pass;

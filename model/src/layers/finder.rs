@@ -1,10 +1,12 @@
 //! Finds a layer's parameters among the buckets, by their names.
 
-use tch::{Kind, Tensor};
+use tch::Kind;
 
+use super::Matrix;
 use super::linear::{Adapter, GroupedLinear, Linear};
 use crate::architecture::spec::{Projection, Stack};
 use crate::ops::Parameter;
+use crate::weights::apart::Apart;
 use crate::weights::lora::halves_of;
 use crate::{Architecture, Buckets, Frozen};
 
@@ -15,6 +17,7 @@ pub(crate) struct Finder<'a> {
     pub trained: &'a Buckets,
     pub frozen: Option<&'a Frozen>,
     pub gradients: Option<&'a Buckets>,
+    pub apart: &'a Apart,
 }
 
 impl Finder<'_> {
@@ -36,23 +39,33 @@ impl Finder<'_> {
         self.parameter(&format!("{module}.weight"))
     }
 
+    /// As [`Self::stacked`], in whatever form they are held.
+    pub fn matrix(&self, first: &str, last: &str) -> Option<Matrix> {
+        self.apart.matrix(first).or_else(|| self.stacked(first, last).map(Matrix::Plain))
+    }
+
     pub fn linear(&self, Projection { parts, .. }: &Projection) -> Linear {
-        let joined = |part: &str| {
-            self.stacked(&format!("{}.{part}", parts[0].0), &format!("{}.{part}", parts[parts.len() - 1].0))
-        };
+        let ends = |part: &str| [&parts[0], &parts[parts.len() - 1]].map(|(module, _)| format!("{module}.{part}"));
+        let ([first, last], [first_bias, last_bias]) = (ends("weight"), ends("bias"));
         let adapter = |(index, (module, _)): (usize, &(String, i64))| {
             let first_column = parts[..index].iter().map(|(_, outputs)| outputs).sum();
-            let [down, up] = halves_of(module).map(|name| self.stacked(&name, &name).map(Linear::plain));
+            let [down, up] = halves_of(module).map(|name| self.matrix(&name, &name).map(Linear::bare));
             Some(Adapter { down: down?, up: up?, scale: self.frozen?.lora.scale(), first_column })
         };
-        let adapters = parts.iter().enumerate().filter_map(adapter).collect();
-        Linear { bias: joined("bias"), adapters, ..Linear::plain(joined("weight").expect(LISTED)) }
+        Linear {
+            weight: self.matrix(&first, &last).expect(LISTED),
+            bias: self.stacked(&first_bias, &last_bias),
+            adapters: parts.iter().enumerate().filter_map(adapter).collect(),
+        }
     }
 
     pub fn grouped(&self, Stack { tensors, shape, .. }: &Stack) -> GroupedLinear {
-        let Parameter { value, gradient } = self.stacked(&tensors[0].0, &tensors[tensors.len() - 1].0).expect(LISTED);
-        let weights = Parameter { value: value.view(*shape), gradient: gradient.map(|all| all.view(*shape)) };
-        let one = |value: Tensor| Linear::plain(Parameter { value, gradient: None });
-        GroupedLinear { each: weights.value.unbind(0).into_iter().map(one).collect(), weights }
+        let weights = match self.matrix(&tensors[0].0, &tensors[tensors.len() - 1].0).expect(LISTED) {
+            Matrix::Plain(Parameter { value, gradient }) => {
+                Matrix::Plain(Parameter { value: value.view(*shape), gradient: gradient.map(|all| all.view(*shape)) })
+            }
+            held_apart => held_apart,
+        };
+        GroupedLinear { weights }
     }
 }

@@ -10,9 +10,9 @@ use crate::architecture::spec::LinearAttentionSpec;
 use crate::ops::{Delta, DeltaStates};
 
 pub struct LinearAttention {
-    pub inputs: Linear,
+    inputs: Linear,
     delta: Delta,
-    pub out: Linear,
+    out: Linear,
 }
 
 pub struct Activations {

@@ -8,8 +8,8 @@ use crate::architecture::spec::MlpSpec;
 use crate::ops::Activation;
 
 pub struct Mlp {
-    pub gate_up: Linear,
-    pub down: Linear,
+    gate_up: Linear,
+    down: Linear,
     activation: Activation,
 }
 

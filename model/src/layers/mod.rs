@@ -5,14 +5,15 @@ mod experts;
 mod finder;
 pub mod linear;
 mod linear_attention;
+pub mod matrix;
 mod mlp;
 mod pass;
 
 use attention::Attention;
 use experts::Experts;
 pub(crate) use finder::Finder;
-use linear::Linear;
 use linear_attention::LinearAttention;
+pub(crate) use matrix::Matrix;
 use mlp::Mlp;
 pub(crate) use pass::{Cache, CachedLanes, Context, Order, Pass, Store};
 use tch::Tensor;
@@ -41,6 +42,7 @@ pub(crate) struct Layer {
     kind: Kind,
     /// The type in which it multiplies.
     precision: tch::Kind,
+    is_spare: bool,
 }
 
 #[allow(clippy::large_enum_variant)]
@@ -82,16 +84,7 @@ impl Layer {
             KindSpec::Experts(spec) => Kind::Experts(Experts::new(spec, find)),
         };
         let [norm, result_norm] = [&spec.norm, &spec.result_norm].map(|name| Some(find.weight(name.as_ref()?)));
-        Self { norm, result_norm, kind, precision: find.precision() }
-    }
-
-    pub fn linears(&mut self) -> Vec<&mut Linear> {
-        match &mut self.kind {
-            Kind::Attention(Attention { qkv, out, .. }) => vec![qkv, out],
-            Kind::LinearAttention(LinearAttention { inputs, out, .. }) => vec![inputs, out],
-            Kind::Mlp(Mlp { gate_up, down, .. }) => vec![gate_up, down],
-            Kind::Experts(experts) => experts.linears(),
-        }
+        Self { norm, result_norm, kind, precision: find.precision(), is_spare: spec.is_spare }
     }
 
     fn normed(&self, pass: Pass, residual: &Tensor, change: Option<&Tensor>) -> Normed {
@@ -117,6 +110,9 @@ impl Layer {
             Kind::Mlp(layer) => kept(layer.forward(pass, x), Own::Mlp),
             Kind::Experts(layer) => kept(layer.forward(pass, x, cache), Own::Experts),
         };
+        if let Some(ranks) = pass.ranks {
+            change = ranks.sum(if self.is_spare { change.zeros_like() } else { change });
+        }
         let result = self.result_norm.as_ref().map(|weight| {
             let normalized = pass.normalize(&change, weight);
             std::mem::replace(&mut change, normalized)

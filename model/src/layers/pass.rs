@@ -2,10 +2,10 @@
 
 use tch::{Kind, Tensor};
 
-use crate::Packed;
 use crate::architecture::spec::Scales;
 use crate::ops::packing::Spans;
 use crate::ops::{Angles, DeltaStates, Extensions, Lanes, Norm, Ops, Parameter, Purpose, Sequences};
+use crate::{Packed, Ranks};
 
 /// What all layers of one pass share.
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub(crate) struct Pass<'a> {
     pub context: Context<'a>,
     /// Whether rows go through the experts that their sampler chose, where the pass has those.
     pub replays_experts: bool,
+    /// On a server whose ranks each have a share of every layer.
+    pub ranks: Option<&'a Ranks>,
 }
 
 /// What follows from the order of a pass's tokens.

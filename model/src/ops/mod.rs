@@ -15,10 +15,11 @@ mod operands;
 pub mod packing;
 pub mod parts;
 mod portable;
+pub mod quantized;
 #[cfg(test)]
 mod tests;
 
-pub use cpu::{PackedWeight, Products};
+pub use cpu::{Cpu, PackedWeight, Products};
 pub use delta::{Delta, DeltaStates, Scanned, Sequences};
 pub use experts::{Mixed, Routed, Router, Sorted, groups};
 pub use extensions::{CUT_EVERY, Extension, Extensions};
@@ -26,6 +27,7 @@ pub use form::{Form, is_batch_invariant};
 pub use operands::*;
 use packing::{Gather, Spans};
 pub use portable::Portable;
+pub use quantized::{Format, Quantized};
 use tch::{Kind, Tensor};
 
 pub use crate::architecture::spec::{Activation, Heads};
@@ -59,6 +61,30 @@ pub trait Ops: Sync {
         for (group, start, count) in groups(ends) {
             self.add_weight_gradient(&total.get(group), &dy.narrow(0, start, count), &x.narrow(0, start, count));
         }
+    }
+
+    /// The rounded values, as `[matrices, out, in]`.
+    fn widen(&self, weight: &Quantized, kind: Kind) -> Tensor {
+        weight.widen_portably(kind)
+    }
+
+    /// As [`Self::linear`].
+    fn quantized_linear(&self, x: &Tensor, weight: &Quantized, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
+        if weight.format == Format::Fp8 {
+            let (codes, scales) = quantized::to_fp8(x);
+            return quantized::fp8_product(&codes, &scales, weight, bias);
+        }
+        self.linear(x, &self.widen(weight, x.kind()).get(0), bias, purpose)
+    }
+
+    fn grouped_quantized_linear(&self, x: &Tensor, weights: &Quantized, ends: &Tensor, purpose: Purpose) -> Tensor {
+        experts::each(x, ends, |group, x| self.quantized_linear(x, &weights.matrix(group), None, purpose))
+    }
+
+    fn grouped_quantized_backward(&self, dy: &Tensor, weights: &Quantized, ends: &Tensor) -> Tensor {
+        experts::each(dy, ends, |group, dy| {
+            self.linear_backward(dy, &self.widen(&weights.matrix(group), dy.kind()).get(0))
+        })
     }
 
     /// Chooses each row's experts by its `logits` `[rows, experts]`, unless they are `given`. The `record` is of bytes.

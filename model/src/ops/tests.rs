@@ -227,3 +227,9 @@ fn evenly_spread_uniforms_draw_each_token_in_proportion() {
         assert_eq!(counts, [0, 51, 30, 15, 6, 0]);
     }
 }
+
+#[test]
+fn interpreted_inputs_are_rounded_to_fp8_as_libtorch_rounds_them() {
+    let [_, in_bf16] = benches(&small(), 1);
+    in_bf16.compare(interpreted(), Bench::fp8_products).unwrap();
+}

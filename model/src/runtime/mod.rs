@@ -14,7 +14,7 @@ use tch::{Cuda, Device, Kind};
 
 use crate::bridge;
 use crate::bridge::gpu_has_bf16;
-pub use crate::bridge::{gpu_bytes, gpu_free_bytes, libtorch_instructions};
+pub use crate::bridge::{gpu_bytes, gpu_free_bytes, gpu_has_fp8, libtorch_instructions, set_variable};
 use crate::runtime::instructions::Isa;
 pub use crate::runtime::instructions::cap_instructions;
 

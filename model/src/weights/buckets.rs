@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use stagger_common::pulse;
 use tch::{Kind, Tensor};
 
 use super::shards::{self, Shards};
+use super::versions::Holder;
 use crate::architecture::spec::{Layout, numbers};
 use crate::{Architecture, Compute, Mesh, Partition, lasting_zeros};
 
@@ -31,7 +31,7 @@ struct Place {
 }
 
 /// Each bucket divides into equal slices, none of them empty, which each start on a cache line.
-fn padded_lengths(layout: &Layout, partition: Partition) -> Vec<i64> {
+pub(super) fn padded_lengths(layout: &Layout, partition: Partition) -> Vec<i64> {
     layout.iter().map(|bucket| (numbers(bucket).max(1) as usize).next_multiple_of(32 * partition.size) as i64).collect()
 }
 
@@ -96,7 +96,7 @@ impl Buckets {
     }
 
     /// Whether this rank can read all the values without the others.
-    pub(crate) fn is_whole(&self) -> bool {
+    pub fn is_whole(&self) -> bool {
         self.shards.is_none()
     }
 
@@ -138,14 +138,11 @@ impl Buckets {
         self.kept().into_iter().for_each(|mut bucket| drop(bucket.zero_()));
     }
 
-    /// Has `set` write each tensor, in order. Sharded buckets keep this rank's slice, a bucket at a time.
-    pub(crate) fn fill(&self, mut set: impl FnMut(&str, &mut Tensor)) {
-        for (index, bucket) in self.flat.iter().enumerate() {
-            self.named_in(index).for_each(|(name, mut tensor)| set(name, &mut tensor));
-            if let Some(mut shards) = self.shards() {
-                shards.own[index].copy_(&self.partition.own_slice(bucket));
-                let _ = bucket.shallow_clone().zero_();
-            }
+    /// Once a bucket's views have been written. If it is sharded, this rank keeps its slice, and the slot is clear again.
+    pub(super) fn keep_own_slice(&self, bucket: usize) {
+        if let Some(mut shards) = self.shards() {
+            shards.own[bucket].copy_(&self.partition.own_slice(&self.flat[bucket]));
+            let _ = self.flat[bucket].shallow_clone().zero_();
         }
     }
 
@@ -194,13 +191,24 @@ impl Buckets {
         self.flat.iter().zip(&*self.layout).map(|(bucket, tensors)| bucket.narrow(0, 0, numbers(tensors))).collect()
     }
 
-    /// Makes each bucket whole in turn, and gives it to `take` without its padding. Every rank must call this.
-    pub(super) fn gather_each(&self, mesh: &mut Mesh, mut take: impl FnMut(usize, &Tensor)) -> Result<()> {
-        for (index, bucket) in self.unpadded().iter().enumerate() {
-            pulse::beat();
-            self.enter(mesh, index)?;
-            take(index, bucket);
-        }
-        Ok(())
+    pub(super) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Which of the learners that each hold a part of a version this is.
+    pub fn holder(&self) -> Holder {
+        let Partition { rank, size, .. } = self.partition;
+        if self.is_whole() { Holder::ONLY } else { Holder { index: rank, count: size } }
+    }
+
+    /// That part of each bucket.
+    pub(super) fn held(&self) -> Vec<Tensor> {
+        let lengths = self.holder().ranges(&self.layout, 1).into_iter().map(|range| range.len() as i64);
+        self.kept().iter().zip(lengths).map(|(kept, len)| kept.narrow(0, 0, len)).collect()
+    }
+
+    /// Where that part of each lies in a version of this type.
+    pub fn ranges_of(&self, holder: Holder, kind: Kind) -> Vec<Range<usize>> {
+        holder.ranges(&self.layout, kind.elt_size_in_bytes())
     }
 }

@@ -1,28 +1,36 @@
 //! A decoder's parameters, layer by layer: views into the buckets that are trained, and into any that are frozen.
 
+pub mod apart;
 pub mod buckets;
 pub mod lora;
 pub mod publisher;
 mod shards;
+pub mod storage;
+pub mod versions;
 
 use anyhow::Result;
-use tch::{Device, Kind, Tensor};
+use stagger_common::Config;
+use tch::{Kind, Tensor};
 
+use self::apart::Apart;
 use self::lora::{Factors, halves_of};
-use crate::files::names::EMBEDDING;
-use crate::files::stored::round_without_bias;
+use crate::architecture::spec::Named;
+use crate::files::names::{EMBEDDING, HEAD, SCORE};
 use crate::layers::linear::Linear;
 use crate::layers::{Finder, Layer};
-use crate::ops::{Parameter, Products};
-use crate::{Architecture, Buckets, Compute, Frozen, Lora, Mesh, Partition, Source};
+use crate::ops::Parameter;
+use crate::{Architecture, Buckets, Compute, Frozen, Lora, Partition, Share, Source, Storage};
 
 pub struct Weights {
+    /// On a server of several ranks, this one's share.
     pub architecture: Architecture,
     /// What training changes and sends: every parameter or, under LoRA, the adapters alone.
     pub trained: Buckets,
     pub frozen: Option<Frozen>,
     /// Those of `trained`, in fp32, for weights that were loaded to be trained.
     pub gradients: Option<Buckets>,
+    /// The model's own matrices that are in no bucket.
+    pub(crate) apart: Apart,
     pub(crate) embedding: Parameter,
     pub(crate) blocks: Vec<Vec<Layer>>,
     pub(crate) norm: Parameter,
@@ -46,6 +54,9 @@ pub struct Holding {
     /// Adapters are small, and stay whole on every rank. They are zeros unless they are to be trained.
     pub lora: Option<Lora>,
     pub training: Option<Training>,
+    /// Of the model itself. In any form but the plain one, it is neither trained nor sharded.
+    pub storage: Storage,
+    pub share: Share,
 }
 
 pub struct Training {
@@ -58,25 +69,37 @@ pub struct Training {
 impl Holding {
     /// In one process, with no adapters and no gradients.
     pub fn plain(compute: Compute) -> Self {
-        Self { compute, partition: Partition::WHOLE, lora: None, training: None }
+        let (storage, share) = (Storage::PLAIN, Share::WHOLE);
+        Self { compute, partition: Partition::WHOLE, lora: None, training: None, storage, share }
+    }
+
+    /// As these settings have a sampler hold a model with no adapters. `compute` is the learner's.
+    pub fn of_sampler(config: &Config, compute: Compute) -> Self {
+        let plain = Self::plain(compute.with(config.rollout.precision.unquantized()));
+        Self { storage: Storage::of_sampler(config, compute), ..plain }
     }
 }
 
 impl Values<'_> {
-    /// For a model that computes in `working`, which may be narrower than the buckets.
-    fn write(self, buckets: Buckets, working: Kind) -> Result<Buckets> {
+    /// For `own`, which is the model or a share of it, and computes in `working`. That may be narrower than the buckets.
+    fn write(self, own: &Architecture, apart: &Apart, buckets: Buckets, working: Kind) -> Result<Buckets> {
+        let fill = |set: &mut dyn FnMut(&str, &mut Tensor)| {
+            apart.write(&buckets, |stretch| {
+                stretch.named().for_each(|(name, mut tensor)| set(name, &mut tensor));
+                Ok(())
+            })
+        };
         match self {
             Self::Stored(source) => {
-                let mut all = source.parameters()?;
-                let needs_care = working == Kind::BFloat16 && source.has_fine_changes();
-                buckets.fill(|_, parameter| {
+                let mut all = source.parameters(working)?;
+                fill(&mut |name, parameter| {
                     // A new scorer's head is not stored, and stays 0.
-                    let Some((name, stored)) = all.next() else { return };
-                    let is_wide = needs_care && stored.kind() == Kind::Float;
-                    parameter.copy_(&if is_wide { round_without_bias(&name, &stored) } else { stored });
-                });
+                    if let Some((_, whole)) = all.find(|(stored, _)| stored == name) {
+                        parameter.copy_(&own.cut(name, whole));
+                    }
+                })?;
             }
-            Self::Random(architecture, seed) => buckets.fill(random(seed, architecture)),
+            Self::Random(architecture, seed) => fill(&mut random(seed, architecture))?,
             Self::Zeros(_) => {}
         }
         Ok(buckets)
@@ -86,12 +109,18 @@ impl Values<'_> {
 impl Weights {
     /// For training, the gradients' buckets first hold the starting values, with all their stored digits, for an
     /// optimizer's master copy.
-    pub fn load(values: Values, Holding { compute, partition, lora, training }: Holding) -> Result<Self> {
-        let architecture = match values {
-            Values::Stored(source) => &source.architecture,
-            Values::Random(architecture, _) | Values::Zeros(architecture) => architecture,
+    pub fn load(values: Values, holding: Holding) -> Result<Self> {
+        let Holding { compute, partition, lora, training, storage, share } = holding;
+        let architecture = &match values {
+            Values::Stored(source) => source.architecture.share(share)?,
+            Values::Random(architecture, _) | Values::Zeros(architecture) => architecture.share(share)?,
         };
-        let model = || values.write(Buckets::of_model(architecture, compute, partition, compute.kind), compute.kind);
+        let apart = Apart::new(architecture, storage, compute);
+        let write = |buckets: Buckets| values.write(architecture, &apart, buckets, compute.kind);
+        let model = || match apart.is_empty() {
+            true => write(Buckets::of_model(architecture, compute, partition, compute.kind)),
+            false => write(Buckets::whole(apart.rest(), compute, partition)),
+        };
         let zeros = |kind: Kind, slices: Kind| match &lora {
             Some(lora) => Buckets::whole(lora.layout(architecture), Compute { kind, ..compute }, partition),
             None => Buckets::of_model(architecture, Compute { kind, ..compute }, partition, slices),
@@ -103,7 +132,7 @@ impl Weights {
                 let mut exact = zeros(Kind::Float, Kind::Float);
                 match lora {
                     Some(_) => Lora::initialize(&exact, seed),
-                    None => exact = values.write(exact, compute.kind)?,
+                    None => exact = write(exact)?,
                 }
                 let trained = zeros(compute.kind, slices);
                 trained.kept().iter_mut().zip(exact.kept()).for_each(|(own, exact)| own.copy_(&exact));
@@ -111,23 +140,56 @@ impl Weights {
             }
         };
         let frozen = lora.map(|lora| model().map(|base| Frozen { lora, base })).transpose()?;
-        Ok(Self::new(architecture, trained, frozen, gradients))
+        Ok(Self::new(architecture, trained, frozen, gradients, apart))
     }
 
-    fn new(architecture: &Architecture, trained: Buckets, frozen: Option<Frozen>, gradients: Option<Buckets>) -> Self {
-        let find = Finder { architecture, trained: &trained, frozen: frozen.as_ref(), gradients: gradients.as_ref() };
-        let head = ["score.weight", "lm_head.weight"].into_iter().find_map(|name| find.stacked(name, name));
+    fn new(
+        architecture: &Architecture,
+        trained: Buckets,
+        frozen: Option<Frozen>,
+        gradients: Option<Buckets>,
+        apart: Apart,
+    ) -> Self {
+        let find = Finder {
+            architecture,
+            trained: &trained,
+            frozen: frozen.as_ref(),
+            gradients: gradients.as_ref(),
+            apart: &apart,
+        };
+        let head = [SCORE, HEAD, EMBEDDING].into_iter().find_map(|name| find.matrix(name, name));
         let block = |layers: &Vec<_>| layers.iter().map(|layer| Layer::new(layer, &find)).collect();
         Self {
             architecture: architecture.clone(),
             embedding: find.parameter(EMBEDDING),
             blocks: architecture.blocks().map(block).collect(),
             norm: find.weight("model.norm"),
-            head: Linear::plain(head.unwrap_or_else(|| find.parameter(EMBEDDING))),
+            head: Linear::bare(head.expect("a model has an embedding")),
             trained,
             frozen,
             gradients,
+            apart,
         }
+    }
+
+    /// For a sampler in the same process: this very memory, but for any adapters, which it may need at another version.
+    pub fn lend(&self) -> Self {
+        let trained = match &self.frozen {
+            Some(_) => Buckets::whole(self.trained.layout().clone(), self.trained.compute(), Partition::WHOLE),
+            None => self.trained.clone(),
+        };
+        Self::new(&self.architecture, trained, self.frozen.clone(), None, self.apart.clone())
+    }
+
+    /// One of the model's own tensors, with any adapter on it. If it is sharded, its bucket must have been entered.
+    pub(crate) fn merged(&self, tensor: &Named) -> Tensor {
+        let (name, device) = (&tensor.0, self.trained.compute().device);
+        let values = self.of_model().stacked(name, name).or_else(|| self.apart.values(tensor, device));
+        let values = values.expect("the model has this tensor");
+        name.strip_suffix(".weight")
+            .and_then(|module| self.adapter(module))
+            .into_iter()
+            .fold(values, |values, adapter| adapter.added_to(&values))
     }
 
     /// The buckets of the model itself, without any adapters.
@@ -143,39 +205,9 @@ impl Weights {
 
     /// Under LoRA, the model without its adapters, in the same memory.
     pub fn base(&self) -> Option<Self> {
-        self.frozen.as_ref().map(|frozen| Self::new(&self.architecture, frozen.base.clone(), None, None))
-    }
-
-    /// All of them on rank 0, for an export. Sharded ones go to its host's memory. Every rank must call this.
-    pub fn gather(&self, mesh: &mut Mesh) -> Result<Option<Self>> {
-        let mut model = (mesh.rank() == 0).then(|| self.of_model().clone());
-        if !self.of_model().is_whole() {
-            let on_host = Compute { device: Device::Cpu, ..self.trained.compute() };
-            model = model.map(|_| Buckets::whole(self.architecture.buckets(), on_host, Partition::WHOLE));
-            let mut places = model.as_ref().map(Buckets::unpadded);
-            self.of_model()
-                .gather_each(mesh, |index, bucket| places.iter_mut().for_each(|all| all[index].copy_(bucket)))?;
-        }
-        Ok(model.map(|model| match self.frozen.clone() {
-            Some(frozen) => {
-                Self::new(&self.architecture, self.trained.clone(), Some(Frozen { base: model, ..frozen }), None)
-            }
-            None => Self::new(&self.architecture, model, None, None),
-        }))
-    }
-
-    /// Speeds up decoding on a CPU, by rearranging the matrices in place. They are then
-    /// good for nothing else. Call it once, and once more each time that `trained` has been set again.
-    pub(crate) fn prepack(&mut self) {
-        let blocks = self.blocks.iter_mut().flatten().flat_map(Layer::linears);
-        for Linear { weight: Parameter { value, .. }, packed, .. } in blocks.chain([&mut self.head]) {
-            if value.device() == Device::Cpu && (self.frozen.is_none() || packed.is_none()) {
-                *packed = None;
-                // A tied embedding is still looked up by row.
-                let tied = value.data_ptr() == self.embedding.value.data_ptr();
-                *packed = Some(Products::best().pack(value, tied));
-            }
-        }
+        self.frozen
+            .as_ref()
+            .map(|frozen| Self::new(&self.architecture, frozen.base.clone(), None, None, self.apart.clone()))
     }
 }
 

@@ -1,22 +1,22 @@
 //! Versions of the weights, from a learner to a sampler. A version's bytes are its named tensors, end to end.
 //!
-//! A version of whole weights costs the training thread next to nothing. It starts as a view of the learner's own
+//! With sharded weights, each learner publishes its own slices.
+//!
+//! A version costs the training thread next to nothing. It starts as a view of the learner's own
 //! tensors, which a sampler in the same process copies from. Before they change, it must be [kept](Snapshot::keep) or
 //! [given up](Snapshot::give_up). A GPU's weights that are kept go to the host on a thread of their own, beside the next
 //! step's passes. That step's update [waits](Publisher::await_copies) for it.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use anyhow::Result;
 use bytes::Bytes;
 use stagger_common::weights::Deferred;
 use stagger_common::{Snapshot, Version};
 use tch::{Kind, Tensor};
 
+use crate::Buckets;
 use crate::device::{self, HostBuffer, HostBuffers, Mark};
-use crate::{Buckets, Mesh};
 
 pub struct Publisher {
     weights: Buckets,
@@ -46,27 +46,16 @@ enum Place {
 
 impl Publisher {
     pub fn new(weights: &Buckets, kind: Kind) -> Self {
-        Self { weights: weights.clone(), kind, buffers: HostBuffers::new(weights.byte_len(kind)), versions: Vec::new() }
+        let len = weights.held().iter().map(Tensor::numel).sum::<usize>() * kind.elt_size_in_bytes();
+        Self { weights: weights.clone(), kind, buffers: HostBuffers::new(len), versions: Vec::new() }
     }
 
-    /// The weights as they are now. Every rank must call this, and only rank 0 gets them. Sharded ones go to its host
-    /// at once, a bucket at a time.
-    pub fn publish(&mut self, version: Version, mesh: &mut Mesh) -> Result<Option<Snapshot>> {
-        let is_head = mesh.rank() == 0;
-        if self.weights.is_whole() {
-            return Ok(is_head.then(|| self.in_place(version)));
-        }
-        let places = self.weights.byte_ranges(self.kind);
-        let mut buffer = is_head.then(|| self.buffers.take());
-        self.weights.gather_each(mesh, |index, bucket| {
-            if let Some(buffer) = &mut buffer {
-                device::copy_out(&bucket.to_kind(self.kind), &mut buffer.as_mut()[places[index].1.clone()]);
-            }
-        })?;
-        Ok(buffer.map(|buffer| Snapshot::new(version, Bytes::from_owner(buffer))))
+    pub fn kind(&self) -> Kind {
+        self.kind
     }
 
-    fn in_place(&mut self, version: Version) -> Snapshot {
+    /// What this rank holds of the weights, as they are now.
+    pub fn publish(&mut self, version: Version) -> Snapshot {
         let place = Mutex::new(Place::Learner(self.weights.clone()));
         let shared = Arc::new(Shared { kind: self.kind, buffers: self.buffers.clone(), is_kept: false.into(), place });
         self.versions.push(Arc::downgrade(&shared));
@@ -79,35 +68,10 @@ impl Publisher {
     }
 }
 
-impl Buckets {
-    /// Of a version in this type.
-    pub fn byte_len(&self, kind: Kind) -> usize {
-        self.byte_ranges(kind).last().map_or(0, |(_, range)| range.end)
-    }
-
-    /// Takes on a version's values, in place: from the learner's tensors if it is still in those.
-    pub fn set(&self, snapshot: &Snapshot) {
-        if let Some(InPlace(shared)) = snapshot.source()
-            && let Place::Learner(learner) = &*shared.lock()
-        {
-            return self.unpadded().iter_mut().zip(learner.unpadded()).for_each(|(own, theirs)| own.copy_(&theirs));
-        }
-        for (bucket, range) in self.byte_ranges(self.compute().kind).into_iter().filter(|(_, range)| !range.is_empty())
-        {
-            device::copy_in(&bucket, &snapshot.bytes()[range]);
-        }
-    }
-
-    /// Each bucket, and where it lies in a version. A bucket's tensors move in one copy, which keeps a GPU's bus full.
-    fn byte_ranges(&self, kind: Kind) -> Vec<(Tensor, Range<usize>)> {
-        let mut end = 0;
-        let place = |bucket: Tensor| {
-            let start = end;
-            end += bucket.numel() * kind.elt_size_in_bytes();
-            (bucket, start..end)
-        };
-        self.unpadded().into_iter().map(place).collect()
-    }
+/// The learner's tensors, if this version is still in those.
+pub(super) fn learner_of(snapshot: &Snapshot) -> Option<Buckets> {
+    let InPlace(shared) = snapshot.source()?;
+    if let Place::Learner(learner) = &*shared.lock() { Some(learner.clone()) } else { None }
 }
 
 impl Shared {
@@ -127,10 +91,13 @@ impl Shared {
             Place::Leaving(weights, mark) => {
                 let mut buffer = self.buffers.take();
                 mark.then(|| {
-                    for (bucket, range) in
-                        weights.byte_ranges(self.kind).into_iter().filter(|(_, range)| !range.is_empty())
-                    {
-                        device::copy_out(&bucket.to_kind(self.kind), &mut buffer.as_mut()[range]);
+                    let mut rest = buffer.as_mut();
+                    // A bucket's tensors move in one copy, which keeps a GPU's bus full. A slice may have more digits than
+                    // the learner computes with.
+                    for part in weights.held().into_iter().filter(|part| part.numel() > 0) {
+                        let bytes = rest.split_off_mut(..part.numel() * self.kind.elt_size_in_bytes());
+                        let values = part.to_kind(weights.compute().kind).to_kind(self.kind);
+                        device::copy_out(&values, bytes.expect("the buffer has room for all"));
                     }
                 });
                 Place::Host(buffer)

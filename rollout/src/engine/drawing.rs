@@ -47,7 +47,7 @@ impl Engine {
             }
             alternatives.resize(lanes.end, Vec::new());
         }
-        let drawn = self.decoder.sample(&logits, draws).into_iter().zip(alternatives);
+        let drawn = self.runner.decoder.sample(&logits, draws).into_iter().zip(alternatives);
         drawn
             .map(|(drawn, alternatives)| Token { drawn, version: self.version, alternatives, is_forced: false })
             .collect()
@@ -91,7 +91,7 @@ impl Engine {
 
     /// Starts to read the experts of the rows that these sequences have computed since the last call.
     pub(super) fn read_experts(&self, places: &[Place]) -> Option<Experts> {
-        let width = Some(self.decoder.architecture.experts_per_token()).filter(|width| *width > 0)?;
+        let width = Some(self.runner.decoder.architecture.experts_per_token()).filter(|width| *width > 0)?;
         let unread = |&place: &Place| {
             let sequence = self.sequence(place);
             let path = sequence.table_and_path().1;
@@ -99,7 +99,7 @@ impl Engine {
                 [sequence.awaited_lane.map_or(sequence.experts.len() / width, |_| path.computed - 1)..path.computed]
         };
         let lengths = places.iter().map(|place| unread(place).len() * width).collect();
-        Some(Experts { all: self.cache.experts_of(places.iter().flat_map(unread).copied()), lengths })
+        Some(Experts { all: self.runner.cache.experts_of(places.iter().flat_map(unread).copied()), lengths })
     }
 
     /// Gives a sequence its next token, and the `experts` of those that it has computed since its last.

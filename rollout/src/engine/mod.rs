@@ -10,20 +10,22 @@ mod limits;
 mod pool;
 mod prefixes;
 mod rows;
+pub mod runner;
 mod scheduler;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use drawing::Experts;
 pub use limits::Limits;
 use rows::{RowCount, Rows};
+use runner::{Buffers, Runner, Team};
 use scheduler::{Group, Place, Reading, Scheduler, Sequence};
 use stagger_common::messages::Effort;
 use stagger_common::{Snapshot, Version};
-use stagger_model::{Carried, Chunk, Decoder, Drawing, Feed, Graphs, KvCache, Peak, TableStart, upload};
+use stagger_model::{Carried, Chunk, Decoder, Drawing, Feed, Graphs, Peak, TableStart, upload};
 use tch::{Kind, Tensor};
 
 use crate::sampler::{Pending, Request, Sampler, Token};
@@ -32,10 +34,8 @@ use crate::sampler::{Pending, Request, Sampler, Token};
 const TABLE_LENGTH: usize = 8192;
 
 pub struct Engine {
-    decoder: Decoder,
+    pub(crate) runner: Runner,
     limits: Limits,
-    cache: KvCache,
-    graphs: Option<Graphs>,
     queued: Option<Queued>,
     peak: Option<Peak>,
     scheduler: Scheduler,
@@ -75,19 +75,25 @@ fn empty_scheduler(decoder: &Decoder, limits: &Limits) -> Scheduler {
 }
 
 impl Engine {
-    pub fn new(mut decoder: Decoder, limits: Limits) -> Self {
-        decoder.prepack();
+    pub fn new(decoder: Decoder, limits: Limits) -> Self {
+        Self::leading(decoder, limits, None)
+    }
+
+    pub(crate) fn buffers(decoder: &Decoder, limits: &Limits) -> Buffers {
+        Buffers { cache: cache_size(decoder, limits), has_graphs: limits.graphs }
+    }
+
+    /// Any `team` has the other shares of the decoder, and the same [buffers](Self::buffers).
+    pub(crate) fn leading(decoder: Decoder, limits: Limits, team: Option<Team>) -> Self {
         let (sender, asked) = mpsc::channel();
-        let size = cache_size(&decoder, &limits);
+        let buffers = Self::buffers(&decoder, &limits);
         Self {
             sampler: Arc::new(Handle(sender)),
             asked,
-            cache: decoder.new_cache(size.rows, size.recent),
-            graphs: Graphs::new(&decoder).filter(|_| limits.graphs),
             queued: None,
             peak: Peak::of(decoder.compute()),
             scheduler: empty_scheduler(&decoder, &limits),
-            decoder,
+            runner: Runner::new(decoder, buffers, team),
             limits,
             version: Version(0),
             effort: Effort::default(),
@@ -96,9 +102,10 @@ impl Engine {
 
     /// After a step has failed, drops every request that it had taken. Fails if the device itself no longer computes.
     pub fn start_afresh(&mut self) -> Result<()> {
+        ensure!(self.runner.team.is_none(), "the ranks of this server are out of step");
         self.queued = None;
-        self.scheduler = empty_scheduler(&self.decoder, &self.limits);
-        Tensor::f_ones([1], (Kind::Float, self.decoder.compute().device))?.f_double_value(&[0])?;
+        self.scheduler = empty_scheduler(&self.runner.decoder, &self.limits);
+        Tensor::f_ones([1], (Kind::Float, self.runner.decoder.compute().device))?.f_double_value(&[0])?;
         Ok(())
     }
 
@@ -119,18 +126,18 @@ impl Engine {
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.decoder.architecture.vocabulary as usize
+        self.runner.decoder.architecture.vocabulary as usize
     }
 
     /// The most tokens that the model holds.
     pub fn context(&self) -> usize {
-        self.decoder.architecture.context
+        self.runner.decoder.architecture.context
     }
 
     fn take_requests(&mut self, patience: Duration) {
         let first = self.is_idle().then(|| self.asked.recv_timeout(patience).ok()).flatten();
         for mut group in first.into_iter().chain(self.asked.try_iter()) {
-            group.is_long = self.decoder.is_long(group.request.prompt.len());
+            group.is_long = self.runner.decoder.is_long(group.request.prompt.len());
             self.scheduler.submit(group);
         }
     }
@@ -150,13 +157,13 @@ impl Engine {
     }
 
     /// Running sequences carry on under the new weights. No row of the older ones is ever given to a later sample.
-    pub fn swap(&mut self, snapshot: &Snapshot) {
+    pub fn swap(&mut self, snapshot: &Snapshot) -> Result<()> {
         let start = Instant::now();
-        self.decoder.weights.trained.set(snapshot);
-        self.decoder.prepack();
+        self.runner.swap(snapshot)?;
         self.scheduler.rows.unlist_all();
         self.version = snapshot.version();
         self.effort.swap_s += start.elapsed().as_secs_f64();
+        Ok(())
     }
 
     /// What was done since the last call.
@@ -185,7 +192,7 @@ impl Engine {
             let start = Instant::now();
             self.decode()?;
             // Like reading a prompt, making a graph prepares for steps to come.
-            let capturing = self.graphs.as_mut().map(Graphs::take_capture_time).unwrap_or_default();
+            let capturing = self.runner.graphs.as_mut().map(Graphs::take_capture_time).unwrap_or_default();
             self.effort.prefill_s += capturing.as_secs_f64();
             self.effort.decode_s += (start.elapsed() - capturing).as_secs_f64();
         }
@@ -200,10 +207,10 @@ impl Engine {
             let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
             let (table, path) = sequences[place.index].table_and_path();
             let expected = (request.prompt.len() + self.limits.longest_sample).min(TABLE_LENGTH);
-            self.cache.reserve_tables(self.limits.lanes, expected.max(path.rows.len()));
+            self.runner.reserve_tables(self.limits.lanes, expected.max(path.rows.len()));
             starts.push(TableStart { table, rows: &path.rows[..path.computed], prompt: request.prompt.len() });
         }
-        self.decoder.set_tables(&mut self.cache, &starts);
+        self.runner.set_tables(&starts);
     }
 
     /// Computes these chunks. The samples of each prompt that is then whole get their first token.
@@ -211,8 +218,8 @@ impl Engine {
         self.place_recent_rows();
         self.effort.prefill_tokens += readings.iter().map(|own| own.positions.len() as u64).sum::<u64>();
         let (refed, extended): (Vec<_>, Vec<_>) = readings.iter().partition(|reading| reading.is_refed);
-        self.with_chunks(&refed, Decoder::refeed);
-        let logits = self.with_chunks(&extended, Decoder::extend);
+        self.with_chunks(&refed, Runner::refeed)?;
+        let logits = self.with_chunks(&extended, Runner::extend)?;
 
         let (mut new, mut prompts) = (Vec::new(), Vec::new());
         for (chunk, reading) in (0i64..).zip(extended.into_iter().chain(refed)) {
@@ -225,7 +232,11 @@ impl Engine {
     }
 
     /// Runs a `pass`, if there is anything to read.
-    fn with_chunks<T>(&mut self, readings: &[&Reading], pass: fn(&Decoder, &mut KvCache, &[Chunk]) -> T) -> Option<T> {
+    fn with_chunks<T>(
+        &mut self,
+        readings: &[&Reading],
+        pass: fn(&mut Runner, &[Chunk]) -> Result<T>,
+    ) -> Result<Option<T>> {
         let groups = &self.scheduler.groups;
         let tokens_of = |Reading { place, positions, .. }: &&Reading| {
             Vec::from_iter(positions.clone().map(|at| groups[place.group].token(place.index, at)))
@@ -235,7 +246,7 @@ impl Engine {
             let (table, path) = groups[place.group].sequences[place.index].table_and_path();
             Chunk { table, position: positions.start, tokens, rows: &path.rows[positions.clone()] }
         });
-        (!readings.is_empty()).then(|| pass(&self.decoder, &mut self.cache, &Vec::from_iter(chunks)))
+        (!readings.is_empty()).then(|| pass(&mut self.runner, &Vec::from_iter(chunks))).transpose()
     }
 
     fn decode(&mut self) -> Result<()> {
@@ -249,14 +260,14 @@ impl Engine {
         self.place_recent_rows();
         self.scheduler.settle(&places);
         let feeds = Vec::from_iter(places.iter().map(|place| self.feed(*place)));
-        self.cache.reserve_tables(self.limits.lanes, feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(0));
+        self.runner.reserve_tables(self.limits.lanes, feeds.iter().map(|feed| feed.position + 1).max().unwrap_or(0));
         self.effort.least_decode_s +=
-            self.peak.map_or(0.0, |peak| self.decoder.decode_bytes(&feeds) / peak.bytes_per_s);
-        if self.graphs.is_some() && !self.needs_logits(&places) {
+            self.peak.map_or(0.0, |peak| self.runner.decoder.decode_bytes(&feeds) / peak.bytes_per_s);
+        if self.runner.graphs.is_some() && !self.needs_logits(&places) {
             return self.queue(&places, &feeds);
         }
         self.count_step(places.len());
-        let logits = self.decoder.feed(&mut self.cache, &feeds);
+        let logits = self.runner.feed(&feeds)?;
         self.sample_now(logits, &places)
     }
 
@@ -277,8 +288,7 @@ impl Engine {
         let carried = |(to, &place): (usize, &Place)| Some(Carried { from: self.sequence(place).awaited_lane?, to });
         let carried = Vec::from_iter(places.iter().enumerate().filter_map(carried));
         let draws = self.draws(places);
-        let graphs = self.graphs.as_mut().expect("only graphs are queued");
-        let drawing = graphs.start(&self.decoder, &self.cache, feeds, &draws, &carried)?;
+        let drawing = self.runner.queue(feeds, &draws, &carried)?;
         let next = Queued { drawing, experts: self.read_experts(places), version: self.version };
 
         let earlier = self.take_queued();
@@ -314,7 +324,7 @@ impl Engine {
     }
 
     fn place_recent_rows(&mut self) {
-        self.scheduler.rows.news.drain(..).for_each(|(row, recent)| self.cache.set_recent_row(row, recent));
+        self.runner.set_recent_rows(std::mem::take(&mut self.scheduler.rows.news));
     }
 
     fn request(&self, place: Place) -> &Request {

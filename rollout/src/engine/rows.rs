@@ -7,13 +7,14 @@
 //! listed row keeps its recent row in the same way, and a later sequence can go on only from where those are still there.
 
 use hashlink::LinkedHashSet;
+use serde::{Deserialize, Serialize};
 use stagger_model::Recency;
 
 use super::pool::Pool;
 use super::prefixes::{Node, Prefix, Prefixes};
 
 /// A number of rows of both kinds.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RowCount {
     pub rows: usize,
     pub recent: usize,

@@ -6,45 +6,42 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use stagger_common::files::read_text;
-use stagger_common::weights::Download;
 use stagger_common::{Checker, Config, Order, Report, Version};
-use stagger_model::{Compute, HostBuffers, ModelFiles, Source};
+use stagger_model::{ModelFiles, Source};
 use stagger_proto::wire::{self, order, report};
 use stagger_proto::{Access, Client, PROTOCOL};
-use tch::{Device, Kind};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Streaming};
 use tracing::{info, warn};
 
-use super::Server;
-use super::fetcher::{Fetcher, receive};
+use super::follower::Fetch;
 use super::relay::Relay;
+use super::supply::{self, Learners, SILENCE, Supply};
+use super::{Server, WAIT};
+use crate::engine::runner::Call;
+use crate::setup::{Origin, Setup};
 
 const RETRY: Duration = Duration::from_millis(200);
-/// A link that stays silent for this long is given up, and dialled again.
-const SILENCE: Duration = Duration::from_secs(30);
 
 /// What a server decides for itself. All else comes from the learner.
 pub struct Host {
     pub rank: u32,
-    pub device: Device,
     /// A run of any other model is refused.
     pub model: Option<Source>,
     /// The interpreter for rewards, in place of the learner's.
     pub python: Option<String>,
 }
 
-/// Fits the learner's settings to this server's device.
-type Tune<'a> = &'a mut dyn FnMut(&Config, &ModelFiles, Compute) -> Result<Config>;
+/// Fits the learner's settings to this server's devices, and starts its other ranks.
+type Tune<'a> = &'a mut dyn FnMut(&Config, &ModelFiles) -> Result<Setup>;
 
 /// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
 /// unless the learner stays out of reach for `patience`. `tune` is called each time, before the model is loaded.
 pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration, tune: Tune) -> Result<()> {
     loop {
-        // Dropping the runtime ends whatever the last connection left running.
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let runtime = supply::runtime()?;
         let (client, run) = runtime.block_on(join(address, access, patience))?;
         match work(&runtime, Link { address, access, client }, run, host, tune)? {
             None => return Ok(()),
@@ -99,7 +96,7 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
     let Link { address, access, client } = link;
     let mut config = Config::from_toml(&run.config)?;
     let epoch = run.epoch;
-    let &Host { rank, device, .. } = host;
+    let learners = Learners::of(address, &run);
     let files = ModelFiles(run.model_files.into_iter().collect());
     if let Some(own) = &host.model {
         let ours = Source::identity(&own.files, own.fingerprint()?);
@@ -113,23 +110,17 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
         stagger_model::runtime::start(config.threads, true);
     }
     let _copies = localize_files(&mut config, &run.reward_files, host)?;
-    let compute = Compute { device, kind: Kind::Float }.with(config.precision);
-    let config = tune(&config, &files, compute)?;
-    let base = |total_bytes| {
-        let request = wire::WeightsRequest { epoch, frozen: true, ..Default::default() };
-        let base = runtime.block_on(receive(client.clone(), request, Download::new(epoch, total_bytes, None)));
-        base.and_then(|base| Ok(base.context("the learner has none")?.0)).context("cannot fetch the base model")
-    };
-    let mut server = Server::new(&config, &files, compute, rank, base)?;
-    // One holds the version in use, as the base of the next one's deltas, while the other fills.
-    let buffers = HostBuffers::new(server.weight_bytes());
-    let relays = config.rollout.relay_fanout > 0;
-    let mut fetcher =
-        Fetcher { learner: client.clone(), upstream: None, relays, epoch, buffers, holding: Default::default() };
-    if relays {
+    let setup = tune(&config, &files)?;
+    let (config, device) = (setup.config.clone(), setup.compute.device);
+    let mut server = Server::new(setup, &files, Origin::Learners(&learners), host.rank)?;
+    let mut supply = Supply::start(runtime, &learners, access, &server.runner().decoder.weights)?;
+    let is_whole = run.holders.is_empty() && server.runner().team.is_none();
+    if config.rollout.relay_fanout > 0 && is_whole {
+        let fetcher = &mut supply.fetchers[0];
         let relay = Relay { epoch, holding: fetcher.holding.subscribe() };
         let upstream = runtime.block_on(relay.start(address, client.clone(), access, SILENCE));
         fetcher.upstream = upstream.inspect_err(|cause| warn!("cannot relay weights: {cause:#}")).ok().flatten();
+        fetcher.relays = true;
     }
     let checker = Checker { config, vocabulary: files.architecture()?.vocabulary as u32 };
     info!("joined epoch {epoch} on {device:?}");
@@ -147,13 +138,20 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
         listener.send(ended.await)
     });
 
+    // This rank's share of a version, while it waits for the others'.
+    let mut arrived = None;
     loop {
         for report in server.turn()? {
             let kind = match report {
                 Report::Status(status) => report::Kind::Status(status.into()),
                 Report::Group(group) => report::Kind::Group(group.into()),
                 Report::Fetch(version) => {
-                    let fetching = fetcher.clone().fetch(version, server.latest());
+                    // Several learners or ranks must agree on which is the newest.
+                    let version = version.or((!is_whole).then(|| server.latest()));
+                    if let Some((team, version)) = server.runner().team.as_mut().zip(version) {
+                        team.tell(Call::Fetch(version.0))?;
+                    }
+                    let fetching = supply.clone().fetch(version, server.latest());
                     let inbox = inbox.clone();
                     runtime.spawn(async move { inbox.send(fetching.await.map(Order::Weights)) });
                     continue;
@@ -162,12 +160,22 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
             // A closed stream shows up in the inbox, with its cause.
             let _ = outbox.send(wire::Report { epoch, kind: Some(kind) });
         }
-        let first = if server.is_busy() { None } else { orders.recv_timeout(server.heartbeat()).ok() };
+        let patience = if arrived.is_some() { WAIT } else { server.heartbeat() };
+        let first = if server.is_busy() { None } else { orders.recv_timeout(patience).ok() };
         for order in first.into_iter().chain(orders.try_iter()) {
             match order {
                 Ok(Order::Stop) => return Ok(None),
+                Ok(Order::Weights(own)) => arrived = Some(own),
                 Ok(order) => server.receive(order),
                 Err(cause) => return Ok(Some(cause)),
+            }
+        }
+        if let Some(own) = arrived.take() {
+            match server.runner().team.as_mut().map_or(Ok(Fetch::Arrived), Fetch::of_others)? {
+                Fetch::Arrived => server.receive(Order::Weights(own)),
+                Fetch::Gone => server.receive(Order::Weights(None)),
+                Fetch::Failed => return Ok(Some(anyhow!("another rank of this server cannot fetch its weights"))),
+                Fetch::UnderWay => arrived = Some(own),
             }
         }
     }

@@ -1,11 +1,10 @@
-//! Gets versions of the weights for a server: from learner 0, or large ones from the server that relays to it.
+//! Gets some bytes of each version from one learner, or large ones from the server that relays to this one.
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use stagger_common::weights::{Buffer, Download};
+use anyhow::{Context, Result};
+use stagger_common::weights::{Download, Selection};
 use stagger_common::{Snapshot, Version, pulse};
-use stagger_model::HostBuffers;
 use stagger_proto::{Client, wire};
 use tokio::sync::watch;
 use tonic::Code;
@@ -26,11 +25,12 @@ pub struct Holding {
 
 #[derive(Clone)]
 pub struct Fetcher {
+    address: String,
     pub learner: Client,
     pub upstream: Option<Client>,
     pub relays: bool,
-    pub epoch: u64,
-    pub buffers: HostBuffers,
+    epoch: u64,
+    selection: Arc<Selection>,
     pub holding: watch::Sender<Holding>,
 }
 
@@ -38,13 +38,22 @@ pub struct Fetcher {
 type Fetched = Option<(Snapshot, usize)>;
 
 impl Fetcher {
+    pub fn new(address: &str, learner: Client, epoch: u64, selection: Selection) -> Self {
+        let (address, selection) = (address.into(), Arc::new(selection));
+        Self { address, learner, upstream: None, relays: false, epoch, selection, holding: Default::default() }
+    }
+
     /// This `version` or else the newest, which is at least `latest`. Nothing, if the learner no longer keeps it.
     pub async fn fetch(self, version: Option<Version>, latest: Version) -> Result<Option<Arc<Snapshot>>> {
+        if self.selection.is_empty() {
+            return Ok(Some(Arc::new(Snapshot::new(version.unwrap_or(latest), Vec::new()))));
+        }
         let mut base = None;
         let mut last_bytes = 0;
         self.holding.send_modify(|holding| {
             holding.is_fetching = true;
-            base = holding.snapshot.clone();
+            // Unless others may ask for it meanwhile, its memory takes the next version.
+            base = if self.relays { holding.snapshot.clone() } else { holding.snapshot.take() };
             last_bytes = holding.sent_bytes;
         });
         let is_large = base.as_ref().is_none_or(|base| last_bytes > base.bytes().len() / LARGE);
@@ -58,7 +67,8 @@ impl Fetcher {
             fetched = match self.download(&self.learner, version, base).await {
                 Err(cause) => {
                     warn!("a weight transfer failed, and will be repeated in full: {cause:#}");
-                    self.download(&self.learner, version, None).await?
+                    let again = self.download(&self.learner, version, None).await;
+                    again.with_context(|| format!("cannot get weights from the learner at {}", self.address))?
                 }
                 Ok(fetched) => fetched,
             };
@@ -75,29 +85,21 @@ impl Fetcher {
             version: version.map(|version| version.0),
             base_version: base.as_ref().map(|base| base.version().0),
             frozen: false,
+            regions: self.selection.to_wire(),
         };
-        let mut download = Download::into_buffer(self.epoch, self.buffers.take(), base);
+        let mut chunks = match from.clone().weights(request).await {
+            Err(status) if status.code() == Code::NotFound => return Ok(None),
+            response => response?.into_inner(),
+        };
+        let (mut download, mut bytes) = (Download::new(self.epoch, self.selection.len(), base), 0);
         if self.relays {
             download.keep_deltas();
         }
-        receive(from.clone(), request, download).await
+        while let Some(chunk) = chunks.message().await? {
+            pulse::beat();
+            bytes += chunk.data.len();
+            download.add(chunk)?;
+        }
+        Ok(Some((download.finish()?, bytes)))
     }
-}
-
-pub async fn receive(
-    mut from: Client,
-    request: wire::WeightsRequest,
-    mut download: Download<impl Buffer>,
-) -> Result<Fetched> {
-    let mut chunks = match from.weights(request).await {
-        Err(status) if status.code() == Code::NotFound => return Ok(None),
-        response => response?.into_inner(),
-    };
-    let mut bytes = 0;
-    while let Some(chunk) = chunks.message().await? {
-        pulse::beat();
-        bytes += chunk.data.len();
-        download.add(chunk)?;
-    }
-    Ok(Some((download.finish()?, bytes)))
 }

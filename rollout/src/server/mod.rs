@@ -2,7 +2,9 @@
 
 pub mod client;
 mod fetcher;
+pub mod follower;
 mod relay;
+pub mod supply;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,13 +13,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use stagger_common::random::Seed;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
-use stagger_model::{Compute, Decoder, Holding, Lora, ModelFiles, Reach, Values, Weights, load_rewards};
+use stagger_model::{ModelFiles, load_rewards};
 use stagger_task::{Case, Rewards};
 use tracing::warn;
 
-use crate::engine::{Engine, Limits};
+use crate::engine::runner::Runner;
 use crate::rollouts::Rollouts;
 use crate::sampler::Request;
+use crate::setup::{Origin, Setup};
 
 /// How long a server with nothing to sample waits for a score, before it looks at its orders again.
 const WAIT: Duration = Duration::from_millis(2);
@@ -27,7 +30,6 @@ pub struct Server {
     rank: u32,
     rollouts: Rollouts<Task>,
     rewards: Rewards<Task>,
-    weight_bytes: usize,
     /// The version in the engine, and the newest on offer.
     version: Option<Version>,
     latest: Option<Version>,
@@ -53,36 +55,19 @@ struct Offer {
 }
 
 impl Server {
-    /// `compute` is the learner's. Under LoRA, `base` is asked for the frozen weights, which have so many bytes.
-    pub fn new(
-        config: &Config,
-        files: &ModelFiles,
-        compute: Compute,
-        rank: u32,
-        base: impl FnOnce(usize) -> Result<Snapshot>,
-    ) -> Result<Self> {
-        let architecture = files.architecture()?;
-        let rewards = load_rewards(config, compute)?;
-        let compute = compute.with(config.rollout.precision);
-        let lora = Lora::new(config.lora_rank, &config.lora);
-        let weights = Weights::load(Values::Zeros(&architecture), Holding { lora, ..Holding::plain(compute) })?;
-        if let Some(frozen) = &weights.frozen {
-            frozen.base.set(&base(frozen.base.byte_len(compute.kind))?);
-        }
+    pub fn new(setup: Setup, files: &ModelFiles, origin: Origin, rank: u32) -> Result<Self> {
+        let config = &setup.config.clone();
+        let rewards = load_rewards(config, setup.compute)?;
         metrics::describe_counter!("stagger_sampled_tokens_total", "Tokens that this server has decoded");
         metrics::describe_counter!("stagger_paused_sequences_total", "Times that a full cache has paused a sequence");
         metrics::describe_gauge!("stagger_weights_version", "The version of the weights that this server samples with");
         metrics::describe_gauge!("stagger_free_lanes", "Sequences that this server has room for");
-        let limits = Limits::new(config, config.demand(), &architecture, compute);
-        let weight_bytes = weights.trained.byte_len(compute.kind);
-        let decoder = Decoder::new(weights, config.kernels)?.reaching(Reach::of(config));
-        let rollouts = Rollouts::new(config, files, Engine::new(decoder, limits))?;
+        let rollouts = Rollouts::new(config, files, setup.engine_of_run(files, origin)?)?;
         rollouts.keep_for(&rewards);
         Ok(Self {
             rollouts,
             config: config.clone(),
             rank,
-            weight_bytes,
             rewards,
             version: None,
             latest: None,
@@ -97,7 +82,11 @@ impl Server {
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.weight_bytes
+        self.rollouts.engine.runner.decoder.weights.version_len()
+    }
+
+    fn runner(&mut self) -> &mut Runner {
+        &mut self.rollouts.engine.runner
     }
 
     /// The newest version that it has heard of.
@@ -139,7 +128,11 @@ impl Server {
     pub fn turn(&mut self) -> Result<Vec<Report>> {
         pulse::beat();
         let mut reports = Vec::new();
-        self.prepare(&mut reports);
+        self.prepare(&mut reports)?;
+        // In one process weights come at once, and the engine's own may be the learner's, which have changed already.
+        if self.config.single_node && self.fetching.is_some() {
+            return Ok(reports);
+        }
         // Waiting for a score or a tool counts too, since each of those has a deadline of its own.
         self.progress += u64::from(self.is_busy());
         let had_room = self.rollouts.engine.pauses() == 0;
@@ -153,7 +146,7 @@ impl Server {
                 self.rewards.submit(task, Case::of_samples(row, answer, samples, &self.rollouts.chat.tokenizer));
             }
             // A lease that ended may have been all that held up a swap.
-            self.prepare(&mut reports);
+            self.prepare(&mut reports)?;
         }
         let scored = self.rewards.collect(if self.started.is_empty() { WAIT } else { Duration::ZERO });
         reports.extend(scored.into_iter().map(|(task, samples)| Report::Group(Group { task, samples })));
@@ -161,8 +154,8 @@ impl Server {
         Ok(reports)
     }
 
-    fn prepare(&mut self, reports: &mut Vec<Report>) {
-        self.swap_if_safe();
+    fn prepare(&mut self, reports: &mut Vec<Report>) -> Result<()> {
+        self.swap_if_safe()?;
         while let Some(next) = self.queued.first_entry()
             && self.version.is_some_and(|version| suits(next.get(), version))
         {
@@ -174,6 +167,7 @@ impl Server {
             self.fetching = Some(wanted);
             reports.push(Report::Fetch(wanted));
         }
+        Ok(())
     }
 
     /// The weights to have next, if they are not those in use: an exact version, or the newest.
@@ -184,8 +178,8 @@ impl Server {
         }
     }
 
-    fn swap_if_safe(&mut self) {
-        let Some(snapshot) = self.fetched.take() else { return };
+    fn swap_if_safe(&mut self) -> Result<()> {
+        let Some(snapshot) = self.fetched.take() else { return Ok(()) };
         let version = snapshot.version();
         let useful = match self.wanted() {
             Some(Some(exact)) => exact == version,
@@ -197,9 +191,10 @@ impl Server {
         if useful && self.started.values().any(blocks) {
             self.fetched = Some(snapshot);
         } else if useful {
-            self.rollouts.engine.swap(&snapshot);
+            self.rollouts.engine.swap(&snapshot)?;
             self.version = Some(version);
         }
+        Ok(())
     }
 
     fn request(&self, lease: &Lease) -> Request {

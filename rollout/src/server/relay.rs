@@ -1,16 +1,13 @@
 //! Passes the weights that a server has fetched on to other servers, so that learner 0 need not send them to each.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs, UdpSocket};
-use std::pin::Pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use stagger_common::Version;
-use stagger_proto::wire::{self, learner_server::Learner};
-use stagger_proto::{Access, Client, PROTOCOL, RELAY_HEADERS};
+use stagger_proto::{Access, Client, OnlyWeights, PROTOCOL, RELAY_HEADERS, Replies, wire};
 use tokio::sync::watch;
-use tokio_stream::Stream;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Status};
 use tracing::{info, warn};
 
 use super::fetcher::Holding;
@@ -18,9 +15,8 @@ use super::fetcher::Holding;
 /// How long a caller waits for this server to start on the version that it wants.
 const GRACE: Duration = Duration::from_millis(250);
 
-type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
-
-/// Of the learner's calls, it answers only `Weights`.
+/// Only a server that has all of each version relays, and only to its like.
+#[derive(Clone)]
 pub struct Relay {
     pub epoch: u64,
     pub holding: watch::Receiver<Holding>,
@@ -38,7 +34,8 @@ impl Relay {
         let listener = TcpListener::bind((own_address_towards(address)?, 0))?;
         let [offer, answer] = RELAY_HEADERS;
         let own = listener.local_addr()?.to_string();
-        tokio::spawn(stagger_proto::serve(listener, self, access.clone(), patience));
+        let service = OnlyWeights(move |request| self.clone().weights(request));
+        tokio::spawn(stagger_proto::serve(listener, service, access.clone(), patience));
         let mut request = Request::new(wire::DescribeRequest { protocol: PROTOCOL });
         request.metadata_mut().insert(offer, own.parse()?);
         let response = learner.describe(request).await?;
@@ -49,6 +46,20 @@ impl Relay {
         Ok(reached
             .inspect_err(|cause| warn!("cannot reach {upstream}, so weights come from the learner: {cause}"))
             .ok())
+    }
+
+    async fn weights(mut self, request: wire::WeightsRequest) -> Result<Replies<wire::WeightChunk>, Status> {
+        let wire::WeightsRequest { epoch, version, base_version, frozen, .. } = request;
+        let held = |holding: &Holding| holding.snapshot.as_ref().map(|snapshot| snapshot.version().0);
+        let is_under_way = self.holding.wait_for(|holding| holding.is_fetching || held(holding) >= version);
+        drop(tokio::time::timeout(GRACE, is_under_way).await);
+        let settled = self.holding.wait_for(|holding| !holding.is_fetching || held(holding) >= version).await;
+        let snapshot = settled.ok().filter(|holding| held(holding) == version).and_then(|own| own.snapshot.clone());
+        let snapshot = snapshot.filter(|_| epoch == self.epoch && !frozen);
+        let chunks = snapshot
+            .ok_or(Status::not_found("that version is not here"))?
+            .relayed_chunks(epoch, base_version.map(Version));
+        Ok(Box::pin(tokio_stream::iter(chunks.map(Ok))))
     }
 }
 
@@ -61,41 +72,4 @@ fn own_address_towards(learner: &str) -> Result<IpAddr> {
         Ok(socket.local_addr()?.ip())
     };
     learner.to_socket_addrs()?.find_map(|learner| route(learner).ok()).context("there is no route to the learner")
-}
-
-fn only_weights<T>() -> Result<T, Status> {
-    Err(Status::unimplemented("this is a rollout server, which only relays weights"))
-}
-
-#[tonic::async_trait]
-impl Learner for Relay {
-    type WorkStream = Replies<wire::Order>;
-    type WeightsStream = Replies<wire::WeightChunk>;
-
-    async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
-        let wire::WeightsRequest { epoch, version, base_version, frozen } = request.into_inner();
-        let held = |holding: &Holding| holding.snapshot.as_ref().map(|snapshot| snapshot.version().0);
-        let mut holding = self.holding.clone();
-        let is_under_way = holding.wait_for(|holding| holding.is_fetching || held(holding) >= version);
-        drop(tokio::time::timeout(GRACE, is_under_way).await);
-        let settled = holding.wait_for(|holding| !holding.is_fetching || held(holding) >= version).await;
-        let snapshot = settled.ok().filter(|holding| held(holding) == version).and_then(|own| own.snapshot.clone());
-        let snapshot = snapshot.filter(|_| epoch == self.epoch && !frozen);
-        let chunks = snapshot
-            .ok_or(Status::not_found("that version is not here"))?
-            .relayed_chunks(epoch, base_version.map(Version));
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunks.map(Ok)))))
-    }
-
-    async fn describe(&self, _: Request<wire::DescribeRequest>) -> Result<Response<wire::Run>, Status> {
-        only_weights()
-    }
-
-    async fn get_status(&self, _: Request<wire::StatusRequest>) -> Result<Response<wire::RunStatus>, Status> {
-        only_weights()
-    }
-
-    async fn work(&self, _: Request<Streaming<wire::Report>>) -> Result<Response<Self::WorkStream>, Status> {
-        only_weights()
-    }
 }

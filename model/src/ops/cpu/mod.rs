@@ -5,9 +5,11 @@
 mod attention;
 mod cached;
 mod delta;
+mod integers;
 mod logits;
 mod panels;
 mod product;
+mod quantized;
 mod rows;
 mod simd;
 mod stretches;
@@ -16,16 +18,19 @@ mod tests;
 mod tile;
 mod vector;
 
+use integers::Tiles;
 pub use product::{PackedWeight, Products};
+pub use quantized::quantize;
 use rows::{Rows, empty, floats, integers, parallel};
 use tch::{Kind, Tensor};
 use vector::{dot, inverse_rms, openness, zip};
 
 use super::{
     Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Gated, Heads, Lanes, Norm, Normed, Ops, Portable,
-    Purpose, Qkv, Rotation, Saved, composed,
+    Purpose, Qkv, Quantized, Rotation, Saved, composed, groups,
 };
 use crate::ops::packing::Spans;
+use crate::runtime::instructions::Isa;
 
 pub struct Cpu;
 
@@ -94,6 +99,18 @@ impl Ops for Cpu {
 
     fn add_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor) {
         Products::best().accumulate(total, dy, x);
+    }
+
+    fn widen(&self, weight: &Quantized, kind: Kind) -> Tensor {
+        quantized::widen(weight, kind)
+    }
+
+    fn quantized_linear(&self, x: &Tensor, weight: &Quantized, bias: Option<&Tensor>, _: Purpose) -> Tensor {
+        quantized::product(Tiles::new(Isa::current()), x, weight, bias, &[(0, 0, x.size()[0])])
+    }
+
+    fn grouped_quantized_linear(&self, x: &Tensor, weights: &Quantized, ends: &Tensor, _: Purpose) -> Tensor {
+        quantized::product(Tiles::new(Isa::current()), x, weights, None, &groups(ends))
     }
 
     fn mix_rows(&self, x: &Tensor, places: &Tensor, weights: &Tensor) -> Tensor {

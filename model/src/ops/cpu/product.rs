@@ -39,9 +39,44 @@ pub struct Products {
 pub struct PackedWeight {
     /// A row for each panel.
     panels: Tensor,
-    outputs: usize,
+    layout: Layout,
+    pub outputs: usize,
     inputs: usize,
     kind: Kind,
+}
+
+/// A clone has the same memory.
+impl Clone for PackedWeight {
+    fn clone(&self) -> Self {
+        Self { panels: self.panels.shallow_clone(), ..*self }
+    }
+}
+
+impl PackedWeight {
+    /// Takes on `weight` `[out, in]`.
+    pub fn set(&self, weight: &Tensor) {
+        let Self { layout, outputs, inputs, .. } = *self;
+        let (operand, out) = (Operand::ByOutput(Rows::new(weight)), Rows::new(&self.panels));
+        assert_eq!((operand.outputs(), operand.inputs(), weight.kind()), (outputs, inputs, self.kind));
+        in_turns(
+            out.count,
+            WORK_A_TASK.div_ceil(16 * out.width),
+            [out.width, operand.scratch(layout, layout.width, inputs)],
+            #[inline(always)]
+            |panel, [words, scratch]| {
+                operand.fill(layout, part(outputs, layout.width, panel), 0..inputs, words, scratch);
+                out.write(panel, 0, words);
+            },
+        );
+    }
+
+    /// These rows of the weight, as they were set. They must begin a panel.
+    pub fn rows(&self, rows: Range<i64>) -> Tensor {
+        let width = self.layout.width as i64;
+        let panels = self.panels.slice(0, rows.start / width, (rows.end + width - 1) / width, 1);
+        let by_row = panels.unflatten(1, [-1, width]).transpose(1, 2).contiguous().flatten(0, 1);
+        by_row.view_dtype(self.kind).narrow(0, 0, rows.end - rows.start).narrow(1, 0, self.inputs as i64)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -83,8 +118,8 @@ impl Products {
 
     /// As [`Self::packed`], for `groups` of rows that each have one of the `weights`: its index, its first row, and its
     /// number of rows. Where there are enough, a thread takes whole groups, and so never waits in the middle of one.
-    pub fn packed_groups(&self, x: &Tensor, weights: &[&PackedWeight], groups: &[(i64, i64, i64)]) -> Tensor {
-        let fits = |weight: &&PackedWeight| {
+    pub fn packed_groups(&self, x: &Tensor, weights: &[PackedWeight], groups: &[(i64, i64, i64)]) -> Tensor {
+        let fits = |weight: &PackedWeight| {
             (x.size()[1] as usize, x.kind(), weights[0].outputs) == (weight.inputs, weight.kind, weight.outputs)
         };
         assert!(weights.iter().all(fits), "the operands do not match");
@@ -119,30 +154,20 @@ impl Products {
         multiply(kernel, left, Right::Plain(right), None, Rows::new(total), true);
     }
 
-    /// Lays `weight` `[out, in]` out for [`Self::packed`]. Unless it must be kept, that may be in its own memory.
-    pub fn pack(&self, weight: &Tensor, keep: bool) -> PackedWeight {
-        let layout = Layout { width: self.floats.width, pairs: weight.kind() != Kind::Float };
-        let operand = Operand::ByOutput(Rows::new(weight));
-        let (outputs, inputs) = (operand.outputs(), operand.inputs());
-        let (count, words) = (outputs.div_ceil(layout.width), layout.width * layout.lines(inputs));
-        let is_whole = outputs.is_multiple_of(layout.width) && inputs.is_multiple_of(2);
-        let panels = match !keep && is_whole && weight.data_ptr().cast::<f32>().is_aligned() {
-            // A panel takes the place of the very rows that it is made from.
-            true => weight.view_dtype(Kind::Float).view([count as i64, words as i64]),
-            false => empty(count, words, Kind::Float),
-        };
-        let out = Rows::new(&panels);
-        in_turns(
-            count,
-            WORK_A_TASK.div_ceil(16 * words),
-            [words, operand.scratch(layout, layout.width, inputs)],
-            #[inline(always)]
-            |panel, [words, scratch]| {
-                operand.fill(layout, part(outputs, layout.width, panel), 0..inputs, words, scratch);
-                out.write(panel, 0, words);
-            },
-        );
-        PackedWeight { panels, outputs, inputs, kind: weight.kind() }
+    fn layout(&self, kind: Kind) -> Layout {
+        Layout { width: self.floats.width, pairs: kind != Kind::Float }
+    }
+
+    /// The 32-bit words that a weight `[out, in]` takes as panels.
+    pub fn words(&self, [outputs, inputs]: [i64; 2], kind: Kind) -> i64 {
+        let layout = self.layout(kind);
+        ((outputs as usize).next_multiple_of(layout.width) * layout.lines(inputs as usize)) as i64
+    }
+
+    /// Such a weight for [`Self::packed`], in `memory`, which has so many words of fp32.
+    pub fn weight_in(&self, memory: &Tensor, [outputs, inputs]: [i64; 2], kind: Kind) -> PackedWeight {
+        let (layout, outputs, inputs) = (self.layout(kind), outputs as usize, inputs as usize);
+        PackedWeight { panels: memory.view([outputs.div_ceil(layout.width) as i64, -1]), layout, outputs, inputs, kind }
     }
 
     fn kernel(&self, left: Rows, right: Right) -> Kernel {

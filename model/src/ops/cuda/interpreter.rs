@@ -23,7 +23,7 @@ use crate::{bridge, python};
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../kernels/", $name, ".py")))),*] };
 }
-const SOURCES: [(&str, &str); 16] = sources!(
+const SOURCES: [(&str, &str); 17] = sources!(
     "interpret",
     "declare",
     "attention",
@@ -37,6 +37,7 @@ const SOURCES: [(&str, &str); 16] = sources!(
     "grouped",
     "logits",
     "norm",
+    "quantized",
     "rotary",
     "routing",
     "rows"

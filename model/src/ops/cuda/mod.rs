@@ -11,6 +11,7 @@ mod interpreter;
 mod launch;
 mod libraries;
 mod long_spans;
+mod quantized;
 mod variants;
 
 use anyhow::{Result, ensure};
@@ -23,13 +24,13 @@ pub use variants::Variant;
 pub use variants::is_built;
 
 use super::{
-    Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Gated, Heads, Lanes, Mixed, Norm, Normed, Ops,
-    Purpose, Qkv, Rotation, Routed, Router, Scanned, Sequences, Sorted,
+    Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Format, Gated, Heads, Lanes, Mixed, Norm, Normed,
+    Ops, Purpose, Qkv, Quantized, Rotation, Routed, Router, Scanned, Sequences, Sorted,
 };
 use crate::architecture::spec::LayerSpec;
 use crate::device::simulated;
 use crate::ops::packing::{Gather, Spans, indices};
-use crate::{Architecture, trace};
+use crate::{Architecture, runtime, trace};
 
 /// The largest shapes that have a variant.
 const MAX_HIDDEN: i64 = 16_384;
@@ -157,6 +158,31 @@ impl<B: Backend> Ops for Fused<B> {
 
     fn add_grouped_weight_gradient(&self, total: &Tensor, dy: &Tensor, x: &Tensor, ends: &Tensor) {
         self.add_grouped_gradient(total, dy, x, ends);
+    }
+
+    fn widen(&self, weight: &Quantized, kind: Kind) -> Tensor {
+        if weight.format == Format::Fp8 { weight.widen_portably(kind) } else { self.widen_integers(weight, kind) }
+    }
+
+    fn quantized_linear(&self, x: &Tensor, weight: &Quantized, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
+        // In a deterministic process, a row's bits must not depend on how many others there are.
+        let is_for_few = shape(x).0 <= quantized::MOST_ROWS || runtime::is_deterministic();
+        match weight.format {
+            Format::Fp8 => self.product_in_fp8(x, weight, bias),
+            _ if purpose == Purpose::Sampling && is_for_few => self.integer_product(x, weight, bias, None),
+            _ => self.linear(x, &self.widen(weight, x.kind()).get(0), bias, purpose),
+        }
+    }
+
+    fn grouped_quantized_linear(&self, x: &Tensor, weights: &Quantized, ends: &Tensor, purpose: Purpose) -> Tensor {
+        match purpose {
+            Purpose::Sampling => self.integer_product(x, weights, None, Some(ends)),
+            Purpose::Training => self.grouped_linear(x, &self.widen(weights, x.kind()), ends, purpose),
+        }
+    }
+
+    fn grouped_quantized_backward(&self, dy: &Tensor, weights: &Quantized, ends: &Tensor) -> Tensor {
+        self.grouped_linear_backward(dy, &self.widen(weights, dy.kind()), ends)
     }
 
     fn route(&self, logits: &Tensor, router: Router, given: Option<&Tensor>, record: Option<CacheWrite>) -> Routed {
