@@ -65,6 +65,26 @@ fn a_batch_script_places_the_roles_and_keeps_odd_paths_as_text() {
     place.refuses("slurm --data none.jsonl", "there is no file none.jsonl");
 }
 
+/// scripts/cluster-check gives them to a real API server, and runs their commands.
+#[test]
+fn manifests_ask_for_each_pod_s_gpus_and_keep_the_token_and_odd_paths_to_themselves() {
+    use std::os::unix::fs::PermissionsExt;
+    let (place, folder) = (Place::new(), "runs/a$(RANK)");
+    let layout = "--learners 8 --gpus-per-node 4 --rollouts 3 --gpus-per-rollout 2";
+    place.run(&format!("kubernetes --image example/stagger:1 {layout} --out {folder}")).ok();
+    let file = |name: &str| format!("{folder}/kubernetes/{name}");
+    for (name, pods, gpus) in [("learners.yaml", 2, "4"), ("rollouts.yaml", 3, "2")] {
+        let text = place.text(&file(name));
+        let job: serde_json::Value = serde_yaml_ng::from_str(&text).unwrap();
+        let container = &job["spec"]["template"]["spec"]["containers"][0];
+        assert!(job["spec"]["completions"] == pods && container["resources"]["limits"]["nvidia.com/gpu"] == gpus);
+        assert!(container["command"].to_string().contains("a$$(RANK)/kubernetes/token"), "{container}");
+        assert!(!text.contains(place.text(&file("token")).trim()));
+    }
+    assert_eq!(place.path(&file("secret.yaml")).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    place.refuses("kubernetes --image x --gpus-per-node 1 --gpus-per-rollout 2", "each server takes 2 GPUs");
+}
+
 #[test]
 fn the_settings_page_is_what_the_code_declares() {
     let page = std::fs::read_to_string(format!("{FIXTURES}/../../docs/settings.md")).unwrap();

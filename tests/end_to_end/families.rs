@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use crate::harness::{FIXTURES, Place, column};
 
 /// With the model in `m`, prompts that are longer than its window, and a reward that tells samples apart.
-fn place(family: &str) -> Place {
+pub fn place(family: &str) -> Place {
     let place = Place::with_python();
     let model = ["config.json", "model.safetensors"].map(|file| (format!("families/{family}"), file));
     let tokenizer =
@@ -19,13 +19,17 @@ fn place(family: &str) -> Place {
     place
 }
 
-const RL: &str = "--model m --data rows.jsonl --reward python:odd.py:odd --steps 2 --prompts-per-step 4 --group-size 4 \
+pub const RL: &str = "--model m --data rows.jsonl --reward python:odd.py:odd --steps 2 --prompts-per-step 4 --group-size 4 \
                   --threads 1 --set learner.skip_zero_advantage=false";
+
+pub fn all_families() -> Vec<String> {
+    let folders = std::fs::read_dir(format!("{FIXTURES}/pytorch/families")).unwrap();
+    folders.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
 
 #[test]
 fn every_family_trains_with_its_sampler_and_its_learner_in_agreement() {
-    for entry in std::fs::read_dir(format!("{FIXTURES}/pytorch/families")).unwrap() {
-        let family = entry.unwrap().file_name().into_string().unwrap();
+    for family in all_families() {
         let place = place(&family);
         place.run("reward-model --model m --data rows.jsonl --steps 1 --threads 1 --out scorer").ok();
         let ppo = "--algo ppo --set critic.model=scorer/model --kl-beta 0.1 --lora-rank 2 --precision bf16";

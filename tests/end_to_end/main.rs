@@ -18,6 +18,8 @@ mod mixes;
 mod own_losses;
 mod plans;
 mod python;
+mod quantized;
+mod ranks;
 mod resume;
 mod reward_files;
 mod reward_services;

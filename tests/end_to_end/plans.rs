@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::Place;
 
-/// With the configs of Qwen2.5 in `1.5b`, `7b` and `32b`, and of Qwen3 in `8b`.
+/// With the configs of Qwen2.5 in `1.5b`, `7b` and `32b`, of Qwen3 in `8b` and `qwen3-32b`, and of Llama 3.3 in `70b`.
 fn with_shapes() -> Place {
     let place = Place::new();
     for (name, family, vocabulary, [hidden, inner, layers, heads, kv_heads]) in [
@@ -12,11 +12,13 @@ fn with_shapes() -> Place {
         ("7b", "qwen2", 152_064, [3584, 18_944, 28, 28, 4]),
         ("8b", "qwen3", 151_936, [4096, 12_288, 36, 32, 8]),
         ("32b", "qwen2", 152_064, [5120, 27_648, 64, 40, 8]),
+        ("qwen3-32b", "qwen3", 151_936, [5120, 25_600, 64, 64, 8]),
+        ("70b", "llama", 128_256, [8192, 28_672, 80, 64, 8]),
     ] {
         let config = json!({
             "model_type": family, "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner,
             "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
-            "tie_word_embeddings": name == "1.5b",
+            "tie_word_embeddings": name == "1.5b", "head_dim": 128,
         });
         place.write(&format!("{name}/config.json"), config.to_string());
     }
@@ -80,4 +82,29 @@ fn the_check_before_a_run_counts_the_host_s_copies_of_the_weights() {
     let copies = needed - 8192.0 * 0.15 - roles.as_array().unwrap().iter().map(of_role).sum::<f64>();
     // Each server holds one version on its host, of 84,288 weights in fp32.
     assert!((copies - 4096.0 * 4.0 * 84_288e-9).abs() < 0.1, "{copies} of {needed} for {roles}");
+}
+
+#[test]
+fn large_models_fit_the_gpus_that_people_have_and_a_plan_says_what_does_not() {
+    let place = with_shapes();
+    let plan = |flags: &str| place.run(&format!("plan --json --max-new-tokens 2048 --model {flags}")).json();
+    let cluster = plan("70b --gpu-gb 80 --learners 24 --rollouts 2");
+    assert!(cluster["fits"] == true && cluster["layout"]["gpus"] == 32, "{cluster}");
+    // By hand: 70.55e9 parameters take 141 GB in bf16, and 847 GB with their masters' moments.
+    assert!(cluster["layout"]["learner_host_gb"].as_f64() < Some(20.0), "{cluster}");
+    assert!((847.0..1000.0).contains(&cluster["checkpoint_gb"].as_f64().unwrap()), "{cluster}");
+
+    let alone = "--single-node --lora-rank 16";
+    for flags in ["qwen3-32b --gpu-gb 80", "8b --gpu-gb 16 --base-precision int4"] {
+        let found = plan(&format!("{flags} {alone}"));
+        assert!(found["fits"] == true && found["layout"]["sequences_at_once"].as_u64() >= Some(4), "{found}");
+    }
+    let unrounded = plan(&format!("8b --gpu-gb 16 {alone}"));
+    assert!(unrounded["too_large"].as_str().unwrap().contains("for its weights"), "{unrounded}");
+    let cheapest = unrounded["cheapest_layout"]["flags"].as_str().unwrap();
+    assert!(cheapest.contains("--base-precision") && unrounded["cheapest_layout"]["gpus"] == 1, "{unrounded}");
+    assert_eq!(plan(&format!("8b --gpu-gb 16 --lora-rank 16 {cheapest}"))["fits"], true);
+
+    let never = plan("70b --gpu-gb 8");
+    assert!(never["cheapest_layout"].is_null() && never["too_large"].as_str().unwrap().starts_with("however many"));
 }

@@ -23,7 +23,7 @@ use crate::sweep::{Arm, Sweep};
 pub const STUDY: Study = Study {
     name: "precision",
     title: "Precision",
-    question: "Do fp32, bf16 and pure bf16 learn, forget and change weights alike?",
+    question: "Do fp32, bf16, pure bf16 and an int8 sampler learn, forget and change weights alike?",
     method: Method::Trains(&Precisions),
 };
 

@@ -20,6 +20,7 @@ if [ "${1:-}" = task ]; then
     ((place >= 0 && place % each_server == 0)) || exit 0
     if ((each_server > 1)); then
         export LOCAL_RANK=$((SLURM_LOCALID / each_server)) LOCAL_WORLD_SIZE=1
+        export SLURM_CPUS_PER_TASK=$((SLURM_CPUS_PER_TASK * each_server))
     fi
     for ((start = 0; start <= server_restarts && !stopping; start++)); do
         RANK=$((place / each_server)) "$launch" rollout --connect "$MASTER_ADDR:$port" \
@@ -46,7 +47,7 @@ trap on_term TERM
 rm -f "$out/slurm/status"
 # A server's ranks need the cores of all its tasks.
 ((each_server == 1)) || export SLURM_CPU_BIND=none
-srun --kill-on-bad-exit --label --cpus-per-task="$SLURM_CPUS_PER_TASK" bash "$out/slurm/job.sh" task &
+srun --wait=0 --kill-on-bad-exit --label --cpus-per-task="$SLURM_CPUS_PER_TASK" bash "$out/slurm/job.sh" task &
 step=$!
 # A server that missed the end of the run would go on dialling, and hold the job's nodes.
 for ((grace = 10; grace > 0; )); do

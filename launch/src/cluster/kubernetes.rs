@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -83,6 +84,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     write("secret.yaml", manifests.secret()?, 0o600)?;
     write("service.yaml", manifests.service(), 0o644)?;
+    write("network.yaml", manifests.network_policy(), 0o644)?;
     write("learners.yaml", manifests.learners(), 0o644)?;
     if order.servers() > 0 {
         write("rollouts.yaml", manifests.servers(), 0o644)?;
@@ -145,6 +147,21 @@ impl Manifests<'_> {
         service
     }
 
+    /// The ports on which learners meet take no token, so only the run's own pods may reach them.
+    fn network_policy(&self) -> Value {
+        let own = json!({"podSelector": {"matchLabels": self.labels()}});
+        let mut ingress = vec![json!({"from": [own]})];
+        let metrics = self.order.config.prometheus.address.parse::<SocketAddr>();
+        if let Some(port) = metrics.ok().map(|address| address.port()).filter(|port| *port > 0) {
+            // A pod's processes count up from it, and ask for a token of their own.
+            let last = port.saturating_add(self.order.gpus_per_node.max(1) as u16 - 1);
+            ingress.push(json!({"ports": [{"port": port, "endPort": last}]}));
+        }
+        let mut policy = self.object("networking.k8s.io/v1", "NetworkPolicy", &self.name);
+        policy["spec"] = json!({"podSelector": own["podSelector"], "policyTypes": ["Ingress"], "ingress": ingress});
+        policy
+    }
+
     fn first_learner(&self) -> String {
         format!("{0}-learner-0.{0}", self.name)
     }
@@ -153,15 +170,14 @@ impl Manifests<'_> {
         literal(&format!("--{name}={}", self.folder.join(file).display()))
     }
 
-    /// Those on one node share a pod, under torchrun, so that NCCL can take the links between their GPUs.
+    /// Those on one node share a pod, so that NCCL can take the links between their GPUs.
     fn learners(&self) -> Value {
         let Order { config, gpus_per_node, out, .. } = &self.order;
         let each = (1..=*gpus_per_node).rfind(|each| config.learners.is_multiple_of(*each)).unwrap_or(1);
         let (count, master) = (config.learners / each, self.first_learner());
         let mut command = Vec::new();
         if each > 1 {
-            let torchrun = format!("torchrun --no-python --nnodes={count} --nproc-per-node={each} --node-rank=$(RANK)");
-            command.extend(format!("{torchrun} --master-addr={master}").split(' ').map(String::from));
+            command.extend(["bash", "-c", include_str!("pod.sh"), "learners"].map(literal));
         }
         command.extend(["launch", "learner", "--resume"].map(String::from));
         command.extend([literal(&format!("--out={}", out.display())), format!("--listen=0.0.0.0:{PORT}")]);
@@ -172,7 +188,11 @@ impl Manifests<'_> {
             processes: each,
             megabytes: self.order.megabytes()[0],
             command,
-            variables: vec![("WORLD_SIZE", config.learners.to_string()), ("MASTER_ADDR", master)],
+            variables: vec![
+                ("WORLD_SIZE", config.learners.to_string()),
+                ("LOCAL_WORLD_SIZE", each.to_string()),
+                ("MASTER_ADDR", master),
+            ],
             restarts: config.learner.max_restarts,
         })
     }

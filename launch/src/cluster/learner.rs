@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
-use stagger_common::config::Overrides;
+use stagger_common::config::{Overrides, Tls};
 use stagger_common::records::CONFIG_FILE;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Compute, Mesh, Source, runtime};
@@ -53,7 +53,7 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     // Joined first, the others learn at once if rank 0 refuses the run.
     let mut collective = world.join(compute.device, Duration::from_secs_f64(plain.learner.timeout_s))?;
     if world.rank > 0 {
-        return follow(&world, collective);
+        return follow(&world, collective, &plain.tls);
     }
     let implied =
         |given: &mut Overrides| given.insert("single_node", false).and(given.insert("learners", world.size as i64));
@@ -88,7 +88,8 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     train::end(ending, &folder.path, arguments.json)
 }
 
-fn follow(world: &World, mut collective: Mesh) -> Result<()> {
+/// `own_tls` is what this learner was itself told.
+fn follow(world: &World, mut collective: Mesh, own_tls: &Tls) -> Result<()> {
     let briefing = collective.broadcast(Vec::new()).context("learner 0 did not start the run; see its output")?;
     if briefing.is_empty() {
         return Ok(());
@@ -101,8 +102,11 @@ fn follow(world: &World, mut collective: Mesh) -> Result<()> {
     let job = preflight(|| {
         let own = env!("CARGO_PKG_VERSION");
         ensure!(release == own, "learner 0 runs Stagger {release}, and this is {own}; use one release for all");
-        let config = Config::from_file(&out.join(CONFIG_FILE))
+        let mut config = Config::from_file(&out.join(CONFIG_FILE))
             .context("learners must share the run's folder, for its checkpoints")?;
+        if *own_tls != Tls::default() {
+            config.tls = own_tls.clone();
+        }
         let (source, compute) = (Source::open(&config.model)?, world.compute(&config)?);
         let job = Job::new(config, source, compute)?;
         let ours = Source::identity(&job.source.files, job.source.fingerprint()?);
@@ -126,7 +130,7 @@ fn learner<'a>(
     checkpoint: Option<&'a Checkpoint>,
     interrupted: &'a Arc<AtomicBool>,
 ) -> Result<Learner<'a>> {
-    let tuner = Tuner::Measured { sharing: world.sharing(job.compute.device) };
+    let tuner = Tuner::Measured { sharing: world.sharing(job.compute.device, 1) };
     let threads = world.threads(&job.config);
     Ok(Learner {
         job,

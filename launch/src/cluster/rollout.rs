@@ -64,7 +64,11 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
     runtime::start(world.threads(&own), false);
     let mut tune = |config: &Config, files: &ModelFiles| {
         let compute = world.compute(&own)?.with(config.precision);
-        let asked = if own.gpus_per_rollout > 0 { own.gpus_per_rollout } else { config.gpus_per_rollout };
+        let asked = if own.gpus_per_rollout > 0 && !config.deterministic {
+            own.gpus_per_rollout
+        } else {
+            config.gpus_per_rollout
+        };
         let config = Config { gpus_per_rollout: asked, ..config.clone() };
         let config = ranks::settled(&config, config.demand(), &files.architecture()?, compute.device, world.own_gpus());
         ranks::check_precision(&config, compute.device)?;
@@ -73,7 +77,7 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
             runtime::start((world.threads(&own) / ranks).max(1), false);
         }
         let devices = placement::devices(compute.device, world.local_rank * ranks, ranks);
-        let units = vec![(Role::Rollout, devices.clone()); world.sharing(compute.device)];
+        let units = vec![(Role::Rollout, devices.clone()); world.sharing(compute.device, ranks)];
         let tuning = tuning::tune(&config, config.demand(), files, compute, &units)?[0];
         team::start(&config, &devices, tuning, Some((own.tls.clone(), token_file.clone())))
     };

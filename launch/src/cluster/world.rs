@@ -21,7 +21,7 @@ pub struct World {
     /// torchrun serves the store itself, and keeps it from one start of the workers to the next.
     uses_agent: bool,
     /// Slurm has already given this process its own cores, and its own GPU.
-    own_cores: bool,
+    own_cores: Option<usize>,
     own_gpu: bool,
     /// Kubernetes gives rank 0 its name only once that pod runs.
     is_in_pod: bool,
@@ -66,7 +66,7 @@ impl World {
             local_size: number(&["LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE"], 1)?.max(1),
             master: variable("MASTER_ADDR").or(nodes.as_deref().map(first_node)).map(|host| (host, port)),
             uses_agent,
-            own_cores: by_slurm && variable("SLURM_CPUS_PER_TASK").is_some(),
+            own_cores: variable("SLURM_CPUS_PER_TASK").filter(|_| by_slurm).and_then(|count| count.parse().ok()),
             own_gpu: by_slurm && variable("SLURM_GPUS_PER_TASK").is_some(),
             is_in_pod: variable("JOB_COMPLETION_INDEX").is_some(),
         })
@@ -85,15 +85,16 @@ impl World {
     }
 
     pub fn threads(&self, config: &Config) -> usize {
-        let share = placement::cores().len() / if self.own_cores { 1 } else { self.local_size };
+        let cores = placement::cores().len();
+        let share = self.own_cores.map_or(cores / self.local_size, |own| own.min(cores));
         if config.threads > 0 { config.threads } else { share.max(1) }
     }
 
-    /// How many of this host's processes use the same device as this one, itself included.
-    pub fn sharing(&self, device: Device) -> usize {
+    /// How many of this host's processes use the same device as this one, itself included, if each has so many `ranks`.
+    pub fn sharing(&self, device: Device, ranks: usize) -> usize {
         match device {
             Device::Cuda(_) if self.own_gpu => 1,
-            Device::Cuda(_) => self.local_size.div_ceil(Cuda::device_count() as usize),
+            Device::Cuda(_) => self.local_size.div_ceil((Cuda::device_count() as usize / ranks).max(1)),
             _ => self.local_size,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use stagger_common::Config;
-use stagger_common::config::{Algo, Demand, DeviceChoice, Kernels, Precision, Staleness};
+use stagger_common::config::{Algo, Demand, DeviceChoice, Kernels, Precision, SamplerPrecision, Staleness};
 use stagger_model::{Architecture, CHUNK_LOGITS, CacheShape, Compute, Lora, PassMemory, Share, Storage, WIDENED};
 use stagger_rollout::Limits;
 
@@ -134,9 +134,12 @@ fn server_state(config: &Config, model: &Architecture) -> f64 {
     let (storage, kind) = (Storage::of_sampler(config, planned(config)), sampler(config).kind);
     let size = kind.elt_size_in_bytes() as f64;
     let adapters = if config.lora_rank > 0 { size * trained_parameters(config, model) } else { 0.0 };
+    // With many lanes a GPU widens even a tied output layer.
+    let widens_head = config.device != DeviceChoice::Cpu && config.rollout.precision == SamplerPrecision::Int8;
+    let copied = storage.largest_copy(model).max(f64::from(widens_head) * (model.vocabulary * model.hidden) as f64);
     match Storage::is_shared(config, planned(config)) {
         true => adapters,
-        false => adapters + storage.bytes(model, kind) + size * storage.largest_copy(model),
+        false => adapters + storage.bytes(model, kind) + size * copied,
     }
 }
 

@@ -34,6 +34,8 @@ pub fn check_precision(config: &Config, device: Device) -> Result<()> {
 /// The settings for a server on a `device`, with so many GPUs `at_hand`.
 pub fn settled(config: &Config, demand: Demand, model: &Architecture, device: Device, at_hand: usize) -> Config {
     let mut config = config.clone();
+    // Ranks change rounding, so their number must not follow that of the servers.
+    let at_hand = if config.deterministic && !config.single_node { MOST } else { at_hand };
     config.gpus_per_rollout = match device {
         Device::Cuda(gpu) if config.gpus_per_rollout == 0 && at_hand > 1 => {
             let models = Models { demand: demand.within(model.context), ..shapes::of_run(&config, model) };

@@ -172,10 +172,16 @@ impl Learner<'_> {
         let Job { config, source, compute, .. } = self.job;
         let coordinator = self.coordinator(trainer, data)?;
         info!("{}", tuning::describe(Role::Rollout, tuning));
-        let setup = Setup { config: tuning.adopt(config, compute.device)?, compute: *compute, team: None };
+        let mut setup = Setup { config: tuning.adopt(config, compute.device)?, compute: *compute, team: None };
         // A run that had other processes may still owe an evaluation of older weights.
         let needs_older = config.lora_rank == 0 && self.checkpoint.is_some_and(Checkpoint::has_older_versions);
-        let origin = match Storage::is_shared(&setup.config, *compute) && !needs_older {
+        let is_shared = Storage::is_shared(&setup.config, *compute);
+        if is_shared && needs_older && compute.device.is_cuda() {
+            // The room for that second copy must come from the cache, which always holds one sequence.
+            let copy_gb = Storage::PLAIN.bytes(&source.architecture, compute.kind) / 1e9;
+            setup.config.rollout.cache_gb = (setup.config.cache_gb() - copy_gb).max(f64::EPSILON);
+        }
+        let origin = match is_shared && !needs_older {
             true => Origin::Lent(Box::new(trainer.policy.decoder.weights.lend())),
             false => Origin::Stored(source),
         };

@@ -86,6 +86,7 @@ impl TensorFiles {
             let mut file = File::create(self.folder.join(name))?;
             file.write_all(header)?;
             file.set_len(*len as u64)?;
+            file.sync_all()?;
         }
         if self.files.len() > 1 {
             let total_size: usize = self.files.iter().map(|(_, header, len)| len - header.len()).sum();
@@ -100,6 +101,8 @@ impl TensorFiles {
     pub fn write(&self, tensor: &str, bytes: &[u8]) -> Result<()> {
         let (file, place) = self.places[tensor];
         let file = File::options().write(true).open(self.folder.join(&self.files[file].0))?;
-        Ok(file.write_all_at(bytes, place as u64)?)
+        file.write_all_at(bytes, place as u64)?;
+        // A network's file system may only now say that it is full, and the gap would load as zeros.
+        Ok(file.sync_data()?)
     }
 }

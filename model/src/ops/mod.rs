@@ -72,7 +72,7 @@ pub trait Ops: Sync {
     fn quantized_linear(&self, x: &Tensor, weight: &Quantized, bias: Option<&Tensor>, purpose: Purpose) -> Tensor {
         if weight.format == Format::Fp8 {
             let (codes, scales) = quantized::to_fp8(x);
-            return quantized::fp8_product(&codes, &scales, weight, bias);
+            return quantized::widened_fp8_product(&codes, &scales, weight, bias);
         }
         self.linear(x, &self.widen(weight, x.kind()).get(0), bias, purpose)
     }

@@ -177,13 +177,16 @@ pub fn from_fp8(codes: &Tensor, scales: &Tensor) -> Tensor {
     codes.view_dtype(Kind::Float8e4m3fn).to_kind(Kind::Float) * scales.unsqueeze(-1)
 }
 
-/// The product of rows that [`to_fp8`] has rounded, in bf16. A CPU has no such arithmetic, and widens both sides.
+/// The product of rows that [`to_fp8`] has rounded, in bf16, by widening both sides.
+pub fn widened_fp8_product(codes: &Tensor, scales: &Tensor, weight: &Quantized, bias: Option<&Tensor>) -> Tensor {
+    let bias = bias.map(|bias| bias.to_kind(Kind::Float));
+    from_fp8(codes, scales).linear(&weight.widen_portably(Kind::Float).get(0), bias).to_kind(Kind::BFloat16)
+}
+
+/// The same in a GPU's own arithmetic, which the interpreter's CPU lacks.
 pub fn fp8_product(codes: &Tensor, scales: &Tensor, weight: &Quantized, bias: Option<&Tensor>) -> Tensor {
     if !codes.device().is_cuda() {
-        let bias = bias.map(|bias| bias.to_kind(Kind::Float));
-        return from_fp8(codes, scales)
-            .linear(&weight.widen_portably(Kind::Float).get(0), bias)
-            .to_kind(Kind::BFloat16);
+        return widened_fp8_product(codes, scales, weight, bias);
     }
     let [x, matrix] = [codes, &weight.codes.get(0)].map(|bytes| bytes.view_dtype(Kind::Float8e4m3fn));
     x.internal_scaled_mm(&matrix.tr(), &scales.unsqueeze(1), &weight.scales, bias, None, Kind::BFloat16, true)

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use stagger_common::Snapshot;
 use stagger_model::{Carried, Chunk, Decoder, Draw, Drawing, Feed, Graphs, KvCache, Ranks, TableStart};
-use tch::Tensor;
+use tch::{Cuda, Device, Tensor};
 
 use super::rows::RowCount;
 
@@ -102,6 +102,17 @@ pub(crate) struct Runner {
     pub graphs: Option<Graphs>,
     pub cache: KvCache,
     pub decoder: Decoder,
+}
+
+/// A queued step's collectives would wait for ever for ranks that had been ended.
+impl Drop for Runner {
+    fn drop(&mut self) {
+        if let (Some(_), Device::Cuda(gpu), false) =
+            (&self.team, self.decoder.weights.trained.compute().device, std::thread::panicking())
+        {
+            Cuda::synchronize(gpu as i64);
+        }
+    }
 }
 
 impl Runner {

@@ -38,15 +38,19 @@ pub struct Host {
 type Tune<'a> = &'a mut dyn FnMut(&Config, &ModelFiles) -> Result<Setup>;
 
 /// Works for the learner at `address` until its run is over. A lost connection is made again, starting afresh,
-/// unless the learner stays out of reach for `patience`. `tune` is called each time, before the model is loaded.
+/// unless the learner or its weights stay out of reach for `patience`. `tune` is called each time, before the model is loaded.
 pub fn serve(address: &str, access: &Access, host: &Host, patience: Duration, tune: Tune) -> Result<()> {
+    let mut starved_since = None;
     loop {
         let runtime = supply::runtime()?;
         let (client, run) = runtime.block_on(join(address, access, patience))?;
-        match work(&runtime, Link { address, access, client }, run, host, tune)? {
-            None => return Ok(()),
-            Some(cause) => warn!("lost the learner, and will join again: {cause:#}"),
-        }
+        let link = Link { address, access, client };
+        let Some(cause) = work(&runtime, link, run, host, tune, &mut || starved_since = None)? else { return Ok(()) };
+        ensure!(
+            starved_since.get_or_insert_with(Instant::now).elapsed() < patience,
+            "this server reaches the learner at {address}, but gets no weights: {cause:#}"
+        );
+        warn!("lost the learner, and will join again: {cause:#}");
         std::thread::sleep(RETRY);
     }
 }
@@ -92,7 +96,14 @@ struct Link<'a> {
 }
 
 /// Returns why the connection was lost, or nothing when the run is over. An error is this server's own.
-fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) -> Result<Option<anyhow::Error>> {
+fn work(
+    runtime: &Runtime,
+    link: Link,
+    run: wire::Run,
+    host: &Host,
+    tune: Tune,
+    on_weights: &mut dyn FnMut(),
+) -> Result<Option<anyhow::Error>> {
     let Link { address, access, client } = link;
     let mut config = Config::from_toml(&run.config)?;
     let epoch = run.epoch;
@@ -172,7 +183,10 @@ fn work(runtime: &Runtime, link: Link, run: wire::Run, host: &Host, tune: Tune) 
         }
         if let Some(own) = arrived.take() {
             match server.runner().team.as_mut().map_or(Ok(Fetch::Arrived), Fetch::of_others)? {
-                Fetch::Arrived => server.receive(Order::Weights(own)),
+                Fetch::Arrived => {
+                    on_weights();
+                    server.receive(Order::Weights(own));
+                }
                 Fetch::Gone => server.receive(Order::Weights(None)),
                 Fetch::Failed => return Ok(Some(anyhow!("another rank of this server cannot fetch its weights"))),
                 Fetch::UnderWay => arrived = Some(own),
