@@ -1,6 +1,7 @@
 """Checks the GPU path against the CPU, and times a random-weight 1.5B model, within eight minutes.
 
-`offload` trains a 7B model and needs 128 GB of host memory. It comes last, and `--only offload` gives it all the time.
+`quantized_speed` and `offload` take a 7B model, and the second needs 128 GB of host memory. They come last, with the
+time that is left, and `--only` gives them all of it.
 
 The most telling checks come first. Each runs even if another fails, and prints a line of JSON. `--device cpu` rehearses
 this script without a GPU.
@@ -8,6 +9,7 @@ this script without a GPU.
 
 import argparse
 import json
+import re
 import shutil
 import socket
 import sys
@@ -24,10 +26,15 @@ from benchmarks.gpu import REWARD, Workloads
 from support.runner import FIXTURES, LAUNCH, Figures, Result, give_up_at, launch, records, run, write_prompts
 
 BUDGET_S, CHECK_S = 470, 120
+ON_7B = ("quantized_speed", "offload")
+# A vision fixture holds the text model of another.
 FAMILIES = ["llama", "qwen2", "qwen3"] + [
-    f"families/{name}"
-    for name in ("mistral", "gemma3", "phi3", "smollm3", "olmo2", "qwen3-moe", "granite-moe", "qwen3.5")
+    f"families/{folder.name}" for folder in sorted(FIXTURES.glob("families/*")) if not folder.name.endswith("-vision")
 ]
+# Those with experts or linear attention.
+UNUSUAL = [name for name in FAMILIES if re.search("expert|linear_att", (FIXTURES / name / "config.json").read_text())]
+GREEDY = "generate --temperature 0 --max-new-tokens 24 --json --threads 1 --set rollout.lanes=19"
+FP8_SPEEDUP = 1.3
 
 
 def largest_gap(ours: list[Any], theirs: list[Any]) -> float:
@@ -58,15 +65,35 @@ class Harness:
         return on_gpu if self.device == "cuda" else rehearsal
 
     def greedy(self, family: str, flags: str) -> list[Any]:
+        task = self.small_task(family)
         data = Path(tempfile.mkdtemp(dir=self.scratch)) / "sums.jsonl"
         write_prompts(data, [f"{a} + {a * a} " * (1 + a % 5) for a in range(40)])
-        common = "generate --temperature 0 --max-new-tokens 24 --json --threads 1 --set rollout.lanes=19"
-        return launch(f"{common} {flags}", model=FIXTURES / family, data=data).rows()
+        return launch(f"{GREEDY} {flags}", model=task["model"], data=data).rows()
 
     def train(self, flags: str, **values: object) -> Path:
         out = Path(tempfile.mkdtemp(dir=self.scratch)) / "run"
         launch(f"{flags} --threads 1 --set eval.every=0 --set learner.timeout_s=60", out=out, **values)
         return out
+
+    def sampling_gap(self, flags: str, **values: object) -> float:
+        """The largest of a few steps' mean gaps between the sampler's log-probabilities and the learner's."""
+        flags += " --staleness 0 --steps 4 --prompts-per-step 6 --set learner.skip_zero_advantage=false"
+        steps = records(self.train(flags, **{"device": self.device} | values) / "metrics.jsonl")
+        assert len(steps) == 4 and any(step["grad_norm"] > 0 for step in steps), (flags, steps)
+        return float(max(step["logprob_gap_mean"] for step in steps))
+
+    def sampler_formats(self) -> list[str]:
+        """A CPU has no FP8."""
+        return ["bf16", "int8", "fp8"] if self.device == "cuda" else ["bf16", "int8"]
+
+    def all_differ(self, settings: list[str]) -> bool:
+        """If one were ignored, it would give the very log-probabilities of another."""
+        data = write_prompts(self.scratch / "tiny.jsonl", [f"{a}+{a * a}=" for a in range(10)])
+        jobs = [partial(launch, f"{GREEDY} --precision bf16 {own}", data=data, device=self.device) for own in settings]
+        return len({tuple(row["logprobs"][0] for row in result.rows()) for result in together(jobs)}) == len(settings)
+
+    def seven_billion(self) -> Workloads:
+        return Workloads("7b" if self.device == "cuda" else "sliver", self.device, self.scratch)
 
     def small_task(self, family: str) -> dict[str, object]:
         """The family's fixture with a tokenizer, prompts of many lengths, and a reward that tells samples apart."""
@@ -183,14 +210,17 @@ class Checks(Harness):
     def deterministic_experts_and_linear_attention(self) -> Figures:
         """The bytes stay, whether 48 sequences decode together or 9."""
         flags = "--deterministic --single-node --steps 3 --prompts-per-step 6 --max-new-tokens 24 --precision bf16"
-        for family in ("families/qwen3-moe", "families/qwen3.5"):
+
+        def check(family: str) -> None:
             task = self.small_task(family)
             jobs = [partial(self.train, f"{flags} --set rollout.lanes={lanes}", **task) for lanes in (48, 9)]
             assert len({(out / "model/model.safetensors").read_bytes() for out in together(jobs)}) == 1, family
             doctor = "doctor --json --deterministic --precision bf16"
             report = launch(doctor, model=task["model"], device=self.device).rows()[0]
             assert "batch invariance" in report["kernel_checks_passed"], (family, report["kernel_problem"])
-        return {}
+
+        together([partial(check, family) for family in UNUSUAL])
+        return {"families": UNUSUAL}
 
     def long_tail_decodes_at_once(self) -> Figures:
         figures = self.large.decode(self.sized(256, 16), self.sized(4096, 256), "--kernels fused", self.sized(512, 16))
@@ -213,6 +243,61 @@ class Checks(Harness):
 
     def two_sharded_ranks(self) -> Figures:
         return {precision: self.two_ranks("parameters", precision) for precision in ("fp32", "bf16")}
+
+    def two_server_ranks_decode_as_one(self) -> Figures:
+        """With one GPU in sight they share it, and the server itself tells NCCL that they are on different hosts."""
+
+        def gap_of(family: str, precision: str) -> float:
+            flags = f"--device {self.device} --precision {precision} --gpus-per-rollout"
+            one, two = together([partial(self.greedy, family, f"{flags} {ranks}") for ranks in (1, 2)])
+            if precision == "fp32":
+                assert [row["completion_ids"] for row in one] == [row["completion_ids"] for row in two], family
+            gap = largest_gap(two, one)
+            # Two ranks add in another order, so no gap at all would mean that only one ran.
+            assert 0 < gap < (1e-3 if precision == "fp32" else 0.3), (family, precision, gap)
+            return gap
+
+        cases = [("qwen3", "bf16"), *((family, "fp32") for family in ("qwen3", *UNUSUAL))]
+        return dict(zip(map(" ".join, cases), together([partial(gap_of, *case) for case in cases]), strict=True))
+
+    def two_server_ranks_follow_the_learner(self) -> Figures:
+        """The rate is so high that a rank which kept its old weights would be far off."""
+        flags = "--gpus-per-rollout 2 --precision fp32 --lr 1e-3"
+        layouts = {"one learner": "", "sharded": "--learners 2 --set learner.shard=parameters", "LoRA": "--lora-rank 4"}
+        gaps = together([partial(self.sampling_gap, f"{flags} {layout}") for layout in layouts.values()])
+        assert max(gaps) < 1e-3, gaps
+        return dict(zip(layouts, gaps, strict=True))
+
+    def quantized_base(self) -> Figures:
+        """Sampler and learner have the same rounded weights, so they must agree as closely as without rounding."""
+        assert self.all_differ(["", "--base-precision int8", "--base-precision int4"]), "a base is not quantized"
+        cases = {
+            "bf16": ("--single-node --precision bf16", {}, 0.05),
+            "fp32, two processes": ("--precision fp32", {}, 1e-3),
+            "fp32, experts": (
+                "--precision fp32 --single-node --max-new-tokens 24",
+                self.small_task("families/qwen3-moe"),
+                1e-3,
+            ),
+        }
+
+        def gap_of(base: str, case: str) -> tuple[str, float]:
+            flags, task, limit = cases[case]
+            gap = self.sampling_gap(f"--lora-rank 4 --base-precision {base} {flags}", **task)
+            assert gap < limit, (base, case, gap)
+            return f"{base} under {case}", gap
+
+        return dict(together([partial(gap_of, base, case) for base in ("int8", "int4") for case in cases]))
+
+    def quantized_sampler(self) -> Figures:
+        """On the built-in model, whose matrices are aligned as FP8 needs. A fixture's would be kept in int8."""
+        limits, formats = {"bf16": 0.05, "int8": 0.05, "fp8": 0.15}, self.sampler_formats()
+        settings = [f"--set rollout.precision={name}" for name in formats]
+        assert self.all_differ(settings), "a sampler is not in its own format"
+        jobs = [partial(self.sampling_gap, f"--precision bf16 --lr 1e-3 {setting}") for setting in settings]
+        gaps = dict(zip(formats, together(jobs), strict=True))
+        assert all(gap < limits[name] for name, gap in gaps.items()), gaps
+        return gaps
 
     def learning(self) -> Figures:
         out = self.train("--rollouts 2 --learners 2 --steps 300 --precision bf16", device=self.device)
@@ -239,10 +324,18 @@ class Checks(Harness):
         launch("--resume --set rollout.cache_gb=0 --set rollout.lanes=0", out=out)
         return {}
 
+    def quantized_speed(self) -> Figures:
+        """Tokens a second for 64 sequences, where reading the weights takes most of a step."""
+        decode = partial(self.seven_billion().decode, 64, self.sized(256, 8))
+        flags = "--kernels fused --gpus-per-rollout 1 --set rollout.precision="
+        rates = {name: decode(flags + name)["tokens_per_s"] for name in self.sampler_formats()}
+        if "fp8" in rates:
+            assert rates["fp8"] >= FP8_SPEEDUP * rates["bf16"], rates
+        return {"tokens_per_s": rates, "speedup": {name: rate / rates["bf16"] for name, rate in rates.items()}}
+
     def offload(self) -> Figures:
-        work = Workloads("7b" if self.device == "cuda" else "sliver", self.device, self.scratch)
         flags = "--single-node --staleness 0 --set learner.offload_optimizer=true"
-        step = work.step(self.sized(8, 2), self.sized(128, 8), flags, steps=2)
+        step = self.seven_billion().step(self.sized(8, 2), self.sized(128, 8), flags, steps=2)
         assert step["logprob_gap_mean"] < 0.05, step
         return step
 
@@ -257,7 +350,7 @@ def main() -> None:
         large = Workloads("1.5b" if arguments.device == "cuda" else "sliver", arguments.device, Path(folder))
         for name in arguments.only:
             start = time.monotonic()
-            give_up_at(end if name == "offload" else min(start + CHECK_S, end))
+            give_up_at(end if name in ON_7B else min(start + CHECK_S, end))
             try:
                 outcome = {"passed": True, **getattr(Checks(arguments.device, Path(folder), large), name)()}
             except Exception as error:
