@@ -1,4 +1,4 @@
-"""Trains across network namespaces, under torchrun and under Slurm, and reads a run with the usual dashboards' tools.
+"""Trains across network namespaces, under torchrun, Slurm and Kubernetes, and reads a run with dashboards' tools.
 
 scripts/cluster-check starts it in namespaces of its own. It prints a line of JSON for each check.
 """
@@ -14,13 +14,17 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
-from checks import local_slurm
-from support.runner import LAUNCH, ROOT, Figures, records, run, until
+from checks import local_kubernetes, local_slurm
+from checks.local_kubernetes import Kubelet, get, kubectl
+from support.runner import LAUNCH, ROOT, Figures, launch, records, run, until
 
 QUICK = "--device cpu --threads 1 --checkpoint-every 50"
+IN_PARTS = "--learners 2 --set learner.shard=parameters --rollouts 1 --gpus-per-rollout 2"
 
 
 def start(command: str, log: str, **variables: str) -> subprocess.Popen[bytes]:
@@ -45,11 +49,12 @@ def learned(steps: int, processes: list[subprocess.Popen[bytes]]) -> Figures:
     return {"reward_before": before, "reward_after": after}
 
 
-def namespaces() -> Figures:
-    """Two learners and two servers, on a host each, over TLS. The servers see none of the learners' files."""
+@contextlib.contextmanager
+def hosts(count: int) -> Iterator[None]:
+    """Network namespaces h1, h2 and so on, at 10.0.0.1 and on. The link v1 joins h1 to the others."""
     run(["mount", "-t", "tmpfs", "tmpfs", "/run"])
     commands = ["link add hub up type bridge"]
-    for host in range(1, 5):
+    for host in range(1, count + 1):
         commands += [f"netns add h{host}", f"link add v{host} up master hub type veth peer name eth0 netns h{host}"]
         commands += [
             f"-n h{host} {rest}"
@@ -57,6 +62,14 @@ def namespaces() -> Figures:
         ]
     for command in commands:
         run(["ip", *command.split()])
+    yield
+    for link in ["hub", *(f"v{host}" for host in range(1, count + 1))]:
+        run(["ip", "link", "delete", link])
+
+
+@hosts(4)
+def namespaces() -> Figures:
+    """Two learners and two servers, on a host each, over TLS. The servers see none of the learners' files."""
     Path("private").mkdir()
     Path("run").mkdir()
     Path("private/reward.py").write_text(
@@ -134,6 +147,110 @@ def slurm() -> Figures:
     return learned(500, []) | {"resumed_after_step": resumed}
 
 
+def manifests(flags: str, out: str) -> Path:
+    """Writes them, and applies them."""
+    folder = Path(launch(f"kubernetes --image registry.example/stagger --json {flags}", out=out).rows()[0]["manifests"])
+    kubectl("apply", "--validate=strict", "--warnings-as-errors", "--filename", folder)
+    return folder
+
+
+def waiting_pods(count: int) -> list[Any]:
+    """Learner 0 comes first."""
+
+    def waiting() -> list[Any]:
+        return list(get("pods", "--field-selector=status.phase=Pending")["items"])
+
+    until(f"{count} pods", lambda: len(waiting()) == count, pause_s=0.5)
+    return sorted(waiting(), key=lambda pod: pod["spec"]["hostname"])
+
+
+def manifests_for_gpus() -> Figures:
+    """No pod runs. Once a learner has refused its input, the Job must not try again."""
+    folder = manifests("--learners 8 --gpus-per-node 4 --rollouts 3 --gpus-per-rollout 2", "on-gpus")
+    pods = waiting_pods(5)
+    gpus = [int(pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]) for pod in pods]
+    assert gpus == [4, 4, 2, 2, 2], gpus
+
+    text = (folder / "learners.yaml").read_text().replace("-learner\n", "-broken\n")
+    faults = [
+        ("workingDir:", "workingFolder:", "unknown field"),
+        ("restartPolicy: Never", "restartPolicy: Always", "is invalid"),
+    ]
+    for right, wrong, refusal in faults:
+        Path("broken.yaml").write_text(text.replace(right, wrong))
+        try:
+            kubectl("apply", "--validate=strict", "--filename=broken.yaml")
+        except RuntimeError as error:
+            assert refusal in str(error), error
+        else:
+            raise AssertionError(f"a Job with `{wrong}` was accepted")
+
+    local_kubernetes.report_exit(pods[0], 2)
+    job = "job/" + pods[0]["metadata"]["labels"]["job-name"]
+    kubectl("wait", "--for=condition=FailureTarget", job)
+    assert get(job)["status"]["conditions"][0]["reason"] == "PodFailurePolicy"
+    kubectl("delete", "--filename", folder)
+    # No garbage collector runs.
+    kubectl("delete", "pods", "--all", "--wait=false")
+    return {"gpus_of_pods": gpus}
+
+
+@hosts(3)
+def kubernetes() -> Figures:
+    """Two sharded learners and a server of two ranks, in the pods that Kubernetes makes of the manifests."""
+    # Kubernetes would change this name in a command, if it were not escaped.
+    volume = Path("volume $(RANK) $$").absolute()
+    volume.mkdir()
+    kubelet = Kubelet(Path("pods").absolute(), claims={"stagger": volume})
+    with local_kubernetes.control_plane(Path("control").absolute()), contextlib.chdir(volume):
+        figures = manifests_for_gpus()
+        manifests(f"{QUICK} {IN_PARTS} --steps 250", "run")
+        pods, processes = waiting_pods(3), []
+        # Learner 0 comes last, so the others must wait for its name.
+        for host in (3, 2, 1):
+            processes.append(kubelet.start(pods[host - 1], f"h{host}", f"10.0.0.{host}"))
+            time.sleep(3)
+        figures |= learned(250, processes)
+        for pod in pods:
+            local_kubernetes.report_exit(pod, 0)
+        kubectl("wait", "--for=condition=Complete", "jobs", "--all")
+        _, learner, server = ((kubelet.folder / pod["metadata"]["name"] / "pod.log").read_text() for pod in pods)
+        assert "serving its slices of the weights on 10.0.0.2:" in learner and "rank 1 of this server" in server
+        return figures | {"kubernetes": json.loads(kubectl("get", "--raw=/version"))["gitVersion"]}
+
+
+@hosts(3)
+def evictions() -> Figures:
+    """Kubernetes stops a server's pod, and later a learner's. Each must be replaced, and the run must go on."""
+    kubelet = Kubelet(Path("pods").absolute(), claims={"stagger": Path.cwd()})
+    with local_kubernetes.control_plane(Path("control").absolute()):
+        manifests(f"{QUICK} {IN_PARTS} --steps 250", "run")
+        names = [pod["spec"]["hostname"] for pod in waiting_pods(3)]
+        running: dict[str, tuple[Any, subprocess.Popen[bytes]]] = {}
+
+        def tend() -> int:
+            """Reports the pods that have ended, starts the new ones, and returns how many run."""
+            for name, (pod, process) in list(running.items()):
+                if process.poll() is not None:
+                    local_kubernetes.report_exit(pod, process.returncode)
+                    del running[name]
+            for pod in get("pods", "--field-selector=status.phase=Pending")["items"]:
+                if (name := pod["spec"]["hostname"]) not in running:
+                    host = names.index(name) + 1
+                    running[name] = pod, kubelet.start(pod, f"h{host}", f"10.0.0.{host}")
+            return len(running)
+
+        def evict(name: str, step: int) -> None:
+            until(f"step {step} with every pod", lambda: tend() == 3 and steps_done() >= step, pause_s=0.5)
+            local_kubernetes.evict(*running[name])
+
+        evict(names[2], 20)
+        evict(names[1], 100)
+        until("the run to go on and end", lambda: tend() == 0 and Path("run/model").exists(), pause_s=0.5)
+        kubectl("wait", "--for=condition=Complete", "jobs", "--all")
+        return learned(250, []) | {"pods": len(kubelet.copies)}
+
+
 def dashboards() -> Figures:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -185,7 +302,7 @@ def dashboards() -> Figures:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (namespaces, torchrun, slurm, dashboards)}
+    checks = {check.__name__: check for check in (namespaces, torchrun, slurm, dashboards, kubernetes, evictions)}
     parser = argparse.ArgumentParser(prog="cluster-check", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=checks, default=list(checks))
     names = parser.parse_args().only
