@@ -18,6 +18,7 @@ import trl
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+import reference_encoded
 import reference_families
 import reference_steps
 from fixtures import adapters, chats, episodes, files
@@ -242,6 +243,7 @@ def main() -> None:
     files.make(FOLDER)
     episodes.make(FOLDER)
     reference_families.make(FOLDER)
+    reference_encoded.make(FOLDER)
     adapters.make(FOLDER)
 
 

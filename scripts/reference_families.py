@@ -57,6 +57,9 @@ HYBRID = {
     "linear_key_head_dim": 6,
     "linear_value_head_dim": 5,
 }
+MIXED_HYBRID = HYBRID | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+MIXED_HYBRID |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 5}
+MIXED_HYBRID |= {"shared_expert_intermediate_size": 7}
 # Each fixture's model type, and what its config has besides the shape.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": ("gemma3_text", GEMMA),
@@ -86,6 +89,14 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 0.8},
     ),
     "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", MIXED_HYBRID),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 6, "sliding_window": 8, "intermediate_size": 6}
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 2.5, "tie_word_embeddings": False}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
+    "qwen3.5-moe-vision": ("qwen3_5_moe", MIXED_HYBRID),
     "gemma3-vision": ("gemma3", GEMMA),
     "qwen3.5-vision": ("qwen3_5", HYBRID),
 }
@@ -93,6 +104,7 @@ TOWERS: dict[str, dict[str, Any]] = {
     "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4, "patch_size": 2},
     "qwen3_5": {"depth": 1, "num_heads": 2, "patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4},
 }
+TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
 
 
 def build(model_type: str, options: dict[str, Any]) -> Any:
@@ -129,6 +141,14 @@ def gradient_digests(model: Any) -> dict[str, list[float]]:
     return {name: [float(each.norm()), float(waves[name])] for name, each in stored.items() if each.any()}
 
 
+def balancing_digests(model: Any, ids: list[int]) -> dict[str, list[float]]:
+    """Of the routers' balancing loss alone."""
+    model = copy.deepcopy(model)
+    model.zero_grad()
+    model(torch.tensor([ids]), use_cache=False, output_router_logits=True).aux_loss.backward()
+    return gradient_digests(model)
+
+
 def make_one(name: str, folder: Path) -> None:
     torch.manual_seed(0)
     model = build(*FAMILIES[name]).eval()
@@ -147,7 +167,10 @@ def make_one(name: str, folder: Path) -> None:
     chosen = torch.cat([log_probs(model, prompt, one) for prompt, completions in groups for one in completions])
     (chosen * torch.arange(len(chosen)).cos()).sum().backward()
     expected = {"groups": groups, "greedy": [greedy(model, prompt) for prompt, _ in groups]}
-    figures = {"log_probs": [round(each, 6) for each in chosen.tolist()], "gradients": gradient_digests(model)}
+    figures: dict[str, Any] = {"log_probs": [round(each, 6) for each in chosen.tolist()]}
+    if name in ("gpt-oss", "qwen3.5-moe"):
+        figures["balancing"] = balancing_digests(model, groups[1][0] + groups[1][1][0][:-1])
+    figures["gradients"] = gradient_digests(model)
     (folder / "expected.json").write_text(json.dumps(expected | figures))
 
 

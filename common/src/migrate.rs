@@ -48,6 +48,14 @@ pub(crate) fn settings(table: &mut Table) -> Result<()> {
     if let (Some(Value::Table(prompts)), true) = (table.get_mut("prompts"), is_whole) {
         prompts.entry("unseen").or_insert("drop".into());
     }
+    // A mixture had no balancing loss, and its experts no adapters.
+    if let (Some(Value::Table(loss)), true) = (table.get_mut("loss"), is_whole) {
+        loss.entry("balancing").or_insert(0.0.into());
+    }
+    let has_adapters = is_whole && table.get("lora_rank").and_then(Value::as_integer) > Some(0);
+    if let (Some(Value::Table(lora)), true) = (table.get_mut("lora"), has_adapters) {
+        lora.entry("experts").or_insert(false.into());
+    }
     Ok(())
 }
 
@@ -136,7 +144,8 @@ pub fn sweep(stored: &mut Json) -> Result<()> {
             ("learner.micro_batch_tokens = 1280\n", config.learner.micro_batch_tokens == 1280),
             ("rollout.cache_gb = 8.0\n", config.rollout.cache_gb == 8.0),
             ("eval.keep_best = false\n", !config.eval.keep_best),
-            ("eval.allow_overlap = true\nprompts.unseen = 'drop'\n", true),
+            ("eval.allow_overlap = true\nprompts.unseen = 'drop'\nloss.balancing = 0.0\n", true),
+            ("lora.experts = false\n", !config.lora.experts),
             ("precision = 'fp32'\n", config.device == DeviceChoice::Cpu && config.precision == Precision::Fp32),
         ];
         experiment["kept_defaults"] =

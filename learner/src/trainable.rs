@@ -62,9 +62,14 @@ impl Trainable {
         gradients.clear();
         // A critic has routers of its own.
         let replays = config.learner.replay_experts && !source.architecture.scorer;
+        let mut decoder = Decoder::new(weights, config.kernels)?.reaching(Reach::of(config)).replaying_experts(replays);
+        decoder.balancing = if source.architecture.scorer { 0.0 } else { config.loss.balancing };
         Ok(Self {
-            publisher: Publisher::new(&weights.trained, compute.with(config.rollout.precision.unquantized()).kind),
-            decoder: Decoder::new(weights, config.kernels)?.reaching(Reach::of(config)).replaying_experts(replays),
+            publisher: Publisher::new(
+                &decoder.weights.trained,
+                compute.with(config.rollout.precision.unquantized()).kind,
+            ),
+            decoder,
             routing: Routing::new(&source.architecture, compute.device),
             optimizer: AdamW::new(masters),
             being_saved: None,

@@ -109,7 +109,9 @@ def merge_stretches(
     PARTS: Floats,
     LOG_MASSES: Floats,
     POSITIONS: Longs,
+    SINKS: Activations,
     OUT: Activations,
+    has_sinks: int,
     stretches: int,
     window: int,
     heads: int,
@@ -127,8 +129,10 @@ def merge_stretches(
     columns = tl.arange(0, SIZE)[None, :]
     wanted = (head < heads) & (columns < size)
 
-    top = tl.full([HEADS, 1], float("-inf"), tl.float32)
-    mass = tl.zeros([HEADS, 1], tl.float32)
+    # A sink is one more stretch, whose values are zeros.
+    top = tl.load(SINKS + head, (head < heads) & (has_sinks != 0), 0.0).to(tl.float32)
+    top = tl.where(has_sinks != 0, top, float("-inf"))
+    mass = tl.zeros([HEADS, 1], tl.float32) + has_sinks
     weighted = tl.zeros([HEADS, SIZE], tl.float32)
     for index in range((length + stretch - 1) // stretch):
         part = (lane * heads + head) * stretches + index

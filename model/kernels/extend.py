@@ -21,7 +21,9 @@ def attend_extensions(
     LANE_TABLES: Longs,
     POSITIONS: Longs,
     TILES: Longs,
+    SINKS: Activations,
     OUT: Activations,
+    has_sinks: int,
     table_width: int,
     window: int,
     heads: int,
@@ -49,9 +51,11 @@ def attend_extensions(
     newest = tl.load(POSITIONS + last // sharing).to(tl.int32)
     table = TABLES + tl.load(LANE_TABLES + first // sharing) * table_width
 
-    # Finite, since a token may see nothing of the first block.
-    top = tl.full([QUERIES], -1e30, tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
+    # A sink is one more key, whose value is zeros. Without one, the top is finite, since a token may see nothing of the
+    # first block.
+    top = tl.load(SINKS + head, (head < heads) & (has_sinks != 0), 0.0).to(tl.float32)
+    top = tl.where(has_sinks != 0, top, -1e30)
+    mass = tl.zeros([QUERIES], tl.float32) + has_sinks
     weighted = tl.zeros([QUERIES, SIZE], tl.float32)
     for start in range(oldest - oldest % KEYS, newest + 1, KEYS):
         position = start + tl.arange(0, KEYS)

@@ -1,6 +1,7 @@
 """Gates. An MLP's rows hold the gates and then the values that they let through.
 
-`x sigmoid(slope x + cubic x^3)` is SiLU or GELU in its tanh form, as the two numbers have it.
+`x sigmoid(slope x + cubic x^3)` is SiLU or GELU in its tanh form, as the two numbers have it. Gates are cut off above
+`limit` and values beyond it either way, and `shift` is then added to each value.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from declare import Activations, Width, kernel
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
 def swiglu(
-    GATE_UP: Activations, OUT: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr
+    GATE_UP: Activations, OUT: Activations, width: Width, slope: float, cubic: float, limit: float, shift: float, BLOCK: tl.constexpr
 ) -> None:
     """Grid: rows, blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
@@ -22,13 +23,15 @@ def swiglu(
     gates = GATE_UP + row * 2 * width + columns
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside, 0.0).to(tl.float32)
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + shift
     tl.store(OUT + row * width + columns, gate / (1.0 + tl.exp(-gate * (slope + cubic * gate * gate))) * up, inside)
 
 
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
 def swiglu_backward(
-    GATE_UP: Activations, DY: Activations, width: Width, slope: float, cubic: float, BLOCK: tl.constexpr
+    GATE_UP: Activations, DY: Activations, width: Width, slope: float, cubic: float, limit: float, shift: float, BLOCK: tl.constexpr
 ) -> None:
     """Grid: rows, blocks of columns. Replaces GATE_UP by its gradient."""
     row = tl.program_id(0).to(tl.int64)
@@ -38,10 +41,14 @@ def swiglu_backward(
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside, 0.0).to(tl.float32)
     dy = tl.load(DY + row * width + columns, inside, 0.0).to(tl.float32)
+    is_gate_cut, is_value_cut = gate > limit, tl.abs(up) > limit
+    gate = tl.where(is_gate_cut, limit, gate)
+    up = tl.where(is_value_cut, tl.where(up > 0, limit, -limit), up) + shift
     curve = cubic * gate * gate
     sigmoid = 1.0 / (1.0 + tl.exp(-gate * (slope + curve)))
-    tl.store(gates, dy * up * sigmoid * (1.0 + gate * (1.0 - sigmoid) * (slope + 3.0 * curve)), inside)
-    tl.store(gates + width, dy * gate * sigmoid, inside)
+    d_gate = dy * up * sigmoid * (1.0 + gate * (1.0 - sigmoid) * (slope + 3.0 * curve))
+    tl.store(gates, tl.where(is_gate_cut, 0.0, d_gate), inside)
+    tl.store(gates + width, tl.where(is_value_cut, 0.0, dy * gate * sigmoid), inside)
 
 
 @kernel(HEADS=[8], SIZE=[256])

@@ -23,8 +23,13 @@ struct Expected {
     groups: Vec<(Vec<u32>, Vec<Vec<u32>>)>,
     greedy: Vec<Vec<u32>>,
     log_probs: Vec<f32>,
-    gradients: BTreeMap<String, [f64; 2]>,
+    gradients: Digests,
+    /// Of a mixture's balancing loss, on the second group.
+    balancing: Option<Digests>,
 }
+
+/// Each gradient's norm, and its product with a wave. One that is all zeros is left out.
+type Digests = BTreeMap<String, [f64; 2]>;
 
 fn folders() -> Vec<PathBuf> {
     std::fs::read_dir(FAMILIES).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -185,23 +190,45 @@ fn check_gradients(forms: &[(Kernels, Device)]) {
         for (ours, theirs) in download::<f32>(&log_probs).iter().zip(&expected.log_probs) {
             assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}");
         }
-        let wave = |length: usize| Tensor::arange(length as i64, (Kind::Double, compute.device)).cos();
-        let upstream = wave(log_probs.numel()).to_kind(Kind::Float);
+        let upstream = wave(log_probs.numel(), compute.device).to_kind(Kind::Float);
         decoder.backward(tape, &upstream, &mut |_| Ok(())).unwrap();
-        let ours = decoder.weights.gradients.as_ref().unwrap().named();
-        let stored = BTreeMap::from_iter(
-            expected.gradients.iter().map(|(name, own)| (name.replace("language_model.", ""), own)),
-        );
-        for (tensor, gradient) in ours {
-            let (ours, [norm, product]) = (gradient.to_kind(Kind::Double).view(-1), *stored[tensor]);
-            let errors =
-                [ours.norm() - norm, ours.dot(&wave(ours.numel())) - product].map(|error| error.double_value(&[]));
-            assert!(
-                errors.iter().all(|error| error.abs() < 5e-4 * (0.1 + norm)),
-                "{tensor} of {name}: {errors:?} in {norm}"
-            );
-        }
+        assert_gradients(name, &decoder, &expected.gradients, 0.1);
     });
+}
+
+fn wave(length: usize, device: Device) -> Tensor {
+    Tensor::arange(length as i64, (Kind::Double, device)).cos()
+}
+
+fn assert_gradients(name: &str, decoder: &Decoder, expected: &Digests, small: f64) {
+    let stored = BTreeMap::from_iter(expected.iter().map(|(name, own)| (name.replace("language_model.", ""), *own)));
+    for (tensor, gradient) in decoder.weights.gradients.as_ref().unwrap().named() {
+        let ours = decoder.architecture.orientation(tensor).to_stored(gradient).to_kind(Kind::Double).reshape(-1);
+        let [norm, product] = stored.get(tensor).copied().unwrap_or_default();
+        let errors = [ours.norm() - norm, ours.dot(&wave(ours.numel(), ours.device())) - product];
+        let errors = errors.map(|error| error.double_value(&[]));
+        assert!(
+            errors.iter().all(|error| error.abs() < 5e-4 * (small + norm)),
+            "{tensor} of {name}: {errors:?} in {norm}"
+        );
+    }
+}
+
+#[test]
+fn the_balancing_loss_has_the_gradient_of_transformers() {
+    let checked = std::cell::Cell::new(0);
+    each_case(&native(), |name, source, expected, kernels, compute| {
+        let Some(digests) = &expected.balancing else { return };
+        let decoder = Decoder::new(to_train(Values::Stored(source), compute, 0), kernels).unwrap();
+        let packed = pack(&expected.groups[1..], compute.device);
+        let (log_probs, mut tape) =
+            decoder.forward(&packed, Output::LogProbs(1.0), Keep::Input, &mut |_| Ok(())).unwrap();
+        tape.balance(1.0);
+        decoder.backward(tape, &log_probs.zeros_like(), &mut |_| Ok(())).unwrap();
+        assert_gradients(name, &decoder, digests, 1e-3);
+        checked.set(checked.get() + 1);
+    });
+    assert!(checked.get() >= 4);
 }
 
 #[test]
@@ -314,7 +341,7 @@ fn an_option_that_changes_the_arithmetic_and_is_not_implemented_is_refused_by_na
         ("../qwen2", "model_type", json!("gpt2"), "`gpt2` is not supported"),
         ("../qwen2", "rope_parameters", json!({"type": "dynamic", "factor": 4.0}), "`dynamic` is not supported"),
         ("qwen2-yarn", "rope_scaling", json!({"type": "linear", "factor": 4.0}), "stands beside `rope_parameters`"),
-        ("../qwen2", "quantization_config", json!({}), "quantized"),
+        ("../qwen2", "quantization_config", json!({"quant_method": "gptq"}), "quantized by `gptq`"),
         ("../qwen2", "num_key_value_heads", json!(3), "cannot share"),
         ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
         ("gemma3", "attn_logit_softcapping", json!(50.0), "attn_logit_softcapping"),
@@ -334,7 +361,7 @@ fn an_option_that_changes_the_arithmetic_and_is_not_implemented_is_refused_by_na
             json!({"type": "su", "short_factor": [1], "long_factor": [1]}),
             "has 1 numbers for 6",
         ),
-        ("qwen3.5", "model_type", json!("qwen3_5_moe_text"), "`qwen3_5_moe_text`"),
+        ("qwen3.5", "model_type", json!("qwen3_next"), "`qwen3_next`"),
         ("qwen3-moe", "num_experts_per_tok", json!(9), "there are 5 experts"),
         ("granite-moe", "model_type", json!("granitemoehybrid"), "`granitemoehybrid`"),
     ] {

@@ -265,3 +265,14 @@ fn a_small_change_in_fp32_to_a_bf16_base_is_exported_exactly_and_survives_being_
         assert!((share_kept(&base, &exact, &narrowed) - 1.0).abs() < 0.15);
     }
 }
+
+#[test]
+fn checkpoints_in_fp8_and_mxfp4_give_the_logits_that_transformers_does() {
+    for name in ["fp8", "mxfp4"] {
+        let folder = copy(&["qwen2", &format!("encoded/{name}")], "config.json", json!({}));
+        let expected: Vec<f32> = serde_json::from_value(read(folder.path().join("logits.json"))).unwrap();
+        assert!(logits(folder.path()).allclose(&Tensor::from_slice(&expected), 0.0, 1e-3, false), "{name}");
+    }
+    let other = copy(&["qwen2"], "config.json", json!({"quantization_config": {"quant_method": "awq"}}));
+    assert!(open(other.path()).err().unwrap().contains("quantized by `awq`"));
+}

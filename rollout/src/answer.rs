@@ -72,18 +72,17 @@ impl Reading {
     async fn answer(&self, chat: &Chat, sampler: &dyn Sampler, mut request: Request, choice: usize) -> Result<Answer> {
         let parting = (!self.is_raw).then_some(self.starts_in_thought);
         let call_ids = request.seed.named("calls");
-        let is_text = |id: &u32| !chat.tokenizer.stop_ids().contains(id) && chat.is_text(*id, !self.tools.is_empty());
         let (sender, mut tokens) = unbounded_channel();
         request.sampling.shown_stops.clone_from(&self.stop);
         request.sampling.has_tools = !self.tools.is_empty();
         request.listener = self.listener.is_some().then_some(sender);
         let replies = sampler.sample(request);
         if let Some(listener) = &self.listener {
-            let mut decode = chat.tokenizer.piecewise();
+            let mut read = chat.reader(!self.tools.is_empty());
             let mut text = String::new();
             let (mut sure, mut sent_thought, mut sent_said) = (0, 0, 0);
             while let Some(token) = tokens.recv().await {
-                text.extend(Some(token.drawn.token).filter(is_text).map(&mut decode));
+                read(token.drawn.token, &mut text);
                 sure = self.sure_content(chat, &text).max(sure);
                 let whole = Parted { thought: "", said: &text[..sure] };
                 let Parted { thought, said } =
@@ -95,8 +94,7 @@ impl Reading {
             }
         }
         let reply = replies.await.context("the engine has stopped")?.remove(0);
-        let shown = Vec::from_iter(reply.ids().into_iter().filter(is_text));
-        let mut text = chat.tokenizer.show(&shown);
+        let mut text = chat.read(&reply.ids(), !self.tools.is_empty());
         text.truncate(self.first_stop(&text).unwrap_or(text.len()));
         let mut said = if self.tools.is_empty() {
             Said { content: text, calls: Vec::new(), written: Vec::new(), malformed: None }

@@ -242,6 +242,8 @@ settings! {
         trust_halving_share: f64 = 0.01 => [within(1e-6, INF)],
         /// Under a negative advantage, the ratio is also clipped above at this; `inf` for no dual clip
         dual_clip: f64 = INF => [within(1, INF)],
+        /// In a mixture of experts, the weight of the routers' balancing loss; by default the model's `router_aux_loss_coef`
+        balancing: f64 = 0.0 => [within(0, 100)],
         /// The weight of a bonus for the policy's entropy
         entropy_bonus: f64 = 0.0 => [within(0, 100)];
     }
@@ -286,7 +288,9 @@ settings! {
         /// An adapter's output is multiplied by this over `lora_rank`
         alpha: f64 = 32.0 => [within(1e-6, MANY), FixedInBranch],
         /// The modules that get adapters, by their names in transformers, such as `q_proj,v_proj`; when empty, all projections
-        targets: String = String::new() => [FixedInBranch, Reads];
+        targets: String = String::new() => [FixedInBranch, Reads],
+        /// In a mixture, give each expert adapters too; otherwise only attention has them
+        experts: bool = true => [FixedInBranch, Reads];
     }
 
     Optimizer {

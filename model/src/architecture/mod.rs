@@ -23,6 +23,8 @@ pub struct Architecture {
     /// The most tokens in a prompt and its completion together.
     pub context: usize,
     pub norm_eps: f64,
+    /// The weight that a mixture's config gives its routers' balancing loss.
+    pub balancing: f64,
     /// The output layer shares the embedding's weights.
     pub tied: bool,
     /// The output is one number, as for a critic or a reward model, instead of logits.

@@ -207,6 +207,7 @@ impl Cuts {
             self.outputs(&mut spec.qkv, &[&[with_gates], &[of_keys(0)], &[of_keys(0)]]);
         }
         self.inputs(&mut spec.out, scaled(&queries, size, 0));
+        spec.sinks.iter().for_each(|name| self.add(name, 0, [queries.clone()]));
         if let Some(norms) = spec.qk_norms.as_mut().filter(|norms| !norms.by_head) {
             let (queries, keys) = (scaled(&queries, size, 0), of_keys(all.query_width()));
             norms.among_ranks =
@@ -250,7 +251,9 @@ impl Cuts {
         let both = [own.clone(), scaled(&own, 1, width)];
         self.stack(&mut spec.gate_up, 1, &both);
         self.stack(&mut spec.down, 2, &[own]);
-        Ok(())
+        spec.gate_up.bias.iter().for_each(|name| self.add(name, 1, both.clone()));
+        spec.down.bias.take_if(|_| self.share.rank > 0);
+        spec.shared.as_mut().map_or(Ok(()), |shared| self.mlp(&mut shared.mlp))
     }
 
     /// Along this `dimension` of its shape. A tensor that has only the gates, or only the values, takes the first range.
@@ -261,6 +264,8 @@ impl Cuts {
             shape[own] = ranges.iter().map(len).sum();
             self.add(name, own, ranges.to_vec());
         }
+        let [down, up] = halves_of(&stack.joined);
+        self.add(if dimension == 1 { &up } else { &down }, dimension, ranges.to_vec());
         stack.shape[dimension] = ranges.iter().map(len).sum();
     }
 }

@@ -39,6 +39,8 @@ pub struct AttentionSpec {
     pub qk_norms: Option<QkNorms>,
     /// Beside each query head, `qkv` gives as many gates for that head's result.
     pub is_gated: bool,
+    /// The parameter with a score for each query head, which joins its softmax and has no value.
+    pub sinks: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,6 +102,15 @@ pub struct ExpertsSpec {
     pub active: i64,
     /// Their weights add up to 1, and not to their share of the softmax over all experts.
     pub is_normalized: bool,
+    pub shared: Option<SharedExpertSpec>,
+}
+
+/// An MLP that every token goes through, besides its experts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SharedExpertSpec {
+    pub mlp: MlpSpec,
+    /// To one number, whose sigmoid weighs the result.
+    pub gate: Projection,
 }
 
 /// How a token's row of queries, keys and values divides, and how those attend.
@@ -120,13 +131,27 @@ pub struct Heads {
 pub enum Activation {
     Silu,
     GeluTanh,
+    /// As in gpt-oss: gates are cut off above `limit`, and values beyond it either way. Each value then gains 1.
+    Clamped {
+        slope: f64,
+        limit: f64,
+    },
 }
 
 impl Activation {
     /// Each is `x sigmoid(a x + b x^3)`. These are `a` and `b`.
     pub fn coefficients(self) -> (f64, f64) {
         let slope = (8.0 / std::f64::consts::PI).sqrt();
-        if self == Self::Silu { (1.0, 0.0) } else { (slope, slope * 0.044_715) }
+        match self {
+            Self::Silu => (1.0, 0.0),
+            Self::GeluTanh => (slope, slope * 0.044_715),
+            Self::Clamped { slope, .. } => (slope, 0.0),
+        }
+    }
+
+    /// The limit on gates and values, and what is then added to a value.
+    pub fn bounds(self) -> (f64, f64) {
+        if let Self::Clamped { limit, .. } = self { (limit, 1.0) } else { (f32::MAX.into(), 0.0) }
     }
 }
 
@@ -162,6 +187,25 @@ pub struct Stack {
     pub tensors: Vec<Named>,
     /// `[experts, out, in]`.
     pub shape: [i64; 3],
+    /// The name of a tensor `[experts, out]`.
+    pub bias: Option<String>,
+    pub stored: Orientation,
+}
+
+/// How a checkpoint's tensor of experts differs from the one in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Orientation {
+    /// It is `[experts, in, out]`.
+    pub is_transposed: bool,
+    /// Its outputs are a gate and a value in turn, and not all gates first.
+    pub is_interleaved: bool,
+}
+
+impl Stack {
+    /// One that is stored as it is held, and has no bias.
+    pub fn plain(joined: String, tensors: Vec<Named>, shape: [i64; 3]) -> Self {
+        Self { joined, tensors, shape, bias: None, stored: Orientation::default() }
+    }
 }
 
 /// Each of a block's tensors. Checkpoints depend on this order: the matrices, the layers' norms, and then the vectors
@@ -190,20 +234,35 @@ pub fn tensors(block: &[LayerSpec], hidden: i64) -> Vec<Named> {
                 vectors.push(weight(keys, if *by_head { heads.size } else { heads.key_width() }));
             }
             KindSpec::LinearAttention(spec) => vectors.extend(spec.vectors.clone()),
-            KindSpec::Experts(spec) => matrices.extend(spec.gate_up.tensors.iter().chain(&spec.down.tensors).cloned()),
+            KindSpec::Experts(spec) => {
+                for Stack { tensors, shape, bias, .. } in [&spec.gate_up, &spec.down] {
+                    matrices.extend(tensors.iter().cloned());
+                    vectors.extend(bias.iter().map(|name| (name.clone(), shape[..2].to_vec())));
+                }
+            }
             KindSpec::Attention(_) | KindSpec::Mlp(_) => {}
         }
+        vectors.extend(layer.attention().and_then(|spec| Some((spec.sinks.clone()?, vec![spec.heads.queries]))));
     }
     [matrices, norms, vectors].concat()
 }
 
 impl LayerSpec {
     pub fn projections(&self) -> Vec<&Projection> {
+        let choosing = self
+            .experts()
+            .into_iter()
+            .flat_map(|spec| [&spec.router].into_iter().chain(spec.shared.as_ref().map(|own| &own.gate)));
+        choosing.chain(self.wide_projections()).collect()
+    }
+
+    /// Those that may be quantized or get adapters, which are all but the few that weigh experts.
+    pub fn wide_projections(&self) -> Vec<&Projection> {
         match &self.kind {
             KindSpec::Attention(spec) => vec![&spec.qkv, &spec.out],
             KindSpec::LinearAttention(spec) => vec![&spec.inputs, &spec.out],
             KindSpec::Mlp(spec) => vec![&spec.gate_up, &spec.down],
-            KindSpec::Experts(spec) => vec![&spec.router],
+            KindSpec::Experts(spec) => spec.shared.iter().flat_map(|own| [&own.mlp.gate_up, &own.mlp.down]).collect(),
         }
     }
 

@@ -42,7 +42,7 @@ impl Bench {
         }
         ops.extend_tables(&lanes, &self.indices(0..count));
         let qkv = self.qkv(0, count) * 2.0;
-        let output = ops.attend_cached(&qkv, heads, &self.kv(1, POOL_ROWS), &lanes);
+        let output = ops.attend_cached(&qkv, heads, self.sinks().as_ref(), &self.kv(1, POOL_ROWS), &lanes);
         output.unbind(0).into_iter().chain([lanes.tables]).collect()
     }
 
@@ -57,7 +57,7 @@ impl Bench {
         let longest = positions.iter().map(|own| own.end as i64).max().unwrap_or(1);
         let lanes = self.lanes_of(&self.scattered_tables(positions.len() as i64, longest), &new);
         let qkv = self.qkv(0, lanes.positions.size()[0]) * 2.0;
-        let output = ops.attend_extended(&qkv, heads, &self.kv(1, POOL_ROWS), &lanes, &new);
+        let output = ops.attend_extended(&qkv, heads, self.sinks().as_ref(), &self.kv(1, POOL_ROWS), &lanes, &new);
         output.split_with_sizes(Vec::from_iter(positions.iter().map(|own| own.len() as i64)), 0)
     }
 
@@ -74,7 +74,7 @@ impl Bench {
             let attend = |cuts: &[usize]| {
                 let new = Extensions::new(cuts.windows(2).map(|ends| (1, ends[0]..ends[1])));
                 let heads = Heads { window, ..self.heads() };
-                ops.attend_extended(&qkv, heads, &pool, &self.lanes_of(&tables, &new), &new)
+                ops.attend_extended(&qkv, heads, self.sinks().as_ref(), &pool, &self.lanes_of(&tables, &new), &new)
             };
             let same = attend(&[0, 1, 45, 110, 111, length as usize]).equal(&attend(&[0, length as usize]));
             ensure!(same, "attention gives other bits where a prompt is cut in other places");

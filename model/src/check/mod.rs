@@ -175,6 +175,14 @@ impl Bench {
         first.map_or(self.model.attention_heads(), |spec| Heads { window: None, ..spec.heads })
     }
 
+    fn sinks(&self) -> Option<Parameter> {
+        let spec = self.model.specs().find_map(LayerSpec::attention)?;
+        spec.sinks
+            .as_ref()
+            .map(|_| self.parameter(9, spec.heads.queries))
+            .map(|own| Parameter { value: own.value + 3.0, ..own })
+    }
+
     fn qkv(&self, seed: i64, rows: i64) -> Tensor {
         let heads = self.model.attention_heads();
         self.random(seed, &[rows, heads.query_width() + 2 * heads.key_width()])
@@ -221,9 +229,11 @@ impl Bench {
     fn swiglu(&self, ops: &dyn Ops) -> Vec<Tensor> {
         let rows = self.rows.min(64);
         let width = self.model.intermediate;
-        let is_gelu =
-            |layer: &LayerSpec| matches!(&layer.kind, KindSpec::Mlp(mlp) if mlp.activation == Activation::GeluTanh);
-        let activation = if self.model.specs().any(is_gelu) { Activation::GeluTanh } else { Activation::Silu };
+        let of_layer = |layer: &LayerSpec| match &layer.kind {
+            KindSpec::Mlp(spec) => Some(spec.activation),
+            _ => layer.experts().map(|spec| spec.activation),
+        };
+        let activation = self.model.specs().find_map(of_layer).unwrap_or(Activation::Silu);
         let both = |scale: f64| {
             let gate_up = self.random(0, &[rows, 2 * width]) * scale;
             [
@@ -294,14 +304,17 @@ impl Bench {
         let [queries, keys] = [queries, keys].map(|lengths: Vec<_>| Spans::of_lengths(lengths, self.compute.device));
         let [query_rows, key_rows] = [&queries, &keys].map(|spans| spans.ranges[lengths.len() - 1].end as i64);
         let qkv = heads.split(&self.qkv(0, query_rows), &self.kv(1, key_rows));
-        let attended = ops.attend(&qkv, &queries, &keys);
-        let gradients = ops.attend_backward(&self.random(2, &qkv.q.size()), &qkv, &queries, &keys, &attended);
+        let sinks = self.sinks();
+        let attended = ops.attend(&qkv, sinks.as_ref(), &queries, &keys);
+        let gradients =
+            ops.attend_backward(&self.random(2, &qkv.q.size()), &qkv, sinks.as_ref(), &queries, &keys, &attended);
         // A span's later rows are small means of many values, so each span is compared by itself.
         let by_span = |x: &Tensor, spans: &Spans| -> Vec<Tensor> {
             spans.ranges.iter().map(|rows| x.narrow(0, rows.start as i64, rows.len() as i64)).collect()
         };
         let of_queries = [&attended.output, &gradients.q].map(|x| by_span(x, &queries));
-        of_queries.into_iter().chain([&gradients.k, &gradients.v].map(|x| by_span(x, &keys))).flatten().collect()
+        let of_keys = [&gradients.k, &gradients.v].map(|x| by_span(x, &keys));
+        of_queries.into_iter().chain(of_keys).flatten().chain(sinks.and_then(|own| own.gradient)).collect()
     }
 
     fn attention(&self, ops: &dyn Ops) -> Vec<Tensor> {

@@ -131,13 +131,16 @@ impl Decoder {
         mut differentiate: impl FnMut(usize, Tensor, Option<&Tensor>) -> Tensor,
     ) -> Result<()> {
         let rounds = self.weights.of_model().rounds(mesh, passes.len())?.max(1);
+        let own_rows = passes.iter().map(|(packed, _)| packed.rows() as f64).sum();
+        let [all_rows] = if self.balancing > 0.0 { mesh.sum([own_rows])? } else { [own_rows] };
         let mut failed = None;
         for index in 0..rounds {
             pulse::beat();
             let mut motions = Motions::new(&self.weights, mesh, index + 1 == rounds);
             if let Some((packed, output)) = passes.get(index).filter(|_| failed.is_none()) {
                 let pass = |motions: &mut Motions| {
-                    let (result, tape) = self.forward(packed, *output, keep, &mut |at| motions.enter(at))?;
+                    let (result, mut tape) = self.forward(packed, *output, keep, &mut |at| motions.enter(at))?;
+                    tape.balance(self.balancing * packed.rows() as f64 / all_rows);
                     let gradient = differentiate(index, result, tape.routing.as_ref());
                     self.backward(tape, &gradient, &mut |at| motions.leave(at))
                 };

@@ -74,7 +74,9 @@ fn kept(layer: &LayerSpec, hidden: i64, ValueBytes { value, cheap }: ValueBytes)
         KindSpec::Mlp(spec) => (2 * value + cheap) * spec.down.inputs,
         KindSpec::Experts(spec) => {
             let [experts, _, inner] = spec.down.shape;
-            value * experts + spec.active * ((2 * value + cheap) * inner + value * hidden + 4 * INDEX + FLOAT)
+            let shared =
+                spec.shared.as_ref().map_or(0, |own| (2 * value + cheap) * own.mlp.down.inputs + value * (hidden + 1));
+            shared + value * experts + spec.active * ((2 * value + cheap) * inner + value * hidden + 4 * INDEX + FLOAT)
         }
     };
     own + (FLOAT + cheap + if layer.result_norm.is_some() { value } else { 0 }) * hidden
@@ -105,7 +107,9 @@ fn working(layer: &LayerSpec, hidden: i64, value: i64, form: Form) -> i64 {
         KindSpec::Mlp(spec) => value * spec.down.inputs * if form == Form::Portable { 6 } else { 2 },
         KindSpec::Experts(spec) => {
             let copies = if is_fused { value } else { 3 * (value + FLOAT) };
-            spec.active * (copies * hidden + 2 * value * spec.down.shape[2])
+            // A bias makes a second result, to be added to the first.
+            spec.active
+                * (copies * hidden + 2 * value * spec.down.shape[2] * if spec.down.bias.is_some() { 2 } else { 1 })
         }
     }
 }

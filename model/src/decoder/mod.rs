@@ -48,6 +48,8 @@ pub struct Decoder {
     ops: &'static dyn Ops,
     rotary: Rotary,
     replays_experts: bool,
+    /// The weight of the routers' balancing loss.
+    pub balancing: f64,
     ranks: Option<Ranks>,
     flops: Cell<f64>,
 }
@@ -68,6 +70,7 @@ impl Decoder {
             ops: form.ops(&architecture, device)?,
             rotary: Rotary::new(&architecture, device),
             replays_experts: false,
+            balancing: 0.0,
             ranks: None,
             flops: Cell::default(),
             architecture,
@@ -115,7 +118,17 @@ impl Decoder {
 
     fn pass<'a>(&'a self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
         let Self { ops, replays_experts, architecture: Architecture { norm_eps, scales, .. }, .. } = *self;
-        Pass { ops, purpose, norm_eps, scales, order, context, replays_experts, ranks: self.ranks.as_ref() }
+        Pass {
+            ops,
+            purpose,
+            norm_eps,
+            scales,
+            order,
+            context,
+            replays_experts,
+            balancing: None,
+            ranks: self.ranks.as_ref(),
+        }
     }
 
     fn order_of(&self, packed: &Packed) -> Order {

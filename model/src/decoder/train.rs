@@ -21,6 +21,18 @@ pub struct Tape<'a> {
     /// With experts, `[their layers, experts + 1]`: the rows that each expert took, and then the rows for which the
     /// model would have chosen other experts than their sampler.
     pub routing: Option<Tensor>,
+    balancing: Option<Tensor>,
+}
+
+impl Tape<'_> {
+    /// Adds to this pass's loss so much of Switch Transformer's, as transformers has it: over all layers together, the number of
+    /// experts times the sum of each one's share of the rows times its mean probability.
+    pub fn balance(&mut self, weight: f64) {
+        let Some(routing) = self.routing.as_ref().filter(|_| weight > 0.0) else { return };
+        let (layers, experts) = (routing.size()[0], routing.size()[1] - 1);
+        let loads = routing.narrow(1, 0, experts).sum_dim_intlist(0, false, Kind::Float);
+        self.balancing = Some(loads * (weight * experts as f64 / (layers as f64 * self.packed.rows() as f64).powi(2)));
+    }
 }
 
 /// What a forward pass keeps of each block.
@@ -85,14 +97,15 @@ impl Decoder {
         let predictors = self.finish(&stream, Some(&packed.sources.rows));
         let (result, last_logits) = self.head(&predictors.output, &packed.targets, output);
         let routing = (!routing.is_empty()).then(|| Tensor::stack(&routing, 0));
-        Ok((result, Tape { packed, output, order, blocks, predictors, last_logits, routing }))
+        Ok((result, Tape { packed, output, order, blocks, predictors, last_logits, routing, balancing: None }))
     }
 
     /// Adds to the weights' gradients, given that of the output. Calls `leave` with the index of each bucket once it is
     /// done with that one, before it reads the one below.
     pub fn backward(&self, tape: Tape, dy: &Tensor, leave: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
-        let Tape { packed, output, order, blocks, predictors, last_logits, .. } = tape;
-        let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
+        let Tape { packed, output, order, blocks, predictors, last_logits, balancing, .. } = tape;
+        let pass =
+            Pass { balancing: balancing.as_ref(), ..self.pass(Purpose::Training, &order, Context::Packed(packed)) };
 
         let d_normed = self.head_backward(&predictors.output, &packed.targets, dy, output, last_logits);
         let d_predictors = predictors.input.zeros_like();

@@ -74,6 +74,7 @@ impl Block<'_> {
             out: self.projection(&[("self_attn.o_proj", hidden)], queries, bias),
             qk_norms: None,
             is_gated: false,
+            sinks: None,
         }
     }
 
@@ -120,10 +121,14 @@ impl Block<'_> {
     }
 
     pub fn mlp(&self, bias: bool) -> Result<MlpSpec> {
-        let Architecture { hidden, intermediate, .. } = *self.model;
+        self.mlp_named("mlp", self.model.intermediate, bias)
+    }
+
+    pub fn mlp_named(&self, module: &str, inner: i64, bias: bool) -> Result<MlpSpec> {
+        let [gate, up, down] = ["gate_proj", "up_proj", "down_proj"].map(|part| format!("{module}.{part}"));
         Ok(MlpSpec {
-            gate_up: self.projection(&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], hidden, bias),
-            down: self.projection(&[("mlp.down_proj", hidden)], intermediate, bias),
+            gate_up: self.projection(&[(&gate, inner), (&up, inner)], self.model.hidden, bias),
+            down: self.projection(&[(&down, self.model.hidden)], inner, bias),
             activation: self.activation("hidden_act")?,
         })
     }
@@ -134,12 +139,12 @@ impl Block<'_> {
         Ok(count)
     }
 
-    pub fn experts(&self, router: &str, gate_up: Stack, down: Stack, is_normalized: bool) -> Result<KindSpec> {
+    pub fn experts(&self, router: &str, gate_up: Stack, down: Stack, is_normalized: bool) -> Result<ExpertsSpec> {
         let count = gate_up.shape[0];
         let active = self.config.size("num_experts_per_tok")?;
         ensure!(active <= count, "`num_experts_per_tok` is {active}, and there are {count} experts");
         let router = self.projection(&[(router, count)], self.model.hidden, false);
         let activation = self.activation("hidden_act")?;
-        Ok(KindSpec::Experts(ExpertsSpec { router, gate_up, down, activation, active, is_normalized }))
+        Ok(ExpertsSpec { router, gate_up, down, activation, active, is_normalized, shared: None })
     }
 }

@@ -12,7 +12,7 @@ pub const FAMILY: Family = Family {
     class: "GraniteMoe",
     defaults: || {
         json!({
-            "max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2,
+            "max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001,
             "embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1, "attention_multiplier": 1,
         })
     },
@@ -37,10 +37,10 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     let stack = |module: &str, joined: &str, outputs, inputs| {
         let shape = [count, outputs, inputs];
         let tensors = vec![(block.name(&format!("block_sparse_moe.{module}.weight")), shape.into())];
-        Stack { joined: block.name(&format!("block_sparse_moe.experts.{joined}")), tensors, shape }
+        Stack::plain(block.name(&format!("block_sparse_moe.experts.{joined}")), tensors, shape)
     };
     let gate_up = stack("input_linear", "gate_up_proj", 2 * model.intermediate, model.hidden);
     let down = stack("output_linear", "down_proj", model.hidden, model.intermediate);
-    Ok(block
-        .usual(KindSpec::Attention(attention), block.experts("block_sparse_moe.router.layer", gate_up, down, true)?))
+    let experts = block.experts("block_sparse_moe.router.layer", gate_up, down, true)?;
+    Ok(block.usual(KindSpec::Attention(attention), KindSpec::Experts(experts)))
 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod gemma3;
+mod gpt_oss;
 mod granite_moe;
 mod llama;
 mod mistral;
@@ -10,6 +11,7 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
 mod smollm3;
 
@@ -20,9 +22,11 @@ use serde_json::{Value, json};
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
 use crate::architecture::spec::KindSpec;
+use crate::files::encoded;
 
-const FAMILIES: [Family; 11] = [
+const FAMILIES: [Family; 13] = [
     gemma3::FAMILY,
+    gpt_oss::FAMILY,
     granite_moe::FAMILY,
     llama::FAMILY,
     mistral::FAMILY,
@@ -31,6 +35,7 @@ const FAMILIES: [Family; 11] = [
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_5::FAMILY,
+    qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
     smollm3::FAMILY,
 ];
@@ -62,10 +67,7 @@ impl Architecture {
         let whole = Keys(serde_json::from_slice(json)?);
         let family = find(&whole.need::<String>("model_type")?)?;
         let config = text_config(&whole)?.over((family.defaults)());
-        ensure!(
-            config.get::<Value>("quantization_config")?.is_none(),
-            "a quantized model cannot be trained; use its original weights"
-        );
+        encoded::check_method(&config)?;
         ensure!(config.get("is_causal")? != Some(false), "`is_causal` is false, and only causal models are supported");
         for key in UNSUPPORTED {
             let is_off = config.get::<Value>(key)?.is_none_or(|value| value == false || value == json!({}));
@@ -96,6 +98,7 @@ impl Architecture {
             head_size,
             context: config.need("max_position_embeddings")?,
             norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
+            balancing: config.get("router_aux_loss_coef")?.unwrap_or_default(),
             tied: config.is_on("tie_word_embeddings")?,
             scorer: classes.iter().any(|class| class.ends_with(CLASSIFIER)),
             blocks: Vec::new(),
@@ -120,8 +123,10 @@ impl Architecture {
     pub(crate) fn prefixes(&self) -> &'static [&'static str] {
         match self.is_nested {
             false => &["model."],
-            // `AutoModelForCausalLM` leaves this family's tower out.
-            true if self.class == qwen3_5::FAMILY.class => &["model.", "model.language_model."],
+            // `AutoModelForCausalLM` leaves these families' towers out.
+            true if [qwen3_5::FAMILY.class, qwen3_5_moe::FAMILY.class].contains(&self.class) => {
+                &["model.", "model.language_model."]
+            }
             true => &["model.language_model."],
         }
     }

@@ -22,9 +22,12 @@ pub const FAMILY: Family = Family {
 };
 
 fn block(block: &Block) -> Result<Vec<LayerSpec>> {
+    Ok(block.usual(attention(block)?, KindSpec::Mlp(block.mlp(false)?)))
+}
+
+pub fn attention(block: &Block) -> Result<KindSpec> {
     let usually_linear = (block.index as i64 + 1) % block.config.size("full_attention_interval")? != 0;
-    let first = if block.is_of_type("linear_attention", usually_linear)? { linear(block)? } else { full(block)? };
-    Ok(block.usual(first, KindSpec::Mlp(block.mlp(false)?)))
+    if block.is_of_type("linear_attention", usually_linear)? { linear(block) } else { full(block) }
 }
 
 fn full(block: &Block) -> Result<KindSpec> {

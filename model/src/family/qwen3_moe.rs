@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::block::{Block, Family};
-use crate::architecture::spec::{KindSpec, LayerSpec, Scales, Stack};
+use crate::architecture::spec::{ExpertsSpec, KindSpec, LayerSpec, Scales, Stack};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_moe",
@@ -12,7 +12,7 @@ pub const FAMILY: Family = Family {
     defaults: || {
         json!({
             "max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096, "decoder_sparse_step": 1,
-            "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "router_aux_loss_coef": 0.001,
         })
     },
     scales: |_| Ok(Scales::NONE),
@@ -26,11 +26,15 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     attention.heads.window = block.window(config.is_on("use_sliding_window")?)?;
     let is_dense = config.get::<Vec<usize>>("mlp_only_layers")?.is_some_and(|dense| dense.contains(&block.index))
         || (block.index as i64 + 1) % config.size("decoder_sparse_step")? != 0;
-    let second = if is_dense { KindSpec::Mlp(block.mlp(false)?) } else { experts(block)? };
+    let second = if is_dense {
+        KindSpec::Mlp(block.mlp(false)?)
+    } else {
+        KindSpec::Experts(experts(block, config.is_on("norm_topk_prob")?)?)
+    };
     Ok(block.usual(KindSpec::Attention(attention), second))
 }
 
-fn experts(block: &Block) -> Result<KindSpec> {
+pub fn experts(block: &Block, is_normalized: bool) -> Result<ExpertsSpec> {
     // Transformers 5 writes the first name, and 4 the second.
     let count = block.expert_count(if block.config.0.contains_key("num_local_experts") {
         "num_local_experts"
@@ -43,9 +47,9 @@ fn experts(block: &Block) -> Result<KindSpec> {
             .flat_map(|expert| modules.iter().map(move |module| format!("mlp.experts.{expert}.{module}.weight")));
         let tensors = names.map(|name| (block.name(&name), vec![outputs, inputs])).collect();
         let joined = block.name(&format!("mlp.experts.{joined}"));
-        Stack { joined, tensors, shape: [count, modules.len() as i64 * outputs, inputs] }
+        Stack::plain(joined, tensors, [count, modules.len() as i64 * outputs, inputs])
     };
     let gate_up = stack(&["gate_proj", "up_proj"], "gate_up_proj", inner, hidden);
     let down = stack(&["down_proj"], "down_proj", hidden, inner);
-    block.experts("mlp.gate", gate_up, down, block.config.is_on("norm_topk_prob")?)
+    block.experts("mlp.gate", gate_up, down, is_normalized)
 }

@@ -16,7 +16,8 @@ use stagger_common::records::{ADAPTER_FOLDER, MODEL_FOLDER};
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::{Kind, Tensor};
 
-use crate::architecture::spec::Named;
+use crate::architecture::spec::{Named, Stack};
+use crate::files::encoded::{self, Encoded};
 use crate::files::names::{EMBEDDING, HEAD, own_name};
 use crate::files::peft::change::Change;
 use crate::files::peft::{self, writing};
@@ -53,8 +54,10 @@ struct Entry<'a> {
 }
 
 enum Contents<'a> {
-    /// One of the model's own, with any adapter merged in.
-    Trained(Named),
+    /// Some of the model's own, end to end, with any adapters merged in.
+    Trained(Vec<Named>),
+    /// Of another tower, which its base has in FP8.
+    Encoded(Encoded<'a>),
     /// Of another tower, as its base has it, and with whatever the adapters of that base do to it.
     Untouched(TensorView<'a>, Vec<Change<'a>>),
 }
@@ -78,14 +81,31 @@ impl Entry<'_> {
         pulse::beat();
         let Described { name, dtype, .. } = &self.described;
         let values = match &self.contents {
-            Contents::Untouched(view, changes) if changes.is_empty() => return files.write(name, view.data()),
+            Contents::Trained(tensors) => return self.write_trained(tensors, weights, files),
+            Contents::Untouched(view, changes) if changes.is_empty() => return files.write(name, 0, view.data()),
             Contents::Untouched(view, changes) => {
                 let stored = StoredTensor::new(name, view, &shape_of(view))?.read();
-                narrowed(name, changes.iter().fold(stored, |tensor, change| change.apply(tensor)), *dtype)
+                changes.iter().fold(stored, |tensor, change| change.apply(tensor))
             }
-            Contents::Trained(tensor) => narrowed(&tensor.0, weights.merged(tensor), *dtype),
+            Contents::Encoded(encoded) => encoded.read(),
         };
-        files.write(name, &bytes_of(&values))
+        files.write(name, 0, &bytes_of(&narrowed(name, values, *dtype)))
+    }
+
+    fn write_trained(&self, tensors: &[Named], weights: &Weights, files: &TensorFiles) -> Result<()> {
+        let mut written = 0;
+        for tensor in tensors {
+            let orientation = weights.architecture.orientation(&tensor.0);
+            for (index, piece) in weights.merged(tensor).enumerate() {
+                pulse::beat();
+                let stored = orientation.to_stored(if orientation.is_transposed { piece.unsqueeze(0) } else { piece });
+                let seed = if index == 0 { tensor.0.clone() } else { format!("{} {index}", tensor.0) };
+                let bytes = bytes_of(&narrowed(&seed, stored, self.described.dtype));
+                files.write(&self.described.name, written, &bytes)?;
+                written += bytes.len();
+            }
+        }
+        Ok(())
     }
 }
 
@@ -164,7 +184,7 @@ fn write_adapter(
     let described = adapter.tensors.iter().map(|(name, tensor)| describe(name, &tensor.size(), Kind::Float));
     let file = TensorFiles::new(folder, [(peft::WEIGHTS_FILE.into(), described.collect())])?;
     file.create()?;
-    adapter.tensors.iter().try_for_each(|(name, tensor)| file.write(name, &bytes_of(tensor)))?;
+    adapter.tensors.iter().try_for_each(|(name, tensor)| file.write(name, 0, &bytes_of(tensor)))?;
     // With a config.json, transformers would look for the whole model here.
     let mut files = files.clone();
     files.0.remove("config.json");
@@ -192,10 +212,25 @@ fn among_towers<'a>(trained: Vec<Entry<'a>>, base: &'a Source, kind: Kind) -> Re
         trained.extend(embedding.map(|values| (HEAD.to_owned(), values)));
     }
     let mut whole = Vec::new();
-    for (name, view) in base.stored()? {
+    let stored = base.stored()?;
+    for (name, view) in stored.clone().into_iter().filter(|(name, _)| !(base.is_encoded && encoded::is_scale(name))) {
         let own = own_name(&name);
         if let Some(entry) = trained.remove(&own) {
             whole.push(renamed(entry, name));
+        } else if let Some(Stack { tensors, shape, .. }) = base.architecture.stacks().find(|stack| stack.joined == own)
+        {
+            let bucket = tensors.iter().filter_map(|(part, _)| trained.remove(part)).fold(0, |_, part| part.bucket);
+            whole.push(Entry {
+                described: describe(&name, shape, kind),
+                bucket,
+                contents: Contents::Trained(tensors.clone()),
+            });
+        } else if let Some(encoded) = Encoded::find(&stored, &name, &shape_of(&view), base.fp8_block)? {
+            whole.push(Entry {
+                described: describe(&name, &shape_of(&view), kind),
+                bucket: 0,
+                contents: Contents::Encoded(encoded),
+            });
         // A stored copy of a tied embedding would now be out of date.
         } else if own != HEAD {
             let changes = changes.remove(&own).unwrap_or_default();
@@ -218,9 +253,9 @@ fn parameters<'a>(weights: &Weights, kind: Kind) -> Vec<Entry<'a>> {
     let mut entries = Vec::new();
     for (bucket, tensors) in weights.architecture.buckets().into_iter().enumerate() {
         let entry = |tensor: Named| Entry {
-            described: describe(&tensor.0, &tensor.1, kind),
+            described: describe(&tensor.0, &weights.architecture.orientation(&tensor.0).stored_shape(&tensor.1), kind),
             bucket,
-            contents: Contents::Trained(tensor),
+            contents: Contents::Trained(vec![tensor]),
         };
         entries.extend(tensors.into_iter().map(entry));
     }

@@ -11,18 +11,18 @@ use serde_json::{Value, json};
 use stagger_common::pulse;
 use stagger_task::hub::Repository;
 use stagger_task::{ModelFolder, Tokenizer};
-use tch::{Kind, Tensor};
+use tch::Kind;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
-use crate::architecture::spec::Named;
 use crate::bridge::MappedFile;
 use crate::family::{CLASSIFIER, text_config};
+use crate::files::encoded;
 use crate::files::names::{EMBEDDING, HEAD, Tensors, divide_experts, own_name};
-use crate::files::peft::change::{Change, Changes};
+use crate::files::peft::change::Changes;
 use crate::files::peft::{self, Adapter};
-use crate::files::stored::{StoredTensor, bytes_of, round_without_bias, shape_of};
+use crate::files::stored::{StoredTensor, shape_of};
 
 /// Fields of config.json. Each says that weights in fp32 may differ from a base in bf16 by less than bf16 can hold:
 /// they are that base and an adapter added up, or they were trained from it in fp32.
@@ -124,7 +124,10 @@ pub struct Source {
     /// Of config.json as it is stored.
     config_hash: u64,
     /// The head is that of a new scorer, and starts at 0.
-    lacks_head: bool,
+    pub(super) lacks_head: bool,
+    /// The shards are in FP8 or MXFP4, and the config gave these sides for the blocks of the former.
+    pub(super) is_encoded: bool,
+    pub(super) fp8_block: Option<[i64; 2]>,
 }
 
 impl Source {
@@ -289,7 +292,10 @@ impl Source {
             maps: Vec::new(),
             adapters: Vec::new(),
             lacks_head: false,
+            is_encoded: false,
+            fp8_block: None,
         };
+        source.forget_encoding()?;
         // As in transformers, an output layer that differs from the embedding wins over a config that ties the two.
         let stored = source.by_own_name()?;
         if source.is_stored_tied
@@ -298,6 +304,23 @@ impl Source {
             source.untie()?;
         }
         Ok(source)
+    }
+
+    /// From here on its weights are plain ones, and so its config must not tell an export's reader otherwise.
+    fn forget_encoding(&mut self) -> Result<()> {
+        let mut config = self.files.json("config.json")?;
+        let mut take = |place: &str| config.pointer_mut(place)?.as_object_mut()?.shift_remove(encoded::CONFIG_KEY);
+        let Some(settings) = [take(""), take("/text_config")].into_iter().flatten().find(Value::is_object) else {
+            return Ok(());
+        };
+        self.is_encoded = true;
+        self.fp8_block = serde_json::from_value(settings["weight_block_size"].clone()).ok();
+        self.files.0.insert("config.json".into(), format!("{config:#}\n").into());
+        Ok(())
+    }
+
+    pub(super) fn release_pages(&self) {
+        self.maps.iter().for_each(MappedFile::release_pages);
     }
 
     fn from_folder(model: &str, folder: &Path) -> Result<Self> {
@@ -331,7 +354,7 @@ impl Source {
     }
 
     /// A tied pair is there under both its names.
-    fn by_own_name(&self) -> Result<Tensors<'_>> {
+    pub(super) fn by_own_name(&self) -> Result<Tensors<'_>> {
         let mut stored = Tensors::from_iter(self.stored()?.into_iter().map(|(name, tensor)| (own_name(&name), tensor)));
         divide_experts(&mut stored, &self.architecture)?;
         for [from, to] in [[EMBEDDING, HEAD], [HEAD, EMBEDDING]] {
@@ -371,7 +394,7 @@ impl Source {
     /// What all the adapters do to the stored tensors, those of other towers included.
     pub(crate) fn changes(&self) -> Result<Changes<'_>> {
         let Architecture { vocabulary, hidden, .. } = self.architecture;
-        let mut parameters = self.architecture.buckets().concat();
+        let mut parameters = self.stored_shapes();
         let mut others =
             BTreeMap::from_iter(self.by_own_name()?.iter().map(|(name, own)| (name.clone(), shape_of(own))));
         others.insert(HEAD.into(), vec![vocabulary, hidden]);
@@ -389,75 +412,6 @@ impl Source {
             }
         }
         Ok(all)
-    }
-
-    /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken. It is for a
-    /// model that computes in `working`, and keeps any further digits that it has.
-    pub fn parameters(&self, working: Kind) -> Result<impl Iterator<Item = (String, Tensor)>> {
-        let needs_care = self.needs_care(working);
-        Ok(self.found()?.into_iter().map(move |found| {
-            let parameter = found.read(needs_care);
-            self.maps.iter().for_each(MappedFile::release_pages);
-            (found.name, parameter)
-        }))
-    }
-
-    /// Gives `take` the bytes of each of those in turn, as `kind`, for as long as it says yes. Most are not copied.
-    pub fn read_bytes(&self, kind: Kind, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
-        let needs_care = self.needs_care(kind);
-        for found in self.found()? {
-            let is_wanted = match found.start.bytes_as(kind).filter(|_| found.changes.is_empty()) {
-                Some(bytes) => take(bytes),
-                None => take(&bytes_of(&found.read(needs_care).to_kind(kind))),
-            };
-            self.maps.iter().for_each(MappedFile::release_pages);
-            if !is_wanted {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn needs_care(&self, working: Kind) -> bool {
-        working == Kind::BFloat16 && self.has_fine_changes()
-    }
-
-    fn found(&self) -> Result<Vec<Found<'_>>> {
-        let stored = self.by_own_name()?;
-        let mut changes = self.changes()?;
-        let mut wanted = self.architecture.buckets().concat();
-        wanted.pop_if(|_| self.lacks_head);
-        let find = |(name, shape): Named| {
-            let changes = changes.remove(&name).unwrap_or_default();
-            // The base may lack a tensor that an adapter replaces, or have it in another size.
-            let start = match (changes.first(), stored.get(&name)) {
-                (Some(Change::Replace(whole)), _) => whole.clone(),
-                (_, Some(tensor)) => StoredTensor::new(&name, tensor, &shape)?,
-                (_, None) => bail!("the weights lack {name}, which config.json calls for"),
-            };
-            Ok(Found { name, start, changes })
-        };
-        wanted.into_iter().map(find).collect()
-    }
-}
-
-/// A parameter that has yet to be read.
-struct Found<'a> {
-    name: String,
-    start: StoredTensor<'a>,
-    changes: Vec<Change<'a>>,
-}
-
-impl Found<'_> {
-    /// With `needs_care`, it is ready to be narrowed to bf16.
-    fn read(&self, needs_care: bool) -> Tensor {
-        pulse::beat();
-        let parameter = self.changes.iter().fold(self.start.read(), |parameter, change| change.apply(parameter));
-        if needs_care && parameter.kind() == Kind::Float {
-            round_without_bias(&self.name, &parameter)
-        } else {
-            parameter
-        }
     }
 }
 

@@ -98,10 +98,11 @@ impl TensorFiles {
         Ok(())
     }
 
-    pub fn write(&self, tensor: &str, bytes: &[u8]) -> Result<()> {
+    /// Some `bytes` of a tensor, after so many others.
+    pub fn write(&self, tensor: &str, after: usize, bytes: &[u8]) -> Result<()> {
         let (file, place) = self.places[tensor];
         let file = File::options().write(true).open(self.folder.join(&self.files[file].0))?;
-        file.write_all_at(bytes, place as u64)?;
+        file.write_all_at(bytes, (place + after) as u64)?;
         // A network's file system may only now say that it is full, and the gap would load as zeros.
         Ok(file.sync_data()?)
     }

@@ -21,6 +21,7 @@ pub struct Attention {
     whole_norms: Option<QkWeights>,
     own_columns: Option<OwnColumns>,
     is_gated: bool,
+    sinks: Option<Parameter>,
 }
 
 struct QkWeights {
@@ -52,6 +53,7 @@ impl Attention {
             whole_norms: norms(false),
             own_columns: spec.qk_norms.as_ref().and_then(|norms| norms.among_ranks.clone()),
             is_gated: spec.is_gated,
+            sinks: spec.sinks.as_ref().map(|name| find.parameter(name)),
         }
     }
 
@@ -77,11 +79,16 @@ impl Attention {
         let rotated = ops.rotate(&normed, self.rotation(pass), write);
         let pool = || write.expect("a pass that reads the cache writes to it first").pool;
         let from_cache = |output: Tensor| Attended { output, saved: Saved::Nothing };
+        let sinks = self.sinks.as_ref();
         let attended = match context {
-            Context::Packed(packed) => ops.attend(&self.by_span(&rotated, packed), &packed.queries, &packed.keys),
-            Context::Cached(lanes) => from_cache(ops.attend_cached(&rotated, self.heads, pool(), self.own(lanes))),
+            Context::Packed(packed) => {
+                ops.attend(&self.by_span(&rotated, packed), sinks, &packed.queries, &packed.keys)
+            }
+            Context::Cached(lanes) => {
+                from_cache(ops.attend_cached(&rotated, self.heads, sinks, pool(), self.own(lanes)))
+            }
             Context::Extended(lanes, new) => {
-                from_cache(ops.attend_extended(&rotated, self.heads, pool(), self.own(lanes), new))
+                from_cache(ops.attend_extended(&rotated, self.heads, sinks, pool(), self.own(lanes), new))
             }
         };
         let y = self.out.forward(ops, &gated(&attended.output, gates.as_ref()), purpose);
@@ -96,7 +103,14 @@ impl Attention {
         let gates = kept.gates.as_ref();
         let d_gated = self.out.backward(ops, &gated(&kept.attended.output, gates), dy);
         let qkv = self.by_span(&kept.rotated, packed);
-        let by_span = ops.attend_backward(&gated(&d_gated, gates), &qkv, &packed.queries, &packed.keys, &kept.attended);
+        let by_span = ops.attend_backward(
+            &gated(&d_gated, gates),
+            &qkv,
+            self.sinks.as_ref(),
+            &packed.queries,
+            &packed.keys,
+            &kept.attended,
+        );
 
         // A prompt's keys and values collect the gradients from all its completions.
         let d_normed = kept.rotated.empty_like();

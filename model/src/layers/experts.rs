@@ -6,6 +6,7 @@
 use tch::{Kind, Tensor};
 
 use super::linear::{GroupedLinear, Linear};
+use super::mlp::{self, Mlp};
 use super::{Cache, Context, Finder, Pass, Store};
 use crate::architecture::spec::ExpertsSpec;
 use crate::ops::{Activation, CacheWrite, Routed, Router, Sorted, gradients};
@@ -16,9 +17,23 @@ pub struct Experts {
     down: GroupedLinear,
     activation: Activation,
     choice: Router,
+    shared: Option<SharedExpert>,
     /// Where its choices stand among those of all layers.
     first_choice: i64,
     all_choices: i64,
+}
+
+/// Every token goes through it too, and a gate says how much that counts.
+struct SharedExpert {
+    mlp: Mlp,
+    gate: Linear,
+}
+
+struct SharedActivations {
+    mlp: mlp::Activations,
+    result: Tensor,
+    /// `[rows, 1]`, from 0 to 1.
+    weights: Tensor,
 }
 
 pub struct Activations {
@@ -32,6 +47,28 @@ pub struct Activations {
     gate_up: Tensor,
     gated: Option<Tensor>,
     results: Tensor,
+    shared: Option<SharedActivations>,
+}
+
+impl SharedExpert {
+    fn forward(&self, pass: Pass, x: &Tensor) -> SharedActivations {
+        let (result, mlp) = self.mlp.forward(pass, x);
+        // In fp32, libtorch would round the end of a batch in another way than the rest.
+        let weights = self.gate.forward(pass.ops, x, pass.purpose).to_kind(Kind::Double).sigmoid().to_kind(x.kind());
+        SharedActivations { mlp, result, weights }
+    }
+
+    fn backward(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        SharedActivations { mlp, result, weights }: SharedActivations,
+        dy: &Tensor,
+    ) -> Tensor {
+        let d_weights = (dy * result).sum_dim_intlist(1, true, Kind::Float);
+        let d_gate = Tensor::sigmoid_backward(&d_weights, &weights.to_kind(Kind::Float)).to_kind(x.kind());
+        self.mlp.backward(pass, x, mlp, &(dy * weights)) + self.gate.backward(pass.ops, x, &d_gate)
+    }
 }
 
 impl Experts {
@@ -47,6 +84,10 @@ impl Experts {
             down: find.grouped(&spec.down),
             activation: spec.activation,
             choice: Router { active: spec.active, is_normalized: spec.is_normalized },
+            shared: spec
+                .shared
+                .as_ref()
+                .map(|own| SharedExpert { mlp: Mlp::new(&own.mlp, find), gate: find.linear(&own.gate) }),
             first_choice: earlier.map(|other| other.active).sum(),
             all_choices: find.architecture.experts_per_token() as i64,
         }
@@ -72,25 +113,35 @@ impl Experts {
         let gate_up = self.gate_up.forward(ops, &x.index_select(0, &sorted.rows), &sorted.ends, purpose);
         let gated = ops.swiglu(&gate_up, self.activation);
         let results = self.down.forward(ops, &gated, &sorted.ends, purpose);
-        let y = ops.mix_rows(&results, &sorted.places, &routed.weights);
-        (y, Activations { logits, routed, chosen, sampled, sorted, gate_up, gated: pass.keep(gated), results })
+        let mut y = ops.mix_rows(&results, &sorted.places, &routed.weights);
+        let shared =
+            self.shared.as_ref().map(|own| own.forward(pass, x)).inspect(|own| y += &own.result * &own.weights);
+        (y, Activations { logits, routed, chosen, sampled, sorted, gate_up, gated: pass.keep(gated), results, shared })
     }
 
     /// Returns the gradient of `x`. The router learns through the weights, and the choice itself has no gradient.
-    pub fn backward(&self, Pass { ops, .. }: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
-        let Activations { logits, routed: Routed { weights, .. }, chosen, sorted, gate_up, gated, results, .. } = kept;
+    pub fn backward(&self, pass: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
+        let ops = pass.ops;
+        let Activations {
+            logits, routed: Routed { weights, .. }, chosen, sorted, gate_up, gated, results, shared, ..
+        } = kept;
         let d_mixed = ops.mix_rows_backward(dy, &results, &sorted, &weights);
         drop(results);
         let exact = logits.to_kind(Kind::Float);
-        let [d_logits] = gradients(&d_mixed.weights, [&exact], |[logits]| self.choice.weights(logits, &chosen));
+        let [mut d_logits] = gradients(&d_mixed.weights, [&exact], |[logits]| self.choice.weights(logits, &chosen));
+        if let Some(d_shares) = pass.balancing {
+            let [of_balancing] = gradients(d_shares, [&exact], |[logits]| logits.softmax(1, Kind::Float));
+            d_logits += of_balancing;
+        }
 
         let gated = gated.unwrap_or_else(|| ops.swiglu(&gate_up, self.activation));
         let d_gated = self.down.backward(ops, &gated, &sorted.ends, &d_mixed.x);
         drop((d_mixed, gated));
         let d_gate_up = ops.swiglu_backward(&d_gated, gate_up, self.activation);
         let d_copies = self.gate_up.backward(ops, &x.index_select(0, &sorted.rows), &sorted.ends, &d_gate_up);
-        ops.mix_rows(&d_copies, &sorted.places, &weights.ones_like())
-            + self.router.backward(ops, x, &d_logits.to_kind(x.kind()))
+        let dx = ops.mix_rows(&d_copies, &sorted.places, &weights.ones_like())
+            + self.router.backward(ops, x, &d_logits.to_kind(x.kind()));
+        self.shared.iter().zip(shared).fold(dx, |dx, (own, kept)| dx + own.backward(pass, x, kept, dy))
     }
 }
 

@@ -3,7 +3,7 @@
 use tch::Kind;
 
 use super::Matrix;
-use super::linear::{Adapter, GroupedLinear, Linear};
+use super::linear::{Adapter, GroupedAdapter, GroupedLinear, Linear};
 use crate::architecture::spec::{Projection, Stack};
 use crate::ops::Parameter;
 use crate::weights::apart::Apart;
@@ -59,13 +59,17 @@ impl Finder<'_> {
         }
     }
 
-    pub fn grouped(&self, Stack { tensors, shape, .. }: &Stack) -> GroupedLinear {
+    pub fn grouped(&self, Stack { joined, tensors, shape, bias, .. }: &Stack) -> GroupedLinear {
         let weights = match self.matrix(&tensors[0].0, &tensors[tensors.len() - 1].0).expect(LISTED) {
             Matrix::Plain(Parameter { value, gradient }) => {
                 Matrix::Plain(Parameter { value: value.view(*shape), gradient: gradient.map(|all| all.view(*shape)) })
             }
             held_apart => held_apart,
         };
-        GroupedLinear { weights }
+        let adapter = || {
+            let [down, up] = halves_of(joined).map(|name| self.matrix(&name, &name));
+            Some(GroupedAdapter { down: down?, up: up?, scale: self.frozen?.lora.scale() })
+        };
+        GroupedLinear { weights, bias: bias.as_ref().map(|name| self.parameter(name)), adapter: adapter() }
     }
 }

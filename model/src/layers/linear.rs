@@ -60,14 +60,50 @@ impl Linear {
 /// A matrix for each group of rows, as for [`Ops::grouped_linear`].
 pub(crate) struct GroupedLinear {
     pub weights: Matrix,
+    /// `[groups, out]`.
+    pub bias: Option<Parameter>,
+    pub adapter: Option<GroupedAdapter>,
+}
+
+/// As an [`Adapter`], with a pair of matrices for each group.
+pub(crate) struct GroupedAdapter {
+    pub down: Matrix,
+    pub up: Matrix,
+    pub scale: f64,
+}
+
+/// `[rows]`: the group of each row of `x`.
+fn group_of_each(x: &Tensor, ends: &Tensor) -> Tensor {
+    Tensor::arange(x.size()[0], (Kind::Int, x.device())).bucketize(ends, false, true)
 }
 
 impl GroupedLinear {
     pub fn forward(&self, ops: &dyn Ops, x: &Tensor, ends: &Tensor, purpose: Purpose) -> Tensor {
-        self.weights.grouped_product(ops, x, ends, purpose)
+        let mut y = self.weights.grouped_product(ops, x, ends, purpose);
+        if let Some(bias) = &self.bias {
+            y += bias.value.index_select(0, &group_of_each(x, ends));
+        }
+        if let Some(GroupedAdapter { down, up, scale }) = &self.adapter {
+            y += up.grouped_product(ops, &(down.grouped_product(ops, x, ends, purpose) * *scale), ends, purpose);
+        }
+        y
     }
 
     pub fn backward(&self, ops: &dyn Ops, x: &Tensor, ends: &Tensor, dy: &Tensor) -> Tensor {
-        self.weights.grouped_backward(ops, x, ends, dy)
+        if let Some(total) = self.bias.as_ref().and_then(|bias| bias.gradient.as_ref()) {
+            // As a product, it is summed in one order on every device.
+            let groups = Tensor::arange(ends.size()[0], (Kind::Int64, x.device()));
+            ops.add_weight_gradient(
+                total,
+                &group_of_each(x, ends).unsqueeze(1).eq_tensor(&groups).to_kind(dy.kind()),
+                dy,
+            );
+        }
+        let mut dx = self.weights.grouped_backward(ops, x, ends, dy);
+        if let Some(GroupedAdapter { down, up, scale }) = &self.adapter {
+            let middle = down.grouped_product(ops, x, ends, Purpose::Training) * *scale;
+            dx += down.grouped_backward(ops, x, ends, &(up.grouped_backward(ops, &middle, ends, dy) * *scale));
+        }
+        dx
     }
 }

@@ -18,6 +18,8 @@ pub(crate) struct Pass<'a> {
     pub context: Context<'a>,
     /// Whether rows go through the experts that their sampler chose, where the pass has those.
     pub replays_experts: bool,
+    /// `[experts]`: the balancing loss's gradient for each row's share of each expert, in a backward pass that has one.
+    pub balancing: Option<&'a Tensor>,
     /// On a server whose ranks each have a share of every layer.
     pub ranks: Option<&'a Ranks>,
 }

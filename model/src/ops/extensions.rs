@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use tch::{Device, Tensor};
 
 use super::packing::{Spans, indices};
-use super::{Heads, Lanes, Ops, Sequences};
+use super::{Heads, Lanes, Ops, Sequences, Sinks};
 
 /// An extension's bits do not depend on where it was cut, so long as that is at a multiple of this position. Only linear
 /// attention on a GPU needs that much.
@@ -70,6 +70,7 @@ pub fn attend_to_copies(
     ops: &(impl Ops + ?Sized),
     qkv: &Tensor,
     heads: Heads,
+    sinks: Sinks,
     pool: &Tensor,
     lanes: &Lanes,
     extensions: &Extensions,
@@ -77,7 +78,7 @@ pub fn attend_to_copies(
     let batches = if heads.window.is_some() { &extensions.windowed } else { &extensions.whole };
     let attend = |Copied { lanes, rows, queries, keys }: &Copied| {
         let own = qkv.narrow(0, lanes.start as i64, lanes.len() as i64);
-        ops.attend(&heads.split(&own, &pool.index_select(0, rows)), queries, keys).output
+        ops.attend(&heads.split(&own, &pool.index_select(0, rows)), sinks, queries, keys).output
     };
     let batches = batches.get_or_init(|| Copied::all(&extensions.all, &lanes.tables, heads.window));
     Tensor::cat(&Vec::from_iter(batches.iter().map(attend)), 0)

@@ -204,9 +204,17 @@ pub trait Ops: Sync {
     fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor;
 
     /// Causal attention of each query span over its key span, which ends with the queries' own tokens.
-    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended;
+    fn attend(&self, qkv: &Qkv, sinks: Sinks, queries: &Spans, keys: &Spans) -> Attended;
 
-    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv;
+    fn attend_backward(
+        &self,
+        dy: &Tensor,
+        qkv: &Qkv,
+        sinks: Sinks,
+        queries: &Spans,
+        keys: &Spans,
+        attended: &Attended,
+    ) -> Qkv;
 
     /// Enters `rows` `[lanes]` in the lanes' tables, at their positions.
     fn extend_tables(&self, lanes: &Lanes, rows: &Tensor) {
@@ -215,11 +223,19 @@ pub trait Ops: Sync {
     }
 
     /// Attention of the queries in each row of `qkv` over the rows of `pool` that its lane sees.
-    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor;
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, sinks: Sinks, pool: &Tensor, lanes: &Lanes) -> Tensor;
 
     /// As [`Self::attend_cached`], but a cache row is read once for many tokens of an extension.
-    fn attend_extended(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes, new: &Extensions) -> Tensor {
-        extensions::attend_to_copies(self, qkv, heads, pool, lanes, new)
+    fn attend_extended(
+        &self,
+        qkv: &Tensor,
+        heads: Heads,
+        sinks: Sinks,
+        pool: &Tensor,
+        lanes: &Lanes,
+        new: &Extensions,
+    ) -> Tensor {
+        extensions::attend_to_copies(self, qkv, heads, sinks, pool, lanes, new)
     }
 
     /// In fp32, the log-probability of each row's target at this temperature: `[rows]`, or `[rows, 2]` with the

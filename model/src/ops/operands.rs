@@ -95,6 +95,9 @@ pub struct Qkv {
     pub heads: Heads,
 }
 
+/// For each query head, a score that joins its softmax and has no value. Most families have none.
+pub type Sinks<'a> = Option<&'a Parameter>;
+
 /// The projection of gated attention, taken apart.
 pub struct Gated {
     pub qkv: Tensor,

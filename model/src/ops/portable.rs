@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, composed,
+    Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, Sinks, composed,
     gradients,
 };
 use crate::bridge::Softmaxed;
@@ -49,7 +49,12 @@ impl Ops for Portable {
 
     fn swiglu(&self, gate_up: &Tensor, activation: Activation) -> Tensor {
         let halves = gate_up.chunk(2, 1);
-        activate(&halves[0], activation) * &halves[1]
+        match activation {
+            Activation::Clamped { limit, .. } => {
+                activate(&halves[0], activation) * (halves[1].clamp(-limit, limit) + 1.0)
+            }
+            _ => activate(&halves[0], activation) * &halves[1],
+        }
     }
 
     fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor {
@@ -57,19 +62,39 @@ impl Ops for Portable {
         let d_gate = match activation {
             Activation::Silu => halves[0].silu_backward(&(dy * &halves[1])),
             Activation::GeluTanh => halves[0].gelu_backward(&(dy * &halves[1]), "tanh"),
+            Activation::Clamped { .. } => {
+                let [gradient] = gradients(dy, [&float(&gate_up)], |[exact]| self.swiglu(exact, activation));
+                return gradient.to_kind(gate_up.kind());
+            }
         };
         Tensor::cat(&[d_gate, dy * activate(&halves[0], activation)], 1)
     }
 
-    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
-        let Softmaxed { output, logsumexp } = attention(by_head(qkv).each_ref(), qkv.heads, queries, keys, true);
+    fn attend(&self, qkv: &Qkv, sinks: Sinks, queries: &Spans, keys: &Spans) -> Attended {
+        let softmaxed = attention(by_head(qkv).each_ref(), qkv.heads, queries, keys, true);
+        let Softmaxed { output, logsumexp } = with_sinks(softmaxed, sinks.map(|own| own.value.unsqueeze(1)));
         Attended { output: output.flatten(1, 2), saved: Saved::LogSumExp(logsumexp) }
     }
 
-    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
+    fn attend_backward(
+        &self,
+        dy: &Tensor,
+        qkv: &Qkv,
+        sinks: Sinks,
+        queries: &Spans,
+        keys: &Spans,
+        attended: &Attended,
+    ) -> Qkv {
         let [q, k, v] = &by_head(qkv);
         let (dy, heads) = (dy.view_as(q), qkv.heads);
+        if let (Some(sinks), Saved::LogSumExp(logsumexp)) = (sinks, &attended.saved) {
+            sinks.add_gradient(|| {
+                let along = (&dy * attended.output.view_as(q)).sum_dim_intlist(2, false, Kind::Float);
+                -((sinks.value.unsqueeze(1) - logsumexp).exp() * along.tr()).sum_dim_intlist(1, false, Kind::Float)
+            });
+        }
         let by_head = match &attended.saved {
+            // The output and its logsumexp count the sinks, so the other gradients come out right.
             Saved::LogSumExp(logsumexp) if has_flash(q) => {
                 // The random state is read only for dropout, but must have the type that the forward pass gives it.
                 let state = Tensor::zeros([2], (Kind::Int64, q.device()));
@@ -94,19 +119,22 @@ impl Ops for Portable {
                 )
                 .into()
             }
-            _ => gradients(&dy, [q, k, v], |qkv| plain_attention(qkv, heads, queries, keys, true).output),
+            _ => gradients(&dy, [q, k, v], |qkv| {
+                with_sinks(plain_attention(qkv, heads, queries, keys, true), sinks.map(|own| own.value.unsqueeze(1)))
+                    .output
+            }),
         };
         let [q, k, v] = by_head.map(|gradient: Tensor| gradient.flatten(1, 2).contiguous());
         Qkv { q, k, v, heads }
     }
 
-    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, sinks: Sinks, pool: &Tensor, lanes: &Lanes) -> Tensor {
         const MOST_COPIED: i64 = 1 << 27;
         let at_once = (MOST_COPIED / (lanes.longest * pool.size()[1])).max(1);
         let [qkv, tables, positions] = [qkv, &lanes.lane_tables, &lanes.positions].map(|all| all.split(at_once, 0));
         let some = |((qkv, lane_tables), positions)| {
             let lanes = Lanes { tables: lanes.tables.shallow_clone(), lane_tables, positions, longest: lanes.longest };
-            attend_copies(qkv, heads, pool, &lanes)
+            attend_copies(qkv, heads, sinks, pool, &lanes)
         };
         Tensor::cat(&qkv.iter().zip(tables).zip(positions).map(some).collect::<Vec<_>>(), 0)
     }
@@ -149,7 +177,7 @@ fn for_product(operand: &Tensor) -> Tensor {
     if operand.device() == Device::Cpu && !runtime::cpu_has_bf16() { float(operand) } else { operand.shallow_clone() }
 }
 
-fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+fn attend_copies(qkv: &Tensor, heads: Heads, sinks: Sinks, pool: &Tensor, lanes: &Lanes) -> Tensor {
     // Each lane's cache rows are copied out, and padded to one length with rows that are never looked at.
     let count = qkv.size()[0];
     let longest = heads.window.map_or(lanes.longest, |window| window.min(lanes.longest));
@@ -166,9 +194,18 @@ fn attend_copies(qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Te
     let q = q.unflatten(1, [heads.keys, shared]).transpose(1, 2).flatten(0, 1);
     let (lengths, heads) = (lengths.to_kind(Kind::Int), Heads { window: None, ..heads });
     let queries = Spans::evenly_spaced(shared, lengths.full_like(shared));
+    let softmaxed = attention([&q, &k, &v], heads, &queries, &Spans::evenly_spaced(longest, lengths), false);
     let Softmaxed { output, .. } =
-        attention([&q, &k, &v], heads, &queries, &Spans::evenly_spaced(longest, lengths), false);
+        with_sinks(softmaxed, sinks.map(|own| own.value.view([-1, shared]).repeat([1, count])));
     output.unflatten(0, [count, shared]).transpose(1, 2).flatten(1, 3)
+}
+
+/// `sinks` go with the logsumexp `[heads, rows]`, or are one for all rows.
+fn with_sinks(without: Softmaxed, sinks: Option<Tensor>) -> Softmaxed {
+    let Some(sinks) = sinks else { return without };
+    let logsumexp = without.logsumexp.logaddexp(&float(&sinks)).contiguous();
+    let kept = (without.logsumexp - &logsumexp).exp().tr().unsqueeze(2);
+    Softmaxed { output: (&without.output * kept).to_kind(without.output.kind()).contiguous(), logsumexp }
 }
 
 fn float(x: &Tensor) -> Tensor {
@@ -180,7 +217,11 @@ fn rms_norm(x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
 }
 
 fn activate(gate: &Tensor, activation: Activation) -> Tensor {
-    if activation == Activation::Silu { gate.silu() } else { gate.gelu("tanh") }
+    match activation {
+        Activation::Silu => gate.silu(),
+        Activation::GeluTanh => gate.gelu("tanh"),
+        Activation::Clamped { slope, limit } => (gate.clamp_max(limit) * slope).silu() / slope,
+    }
 }
 
 fn turn(x: &Tensor, size: i64, cos: &Tensor, sin: &Tensor) {

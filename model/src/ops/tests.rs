@@ -85,7 +85,8 @@ fn cpu_and_interpreted_kernels_match_libtorch_on_what_the_later_families_add() {
     for (family, size, names) in [
         ("gemma3_text", 20, &["norm", "SwiGLU", "decode attention", "sliding windows"][..]),
         ("qwen3_5_text", 40, &[&["rotation", "attention's gates"][..], &OF_LINEAR_ATTENTION].concat()),
-        ("granitemoe", 8, &["routing", "experts", "attention in training"]),
+        ("granitemoe", 8, &["routing", "experts", "attention in training", "quantized products"]),
+        ("gpt_oss", 16, &["SwiGLU", "decode attention", "attention over a cached prefix", "sliding windows"]),
     ] {
         for widths in [[72, 40, 8], [70, 37, 8]] {
             let config = json!({
@@ -143,7 +144,7 @@ fn interpreted_decode_attention_lengthens_its_stretches_and_keeps_a_lane_s_bits_
     let attend = |positions: &[i64]| {
         let (longest, positions) = (positions.iter().max().unwrap() + 1, Tensor::from_slice(positions));
         let lanes = super::Lanes { tables: tables.copy(), lane_tables: positions.zeros_like(), positions, longest };
-        interpreted().attend_cached(&qkv.narrow(0, 0, lanes.positions.size()[0]), heads, &pool, &lanes).get(0)
+        interpreted().attend_cached(&qkv.narrow(0, 0, lanes.positions.size()[0]), heads, None, &pool, &lanes).get(0)
     };
     assert!(attend(&[599]).equal(&attend(&[599, 1999])));
 }

@@ -2,12 +2,13 @@
 //! and go in the order of the whole layout, so nothing else needs to know.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
 use super::storage::{Keeping, Storage};
-use crate::architecture::spec::{KindSpec, Layout, Named, Projection, Stack, numbers};
+use crate::architecture::spec::{LayerSpec, Layout, Named, Projection, Stack, numbers};
 use crate::files::names::{EMBEDDING, HEAD};
 use crate::layers::Matrix;
 use crate::ops::{Cpu, Ops, Portable, Products, Quantized};
@@ -69,9 +70,7 @@ impl Planned {
             Self { keeping, shape: *shape, tensors: tensors.iter().map(|(name, _)| (name.clone(), rows)).collect() }
         };
         let mut all = Vec::from_iter(model.stacks().map(of_stack));
-        for layer in model.specs().filter(|layer| !matches!(layer.kind, KindSpec::Experts(_))) {
-            all.extend(layer.projections().into_iter().map(of_projection));
-        }
+        all.extend(model.specs().flat_map(LayerSpec::wide_projections).map(of_projection));
         if !model.scorer {
             let rows = model.own_tokens().end - model.own_tokens().start;
             all.push(Self {
@@ -159,15 +158,16 @@ impl Apart {
         self.places.get(tensor).map(|(index, _)| self.matrices[*index].0.clone())
     }
 
-    /// A plain copy of one of their tensors, with every digit that it has.
-    pub fn values(&self, (name, shape): &Named, device: Device) -> Option<Tensor> {
-        let &(index, first) = self.places.get(name)?;
-        let (matrix, [_, outputs, inputs]) = &self.matrices[index];
-        let rows = shape.iter().product::<i64>() / inputs;
+    /// A plain copy of some `rows` of one of their tensors, with every digit that it has. They must be of one expert.
+    pub fn rows(&self, tensor: &str, rows: Range<i64>, device: Device) -> Option<Tensor> {
+        let &(index, first) = self.places.get(tensor)?;
+        let ((matrix, [_, outputs, _]), first) = (&self.matrices[index], first + rows.start);
         let ops: &dyn Ops = if device == Device::Cpu { &Cpu } else { &Portable };
-        let each =
-            (first / outputs..=(first + rows - 1) / outputs).map(|at| matrix.rows(ops, at, 0..*outputs, Kind::Float));
-        Some(Tensor::cat(&Vec::from_iter(each), 0).narrow(0, first % outputs, rows).view(&shape[..]))
+        Some(matrix.rows(ops, first / outputs, 0..*outputs, Kind::Float).narrow(
+            0,
+            first % outputs,
+            rows.end - rows.start,
+        ))
     }
 
     /// Has `write` fill all tensors in order, a stretch at a time. `rest` has those that are not among these.

@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 
 use self::apart::Apart;
 use self::lora::{Factors, halves_of};
-use crate::architecture::spec::Named;
+use crate::architecture::spec::{Named, Stack};
 use crate::files::names::{EMBEDDING, HEAD, SCORE};
 use crate::layers::linear::Linear;
 use crate::layers::{Finder, Layer};
@@ -181,15 +181,36 @@ impl Weights {
         Self::new(&self.architecture, trained, self.frozen.clone(), None, self.apart.clone())
     }
 
-    /// One of the model's own tensors, with any adapter on it. If it is sharded, its bucket must have been entered.
-    pub(crate) fn merged(&self, tensor: &Named) -> Tensor {
-        let (name, device) = (&tensor.0, self.trained.compute().device);
-        let values = self.of_model().stacked(name, name).or_else(|| self.apart.values(tensor, device));
-        let values = values.expect("the model has this tensor");
-        name.strip_suffix(".weight")
-            .and_then(|module| self.adapter(module))
-            .into_iter()
-            .fold(values, |values, adapter| adapter.added_to(&values))
+    /// One of the model's own tensors, with any adapter on it. One of all experts comes an expert at a time. If it is sharded,
+    /// its bucket must have been entered.
+    pub(crate) fn merged(&self, (name, shape): &Named) -> impl Iterator<Item = Tensor> {
+        let plain = self.of_model().stacked(name, name);
+        let in_stack = |stack: &Stack| {
+            Some((stack.tensors.iter().position(|(own, _)| own == name)? as i64, stack.joined.clone(), stack.shape[1]))
+        };
+        let stack = self.architecture.stacks().find_map(in_stack);
+        let (count, rows) = if stack.is_some() && shape.len() == 3 { (shape[0], shape[1]) } else { (1, shape[0]) };
+        let adapter = stack.as_ref().map(|(_, joined, _)| joined.as_str()).or(name.strip_suffix(".weight"));
+        let adapter = adapter.and_then(|module| self.adapter(module));
+        (0..count).map(move |piece| {
+            let values = match &plain {
+                Some(all) if stack.is_some() && all.dim() == 3 => all.get(piece),
+                Some(all) => all.shallow_clone(),
+                None => self
+                    .apart
+                    .rows(name, piece * rows..(piece + 1) * rows, self.trained.compute().device)
+                    .expect("it is held in one way or the other"),
+            };
+            match (&adapter, &stack) {
+                (Some(all), Some((index, _, outputs))) => {
+                    let first = (index + piece) * rows;
+                    let up = all.up.get(first / outputs).narrow(0, first % outputs, rows);
+                    Factors { down: all.down.get(first / outputs), up, scale: all.scale }.added_to(&values)
+                }
+                (Some(adapter), None) => adapter.added_to(&values),
+                (None, _) => values,
+            }
+        })
     }
 
     /// The buckets of the model itself, without any adapters.
@@ -221,7 +242,7 @@ fn random(seed: u64, architecture: &Architecture) -> impl FnMut(&str, &mut Tenso
             // The norm within linear attention has no offset.
             _ if name.ends_with("linear_attn.norm.weight") => parameter.fill_(1.0),
             _ if name.ends_with("norm.weight") => parameter.fill_(1.0 - norm_offset),
-            _ if name.ends_with(".bias") => parameter.zero_(),
+            _ if name.ends_with("bias") && !name.ends_with("dt_bias") => parameter.zero_(),
             _ => parameter.normal_(0.0, 0.02),
         };
         if let Some(padding) = padding.filter(|_| name == EMBEDDING) {

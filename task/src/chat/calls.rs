@@ -40,6 +40,8 @@ pub enum CallFormat {
     Mistral,
     /// `<|tool_call|>` and a JSON list: Granite and Phi-4.
     Listed,
+    /// A message to `functions.NAME`, which is [read](super::harmony) as the first form: gpt-oss.
+    Harmony,
 }
 
 const OPEN: &str = "<tool_call>";
@@ -54,13 +56,16 @@ impl CallFormat {
     pub(super) fn of(rendered: &str, called: &str) -> Option<Self> {
         let bare = format!(r#"{{"name": "{called}", "parameters""#);
         let marked = [Self::Tagged, Self::Mistral, Self::Listed].map(|format| (format.opening(), format));
-        let mut signs = [("<function=", Self::Parameters)].into_iter().chain(marked).chain([(&*bare, Self::Bare)]);
+        let mut signs = [("to=functions.", Self::Harmony), ("<function=", Self::Parameters)]
+            .into_iter()
+            .chain(marked)
+            .chain([(&*bare, Self::Bare)]);
         signs.find(|(sign, _)| rendered.contains(sign)).map(|(_, format)| format)
     }
 
     fn opening(self) -> &'static str {
         match self {
-            Self::Tagged | Self::Parameters => OPEN,
+            Self::Tagged | Self::Parameters | Self::Harmony => OPEN,
             Self::Bare => "{",
             Self::Mistral => "[TOOL_CALLS]",
             Self::Listed => "<|tool_call|>",

@@ -74,7 +74,15 @@ impl Chat {
         let can_think = self.tokenizer.id_of("<think>").is_some_and(|id| self.is_text(id, false));
         let may_think = if can_think && self.format != CallFormat::Bare { r#"("<think>" thought)?"# } else { "" };
         let thinking = if starts_in_thought { "thought" } else { may_think };
-        let lark = format!("start: {thinking} SPACE? ({})\n{RULES}", answers.join(" | "));
+        let mut opening = format!("{thinking} SPACE?");
+        if self.format == CallFormat::Harmony {
+            opening = r#"("<|channel|>analysis<|message|>" analysis "<|start|>assistant")? "<|channel|>""#.into();
+            demanded
+                .json
+                .iter()
+                .for_each(|_| answers[0].insert_str(0, r#""final" " <|constrain|>json"? "<|message|>" "#));
+        }
+        let lark = format!("start: {opening} ({})\n{RULES}", answers.join(" | "));
         let parser = factory.create_parser(TopLevelGrammar::from_lark(lark));
         // The library goes on to quote the whole grammar.
         let first_line = |cause: anyhow::Error| anyhow!("{}", cause.to_string().lines().next().unwrap_or_default());
@@ -110,6 +118,7 @@ impl Chat {
 const RULES: &str = r#"
 SPACE: /[ \n]{1,2}/
 thought[lazy]: /(?s:.*)<\/think>/
+analysis[lazy]: /(?s:.*)<\|end\|>/
 text[lazy]: /(?s:.*)<\/parameter>/
 "#;
 
@@ -194,6 +203,10 @@ impl CallFormat {
             Self::Tagged => tagged(object("arguments")),
             Self::Parameters => tagged(any(&parameters_rule)),
             Self::Bare => object("parameters"),
+            Self::Harmony => any(&|name, schema| {
+                let header = literal(&format!("commentary to=functions.{name}"));
+                format!(r#"{header} " "? "<|constrain|>"? "json<|message|>" {}"#, of_schema(schema, true))
+            }),
             Self::Listed => format!(r#""<|tool_call|>" {} "<|/tool_call|>"?"#, list()),
             Self::Mistral => {
                 let named =

@@ -3,6 +3,7 @@
 
 mod calls;
 mod grammar;
+pub mod harmony;
 mod history;
 mod typed;
 
@@ -98,7 +99,11 @@ impl Chat {
             },
             writes_replies: native.is_some() && whole.contains("tool_s_reply"),
             has_system_role: system.is_some_and(|text| text.contains("system_s_text")),
-            markers: MARKERS.iter().filter_map(|marker| tokenizer.id_of(marker)).collect(),
+            markers: MARKERS
+                .iter()
+                .chain(harmony::MARKERS.iter().filter(|_| tokenizer.speaks_harmony))
+                .filter_map(|marker| tokenizer.id_of(marker))
+                .collect(),
             grammars: OnceLock::new(),
             tokenizer,
         }
@@ -166,6 +171,32 @@ impl Chat {
             Some(first) if !self.has_system_role => first["content"] = format!("{text}\n\n{}", content(first)).into(),
             _ => messages.insert(0, json!({"role": "system", "content": text})),
         }
+    }
+
+    /// Takes a turn's tokens one at a time, and gives all that it is sure to read as so far.
+    pub fn reader(&self, has_tools: bool) -> impl FnMut(u32, &mut String) + Send + '_ {
+        let (mut decode, mut turn) = (self.tokenizer.piecewise(), String::new());
+        let mut marked = self.tokenizer.speaks_harmony.then(|| (self.tokenizer.piecewise(), String::new()));
+        move |id, text| {
+            if self.tokenizer.stop_ids().contains(&id) {
+                return;
+            }
+            let piece = if self.is_text(id, has_tools) { decode(id) } else { String::new() };
+            let Some((decode, marked)) = &mut marked else { return *text += &piece };
+            (turn, *marked) = (std::mem::take(&mut turn) + &piece, std::mem::take(marked) + &decode(id));
+            if !harmony::may_open(marked) {
+                *text = harmony::in_tags(marked).unwrap_or_else(|| turn.clone());
+            }
+        }
+    }
+
+    /// The text of a whole turn, as [`CallFormat::parse`] takes it.
+    pub fn read(&self, ids: &[u32], has_tools: bool) -> String {
+        let mut shown = Vec::from_iter(ids.iter().copied().filter(|id| !self.tokenizer.stop_ids().contains(id)));
+        self.tokenizer.in_tags(&shown).unwrap_or_else(|| {
+            shown.retain(|id| self.is_text(*id, has_tools));
+            self.tokenizer.show(&shown)
+        })
     }
 
     /// Whether a sampled token belongs in a turn's text. Of the special tokens, only a tool call's markers do.

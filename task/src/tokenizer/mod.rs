@@ -15,7 +15,7 @@ use stagger_common::Trajectory;
 use stagger_common::config::JsonObject;
 use tokenizers::{Encoding, OffsetType};
 
-use crate::chat::REPLY_TAG;
+use crate::chat::{REPLY_TAG, harmony};
 use crate::template::{ChatTemplate, Rendered};
 use crate::{ModelFolder, Variables};
 
@@ -55,6 +55,7 @@ pub struct Tokenizer {
     /// `bos_token` and its like, and any other variables for the template.
     special: Variables,
     pub(crate) quoting: Quoting,
+    pub(crate) speaks_harmony: bool,
     stop_ids: Vec<u32>,
     pad_id: Option<u32>,
     context: usize,
@@ -95,6 +96,7 @@ impl Tokenizer {
         };
         let mut tokenizer = Self {
             quoting: Quoting::new(&inner, is_control)?,
+            speaks_harmony: harmony::MARKERS.iter().all(|marker| inner.token_to_id(marker).is_some()),
             pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),
             context: most_context(&model),
             template,
@@ -277,7 +279,13 @@ impl Tokenizer {
     /// The text of a completion, without its stop token. Ids that the tokenizer lacks give no text.
     pub fn decode(&self, ids: &[u32]) -> String {
         let stopped = ids.last().is_some_and(|id| self.stop_ids.contains(id));
-        self.inner.decode(&ids[..ids.len() - usize::from(stopped)], true).unwrap_or_default()
+        let ids = &ids[..ids.len() - usize::from(stopped)];
+        self.in_tags(ids).unwrap_or_else(|| self.inner.decode(ids, true).unwrap_or_default())
+    }
+
+    /// Of a turn in Harmony.
+    pub(crate) fn in_tags(&self, ids: &[u32]) -> Option<String> {
+        self.speaks_harmony.then(|| harmony::in_tags(&self.show(ids))).flatten()
     }
 
     /// The text with its special tokens, as the model sees it.
@@ -312,8 +320,9 @@ impl Tokenizer {
         let template = template.context("the model has no chat template; give text prompts, or use a chat model")?;
         let mut variables = self.special.clone();
         variables.extend(of_row.clone());
+        let adapted = |message| if self.speaks_harmony { harmony::for_template(message) } else { message };
         template.render(
-            messages.iter().map(|message| self.with_reply_quoted(message)).collect(),
+            messages.iter().map(|message| self.with_reply_quoted(message)).map(adapted).collect(),
             variables,
             generation_prompt,
         )

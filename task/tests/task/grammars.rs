@@ -6,7 +6,7 @@ use stagger_task::{Chat, Demanded};
 
 use crate::turns::calling;
 
-fn tools() -> Vec<Value> {
+pub fn tools() -> Vec<Value> {
     let properties = json!({
         "n": {"type": "integer", "minimum": 3, "maximum": 70},
         "unit": {"type": "string", "enum": ["m", "km"]},
@@ -20,7 +20,7 @@ fn tools() -> Vec<Value> {
 }
 
 /// Each token is any of those that are allowed. No other is accepted.
-fn any_answer(chat: &Chat, demanded: &Demanded, calls_once: bool, seed: u64) -> String {
+pub fn any_answer(chat: &Chat, demanded: &Demanded, calls_once: bool, seed: u64) -> String {
     let mut grammar = chat.grammar(demanded, calls_once, false).unwrap().unwrap();
     let mut ids = Vec::new();
     loop {

@@ -4,6 +4,7 @@ mod conversations;
 mod data;
 mod files;
 mod grammars;
+mod harmony;
 mod sheets;
 mod tokens;
 mod turns;

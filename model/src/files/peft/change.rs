@@ -32,6 +32,8 @@ pub(crate) enum Change<'a> {
         product: Product<'a>,
         all: i64,
         own: Range<i64>,
+        /// Each matrix is `[in, out]`.
+        is_transposed: bool,
     },
     AddBias {
         bias: StoredTensor<'a>,
@@ -83,13 +85,14 @@ impl Change<'_> {
             }
             Self::Add(product) => product.read().added_to(&parameter),
             Self::AddTransposed(product) => product.read().added_to(&parameter.tr()).tr().contiguous(),
-            Self::AddToExperts { product, all, own } => {
+            Self::AddToExperts { product, all, own, is_transposed } => {
                 // `down` is `[all, rank, in]`, and `up` is `[out, rank, all]`.
                 let rank = product.down.row_count() / all;
                 let down = product.down.rows(own.start * rank..own.end * rank).read_in_fp32();
                 let up = product.up.read_in_fp32().view([-1, rank, *all]).slice(2, own.start, own.end, 1);
                 let each = up.permute([2, 0, 1]).bmm(&down.view([own.end - own.start, rank, -1]));
-                each.view_as(&parameter) * product.scale + parameter
+                let each = if *is_transposed { each.transpose(1, 2) } else { each };
+                each.reshape_as(&parameter) * product.scale + parameter
             }
             Self::AddBias { bias, scale } => parameter + bias.read_in_fp32() * *scale,
             Self::SetLengths { lengths, dimension } => {

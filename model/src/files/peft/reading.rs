@@ -223,7 +223,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Of the adapters on a module of experts, only their shapes say which is on which parameter.
-    fn take_experts(&mut self, Stack { joined, tensors, shape }: &Stack) -> Result<()> {
+    fn take_experts(&mut self, Stack { joined, tensors, shape, stored, .. }: &Stack) -> Result<()> {
         let [all, outputs, inputs] = *shape;
         let has = |name: &String, dimension: usize, size: i64| {
             self.left.get(name).is_some_and(|half: &TensorView| shape_of(half).get(dimension) == Some(&size))
@@ -247,7 +247,15 @@ impl<'a> Reader<'a> {
         for (first, (name, _)) in (0..).step_by(each as usize).zip(tensors) {
             let up = product.up.rows(first % outputs..first % outputs + each.min(outputs));
             let own = first / outputs..(first + each - 1) / outputs + 1;
-            self.push(name, Change::AddToExperts { product: Product { up, ..product.clone() }, all, own });
+            self.push(
+                name,
+                Change::AddToExperts {
+                    product: Product { up, ..product.clone() },
+                    all,
+                    own,
+                    is_transposed: stored.is_transposed,
+                },
+            );
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use stagger_task::hub::Repository;
 use tch::{Device, Kind, Tensor};
 
 use super::change::Change;
+use crate::architecture::spec::{LayerSpec, Orientation, Stack};
 use crate::weights::lora::{Factors, halves_of, target_of};
 use crate::{Lora, Source, Weights};
 
@@ -22,7 +23,7 @@ pub(crate) type Beneath = BTreeMap<String, Vec<Factors>>;
 pub(crate) fn products_of(source: &Source) -> Result<Option<Beneath>> {
     let mut changes = source.changes()?;
     let mut beneath = Beneath::new();
-    for (module, _) in Lora::candidates(&source.architecture).concat() {
+    for (module, _) in Lora::candidates(&source.architecture, true).concat() {
         for change in changes.remove(&format!("{module}.weight")).unwrap_or_default() {
             let Change::Add(product) = change else { return Ok(None) };
             beneath.entry(module.clone()).or_default().push(product.read());
@@ -39,7 +40,8 @@ pub(crate) struct Written {
 /// `base` is a folder, a Hub id or a built-in model.
 pub(crate) fn adapter_of(weights: &Weights, lora: &Lora, mut products: Beneath, base: &str) -> Result<Written> {
     let is_nested = weights.architecture.is_nested;
-    let modules = Lora::candidates(&weights.architecture).concat();
+    let mut modules = Lora::candidates(&weights.architecture, true).concat();
+    modules.retain(|(_, shape)| shape.len() == 2);
     let mut targets = Vec::new();
     for (module, _) in &modules {
         weights.adapter(module).into_iter().for_each(|own| products.entry(module.clone()).or_default().push(own));
@@ -51,9 +53,16 @@ pub(crate) fn adapter_of(weights: &Weights, lora: &Lora, mut products: Beneath, 
     let rank_of = |all: &Vec<Factors>| all.iter().map(|each| each.down.size()[0]).sum();
     let rank = products.values().map(rank_of).max().unwrap_or(lora.rank);
     let mut tensors = Vec::new();
-    for (module, [outputs, inputs]) in modules.iter().filter(|(module, _)| targets.contains(&target_of(module))) {
+    let mut add = |module: &str, halves: [Tensor; 2]| {
+        // PEFT passes over a tensor whose name the loaded class lacks, and leaves that module as the base has it.
+        for prefix in weights.architecture.prefixes() {
+            let names = halves_of(&format!("base_model.model.{}", module.replacen("model.", prefix, 1)));
+            tensors.extend(names.into_iter().zip(halves.iter().map(Tensor::shallow_clone)));
+        }
+    };
+    for (module, shape) in modules.iter().filter(|(module, _)| targets.contains(&target_of(module))) {
         let [down, up] =
-            [[rank, *inputs], [*outputs, rank]].map(|shape| Tensor::zeros(shape, (Kind::Float, Device::Cpu)));
+            [[rank, shape[1]], [shape[0], rank]].map(|shape| Tensor::zeros(shape, (Kind::Float, Device::Cpu)));
         let mut filled = 0;
         for each in products.remove(module).unwrap_or_default() {
             let own = each.down.size()[0];
@@ -61,18 +70,33 @@ pub(crate) fn adapter_of(weights: &Weights, lora: &Lora, mut products: Beneath, 
             up.narrow(1, filled, own).copy_(&(each.up.to_kind(Kind::Float) * (each.scale / lora.scale())));
             filled += own;
         }
-        // PEFT passes over a tensor whose name the loaded class lacks, and leaves that module as the base has it.
-        for prefix in weights.architecture.prefixes() {
-            let names = halves_of(&format!("base_model.model.{}", module.replacen("model.", prefix, 1)));
-            tensors.extend(names.into_iter().zip([down.shallow_clone(), up.shallow_clone()]));
+        add(module, [down, up]);
+    }
+    let mut parameters = Vec::new();
+    for spec in weights.architecture.specs().filter_map(LayerSpec::experts) {
+        // PEFT wraps the experts' module once for each parameter that has an adapter, and the last is outermost.
+        let mut wrapped = spec.down.joined.rsplit_once('.').map_or("", |(module, _)| module).to_owned();
+        for (stack, own) in
+            [&spec.down, &spec.gate_up].into_iter().filter_map(|stack| Some((stack, weights.adapter(&stack.joined)?)))
+        {
+            add(&wrapped, of_experts(stack, &own, rank));
+            wrapped += ".base_layer";
+            parameters.extend(
+                Some(format!("experts.{}", target_of(&stack.joined))).filter(|name| !parameters.contains(name)),
+            );
         }
     }
-    // A vision tower has modules of the same names. The pattern matches the text model within the whole, and alone.
+    // A vision tower has modules of the same names, and PEFT takes those of an MLP to mean a mixture's experts. The pattern
+    // matches the text model within the whole, and alone.
+    let needs_pattern = (is_nested
+        || weights.architecture.experts_per_token() > 0
+            && targets.iter().any(|name| ["gate_proj", "up_proj", "down_proj"].contains(name)))
+        && !targets.is_empty();
     let pattern = format!(r".*model\.layers\..*\.({})", targets.join("|"));
     let is_folder = base != Source::TINY && Path::new(base).exists();
     let repository = Repository::parse(base).filter(|_| !is_folder);
     let place = if is_folder { std::path::absolute(base)?.display().to_string() } else { base.into() };
-    let config = json!({
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": repository.map_or(place, Repository::id),
@@ -80,7 +104,18 @@ pub(crate) fn adapter_of(weights: &Weights, lora: &Lora, mut products: Beneath, 
         "inference_mode": true,
         "r": rank,
         "lora_alpha": lora.alpha * (rank as f64 / lora.rank as f64),
-        "target_modules": if is_nested { json!(pattern) } else { json!(targets) },
+        "target_modules": if needs_pattern { json!(pattern) } else { json!(targets) },
     });
+    if !parameters.is_empty() {
+        config["target_parameters"] = parameters.into();
+    }
     Ok(Written { tensors, config })
+}
+
+/// As `[experts * rank, in]` and `[out, rank * experts]`, with zeros up to that `rank`.
+fn of_experts(stack: &Stack, Factors { down, up, .. }: &Factors, rank: i64) -> [Tensor; 2] {
+    let [down, up] = [down, up].map(|half| half.to_device(Device::Cpu).to_kind(Kind::Float));
+    let lacking = rank - down.size()[1];
+    let up = Orientation { is_transposed: false, ..stack.stored }.to_stored(up.constant_pad_nd([0, lacking]));
+    [down.constant_pad_nd([0, 0, 0, lacking]).flatten(0, 1), up.permute([1, 2, 0]).flatten(1, 2)]
 }

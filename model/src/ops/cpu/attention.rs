@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 use super::panels::{Layout, Operand};
 use super::rows::{Rows, empty, parallel};
 use super::tile::{Format, Kernel, Left, Panel, Sums};
-use super::vector::{dot, softmax, zip};
+use super::vector::{dot, map, softmax, sum, zip};
 use crate::ops::Qkv;
 use crate::ops::packing::Spans;
 use crate::runtime::instructions::Isa;
@@ -26,6 +26,8 @@ pub struct Heads<'a> {
     pub shared: usize,
     pub scale: f32,
     pub window: usize,
+    /// One for each query head, or none.
+    sinks: &'a [f32],
     kernel: Kernel,
 }
 
@@ -77,11 +79,21 @@ struct Lengths {
 }
 
 impl<'a> Heads<'a> {
-    pub fn new(Qkv { q, k, v, heads }: &'a Qkv) -> Self {
+    pub fn new(Qkv { q, k, v, heads }: &'a Qkv, sinks: &'a [f32]) -> Self {
         let (q, k, v, size) = (Rows::new(q), Rows::new(k), Rows::new(v), heads.size as usize);
         let (scale, kernel) = (heads.scale as f32, Kernel::new(Isa::current().within(size), Format::Floats));
         let window = heads.window.map_or(usize::MAX, |window| window as usize);
-        Self { window, q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale, kernel }
+        Self { window, sinks, q, k, v, size, kv_heads: k.width / size, shared: q.width / k.width, scale, kernel }
+    }
+
+    /// Turns one query head's `scores` into its probabilities, which a sink may take some of.
+    #[inline(always)]
+    pub fn softmax(self, head: usize, scores: &mut [f32]) {
+        let logsumexp = softmax(scores, self.scale);
+        if let Some(sink) = self.sinks.get(head) {
+            let kept = 1.0 / (1.0 + (sink - logsumexp).exp());
+            map(scores, |probability| probability * kept);
+        }
     }
 
     #[inline(always)]
@@ -168,7 +180,7 @@ impl<'a> Heads<'a> {
 
     /// Leaves in `scores` the causal attention of a block of queries over `keys`, which end with the block's own.
     #[inline(always)]
-    fn probabilities<'b>(self, queries: Matrix, keys: Matrix, scores: &'b mut [f32]) -> Matrix<'b> {
+    fn probabilities<'b>(self, task: Task, queries: Matrix, keys: Matrix, scores: &'b mut [f32]) -> Matrix<'b> {
         self.multiply(queries, keys, scores, false);
         let (tokens, visible) = (queries.rows / self.shared, keys.columns);
         for (row, scores) in scores.chunks_exact_mut(self.padded(visible)).take(queries.rows).enumerate() {
@@ -177,7 +189,7 @@ impl<'a> Heads<'a> {
             let whole = seen.next_multiple_of(16);
             scores[seen..whole].fill(f32::NEG_INFINITY);
             scores[..seen.saturating_sub(self.window)].fill(f32::NEG_INFINITY);
-            softmax(&mut scores[..whole], self.scale);
+            self.softmax(task.head * self.shared + row % self.shared, &mut scores[..whole]);
             scores[whole..].fill(0.0);
         }
         self.matrix(scores, queries.rows, visible)
@@ -207,8 +219,8 @@ impl Share {
     }
 }
 
-pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
-    let heads = Heads::new(qkv);
+pub fn forward(qkv: &Qkv, sinks: &[f32], queries: &Spans, keys: &Spans) -> Tensor {
+    let heads = Heads::new(qkv, sinks);
     let Heads { size, shared, kv_heads, .. } = heads;
     let width = heads.kernel.width;
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
@@ -227,7 +239,7 @@ pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
             for (tokens, visible) in heads.blocks(task).skip(first).step_by(every) {
                 heads.gather(heads.q, tokens.clone(), task.head, shared, q);
                 let block = heads.matrix(q, tokens.len() * shared, size);
-                let p = heads.probabilities(block, turned_k.with_columns(visible.clone(), width), p);
+                let p = heads.probabilities(task, block, turned_k.with_columns(visible.clone(), width), p);
                 heads.multiply(p, heads.matrix(v, visible.end, size).with_rows(visible), q, false);
                 heads.scatter(out, tokens, task.head, shared, q);
             }
@@ -236,8 +248,9 @@ pub fn forward(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Tensor {
     result
 }
 
-pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tensor; 3] {
-    let heads = Heads::new(qkv);
+/// The gradients of the three inputs, and each span's of the sinks.
+pub fn backward(dy: &Tensor, qkv: &Qkv, sinks: &[f32], queries: &Spans, keys: &Spans) -> ([Tensor; 3], Tensor) {
+    let heads = Heads::new(qkv, sinks);
     let Heads { size, shared, kv_heads, .. } = heads;
     let width = heads.kernel.width;
     let results = [(heads.q, qkv.q.kind()), (heads.k, Kind::Float), (heads.v, Kind::Float)];
@@ -245,12 +258,16 @@ pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tenso
     let (dy, [dq_out, dk_out, dv_out]) = (Rows::new(dy), results.each_ref().map(Rows::new));
     let Lengths { block, span, scores, scratch } = heads.lengths(queries, keys);
     let (queries, keys) = (&queries.ranges, &keys.ranges);
+    let of_sinks = empty(queries.len(), kv_heads * shared, Kind::Float);
+    let d_sinks_out = Rows::new(&of_sinks);
     parallel(
         queries.len() * kv_heads,
-        [block, block, span, span, span, span, span, scores, scores, scratch],
+        [block, block, span, span, span, span, span, scores, scores, scratch, shared],
         #[inline(always)]
-        |task, [q, d_out, k, turned_k, turned_v, dk, dv, p, ds, scratch]| {
-            let task = Task { queries: &queries[task / kv_heads], keys: &keys[task / kv_heads], head: task % kv_heads };
+        |index, [q, d_out, k, turned_k, turned_v, dk, dv, p, ds, scratch, d_sinks]| {
+            let task =
+                Task { queries: &queries[index / kv_heads], keys: &keys[index / kv_heads], head: index % kv_heads };
+            d_sinks.fill(0.0);
             heads.gather(heads.k, task.keys.clone(), task.head, 1, k);
             let turned_k = heads.turned(heads.k, task, turned_k, scratch);
             let turned_v = heads.turned(heads.v, task, turned_v, scratch);
@@ -261,12 +278,17 @@ pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tenso
                 heads.gather(heads.q, tokens.clone(), task.head, shared, q);
                 heads.gather(dy, tokens.clone(), task.head, shared, d_out);
                 let (block, d_out) = (heads.matrix(q, rows, size), heads.matrix(d_out, rows, size));
-                let p = heads.probabilities(block, turned_k.with_columns(visible.clone(), width), p);
+                let p = heads.probabilities(task, block, turned_k.with_columns(visible.clone(), width), p);
                 let first = visible.start * heads.padded(size);
                 heads.multiply(p.transposed(), d_out, &mut dv[first..], true);
                 heads.multiply(d_out, turned_v.with_columns(visible.clone(), width), ds, false);
-                for (ds, p) in ds.chunks_exact_mut(p.row_step).zip(p.values.chunks_exact(p.row_step)).take(rows) {
+                for (row, (ds, p)) in
+                    (0..rows).zip(ds.chunks_exact_mut(p.row_step).zip(p.values.chunks_exact(p.row_step)))
+                {
                     let mean = dot(ds, p);
+                    if !sinks.is_empty() {
+                        d_sinks[row % shared] -= (1.0 - sum(p)) * mean;
+                    }
                     zip(ds, p, |dp, p| p * (dp - mean) * heads.scale);
                 }
                 let ds = heads.matrix(ds, rows, visible.len());
@@ -276,7 +298,8 @@ pub fn backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans) -> [Tenso
             }
             heads.scatter(dk_out, task.keys.clone(), task.head, 1, dk);
             heads.scatter(dv_out, task.keys.clone(), task.head, 1, dv);
+            d_sinks_out.write(index / kv_heads, task.head * shared, d_sinks);
         },
     );
-    results
+    (results, of_sinks)
 }

@@ -8,7 +8,6 @@ use tch::{Kind, Tensor};
 use super::attention::Heads;
 use super::rows::{Rows, empty, int32s, integers, parallel};
 use super::simd::Vector;
-use super::vector::softmax;
 use crate::ops::{Lanes, Qkv};
 use crate::runtime::instructions::Isa;
 
@@ -35,9 +34,9 @@ struct Bundle<'a> {
     scores: &'a mut [f32],
 }
 
-pub fn attend(qkv: &Qkv, lanes: &Lanes) -> Tensor {
+pub fn attend(qkv: &Qkv, sinks: &[f32], lanes: &Lanes) -> Tensor {
     assert!(qkv.q.kind() == qkv.k.kind() && qkv.q.kind() == qkv.v.kind());
-    let (heads, bf16) = (Heads::new(qkv), qkv.q.kind() != Kind::Float);
+    let (heads, bf16) = (Heads::new(qkv, sinks), qkv.q.kind() != Kind::Float);
     let result = empty(heads.q.count, heads.q.width, qkv.q.kind());
     let (out, longest) = (Rows::new(&result), (lanes.longest as usize).next_multiple_of(PADDING));
     let (tables, width) = (int32s(&lanes.tables), lanes.tables.size()[1] as usize);
@@ -169,10 +168,10 @@ unsafe fn attend_bundle<V: Vector, const BF16: bool>(Bundle { heads, lanes, valu
             }
         }
         for (Lane { table, .. }, scores) in lanes.iter().zip(scores.chunks_exact_mut(of_lane)) {
-            for scores in scores.chunks_exact_mut(span) {
+            for (head, scores) in scores.chunks_exact_mut(span).enumerate() {
                 let scores = &mut scores[..table.len().next_multiple_of(PADDING)];
                 scores[table.len()..].fill(f32::NEG_INFINITY);
-                softmax(scores, heads.scale);
+                heads.softmax(head, scores);
             }
         }
         values.fill(0.0);

@@ -27,7 +27,7 @@ use vector::{dot, inverse_rms, openness, zip};
 
 use super::{
     Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Gated, Heads, Lanes, Norm, Normed, Ops, Portable,
-    Purpose, Qkv, Quantized, Rotation, Saved, composed, groups,
+    Purpose, Qkv, Quantized, Rotation, Saved, Sinks, composed, groups,
 };
 use crate::ops::packing::Spans;
 use crate::runtime::instructions::Isa;
@@ -36,6 +36,20 @@ pub struct Cpu;
 
 fn offset_floats(vector: &Tensor, offset: f64) -> Vec<f32> {
     floats(vector).into_iter().map(|value| value + offset as f32).collect()
+}
+
+fn scores_of(sinks: Sinks) -> Vec<f32> {
+    sinks.map(|sinks| floats(&sinks.value)).unwrap_or_default()
+}
+
+/// Holds gates and values within the activation's bounds, if it has any.
+#[inline(always)]
+fn bound(gate: &mut [f32], up: &mut [f32], activation: Activation) {
+    if let Activation::Clamped { .. } = activation {
+        let (limit, shift) = (activation.bounds().0 as f32, activation.bounds().1 as f32);
+        vector::map(gate, |gate| if gate > limit { limit } else { gate });
+        vector::map(up, |up| up.clamp(-limit, limit) + shift);
+    }
 }
 
 fn coefficients(activation: Activation) -> (f32, f32) {
@@ -254,6 +268,7 @@ impl Ops for Cpu {
             |row, [gate, up, open]| {
                 x.read(row, 0, gate);
                 x.read(row, y.width, up);
+                bound(gate, up, activation);
                 openness(gate, coefficients, open);
                 for ((gate, up), open) in gate.iter_mut().zip(&*up).zip(&*open) {
                     *gate = *gate * open * up;
@@ -274,11 +289,18 @@ impl Ops for Cpu {
                 x.read(row, 0, gate);
                 x.read(row, dy.width, up);
                 dy.read(row, 0, gradient);
+                bound(gate, up, activation);
                 openness(gate, (slope, cubic), open);
                 for (((gate, up), gradient), open) in gate.iter_mut().zip(&mut *up).zip(&*gradient).zip(&*open) {
                     let curve = cubic * *gate * *gate;
                     let rise = 1.0 + *gate * (1.0 - open) * (slope + 3.0 * curve);
                     (*gate, *up) = (gradient * *up * open * rise, gradient * *gate * open);
+                }
+                if let Activation::Clamped { limit, .. } = activation {
+                    x.read(row, 0, open);
+                    zip(gate, open, |gradient, gate| if gate > limit as f32 { 0.0 } else { gradient });
+                    x.read(row, dy.width, open);
+                    zip(up, open, |gradient, up| if up.abs() > limit as f32 { 0.0 } else { gradient });
                 }
                 x.write(row, 0, gate);
                 x.write(row, dy.width, up);
@@ -287,18 +309,27 @@ impl Ops for Cpu {
         gate_up
     }
 
-    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
+    fn attend(&self, qkv: &Qkv, sinks: Sinks, queries: &Spans, keys: &Spans) -> Attended {
         // The backward pass computes its probabilities again.
-        Attended { output: attention::forward(qkv, queries, keys), saved: Saved::Nothing }
+        Attended { output: attention::forward(qkv, &scores_of(sinks), queries, keys), saved: Saved::Nothing }
     }
 
-    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, _: &Attended) -> Qkv {
-        let [q, k, v] = attention::backward(dy, qkv, queries, keys);
+    fn attend_backward(
+        &self,
+        dy: &Tensor,
+        qkv: &Qkv,
+        sinks: Sinks,
+        queries: &Spans,
+        keys: &Spans,
+        _: &Attended,
+    ) -> Qkv {
+        let ([q, k, v], of_sinks) = attention::backward(dy, qkv, &scores_of(sinks), queries, keys);
+        sinks.inspect(|sinks| sinks.add_gradient(|| of_sinks.sum_dim_intlist(0, false, Kind::Float)));
         Qkv { q, k, v, heads: qkv.heads }
     }
 
-    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
-        cached::attend(&heads.split(qkv, pool), lanes)
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, sinks: Sinks, pool: &Tensor, lanes: &Lanes) -> Tensor {
+        cached::attend(&heads.split(qkv, pool), &scores_of(sinks), lanes)
     }
 
     fn log_probs(&self, logits: &Tensor, targets: &Tensor, temperature: f64, with_entropy: bool) -> Tensor {

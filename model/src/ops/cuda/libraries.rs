@@ -8,20 +8,27 @@ use tch::{Device, Kind, Tensor};
 use crate::device::simulated;
 use crate::ops::cpu::Cpu;
 use crate::ops::packing::Spans;
-use crate::ops::{Attended, Ops, Portable, Purpose, Qkv};
+use crate::ops::{Attended, Ops, Portable, Purpose, Qkv, Sinks};
 use crate::{runtime, trace};
 
 fn flash(device: Device) -> &'static dyn Ops {
     if device.is_cuda() { &Portable } else { &Cpu }
 }
 
-pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
-    flash(qkv.q.device()).attend(qkv, queries, keys)
+pub fn attend(qkv: &Qkv, sinks: Sinks, queries: &Spans, keys: &Spans) -> Attended {
+    flash(qkv.q.device()).attend(qkv, sinks, queries, keys)
 }
 
 /// The gradients have the type of `dy`.
-pub fn attend_backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
-    let Qkv { q, k, v, heads } = flash(dy.device()).attend_backward(dy, qkv, queries, keys, attended);
+pub fn attend_backward(
+    dy: &Tensor,
+    qkv: &Qkv,
+    sinks: Sinks,
+    queries: &Spans,
+    keys: &Spans,
+    attended: &Attended,
+) -> Qkv {
+    let Qkv { q, k, v, heads } = flash(dy.device()).attend_backward(dy, qkv, sinks, queries, keys, attended);
     let [q, k, v] = [q, k, v].map(|gradient| gradient.to_kind(dy.kind()));
     Qkv { q, k, v, heads }
 }

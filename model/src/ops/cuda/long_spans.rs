@@ -11,7 +11,7 @@ use tch::Tensor;
 use super::libraries;
 use crate::ops::packing::Spans;
 use crate::ops::portable::by_head;
-use crate::ops::{Attended, Call, Qkv, Run, Saved};
+use crate::ops::{Attended, Call, Qkv, Run, Saved, Sinks};
 use crate::runtime::Fallback;
 use crate::{bridge, runtime};
 
@@ -63,12 +63,13 @@ fn unpad(x: &Tensor, count: usize, keys: usize) -> Tensor {
     rows(&x.squeeze_dim(0).transpose(0, 1), &(keys - count..keys)).flatten(1, 2)
 }
 
-pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
+pub fn attend(qkv: &Qkv, sinks: Sinks, queries: &Spans, keys: &Spans) -> Attended {
     let sees_all = |keys: usize| qkv.heads.window.is_none_or(|window| keys <= window as usize);
     let long: Vec<bool> =
         queries.ranges.iter().zip(&keys.ranges).map(|(q, k)| is_long(q.len(), k.len()) && sees_all(k.len())).collect();
-    if !long.contains(&true) || runtime::has_fallen_back(Fallback::FlashAttention) || !has_cudnn(qkv) {
-        return libraries::attend(qkv, queries, keys);
+    if !long.contains(&true) || sinks.is_some() || runtime::has_fallen_back(Fallback::FlashAttention) || !has_cudnn(qkv)
+    {
+        return libraries::attend(qkv, sinks, queries, keys);
     }
     let (mut runs, mut outputs) = (Vec::new(), Vec::new());
     for spans in Vec::from_iter(0..long.len()).chunk_by(|a, b| !long[*a] && !long[*b]) {
@@ -87,7 +88,7 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
                 let ranges = all.ranges[first..=last].iter().map(|range| range.start - start..range.end - start);
                 Spans::new(ranges.collect(), qkv.q.device())
             });
-            let Attended { output, saved } = libraries::attend(&own, &queries, &keys);
+            let Attended { output, saved } = libraries::attend(&own, None, &queries, &keys);
             outputs.push(output);
             Call::Short { queries, keys, logsumexp: if let Saved::LogSumExp(own) = saved { Some(own) } else { None } }
         };
@@ -96,9 +97,16 @@ pub fn attend(qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
     Attended { output: Tensor::cat(&outputs, 0), saved: Saved::Runs(runs) }
 }
 
-pub fn attend_backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
+pub fn attend_backward(
+    dy: &Tensor,
+    qkv: &Qkv,
+    sinks: Sinks,
+    queries: &Spans,
+    keys: &Spans,
+    attended: &Attended,
+) -> Qkv {
     let Saved::Runs(runs) = &attended.saved else {
-        return libraries::attend_backward(dy, qkv, queries, keys, attended);
+        return libraries::attend_backward(dy, qkv, sinks, queries, keys, attended);
     };
     let heads = qkv.heads;
     let backward = |Run { query_rows, key_rows, call }: &Run| {
@@ -107,7 +115,7 @@ pub fn attend_backward(dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, at
         match call {
             Call::Short { queries, keys, logsumexp } => {
                 let saved = logsumexp.as_ref().map_or(Saved::Nothing, |own| Saved::LogSumExp(own.shallow_clone()));
-                libraries::attend_backward(&dy, &own, queries, keys, &Attended { output, saved })
+                libraries::attend_backward(&dy, &own, None, queries, keys, &Attended { output, saved })
             }
             Call::Long { logsumexp } => {
                 // The padding's outputs count for nothing, since their gradients are zeros.

@@ -25,7 +25,7 @@ pub use variants::is_built;
 
 use super::{
     Activation, Attended, CacheWrite, Delta, DeltaStates, Extensions, Format, Gated, Heads, Lanes, Mixed, Norm, Normed,
-    Ops, Purpose, Qkv, Quantized, Rotation, Routed, Router, Scanned, Sequences, Sorted,
+    Ops, Purpose, Qkv, Quantized, Rotation, Routed, Router, Scanned, Sequences, Sinks, Sorted,
 };
 use crate::architecture::spec::LayerSpec;
 use crate::device::simulated;
@@ -97,6 +97,12 @@ fn like(other: &Tensor, shape: &[i64]) -> Tensor {
 /// Of the queries and of the keys. Without norms a kernel is given `unused`, and does not read it.
 fn head_norms<'a>(rotation: Rotation<'a>, unused: &'a Tensor) -> [&'a Tensor; 2] {
     rotation.head_norms.map_or([unused; 2], |norms| [&norms.queries.weight.value, &norms.keys.weight.value])
+}
+
+/// Ends the arguments of either gate kernel.
+fn with_activation(launch: Launch<'_>, activation: Activation) -> Launch<'_> {
+    let ((slope, cubic), (limit, shift)) = (activation.coefficients(), activation.bounds());
+    launch.float(slope).float(cubic).float(limit).float(shift).constant("BLOCK", GATE_BLOCK)
 }
 
 /// Ends the arguments of either rotation kernel.
@@ -309,25 +315,31 @@ impl<B: Backend> Ops for Fused<B> {
         let (rows, width) = (shape(gate_up).0, shape(gate_up).1 / 2);
         let gated = Tensor::empty([rows, width], (gate_up.kind(), gate_up.device()));
         let launch = Launch::new("swiglu", &[rows, blocks(width, GATE_BLOCK)]).tensors([gate_up, &gated]).ints([width]);
-        let (slope, cubic) = activation.coefficients();
-        self.run(launch.float(slope).float(cubic).constant("BLOCK", GATE_BLOCK));
+        self.run(with_activation(launch, activation));
         gated
     }
 
     fn swiglu_backward(&self, dy: &Tensor, gate_up: Tensor, activation: Activation) -> Tensor {
         let (rows, width) = shape(dy);
         let launch = Launch::new("swiglu_backward", &[rows, blocks(width, GATE_BLOCK)]).tensors([&gate_up, dy]);
-        let (slope, cubic) = activation.coefficients();
-        self.run(launch.ints([width]).float(slope).float(cubic).constant("BLOCK", GATE_BLOCK));
+        self.run(with_activation(launch.ints([width]), activation));
         gate_up
     }
 
-    fn attend(&self, qkv: &Qkv, queries: &Spans, keys: &Spans) -> Attended {
-        trace::as_one("attention", || long_spans::attend(qkv, queries, keys))
+    fn attend(&self, qkv: &Qkv, sinks: Sinks, queries: &Spans, keys: &Spans) -> Attended {
+        trace::as_one("attention", || long_spans::attend(qkv, sinks, queries, keys))
     }
 
-    fn attend_backward(&self, dy: &Tensor, qkv: &Qkv, queries: &Spans, keys: &Spans, attended: &Attended) -> Qkv {
-        trace::as_one("attention backward", || long_spans::attend_backward(dy, qkv, queries, keys, attended))
+    fn attend_backward(
+        &self,
+        dy: &Tensor,
+        qkv: &Qkv,
+        sinks: Sinks,
+        queries: &Spans,
+        keys: &Spans,
+        attended: &Attended,
+    ) -> Qkv {
+        trace::as_one("attention backward", || long_spans::attend_backward(dy, qkv, sinks, queries, keys, attended))
     }
 
     fn extend_tables(&self, Lanes { tables, lane_tables, positions, .. }: &Lanes, rows: &Tensor) {
@@ -339,7 +351,7 @@ impl<B: Backend> Ops for Fused<B> {
         self.run(launch.constant("BLOCK", BLOCK));
     }
 
-    fn attend_cached(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes) -> Tensor {
+    fn attend_cached(&self, qkv: &Tensor, heads: Heads, sinks: Sinks, pool: &Tensor, lanes: &Lanes) -> Tensor {
         const MERGED_HEADS: i64 = 4;
         let window = heads.window.unwrap_or(lanes.longest).min(lanes.longest);
         let (count, stretches) = (shape(qkv).0, blocks(window, SHORTEST_STRETCH).min(SPLITS));
@@ -358,21 +370,39 @@ impl<B: Backend> Ops for Fused<B> {
             .float(heads.scale)
             .constant("HEADS", HEAD_TILE));
         run(Launch::new("merge_stretches", &[count, blocks(heads.queries, MERGED_HEADS)])
-            .tensors([&parts, &log_masses, &lanes.positions, &output])
-            .ints([stretches, window, heads.queries, heads.size])
+            .tensors([&parts, &log_masses, &lanes.positions, sinks.map_or(qkv, |own| &own.value), &output])
+            .ints([sinks.is_some().into(), stretches, window, heads.queries, heads.size])
             .constant("HEADS", MERGED_HEADS));
         output
     }
 
-    fn attend_extended(&self, qkv: &Tensor, heads: Heads, pool: &Tensor, lanes: &Lanes, new: &Extensions) -> Tensor {
+    fn attend_extended(
+        &self,
+        qkv: &Tensor,
+        heads: Heads,
+        sinks: Sinks,
+        pool: &Tensor,
+        lanes: &Lanes,
+        new: &Extensions,
+    ) -> Tensor {
         let (count, sharing) = (shape(qkv).0, (heads.queries / heads.keys) as usize);
         let tile = if qkv.kind() == Kind::Float { 16 } else { 64 };
         let firsts = new.all.iter().flat_map(|own| (own.lanes.start * sharing..own.lanes.end * sharing).step_by(tile));
         let tiles = indices(firsts.chain([count as usize * sharing]), qkv.device());
         let output = like(qkv, &[count, heads.query_width()]);
         let launch = Launch::new("attend_extensions", &[tiles.size()[0] - 1, heads.keys])
-            .tensors([qkv, pool, &lanes.tables, &lanes.lane_tables, &lanes.positions, &tiles, &output])
+            .tensors([
+                qkv,
+                pool,
+                &lanes.tables,
+                &lanes.lane_tables,
+                &lanes.positions,
+                &tiles,
+                sinks.map_or(qkv, |own| &own.value),
+                &output,
+            ])
             .ints([
+                sinks.is_some().into(),
                 shape(&lanes.tables).1,
                 heads.window.unwrap_or(lanes.longest),
                 heads.queries,

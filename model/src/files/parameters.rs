@@ -1,0 +1,109 @@
+//! Reads a stored model's parameters one at a time, each as the decoder holds it.
+
+use anyhow::{Result, bail};
+use stagger_common::pulse;
+use tch::{Kind, Tensor};
+
+use super::encoded::Encoded;
+use super::peft::change::Change;
+use super::stored::{StoredTensor, bytes_of, round_without_bias};
+use crate::Source;
+use crate::architecture::spec::{Named, Orientation};
+
+/// A parameter that has yet to be read.
+pub(super) struct Found<'a> {
+    name: String,
+    start: Start<'a>,
+    changes: Vec<Change<'a>>,
+    orientation: Orientation,
+}
+
+enum Start<'a> {
+    Plain(StoredTensor<'a>),
+    Encoded(Encoded<'a>),
+}
+
+impl Found<'_> {
+    /// With `needs_care`, it is ready to be narrowed to bf16.
+    fn read(&self, needs_care: bool) -> Tensor {
+        pulse::beat();
+        let start = match &self.start {
+            Start::Plain(stored) => stored.read(),
+            Start::Encoded(encoded) => encoded.read(),
+        };
+        let parameter =
+            self.orientation.to_own(self.changes.iter().fold(start, |parameter, change| change.apply(parameter)));
+        if needs_care && parameter.kind() == Kind::Float {
+            round_without_bias(&self.name, &parameter)
+        } else {
+            parameter
+        }
+    }
+
+    /// If the file has just these.
+    fn bytes_as(&self, kind: Kind) -> Option<&[u8]> {
+        let Start::Plain(stored) = &self.start else { return None };
+        stored.bytes_as(kind).filter(|_| self.changes.is_empty() && self.orientation == Orientation::default())
+    }
+}
+
+impl Source {
+    /// Each stored parameter with its name, in the order of the architecture's buckets, read as it is taken. It is for a
+    /// model that computes in `working`, and keeps any further digits that it has.
+    pub fn parameters(&self, working: Kind) -> Result<impl Iterator<Item = (String, Tensor)>> {
+        let needs_care = self.needs_care(working);
+        Ok(self.found()?.into_iter().map(move |found| {
+            let parameter = found.read(needs_care);
+            self.release_pages();
+            (found.name, parameter)
+        }))
+    }
+
+    /// Gives `take` the bytes of each of those in turn, as `kind`, for as long as it says yes. Most are not copied.
+    pub fn read_bytes(&self, kind: Kind, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
+        let needs_care = self.needs_care(kind);
+        for found in self.found()? {
+            let is_wanted = match found.bytes_as(kind) {
+                Some(bytes) => take(bytes),
+                None => take(&bytes_of(&found.read(needs_care).to_kind(kind))),
+            };
+            self.release_pages();
+            if !is_wanted {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn needs_care(&self, working: Kind) -> bool {
+        working == Kind::BFloat16 && self.has_fine_changes()
+    }
+
+    pub(super) fn found(&self) -> Result<Vec<Found<'_>>> {
+        let stored = self.by_own_name()?;
+        let mut changes = self.changes()?;
+        let mut wanted = self.stored_shapes();
+        wanted.pop_if(|_| self.lacks_head);
+        let find = |(name, shape): Named| {
+            let changes = changes.remove(&name).unwrap_or_default();
+            // The base may lack a tensor that an adapter replaces, or have it in another size.
+            let start = if let Some(Change::Replace(whole)) = changes.first() {
+                Start::Plain(whole.clone())
+            } else if let Some(encoded) = Encoded::find(&stored, &name, &shape, self.fp8_block)? {
+                Start::Encoded(encoded)
+            } else if let Some(tensor) = stored.get(&name) {
+                Start::Plain(StoredTensor::new(&name, tensor, &shape)?)
+            } else {
+                bail!("the weights lack {name}, which config.json calls for")
+            };
+            Ok(Found { orientation: self.architecture.orientation(&name), name, start, changes })
+        };
+        wanted.into_iter().map(find).collect()
+    }
+
+    /// Each parameter, with the shape that a checkpoint gives it.
+    pub(super) fn stored_shapes(&self) -> Vec<Named> {
+        let stored = |(name, shape): Named| (name.clone(), self.architecture.orientation(&name).stored_shape(&shape));
+        self.architecture.buckets().into_iter().flatten().map(stored).collect()
+    }
+}
