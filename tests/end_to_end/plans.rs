@@ -42,7 +42,7 @@ fn a_plan_needs_only_a_config_and_finds_the_smallest_layout() {
 
     // By hand: Qwen2.5-32B has 32.76e9 parameters, which take 65.5 GB frozen, and 18 bytes each as one learner's critic.
     let state_gb = |flags: &str, role: usize| plan(&format!("7b {flags}"))["roles"][role]["state_gb"].as_f64().unwrap();
-    let alone = "--learners 1 --lora-rank 8";
+    let alone = "--learners 1 --gpus-per-rollout 1 --lora-rank 8";
     for (other, role, gb) in
         [("--teacher 32b", 0, 65.5), ("--reward model:32b", 1, 65.5), ("--algo ppo --set critic.model=32b", 0, 589.7)]
     {
@@ -92,13 +92,16 @@ fn large_models_fit_the_gpus_that_people_have_and_a_plan_says_what_does_not() {
     assert!(cluster["fits"] == true && cluster["layout"]["gpus"] == 32, "{cluster}");
     // By hand: 70.55e9 parameters take 141 GB in bf16, and 847 GB with their masters' moments.
     assert!(cluster["layout"]["learner_host_gb"].as_f64() < Some(20.0), "{cluster}");
-    assert!((847.0..1000.0).contains(&cluster["checkpoint_gb"].as_f64().unwrap()), "{cluster}");
+    assert!((846.0..847.0).contains(&cluster["checkpoint_gb"].as_f64().unwrap()), "{cluster}");
 
     let alone = "--single-node --lora-rank 16";
     for flags in ["qwen3-32b --gpu-gb 80", "8b --gpu-gb 16 --base-precision int4"] {
         let found = plan(&format!("{flags} {alone}"));
-        assert!(found["fits"] == true && found["layout"]["sequences_at_once"].as_u64() >= Some(4), "{found}");
+        assert!(found["fits"] == true && found["cheapest_layout"]["gpus"] == 1, "{found}");
     }
+    // In bf16 the base leaves room for only one sequence.
+    let roomy = plan(&format!("qwen3-32b --gpu-gb 80 {alone}"))["cheapest_layout"].take();
+    assert!(roomy["flags"] == "--single-node --base-precision int8" && roomy["sequences_at_once"].as_u64() > Some(8));
     let unrounded = plan(&format!("8b --gpu-gb 16 {alone}"));
     assert!(unrounded["too_large"].as_str().unwrap().contains("for its weights"), "{unrounded}");
     let cheapest = unrounded["cheapest_layout"]["flags"].as_str().unwrap();

@@ -5,13 +5,13 @@ use stagger_common::config::{BasePrecision, SamplerPrecision, Shard};
 
 use super::memory::{self, Models, Need};
 use super::ranks;
-use super::sizes::{DeviceMemory, USABLE, arranged, learner_gb, server_gb};
+use super::sizes::{DeviceMemory, Sizes, arranged, cache_gb, learner_gb, server_gb};
 
 const MOST_LEARNERS: usize = 4096;
 
 /// A run on GPUs of one size, each process on its own.
 pub struct Layout {
-    /// With `learner.shard` and `gpus_per_rollout` settled.
+    /// With `learner.shard`, `gpus_per_rollout` and `rollout.cache_gb` settled.
     pub config: Config,
     /// The least that a learner takes of its GPU, and a server of each of its: enough for one sequence of the greatest length.
     pub learner_gb: f64,
@@ -28,7 +28,9 @@ impl Layout {
         }
         let servers = usize::from(config.single_node && samples);
         let room = DeviceMemory { is_gpu: true, free_gb: gpu_gb, total_gb: gpu_gb, learners: 1, servers };
-        let config = arranged(&config, models, room);
+        let mut config = arranged(&config, models, room);
+        let of_server = DeviceMemory { learners: usize::from(config.single_node), servers: 1, ..room };
+        config.rollout.cache_gb = Sizes::fit(&config, models, of_server).cache_gb;
         let (learner_gb, server_gb) = (learner_gb(&config, models), f64::from(samples) * server_gb(&config, models, 1));
         let most = if config.single_node { learner_gb + server_gb } else { learner_gb.max(server_gb) };
         Self { config, learner_gb, server_gb, fits: most <= gpu_gb }
@@ -44,9 +46,8 @@ impl Layout {
     }
 
     /// How many sequences of the greatest length each server has room for at once.
-    pub fn sequences(&self, models: &Models, gpu_gb: f64) -> usize {
-        let room = USABLE * gpu_gb - if self.config.single_node { self.learner_gb } else { 0.0 };
-        let fits = |sequences: usize| server_gb(&self.config, models, sequences) <= room;
+    pub fn sequences(&self, models: &Models) -> usize {
+        let fits = |sequences: usize| cache_gb(&self.config, models, sequences) <= self.config.rollout.cache_gb;
         // A cache always holds one, even beyond what is usable.
         let found = (0..20).rev().fold(0, |count, bit| if fits(count | 1 << bit) { count | 1 << bit } else { count });
         found.max(self.fits.into())
@@ -69,7 +70,8 @@ impl Layout {
         counts.get(counts.partition_point(|count| !with(*count).fits)).map(|count| with(*count))
     }
 
-    /// The one with the fewest GPUs, in any precision, offloaded or not. Among equals it is the most exact, and then the fastest.
+    /// The one with the fewest GPUs, in any precision, offloaded or not. Among equals it is one that samples a whole group at once,
+    /// then the most exact, and then the fastest.
     pub fn cheapest(config: &Config, models: &Models, gpu_gb: f64) -> Option<Self> {
         let mut asked = Config { rollouts: 1, learners: 1, gpus_per_rollout: 0, ..config.clone() };
         asked.learner.shard = Shard::Auto;
@@ -89,7 +91,7 @@ impl Layout {
             found.extend(Some(Self::new(&config, models, gpu_gb)).filter(|alone| alone.fits));
             found.extend(Self::smallest(&config, models, gpu_gb));
         }
-        found.into_iter().min_by_key(Self::gpus)
+        found.into_iter().min_by_key(|layout| (layout.gpus(), layout.sequences(models) < models.demand.group_size))
     }
 
     /// What keeps it from fitting.

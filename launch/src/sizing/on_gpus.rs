@@ -49,7 +49,7 @@ pub fn verdict(config: &Config, models: &Models, gpu_gb: f64) -> Value {
             "server_gpu_gb": rounded(layout.server_gb),
             "learner_host_gb": rounded(learner.host_gb),
             "server_host_gb": rounded(f64::from(server.processes > 0) * server.host_gb * config.gpus_per_rollout as f64),
-            "sequences_at_once": (server.processes > 0).then(|| layout.sequences(models, gpu_gb)),
+            "sequences_at_once": (server.processes > 0).then(|| layout.sequences(models)),
         })
     };
     let asked = Layout::new(config, models, gpu_gb);

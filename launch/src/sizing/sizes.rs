@@ -72,7 +72,8 @@ impl Sizes {
                 spare_gb(config, models, room) - room.learners as f64 * sizes.pass_gb(config, models, room.is_gpu);
             let [.., server] = needs(&sizes.applied_to(config), models);
             // With nothing left, the run may still fit: no estimate is exact, and a host can swap.
-            sizes.cache_gb = (left / room.servers.max(1) as f64 - server.activations_gb).max(0.25);
+            let passes_gb = if takes_turns(config, room) { 0.0 } else { server.activations_gb };
+            sizes.cache_gb = (left / room.servers.max(1) as f64 - passes_gb).max(0.25);
         }
         if config.rollout.lanes == 0 {
             // A given cache is shared out by pausing sequences, but a recurrent state is a lane's for good.
@@ -151,16 +152,18 @@ pub fn learner_gb(config: &Config, models: &Models) -> f64 {
     GPU_PROCESS_GB + learner.state_gb + pass_gb(config, models, tokens.max(config.learner.micro_batch_tokens), true)
 }
 
-/// What each rank of a server takes of its GPU, with so many `sequences` of the greatest length at once. Those of a group
-/// share their prompt.
-pub fn server_gb(config: &Config, models: &Models, sequences: usize) -> f64 {
+/// The cache for so many `sequences` of the greatest length at once. Those of a group share their prompt.
+pub fn cache_gb(config: &Config, models: &Models, sequences: usize) -> f64 {
     let Demand { group_size, longest_sample, .. } = models.demand;
     let rows = sequences.div_ceil(group_size) * longest_prompt(config, models) + sequences * longest_sample;
+    memory::cache_bytes(config, models, rows, sequences.max(models.demand.largest_group)) / 1e9
+}
+
+/// What each rank of a server takes of its GPU, with that cache.
+pub fn server_gb(config: &Config, models: &Models, sequences: usize) -> f64 {
     let [.., server] = needs(config, models);
-    let cache_gb = memory::cache_bytes(config, models, rows, sequences.max(models.demand.largest_group)) / 1e9;
-    // In one process the two roles take turns, and the sampler's passes fit where the learner's were.
     let own = if config.single_node { 0.0 } else { GPU_PROCESS_GB + server.activations_gb };
-    own + server.state_gb + cache_gb
+    own + server.state_gb + cache_gb(config, models, sequences)
 }
 
 fn longest_prompt(config: &Config, models: &Models) -> usize {
@@ -175,7 +178,13 @@ fn needs(config: &Config, models: &Models) -> [Need; 3] {
 fn spare_gb(config: &Config, models: &Models, room: DeviceMemory) -> f64 {
     let [learner, _, server] = needs(config, models);
     let fixed = |need: Need| need.state_gb + if room.is_gpu { GPU_PROCESS_GB } else { need.host_gb };
-    USABLE * room.free_gb - room.learners as f64 * fixed(learner) - room.servers as f64 * fixed(server)
+    let of_server = if takes_turns(config, room) { server.state_gb } else { fixed(server) };
+    USABLE * room.free_gb - room.learners as f64 * fixed(learner) - room.servers as f64 * of_server
+}
+
+/// Whether both roles are one process on a GPU. They then have one context, and the sampler's passes fit where the learner's were.
+fn takes_turns(config: &Config, room: DeviceMemory) -> bool {
+    config.single_node && room.is_gpu
 }
 
 /// A GPU keeps the tokens' logits too, as far as they make one chunk.
