@@ -140,11 +140,12 @@ impl Learner for Service {
             service.coordinator.leave(id);
             ended.inspect_err(|status| warn!("dropped a rollout server: {}", status.message()))
         });
+        let coordinator = self.coordinator.clone();
         let orders = UnboundedReceiverStream::new(orders).filter_map(move |order| {
             let kind = match order {
                 Order::Lease(lease) => order::Kind::Lease(lease.into()),
                 Order::Latest(version) => order::Kind::Latest(version.0),
-                Order::Stop => order::Kind::Stop(true),
+                Order::Stop => order::Kind::Stop(coordinator.is_over()),
                 Order::Weights(_) => return None,
             };
             Some(Ok(wire::Order { epoch, kind: Some(kind) }))

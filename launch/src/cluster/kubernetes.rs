@@ -240,6 +240,8 @@ impl Manifests<'_> {
         let pod = json!({
             "restartPolicy": "Never",
             "subdomain": self.name,
+            // As process 1, a server would ignore the signal to stop.
+            "shareProcessNamespace": true,
             "terminationGracePeriodSeconds": notice,
             "automountServiceAccountToken": false,
             "containers": [container],

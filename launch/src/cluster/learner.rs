@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use stagger_common::Config;
 use stagger_common::config::{Overrides, Tls};
 use stagger_common::records::CONFIG_FILE;
+use stagger_coordinator::Ending;
 use stagger_learner::checkpoint::Checkpoint;
 use stagger_model::{Compute, Mesh, Source, runtime};
 
 use super::World;
-use crate::console::failure::{preflight, with_memory_advice};
+use crate::console::failure::{Failure, preflight, with_memory_advice};
 use crate::console::signals;
 use crate::job::Job;
 use crate::train::learner::{Head, Learner, Servers, Tuner};
@@ -120,7 +121,11 @@ fn follow(world: &World, mut collective: Mesh, own_tls: &Tls) -> Result<()> {
     })?;
     let checkpoint = checkpoint.as_deref().map(Checkpoint::open).transpose()?;
     let learner = learner(world, &job, out, checkpoint.as_ref(), &interrupted)?;
-    runtime::guard(|| learner.run(collective, None).map(drop)).map_err(|error| with_memory_advice(error, Some(out)))
+    let ending =
+        runtime::guard(|| learner.run(collective, None)).map_err(|error| with_memory_advice(error, Some(out)))?;
+    // Kubernetes never replaces a pod that has succeeded.
+    ensure!(!world.is_in_pod || ending == Ending::Finished, Failure::resumable(out));
+    Ok(())
 }
 
 fn learner<'a>(

@@ -54,6 +54,7 @@ pub fn run(Arguments { connect, token_file, rank, settings }: &Arguments) -> Res
             rank: world.rank as u32,
             model: given.contains("model").then(|| Source::open(&config.model)).transpose()?,
             python: given.contains("rewards.python").then(|| config.rewards.python.clone()),
+            awaits_resume: world.is_in_pod,
         };
         let token_file = access::token_file(token_file.as_deref())?;
         let access = access::access(&config.tls, &token_file)?;

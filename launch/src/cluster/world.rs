@@ -24,7 +24,7 @@ pub struct World {
     own_cores: Option<usize>,
     own_gpu: bool,
     /// Kubernetes gives rank 0 its name only once that pod runs.
-    is_in_pod: bool,
+    pub is_in_pod: bool,
 }
 
 impl World {

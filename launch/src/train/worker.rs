@@ -61,7 +61,7 @@ pub fn run(assignment: &str) -> Result<()> {
     }
     let (address, patience) =
         (read_text(&private.join(ADDRESS_FILE))?, Duration::from_secs_f64(config.learner.timeout_s));
-    let host = stagger_rollout::Host { rank: seat.rank as u32, model: None, python: None };
+    let host = stagger_rollout::Host { rank: seat.rank as u32, model: None, python: None, awaits_resume: false };
     tracing::info!("{}", tuning::describe(Role::Rollout, &assignment.tuning));
     let door = Some((config.tls.clone(), assignment.token_file.clone()));
     let mut tune = |config: &Config, _: &_| team::start(config, &seat.devices(), assignment.tuning, door.clone());

@@ -32,6 +32,8 @@ pub struct Host {
     pub model: Option<Source>,
     /// The interpreter for rewards, in place of the learner's.
     pub python: Option<String>,
+    /// Whether learners that were interrupted come back by themselves, while nobody would start this server again.
+    pub awaits_resume: bool,
 }
 
 /// Fits the learner's settings to this server's devices, and starts its other ranks.
@@ -140,11 +142,17 @@ fn work(
     // Never more than the leases held and a status for each turn, so the queue is short.
     let (outbox, reports) = tokio::sync::mpsc::unbounded_channel();
     let mut caller = client.clone();
-    let listener = inbox.clone();
+    let (listener, awaits_resume) = (inbox.clone(), host.awaits_resume);
     runtime.spawn(async move {
         let ended = async {
-            listen(caller.work(UnboundedReceiverStream::new(reports)).await?.into_inner(), epoch, &checker, &listener)
-                .await
+            listen(
+                caller.work(UnboundedReceiverStream::new(reports)).await?.into_inner(),
+                epoch,
+                &checker,
+                awaits_resume,
+                &listener,
+            )
+            .await
         };
         listener.send(ended.await)
     });
@@ -217,6 +225,7 @@ async fn listen(
     mut stream: Streaming<wire::Order>,
     epoch: u64,
     checker: &Checker,
+    awaits_resume: bool,
     inbox: &Sender<Result<Order>>,
 ) -> Result<Order> {
     loop {
@@ -225,6 +234,7 @@ async fn listen(
         let order = match order.kind.context("an order is empty")? {
             order::Kind::Lease(lease) => Order::Lease(checker.lease(lease)?),
             order::Kind::Latest(version) => Order::Latest(Version(version)),
+            order::Kind::Stop(false) if awaits_resume => bail!("the learners were interrupted"),
             order::Kind::Stop(_) => return Ok(Order::Stop),
         };
         inbox.send(Ok(order)).map_err(|_| anyhow!("the server has stopped"))?;
