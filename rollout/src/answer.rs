@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use stagger_common::random::Seed;
-use stagger_task::{Chat, Demanded, Grammar, Said, before_possible};
+use stagger_task::{CallFormat, Chat, Demanded, Grammar, Said, before_possible};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::sampler::{Reply, Request, Sampler, Token};
@@ -112,7 +112,9 @@ impl Reading {
     /// The bytes of an unfinished `text` that can turn out to be neither a stop string nor a tool call.
     fn sure_content(&self, chat: &Chat, text: &str) -> usize {
         let end = self.stop.iter().map(|stop| before_possible(text, stop)).min().unwrap_or(text.len());
-        if self.tools.is_empty() { end } else { chat.format.sure_content(&text[..end]) }
+        // In Harmony the text of a call, asked for or not, grows before its end.
+        let may_call = !self.tools.is_empty() || chat.format == CallFormat::Harmony;
+        if may_call { chat.format.sure_content(&text[..end]) } else { end }
     }
 }
 

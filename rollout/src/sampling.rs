@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stagger_common::Config;
 use stagger_model::{Draw, download, upload};
-use stagger_task::{Chat, Grammar};
+use stagger_task::{CallFormat, Chat, Grammar};
 use tch::{Kind, Tensor};
 
 /// Decoding a piece of a text may spoil its first character, or drop its first space.
@@ -75,7 +75,14 @@ impl Sampling {
             let text = chat.tokenizer.show(&tail);
             stops.iter().any(|stop| text.contains(stop))
         };
-        ends_with(&self.stop_strings, &|_| true) || ends_with(&self.shown_stops, &|id| chat.is_text(id, self.has_tools))
+        // Harmony's headers are plain words that no client is shown.
+        let is_shown = || {
+            let text = chat.read(&[&self.drawn_before, ids].concat(), self.has_tools);
+            self.shown_stops.iter().any(|stop| text.contains(stop))
+        };
+        ends_with(&self.stop_strings, &|_| true)
+            || (ends_with(&self.shown_stops, &|id| chat.is_text(id, self.has_tools))
+                && (chat.format != CallFormat::Harmony || is_shown()))
     }
 
     /// Whether there is more to do than to draw, which a step that is one graph cannot.

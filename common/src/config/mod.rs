@@ -242,7 +242,7 @@ settings! {
         trust_halving_share: f64 = 0.01 => [within(1e-6, INF)],
         /// Under a negative advantage, the ratio is also clipped above at this; `inf` for no dual clip
         dual_clip: f64 = INF => [within(1, INF)],
-        /// In a mixture of experts, the weight of the routers' balancing loss; by default the model's `router_aux_loss_coef`
+        /// In a mixture of experts, the weight of the routers' balancing loss; by default the model's `router_aux_loss_coef`, up to 0.02
         balancing: f64 = 0.0 => [within(0, 100)],
         /// The weight of a bonus for the policy's entropy
         entropy_bonus: f64 = 0.0 => [within(0, 100)];

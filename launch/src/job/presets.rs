@@ -55,7 +55,8 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         gpu_gb.map(|gb| Workload::on_gpu(architecture, plain.prompts.max_tokens, gb)).filter(|_| !tiny && !built_in);
     let batch = on_gpu.map(|own| format!("prompts_per_step = {}", own.prompts_per_step)).unwrap_or_default();
     let length = on_gpu.map(|own| format!("max_new_tokens = {}", own.max_new_tokens)).unwrap_or_default();
-    let balancing = format!("loss.balancing = {:?}", architecture.balancing);
+    // gpt-oss's config has 0.9, which would drown the reward. Other families' reach 0.02.
+    let balancing = format!("loss.balancing = {:?}", architecture.balancing.min(0.02));
     let layers = [
         (architecture.experts_per_token() > 0, balancing.as_str()),
         (!supervised, batch.as_str()),

@@ -142,10 +142,13 @@ impl Chat {
         let mut written: Vec<Value> = Vec::new();
         for (index, message) in messages.iter().enumerate() {
             let calls = ToolCall::all_in(message);
+            // Harmony names a reply by its call, so it has no form for one to a call that could not be written.
+            let is_unasked = self.format == CallFormat::Harmony
+                && written.last().is_none_or(|last| last["role"] != "tool" && ToolCall::all_in(last).is_empty());
             if calls.len() > self.most_calls {
                 let content = format!("{}\n{}", content(message), self.format.write(&calls));
                 written.push(json!({"role": "assistant", "content": content.trim_start()}));
-            } else if message["role"] == "tool" && !self.writes_replies {
+            } else if message["role"] == "tool" && (!self.writes_replies || is_unasked) {
                 let reply = self.tokenizer.quoting.controls.quote_text(content(message));
                 let mut text = format!("{REPLY_TAG}\n{reply}\n</tool_response>");
                 // Some templates insist that the roles take turns.

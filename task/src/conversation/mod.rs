@@ -129,7 +129,7 @@ impl Conversation<'_> {
         let mut message = self.messages[index].clone();
         let plain = self.render_with(index, message.clone())?;
         let content = message["content"].as_str().unwrap_or_default();
-        if !content.contains(END_OF_THINKING) {
+        if !content.contains(END_OF_THINKING) || self.tokenizer.speaks_harmony {
             return Ok(plain);
         }
         let closings = |rendered: &Rendered| rendered.text.matches(END_OF_THINKING).count();

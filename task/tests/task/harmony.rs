@@ -56,9 +56,19 @@ fn a_turn_goes_on_past_its_thinking_and_a_tool_s_reply_extends_the_sampled_ids()
 fn rewards_read_the_final_channel_after_the_thinking_and_sft_learns_both() {
     let (chat, turn) = (chat(), format!("{THOUGHT}<|channel|>final<|message|>4<|return|>"));
     assert_eq!(chat.read(&chat.tokenizer.encode_rendered(&turn).unwrap(), false), "<think>Hm.</think>4");
-    let answer = json!({"role": "assistant", "content": "4", "reasoning_content": "Hm."});
-    let row = read(&chat.tokenizer, Use::Imitate, &json!({"messages": [{"role": "user", "content": "Q"}, answer]}));
-    assert_eq!(chat.tokenizer.show(&row.unwrap().groups[0].samples[0].tokens), turn);
+    for mut answer in [json!({"content": "4", "reasoning_content": "Hm."}), json!({"content": "<think>Hm.</think>4"})] {
+        answer["role"] = "assistant".into();
+        let row = read(&chat.tokenizer, Use::Imitate, &json!({"messages": [{"role": "user", "content": "Q"}, answer]}));
+        assert_eq!(chat.tokenizer.show(&row.unwrap().groups[0].samples[0].tokens), turn);
+    }
+}
+
+#[test]
+fn the_reply_to_a_call_that_could_not_be_read_comes_as_the_user_s() {
+    let turns = [("user", "Q"), ("assistant", "<tool_call>{</tool_call>"), ("tool", "no JSON")];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content})).into();
+    let text = chat().render(&Dialogue { messages, tools: tools(), ..Dialogue::default() }).unwrap();
+    assert!(text.contains("<|start|>user<|message|><tool_response>\nno JSON"), "{text}");
 }
 
 #[test]
