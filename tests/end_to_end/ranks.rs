@@ -39,9 +39,9 @@ fn uneven_ranks_sample_with_the_weights_of_sharded_learners_and_with_their_adapt
 #[test]
 fn servers_of_two_ranks_learn() {
     let place = Place::new();
-    place.run("--rollouts 2 --gpus-per-rollout 2 --learners 2 --steps 120 --out run").ok();
+    place.run("--rollouts 2 --gpus-per-rollout 2 --learners 2 --steps 300 --out run").ok();
     let rewards = column(&place.metrics("run"), "reward");
-    assert!(mean(&rewards[100..]) > mean(&rewards[..20]) + 0.1, "{rewards:?}");
+    assert!(mean(&rewards[280..]) > mean(&rewards[..5]) + 0.15, "{rewards:?}");
 }
 
 /// The newest process that a server has started as its second rank.

@@ -167,8 +167,9 @@ fn a_run_that_cannot_fit_is_told_so() {
     let place = Place::new();
     write_wide_model(&place, 500_000);
     let crowd = "--model wide --device cpu --precision fp32 --rollouts 4096 --learners 4096 --kl-beta 1";
-    place.refuses(&format!("{crowd} --dry-run"), "weights and optimizer state alone need 2097.4 GB");
-    assert!(place.run(&format!("plan {crowd} --json")).json()["problem"].as_str().unwrap().contains("2097.4 GB"));
+    // By hand, of 128 MB: a learner has its weights, a gradient and a reference, and a server the embedding twice, once in panels.
+    place.refuses(&format!("{crowd} --dry-run"), "weights and optimizer state alone need 2621.7 GB");
+    assert!(place.run(&format!("plan {crowd} --json")).json()["problem"].as_str().unwrap().contains("2621.7 GB"));
     let crowded = place.with("LOCAL_WORLD_SIZE", "4096");
     crowded.refuses("learner --model wide --device cpu --precision fp32", "alone need 2097.2 GB");
 }

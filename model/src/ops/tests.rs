@@ -180,6 +180,7 @@ fn a_kernel_that_leaves_its_tensors_or_gets_the_wrong_type_is_an_error() {
     let swiglu = |gate_up: Tensor, rows: i64| {
         let out = Tensor::empty([2, 8], (Kind::Float, Device::Cpu));
         let launch = Launch::new("swiglu", &[rows]).tensors([&gate_up, &out]).ints([8]).float(1.0).float(0.0);
+        let launch = launch.float(f64::INFINITY).float(0.0);
         crate::runtime::guard(|| {
             launch.run_on(&cuda::Interpreter);
             Ok(())

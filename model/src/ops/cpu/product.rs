@@ -74,8 +74,12 @@ impl PackedWeight {
     pub fn rows(&self, rows: Range<i64>) -> Tensor {
         let width = self.layout.width as i64;
         let panels = self.panels.slice(0, rows.start / width, (rows.end + width - 1) / width, 1);
-        let by_row = panels.unflatten(1, [-1, width]).transpose(1, 2).contiguous().flatten(0, 1);
-        by_row.view_dtype(self.kind).narrow(0, 0, rows.end - rows.start).narrow(1, 0, self.inputs as i64)
+        let by_row = panels.unflatten(1, [-1, width]).transpose(1, 2).contiguous().view(-1);
+        by_row.view_dtype(self.kind).view([panels.size()[0] * width, -1]).narrow(0, 0, rows.end - rows.start).narrow(
+            1,
+            0,
+            self.inputs as i64,
+        )
     }
 }
 
