@@ -27,6 +27,8 @@ use crate::files::writing::{Described, TensorFiles};
 use crate::{Frozen, Lora, Mesh, ModelFiles, Source, Weights};
 
 const SHARD_BYTES: usize = 5_000_000_000;
+/// So many numbers are copied out at a time, since an embedding may take gigabytes.
+const WRITTEN_AT_ONCE: i64 = 1 << 25;
 const GENERATION_FILE: &str = "generation_config.json";
 
 #[derive(Clone, Copy)]
@@ -100,9 +102,11 @@ impl Entry<'_> {
                 pulse::beat();
                 let stored = orientation.to_stored(if orientation.is_transposed { piece.unsqueeze(0) } else { piece });
                 let seed = if index == 0 { tensor.0.clone() } else { format!("{} {index}", tensor.0) };
-                let bytes = bytes_of(&narrowed(&seed, stored, self.described.dtype));
-                files.write(&self.described.name, written, &bytes)?;
-                written += bytes.len();
+                for values in narrowed(&seed, stored, self.described.dtype).reshape(-1).split(WRITTEN_AT_ONCE, 0) {
+                    let bytes = bytes_of(&values);
+                    files.write(&self.described.name, written, &bytes)?;
+                    written += bytes.len();
+                }
             }
         }
         Ok(())

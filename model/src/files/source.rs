@@ -243,7 +243,11 @@ impl Source {
     pub(crate) fn has_bf16_values(&self) -> Result<bool> {
         let stored = self.by_own_name()?;
         let embedding = stored.get(EMBEDDING).context("the weights lack an embedding")?;
+        if embedding.dtype() == safetensors::Dtype::BF16 {
+            return Ok(true);
+        }
         let values = StoredTensor::new(EMBEDDING, embedding, &shape_of(embedding))?.read();
+        self.release_pages();
         Ok(values.to_kind(Kind::BFloat16).to_kind(values.kind()).equal(&values))
     }
 
@@ -380,6 +384,7 @@ impl Source {
         for tensor in self.stored()?.values() {
             pulse::beat();
             hash.update(&tensor.data()[..bytes_of_each.min(tensor.data().len())]);
+            self.release_pages();
         }
         self.adapters.iter().for_each(|adapter| adapter.hash(&mut hash));
         Ok(hash.digest())
