@@ -14,7 +14,14 @@ from declare import Activations, Width, kernel
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
 def swiglu(
-    GATE_UP: Activations, OUT: Activations, width: Width, slope: float, cubic: float, limit: float, shift: float, BLOCK: tl.constexpr
+    GATE_UP: Activations,
+    OUT: Activations,
+    width: Width,
+    slope: float,
+    cubic: float,
+    limit: float,
+    shift: float,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
@@ -31,7 +38,14 @@ def swiglu(
 @kernel(lambda _: 8, BLOCK=[2048])
 @triton.jit
 def swiglu_backward(
-    GATE_UP: Activations, DY: Activations, width: Width, slope: float, cubic: float, limit: float, shift: float, BLOCK: tl.constexpr
+    GATE_UP: Activations,
+    DY: Activations,
+    width: Width,
+    slope: float,
+    cubic: float,
+    limit: float,
+    shift: float,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns. Replaces GATE_UP by its gradient."""
     row = tl.program_id(0).to(tl.int64)

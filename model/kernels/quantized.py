@@ -52,7 +52,7 @@ def quantized_product(
     """Grid: tiles of rows, panels. If GROUPS is above 1, ENDS says where each matrix's rows end. A result is summed in
     one order, so a row has the same bits in any batch."""
     if GROUPS == 1:
-        matrix, place, start, end = rows * 0, tl.program_id(0), 0, rows
+        matrix, place, start, end = tl.program_id(0) * 0, tl.program_id(0), 0, rows
     else:
         matrix, place = find_tile(ENDS, tl.program_id(0), matrices, ROWS, GROUPS)
         start = tl.load(ENDS + matrix - 1, (matrix > 0) & (matrix < matrices), 0)
