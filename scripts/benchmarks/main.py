@@ -17,13 +17,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import episodes, gpu, peers, replies, shards
+from benchmarks import episodes, gpu, large, peers, replies, shards
 from support.runner import ROOT, decode_rate, launch, records, show, write_prompts
 
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
 NO_SKIPPING = "--set learner.skip_zero_advantage=false"
 PROMPT_TOKENS, NEW_TOKENS = 90, 128
 PARTS = ["train", "decode", "experts", "sync", "loss", "scale", "episodes", "replies", "shards", "servers", "gpu"]
+PARTS += ["quantized", "learning", "divided", "rounded"]
 
 
 @dataclass
@@ -130,6 +131,18 @@ class Bench:
         shards.memory(self.model, self.scratch)
         shards.speed(self.model, self.scratch)
 
+    def quantized(self) -> None:
+        large.decode(self.endless("endless"), self.scratch)
+
+    def learning(self) -> None:
+        large.learning(self.model, self.scratch)
+
+    def divided(self) -> None:
+        large.divided(self.model, self.scratch)
+
+    def rounded(self) -> None:
+        large.rounded(self.model, self.scratch)
+
     def scale(self) -> None:
         """With the built-in model, whose own memory hides nothing."""
         tiny = f"--single-node --device cpu --checkpoint-every 0 --json {NO_SKIPPING}"
@@ -150,7 +163,7 @@ def find(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(
-        snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model.safetensors"], ignore_patterns="*/*")
+        snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model*.safetensors"], ignore_patterns="*/*")
     )
 
 
