@@ -74,6 +74,14 @@ pub fn for_template(mut message: Value) -> Value {
     message
 }
 
+/// The template fails on a tool with no description, which OpenAI's API allows.
+pub fn described(mut tool: Value) -> Value {
+    if let Some(function) = tool.get_mut("function").and_then(Value::as_object_mut) {
+        function.entry("description").or_insert("".into());
+    }
+    tool
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

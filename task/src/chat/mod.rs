@@ -115,7 +115,8 @@ impl Chat {
         let mut messages = self.writable(&self.quoted(dialogue));
         let mut variables = dialogue.variables.clone();
         if !tools.is_empty() && self.shows_tools {
-            variables.insert("tools".into(), tools.clone().into());
+            let shown = |tool| if self.format == CallFormat::Harmony { harmony::described(tool) } else { tool };
+            variables.insert("tools".into(), tools.iter().cloned().map(shown).collect());
         } else if !tools.is_empty() {
             self.describe_tools(tools, &mut messages);
         }
