@@ -66,8 +66,11 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         (tiny && built_in, "reward = 'exact'\nmax_new_tokens = 6"),
         (tiny != built_in && (tiny || !plain.has_episodes()), "max_new_tokens = 16"),
         (lora, "lr = 1e-5"),
-        // Whoever quantizes is short of memory. On a GPU, `learner.shard = auto` decides this.
-        (gpu_gb.is_none() && plain.base_precision != BasePrecision::Auto, "learner.activation_checkpointing = true"),
+        // Whoever quantizes is short of memory. On a GPU, the sizes follow from its own.
+        (
+            gpu_gb.is_none() && plain.base_precision != BasePrecision::Auto,
+            "learner.activation_checkpointing = true\nlearner.micro_batch_tokens = 640",
+        ),
         (built_in, "lr = 1e-5\nsteps = 60\nprompts_per_step = 4"),
         (built_in && lora, "lr = 1e-4"),
         (tiny, "lr = 3e-4\nsteps = 1000\nprompts_per_step = 32\ncheckpoint_every = 250"),
