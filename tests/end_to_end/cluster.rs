@@ -4,13 +4,15 @@ use nix::sys::signal::Signal;
 
 use crate::harness::{FIXTURES, Place, column, signal};
 
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+/// Below the ports that the system hands out, any of which another test's process might take in the meantime.
+fn free_ports() -> [u16; 2] {
+    let mut free = (15_000..20_000).filter(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    [(); 2].map(|()| free.next().unwrap())
 }
 
 #[test]
 fn roles_start_in_any_order_refuse_another_model_and_stop_and_resume_together() {
-    let (master, port) = (free_port(), free_port());
+    let [master, port] = free_ports();
     let place = Place::new()
         .with("XDG_CONFIG_HOME", "config")
         .with("MASTER_ADDR", "127.0.0.1")
