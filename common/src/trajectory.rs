@@ -233,16 +233,29 @@ impl TrajectoryGroup {
 
     /// Whole texts to rank, from the best down. What they all start with is their prompt.
     pub fn to_rank(texts: &[Vec<u32>]) -> Self {
-        let is_shared = |at: &usize| texts.iter().all(|text| text.get(*at) == texts[0].get(*at));
-        let shared = (0..texts[0].len()).take_while(is_shared).count();
+        let shared = shared_start(texts);
         let samples = texts.iter().map(|text| Trajectory::with_trained_spans(text[shared..].to_vec(), [])).collect();
         Self { prompt: texts[0][..shared].to_vec(), samples, masked: false }
+    }
+
+    /// As [`Self::to_rank`], but all after the prompt is trained on, and that is at least a token of each text. What they
+    /// share would cancel in DPO's margin. Nothing, if they share not even their first token.
+    pub fn to_prefer(texts: &[Vec<u32>]) -> Option<Self> {
+        let shared = texts.iter().map(|text| text.len() - 1).fold(shared_start(texts), usize::min);
+        let samples = texts.iter().map(|text| Trajectory::of_tokens(text[shared..].to_vec())).collect();
+        (shared > 0).then(|| Self { prompt: texts[0][..shared].to_vec(), samples, masked: false })
     }
 
     /// The prompt followed by each trajectory.
     pub fn whole_texts(&self) -> impl Iterator<Item = Vec<u32>> {
         self.samples.iter().map(|sample| [&self.prompt[..], &sample.tokens].concat())
     }
+}
+
+/// How many tokens all the `texts` start with.
+fn shared_start(texts: &[Vec<u32>]) -> usize {
+    let is_shared = |at: &usize| texts.iter().all(|text| text.get(*at) == texts[0].get(*at));
+    (0..texts[0].len()).take_while(is_shared).count()
 }
 
 /// What learner 0 gives all learners for a step.

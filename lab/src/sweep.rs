@@ -48,7 +48,7 @@ pub struct Experiment {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sweep {
     format: u32,
-    /// `train`, `sft` or `reward-model`.
+    /// `train`, `sft`, `dpo` or `reward-model`.
     pub command: String,
     /// The study that this sweep belongs to, if any.
     pub study: Option<String>,

@@ -51,6 +51,8 @@ pub enum Command {
     Plan(plan::Arguments),
     /// Fine-tune a model on answers, conversations or plain text
     Sft(train::Arguments),
+    /// Train a model towards its preferred answers, by direct preference optimization
+    Dpo(train::Arguments),
     /// Train a reward model on preferred and rejected answers, or on rankings
     RewardModel(train::Arguments),
     /// Measure a model on tasks, with intervals, and against a base

@@ -22,7 +22,7 @@ const SUPERVISED: &str = "model from data lora_rank base_precision learners devi
     checkpoint_every wandb";
 
 /// Each command's example, and the settings that its help shows. With none named, it takes all of training's.
-const COMMANDS: [(&str, &str, &str); 17] = [
+const COMMANDS: [(&str, &str, &str); 18] = [
     ("sweep", "--grid staleness=0,1,4 --seeds 1,2,3 --out runs/k", ""),
     ("study", "reward-hacking --out runs/hacking", ""),
     ("plan", "--model HuggingFaceTB/SmolLM2-135M-Instruct --rollouts 2 --learners 2", ""),
@@ -30,6 +30,12 @@ const COMMANDS: [(&str, &str, &str); 17] = [
     ("slurm", "--rollouts 12 --learners 4 --gpus-per-node 8 --out runs/big --submit", ""),
     ("kubernetes", "--rollouts 4 --learners 2 --image registry.example/stagger --out /shared/runs/big", ""),
     ("sft", "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/sft", SUPERVISED),
+    (
+        "dpo",
+        "--model runs/sft/model --data pairs.jsonl --beta 0.1 --out runs/dpo",
+        "model data beta lora_rank base_precision learners device threads precision kernels lr steps passes prompts_per_step seed \
+         checkpoint_every wandb",
+    ),
     ("reward-model", "--model runs/sft/model --data pairs.jsonl --out runs/rm", SUPERVISED),
     (
         "eval",

@@ -60,6 +60,7 @@ fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> 
         Some(Command::Simulate(args)) => commands::simulate::run(&args),
         Some(Command::Plan(args)) => commands::plan::run(&args),
         Some(Command::Sft(args)) => train::run(&args, Some(Algo::Sft)),
+        Some(Command::Dpo(args)) => train::run(&args, Some(Algo::Dpo)),
         Some(Command::RewardModel(args)) => train::run(&args, Some(Algo::RewardModel)),
         Some(Command::Eval(args)) => commands::eval::run(&args),
         Some(Command::Export(args)) => commands::export::run(&args),

@@ -1,13 +1,12 @@
-//! One step on rows from a file: imitating their trained spans, or ranking their texts as a reward model.
+//! One step on rows from a file: imitating their trained spans, or ranking their texts, as a reward model or by DPO.
 
 use anyhow::Result;
-use stagger_common::Batch;
-use stagger_common::TrajectoryGroup;
 use stagger_common::config::Algo;
 use stagger_common::records::StepMetrics;
+use stagger_common::{Batch, Config, TrajectoryGroup};
 use stagger_coordinator::HeldOut;
-use stagger_model::{Output, Partition, download};
-use tch::{Device, Kind, Tensor};
+use stagger_model::{Decoder, Mesh, Output, Partition, download};
+use tch::{Kind, Tensor};
 
 use crate::Trainer;
 use crate::micro_batch::{Room, divide, divide_whole_groups, pack};
@@ -20,8 +19,11 @@ use crate::trainable::{Pass, rows_of};
 /// One rank's passes over a supervised batch.
 pub(crate) struct SupervisedPasses {
     pub passes: Vec<Pass>,
-    /// How each pass's output divides: into trained spans, or into rankings.
-    sizes: Vec<Vec<i64>>,
+    /// For each pass: the length of each trained span, and the number of texts in each ranking.
+    spans: Vec<Vec<i64>>,
+    rankings: Vec<Vec<i64>>,
+    /// Under DPO, the starting model's output of each pass.
+    reference: Vec<Tensor>,
     /// The loss's denominator: the trained tokens, or the rankings, of all ranks.
     pub count: f64,
 }
@@ -29,38 +31,77 @@ pub(crate) struct SupervisedPasses {
 impl SupervisedPasses {
     pub fn new(algo: Algo, groups: &[TrajectoryGroup], partition: Partition, room: Room) -> Self {
         let samples = Sample::all(groups);
-        let mut passes = Vec::new();
-        let mut sizes = Vec::new();
-        if algo == Algo::RewardModel {
-            for own in divide_whole_groups(&samples, partition, room.budget).into_iter().map(|own| &samples[own]) {
-                passes.push((pack(own, room), Output::Values));
-                sizes.push(own.chunk_by(Sample::same_group).map(|ranking| ranking.len() as i64).collect());
-            }
-            return Self { passes, sizes, count: groups.len() as f64 };
-        }
-        for own in divide(&samples, partition, room.budget).into_iter().map(|own| &samples[own]) {
-            passes.push((pack(own, room), Output::LogProbs(1.0)));
-            let spans = own.iter().flat_map(|sample| sample.trajectory.trained_spans());
-            sizes.push(spans.map(|span| span.len() as i64).collect());
-        }
         let tokens: usize = samples.iter().map(|sample| sample.trajectory.trained_len()).sum();
-        Self { passes, sizes, count: tokens as f64 }
+        let (batches, count) = match algo {
+            Algo::Dpo | Algo::RewardModel => (divide_whole_groups(&samples, partition, room.budget), groups.len()),
+            _ => (divide(&samples, partition, room.budget), tokens),
+        };
+        let output = if algo == Algo::RewardModel { Output::Values } else { Output::LogProbs(1.0) };
+        let (passes, spans, rankings, reference) = Default::default();
+        let mut all = Self { passes, spans, rankings, reference, count: count as f64 };
+        for own in batches.into_iter().map(|own| &samples[own]) {
+            let spans = own.iter().flat_map(|sample| sample.trajectory.trained_spans());
+            all.passes.push((pack(own, room), output));
+            all.spans.push(spans.map(|span| span.len() as i64).collect());
+            all.rankings.push(own.chunk_by(Sample::same_group).map(|ranking| ranking.len() as i64).collect());
+        }
+        all
+    }
+
+    fn against(mut self, reference: Option<&Decoder>, mesh: &mut Mesh) -> Result<Self> {
+        self.reference = reference.map_or(Ok(Vec::new()), |model| self.outputs(model, mesh))?;
+        Ok(self)
+    }
+
+    fn outputs(&self, model: &Decoder, mesh: &mut Mesh) -> Result<Vec<Tensor>> {
+        let mut outputs = Vec::new();
+        // A stored row has one part, and so is never in pieces.
+        let make = |index: usize| (&self.passes[index].0[0], self.passes[index].1);
+        model.measure_each(mesh, self.passes.len(), make, |_, output| outputs.push(output))?;
+        Ok(outputs)
+    }
+
+    /// The scores of each ranking in the pass `index`. DPO's score is `beta * log(policy / reference)` of a whole answer.
+    fn scores(&self, config: &Config, index: usize, output: &Tensor) -> Vec<Tensor> {
+        let of_dpo = |reference: &Tensor| {
+            let answers = (output - reference).split_with_sizes(&self.spans[index], 0);
+            Tensor::stack(&Vec::from_iter(answers.iter().map(|answer| answer.sum(output.kind()))), 0) * config.beta
+        };
+        self.reference.get(index).map_or(output.shallow_clone(), of_dpo).split_with_sizes(&self.rankings[index], 0)
+    }
+
+    fn summed_loss(&self, config: &Config, index: usize, output: &Tensor) -> Tensor {
+        match config.algo {
+            Algo::Sft => -output.sum(output.kind()),
+            _ => self.scores(config, index, output).iter().map(ranking_loss).sum(),
+        }
+    }
+
+    /// The chance that the model writes each span, or whether it ranks each pair rightly. A tie counts as a half.
+    fn chances(&self, config: &Config, index: usize, output: &Tensor) -> Tensor {
+        let of_span = |span: &Tensor| span.sum(Kind::Double).exp().unsqueeze(0);
+        let of_ranking = |scores: &Tensor| (margins(scores).sign() + 1.0) / 2.0;
+        let chances: Vec<Tensor> = match config.algo {
+            Algo::Sft => output.split_with_sizes(&self.spans[index], 0).iter().map(of_span).collect(),
+            _ => self.scores(config, index, output).iter().map(of_ranking).collect(),
+        };
+        Tensor::cat(&chances, 0)
     }
 }
 
 impl Trainer {
     pub(crate) fn supervised_step(&mut self, groups: &[TrajectoryGroup]) -> Result<StepMetrics> {
-        let Self { config, policy, mesh, economy, version, .. } = self;
+        let Self { config, policy, reference, mesh, economy, version, .. } = self;
         let (total, rows) = economy.fit(mesh, |economy, mesh| {
-            let SupervisedPasses { passes, sizes, count } =
-                SupervisedPasses::new(config.algo, groups, mesh.partition(), policy.room(economy));
+            let own = SupervisedPasses::new(config.algo, groups, mesh.partition(), policy.room(economy));
+            let own = own.against(reference.as_ref(), mesh)?;
             let mut total = Sums::<1>::default();
-            policy.accumulate(economy.keep, mesh, &passes, |index, output| {
-                let loss = summed_loss(config.algo, output, &sizes[index]) / count;
+            policy.accumulate(economy.keep, mesh, &own.passes, |index, output| {
+                let loss = own.summed_loss(config, index, output) / own.count;
                 total.add([&loss]);
                 loss
             })?;
-            Ok((total, rows_of(&passes) as f64))
+            Ok((total, rows_of(&own.passes) as f64))
         })?;
         let lr = config.lr * schedule(&config.optimizer, version.0, 0..config.steps);
         self.before_update()?;
@@ -77,17 +118,14 @@ impl Trainer {
         })
     }
 
-    /// This rank's passes, and the output of each on the host, in fp64.
+    /// This rank's passes, and the output of each in fp64.
     fn outputs(&mut self, groups: &[TrajectoryGroup]) -> Result<(SupervisedPasses, Vec<Tensor>)> {
-        let Self { config, policy, mesh, economy, .. } = self;
+        let Self { config, policy, reference, mesh, economy, .. } = self;
         economy.fit(mesh, |economy, mesh| {
             let own = SupervisedPasses::new(config.algo, groups, mesh.partition(), policy.room(economy));
-            let mut outputs = Vec::new();
-            // A stored row has one part, and so is never in pieces.
-            let make = |index: usize| (&own.passes[index].0[0], own.passes[index].1);
-            let take = |_, output: Tensor| outputs.push(output.to_device(Device::Cpu).to_kind(Kind::Double));
-            policy.decoder.measure_each(mesh, own.passes.len(), make, take)?;
-            Ok((own, outputs))
+            let own = own.against(reference.as_ref(), mesh)?;
+            let outputs = own.outputs(&policy.decoder, mesh)?;
+            Ok((own, outputs.iter().map(|output| output.to_kind(Kind::Double)).collect()))
         })
     }
 
@@ -101,30 +139,13 @@ impl Trainer {
     }
 
     pub(crate) fn evaluate(&mut self, groups: &[TrajectoryGroup]) -> Result<HeldOut> {
-        let (SupervisedPasses { sizes, count, .. }, outputs) = self.outputs(groups)?;
-        let mut loss = 0.0;
-        let mut right = 0.0;
-        let mut tried = 0.0;
-        for (output, sizes) in outputs.into_iter().zip(sizes) {
-            loss += summed_loss(self.config.algo, &output, &sizes).double_value(&[]);
-            for part in output.split_with_sizes(&sizes, 0) {
-                let chances = match self.config.algo {
-                    // A tie counts as a half.
-                    Algo::RewardModel => (margins(&part).sign() + 1.0) / 2.0,
-                    _ => part.sum(Kind::Double).exp(),
-                };
-                right += chances.sum(Kind::Double).double_value(&[]);
-                tried += chances.numel() as f64;
-            }
+        let (own, outputs) = self.outputs(groups)?;
+        let mut sums = Sums::default();
+        for (index, output) in outputs.iter().enumerate() {
+            let chances = own.chances(&self.config, index, output);
+            sums.add([&own.summed_loss(&self.config, index, output), &chances, &chances.ones_like()]);
         }
-        let [loss, right, tried] = self.mesh.sum([loss, right, tried])?;
-        Ok(HeldOut { loss: loss / count, accuracy: right / tried })
-    }
-}
-
-fn summed_loss(algo: Algo, output: &Tensor, sizes: &[i64]) -> Tensor {
-    match algo {
-        Algo::RewardModel => output.split_with_sizes(sizes, 0).iter().map(ranking_loss).sum(),
-        _ => -output.sum(output.kind()),
+        let [loss, right, tried] = self.mesh.sum(sums.read())?;
+        Ok(HeldOut { loss: loss / own.count, accuracy: right / tried })
     }
 }

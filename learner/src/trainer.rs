@@ -232,7 +232,7 @@ impl Trainer {
         // Those of any evaluation since the last step.
         self.take_flops();
         let metrics = match self.config.algo {
-            Algo::Sft | Algo::RewardModel => self.supervised_step(&batch.supervised)?,
+            Algo::Sft | Algo::Dpo | Algo::RewardModel => self.supervised_step(&batch.supervised)?,
             Algo::Grpo | Algo::Ppo => self.reinforcement_step(batch)?,
         };
         self.version.0 += 1;

@@ -8,7 +8,7 @@ const OBSERVED_A_TURN: usize = 256;
 impl Algo {
     /// Whether it learns from stored rows, with no sampling and so no rollout server.
     pub fn is_supervised(self) -> bool {
-        matches!(self, Self::Sft | Self::RewardModel)
+        matches!(self, Self::Sft | Self::Dpo | Self::RewardModel)
     }
 }
 
@@ -30,7 +30,7 @@ impl Eval {
 
 impl Config {
     pub fn has_reference(&self) -> bool {
-        self.kl_beta > 0.0 || self.kl.watch
+        self.kl_beta > 0.0 || self.kl.watch || self.algo == Algo::Dpo
     }
 
     /// Whether each learner holds only its slice of the weights. `auto` is settled before a model is loaded.

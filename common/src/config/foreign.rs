@@ -7,7 +7,7 @@ const NAMES: [(&str, &str); 47] = [
     ("reward", "reward_funcs reward_weights custom_reward_function.path custom_reward_function.name"),
     ("precision", "bf16 fp16 dtype torch_dtype"),
     ("algo", "adv_estimator"),
-    ("kl_beta", "beta kl_loss_coef kl_coef use_kl_loss"),
+    ("kl_beta", "kl_loss_coef kl_coef use_kl_loss"),
     ("lr", "learning_rate optim.lr"),
     ("lora_rank", "lora_r peft_config use_peft"),
     ("steps", "max_steps total_training_steps"),

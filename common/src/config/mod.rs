@@ -85,12 +85,14 @@ settings! {
         tis: Tis = Tis::Trust,
         /// The cap on importance weights in `trust` and the `-tis` modes
         tis_cap: f64 = 2.0 => [Positive],
-        /// `grpo` or `ppo`; `sft` and `reward-model` are what those commands set
+        /// `grpo` or `ppo`; `sft`, `dpo` and `reward-model` are what those commands set
         algo: Algo = Algo::Grpo => [Reads],
         /// The settings of a paper: `grpo`, `dr-grpo`, `dapo`, `rloo`, `reinforce++`, `gspo` or `cispo`
         recipe: String = String::new(),
         /// The weight of the KL to the starting model; 0 loads no reference
         kl_beta: f64 = 0.0 => [within(0, MANY)],
+        /// For `launch dpo`, where the default is 0.1: how strongly the model is held to its start
+        beta: f64 = 0.0 => [within(0, MANY)],
         /// The peak learning rate
         lr: f64 = 1e-6 => [within(0, 1)],
         /// Train LoRA adapters of this rank; 0 trains every weight
@@ -412,7 +414,7 @@ choices! {
     Shard { Auto, Optimizer, Parameters }
     Late { Wait, Drop }
     Tis { None, Token, TokenTis, Seq, SeqTis, Trust }
-    Algo { Grpo, Ppo, Sft, RewardModel }
+    Algo { Grpo, Ppo, Sft, Dpo, RewardModel }
     Baseline { Mean, LeaveOneOut, None }
     Surrogate { Ppo, Gspo, Cispo }
     Place { Loss, Reward }

@@ -95,6 +95,10 @@ impl Config {
                 self.algo != Algo::Ppo && (!self.critic.model.is_empty() || self.critic.warmup_steps > 0),
                 "only PPO has a critic; add `--algo ppo`, or leave out the `critic` settings",
             ),
+            (
+                self.algo != Algo::Dpo && self.beta > 0.0,
+                "`beta` is for `launch dpo`; the weight of the KL in RL is `--kl-beta`",
+            ),
             (self.lora_rank == 0 && !self.lora.targets.is_empty(), "`lora.targets` needs `--lora-rank` too"),
         ])?;
         if self.algo.is_supervised() { self.check_supervised() } else { self.check_sampling().and(self.check_loss()) }
@@ -124,8 +128,11 @@ impl Config {
             ),
             (self.curriculum.rest_passes > 0.0, "a curriculum goes by rewards; leave out `curriculum.rest_passes`"),
             (self.rollouts > 1, "supervised training samples nothing; leave out `--rollouts`"),
+            (self.algo == Algo::Dpo && self.beta == 0.0, "DPO has no gradient at a `beta` of 0; try 0.1"),
+            (self.algo == Algo::Dpo && self.kl_beta > 0.0, "DPO takes `--beta`, and no `--kl-beta`"),
+            (self.algo == Algo::Dpo && self.sft.from_scratch, "DPO needs a trained model; leave out `sft.from_scratch`"),
             (
-                self.has_reference() || !self.pretrain.data.is_empty(),
+                self.kl_beta > 0.0 || self.kl.watch || !self.pretrain.data.is_empty(),
                 "supervised training has no KL and no second loss; leave out `--kl-beta` and `pretrain.data`",
             ),
             (

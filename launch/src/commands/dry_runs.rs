@@ -20,6 +20,7 @@ pub fn run() -> Result<()> {
         let ended = match command {
             None => train::run(&train, None),
             Some(Command::Sft(arguments)) => train::run(&arguments, Some(Algo::Sft)),
+            Some(Command::Dpo(arguments)) => train::run(&arguments, Some(Algo::Dpo)),
             Some(Command::RewardModel(arguments)) => train::run(&arguments, Some(Algo::RewardModel)),
             Some(_) => bail!("only the commands that train have such a dry run"),
         };

@@ -99,6 +99,7 @@ impl Job {
     pub fn training_reader(&self) -> Reader<'_> {
         self.reader(match self.config.algo {
             Algo::Sft => Use::Imitate,
+            Algo::Dpo => Use::Prefer,
             Algo::RewardModel => Use::Rank,
             Algo::Grpo | Algo::Ppo => Use::Score,
         })

@@ -51,6 +51,7 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
     let supervised = plain.algo.is_supervised();
     let lora = plain.lora_rank > 0;
     let ppo = plain.algo == Algo::Ppo;
+    let dpo = plain.algo == Algo::Dpo;
     let on_gpu =
         gpu_gb.map(|gb| Workload::on_gpu(architecture, plain.prompts.max_tokens, gb)).filter(|_| !tiny && !built_in);
     let batch = on_gpu.map(|own| format!("prompts_per_step = {}", own.prompts_per_step)).unwrap_or_default();
@@ -82,7 +83,9 @@ pub fn presets(plain: &Config, architecture: &Architecture, gpu_gb: Option<f64>)
         (supervised, "lr = 2e-5\nprompts_per_step = 16"),
         (supervised && lora, "lr = 2e-4"),
         (supervised && tiny, "lr = 3e-3\nprompts_per_step = 64"),
-        (plain.algo == Algo::RewardModel && tiny, "lr = 3e-4\nsteps = 200"),
+        (dpo, "beta = 0.1\nlr = 1e-6"),
+        (dpo && lora, "lr = 1e-5"),
+        ((dpo || plain.algo == Algo::RewardModel) && tiny, "lr = 3e-4\nsteps = 200"),
         (!plain.eval.data.is_empty(), "eval.every = 50"),
         (plain.sft.target_accuracy > 0.0, "eval.every = 10"),
     ];

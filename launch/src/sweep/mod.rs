@@ -31,7 +31,7 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY=A,B")]
     grid: Vec<String>,
     /// The command of each run
-    #[arg(long, value_parser = ["train", "sft", "reward-model"], default_value = "train")]
+    #[arg(long, value_parser = ["train", "sft", "dpo", "reward-model"], default_value = "train")]
     command: String,
     /// End when the program at the other end of standard input does.
     #[arg(long, hide = true)]

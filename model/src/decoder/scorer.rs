@@ -48,7 +48,7 @@ impl Scorer {
 impl RewardModel for Scorer {
     fn score(&self, wholes: &[Prompt], variables: &Variables) -> Vec<Result<f64>> {
         let encode = |whole| {
-            let ids = self.tokenizer.encode_finished(whole, variables)?;
+            let ids = self.tokenizer.encode_to_score(whole, variables)?;
             let context = self.decoder.architecture.context;
             ensure!(ids.len() <= context, "the text has {} tokens, and the model holds {context}", ids.len());
             Ok(ids)

@@ -20,7 +20,9 @@ pub enum Use {
     Complete,
     Score,
     Imitate,
+    /// For a reward model, and for DPO.
     Rank,
+    Prefer,
 }
 
 #[derive(Clone, Copy)]
@@ -181,7 +183,7 @@ impl Reader<'_> {
         let media = self.unseen_media(&columns)?;
         let mut row = match self.usage {
             Use::Imitate => self.imitation(&columns)?,
-            Use::Rank => self.ranking(&columns)?,
+            Use::Rank | Use::Prefer => self.ranking(&columns)?,
             Use::Complete | Use::Score => self.to_sample(&columns)?,
         };
         row.line = line;

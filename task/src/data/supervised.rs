@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use stagger_common::{Trajectory, TrajectoryGroup};
 
 use super::layout::{Asked, Columns, joined};
-use super::{Reader, Row};
-use crate::Prompt;
+use super::{Reader, Row, Use};
+use crate::{Prompt, Tokenizer};
 use crate::conversation::{Conversation, Encoded};
 
 const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
@@ -70,8 +70,11 @@ impl Reader<'_> {
         };
         let wholes: Vec<Prompt> = answers.into_iter().map(whole).collect();
         let variables = columns.variables(&wholes[0])?;
-        let texts = wholes.iter().map(|whole| self.tokenizer.encode_finished(whole, &variables));
-        let texts = texts.collect::<Result<Vec<_>>>()?;
+        let is_scored = self.usage == Use::Rank;
+        let encode = if is_scored { Tokenizer::encode_to_score } else { Tokenizer::encode_finished };
+        let texts = wholes.iter().map(|whole| encode(self.tokenizer, whole, &variables)).collect::<Result<Vec<_>>>()?;
+        let group = if is_scored { Some(TrajectoryGroup::to_rank(&texts)) } else { TrajectoryGroup::to_prefer(&texts) };
+        let group = group.context("the answers have no start in common; give the row a `prompt`")?;
         let are_confused = (1..texts.len()).any(|at| texts[at] == texts[at - 1] && wholes[at] != wholes[at - 1]);
         let unseen = wholes.iter().find_map(|whole| {
             let Prompt::Chat(messages) = whole else { return None };
@@ -79,6 +82,6 @@ impl Reader<'_> {
             conversation.unseen_before(messages.len() - 1).or_else(|| conversation.unseen_in_turn(messages.len() - 1))
         });
         let warning = self.allowed(unseen)?.or(are_confused.then_some(SAME_TEXTS));
-        Ok(Row { groups: vec![TrajectoryGroup::to_rank(&texts)], warning, ..Row::default() })
+        Ok(Row { groups: vec![group], warning, ..Row::default() })
     }
 }

@@ -168,13 +168,19 @@ impl Tokenizer {
         Ok(encoding.get_ids()[..last.map_or(encoding.len(), |last| last + 1)].to_vec())
     }
 
-    /// A finished text or conversation as a scorer reads it: text ends with the stop token, as in TRL, and padding
-    /// at the end is left out, as transformers leaves it out.
-    pub fn encode_finished(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
-        let mut ids = match whole {
+    /// A finished text or conversation. Text ends with the stop token, as in TRL.
+    pub(crate) fn encode_finished(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
+        let ids = match whole {
             Prompt::Chat(messages) => self.encode_rendered(&self.render(messages, variables, false)?.text)?,
             Prompt::Text(_) => self.stopped(self.encode(whole)?)?,
         };
+        ensure!(!ids.is_empty(), "the text is empty");
+        Ok(ids)
+    }
+
+    /// The same as a scorer reads it. Padding at the end is left out, as transformers leaves it out.
+    pub fn encode_to_score(&self, whole: &Prompt, variables: &Variables) -> Result<Vec<u32>> {
+        let mut ids = self.encode_finished(whole, variables)?;
         ids.truncate(1 + ids.iter().rposition(|id| Some(*id) != self.pad_id).context("the text is empty")?);
         Ok(ids)
     }

@@ -84,7 +84,7 @@ fn a_tool_s_text_stays_text_in_rows_and_in_episodes() {
             "{text}"
         );
     }
-    let scored = tokenizer.encode_finished(&serde_json::from_value(messages).unwrap(), &Default::default()).unwrap();
+    let scored = tokenizer.encode_to_score(&serde_json::from_value(messages).unwrap(), &Default::default()).unwrap();
     assert!(shown(&tokenizer, &scored).contains(kept));
 
     // This template knows no tools, so a reply comes as the user's.
