@@ -48,6 +48,13 @@ GEMMA = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
     },
 }
+GEMMA4 = {"head_dim": 6, "global_head_dim": 12, "sliding_window": 9, "final_logit_softcapping": 2.5}
+GEMMA4_SMALL = GEMMA4 | {"num_hidden_layers": 5, "layer_types": [*SLIDING, "sliding_attention", *SLIDING]}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY}
+GEMMA4_MIXTURE = GEMMA4 | {"layer_types": SLIDING, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+GEMMA4_MIXTURE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
+GEMMA4_MIXTURE |= {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 6}
 HYBRID = {
     "head_dim": 16,
     "num_hidden_layers": 3,
@@ -63,6 +70,8 @@ MIXED_HYBRID |= {"shared_expert_intermediate_size": 7}
 # Each fixture's model type, and what its config has besides the shape.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": ("gemma3_text", GEMMA),
+    "gemma4": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MIXTURE),
     "mistral": ("mistral", {"sliding_window": 7, "head_dim": 14, "tie_word_embeddings": False}),
     "phi3": (
         "phi3",
@@ -134,6 +143,8 @@ def gradient_digests(model: Any) -> dict[str, list[float]]:
     """Each gradient's norm and its product with a wave, by the name under which its parameter is stored."""
     for parameter in model.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    for buffer in model.buffers():
+        buffer.zero_()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         stored = {name: each.double().view(-1) for name, each in load_file(f"{folder}/model.safetensors").items()}
@@ -156,6 +167,9 @@ def make_one(name: str, folder: Path) -> None:
         # Values that bf16 holds exactly, with no norm of 1 to hide a mistake. Slow decay makes old tokens count.
         usual = float(parameter.detach().mean()) if "norm" in key else -3.0 * ("A_log" in key)
         parameter.data = (torch.randn_like(parameter) * (0.12 if "embed" in key else 0.4) + usual).bfloat16().float()
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.copy_((0.5 + torch.rand(1)).bfloat16())
     copy.deepcopy(model).to(torch.bfloat16).save_pretrained(folder)
 
     def ids(count: int) -> list[int]:

@@ -130,7 +130,10 @@ impl Config {
             (self.rollouts > 1, "supervised training samples nothing; leave out `--rollouts`"),
             (self.algo == Algo::Dpo && self.beta == 0.0, "DPO has no gradient at a `beta` of 0; try 0.1"),
             (self.algo == Algo::Dpo && self.kl_beta > 0.0, "DPO takes `--beta`, and no `--kl-beta`"),
-            (self.algo == Algo::Dpo && self.sft.from_scratch, "DPO needs a trained model; leave out `sft.from_scratch`"),
+            (
+                self.algo == Algo::Dpo && self.sft.from_scratch,
+                "DPO needs a trained model; leave out `sft.from_scratch`",
+            ),
             (
                 self.kl_beta > 0.0 || self.kl.watch || !self.pretrain.data.is_empty(),
                 "supervised training has no KL and no second loss; leave out `--kl-beta` and `pretrain.data`",

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rope::Rope;
 use share::Cuts;
-use spec::{DeltaShape, Heads, LayerSpec, Layout, Scales, Stack};
+use spec::{BlockInputsSpec, DeltaShape, Heads, LayerSpec, Layout, Scales, Stack};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -19,6 +19,7 @@ pub struct Architecture {
     pub layers: usize,
     pub heads: i64,
     pub kv_heads: i64,
+    /// The largest, where layers differ.
     pub head_size: i64,
     /// The most tokens in a prompt and its completion together.
     pub context: usize,
@@ -32,6 +33,7 @@ pub struct Architecture {
     /// The token whose row of the embedding learns nothing from being looked up, as under PyTorch's `padding_idx`.
     pub(crate) padding: Option<i64>,
     pub(crate) blocks: Vec<Vec<LayerSpec>>,
+    pub(crate) block_inputs: Option<BlockInputsSpec>,
     pub(crate) scales: Scales,
     /// How the name of its classifier starts in transformers.
     pub(crate) class: &'static str,
@@ -95,7 +97,7 @@ impl Architecture {
 
     /// The numbers that the KV cache holds for one token, while it is within every window.
     pub fn cached_per_token(&self) -> usize {
-        self.specs().filter_map(LayerSpec::attention).map(|spec| 2 * spec.heads.key_width() as usize).sum()
+        self.specs().filter_map(LayerSpec::attention).map(|spec| spec.cached_width() as usize).sum()
     }
 
     pub fn parameters(&self) -> u64 {
@@ -107,7 +109,13 @@ impl Architecture {
     pub(crate) fn buckets(&self) -> Layout {
         let (vocabulary, hidden) = (self.own_tokens().end - self.own_tokens().start, self.hidden);
         let blocks = self.blocks().map(|block| spec::tensors(block, hidden));
-        let embedding = vec![("model.embed_tokens.weight".into(), vec![vocabulary, hidden])];
+        let mut embedding = vec![("model.embed_tokens.weight".into(), vec![vocabulary, hidden])];
+        if let Some(BlockInputsSpec { table, projection, norm, width }) = &self.block_inputs {
+            let [all_blocks, _] = projection.shape();
+            embedding.push((format!("{table}.weight"), vec![vocabulary, all_blocks]));
+            embedding.push((format!("{}.weight", projection.parts[0].0), vec![all_blocks, hidden]));
+            embedding.push((format!("{norm}.weight"), vec![*width]));
+        }
         let mut output = vec![("model.norm.weight".into(), vec![hidden])];
         if self.scorer {
             output.push(("score.weight".into(), vec![1, hidden]));

@@ -72,6 +72,15 @@ impl Rope {
         match kind.as_str() {
             "default" => {}
             "linear" => rope.frequencies = given("factor").map(|_| blend(&|_, _| 0.0))?,
+            // The other pairs stand still, but keep their places, and so each value has the partner that it would have had.
+            "proportional" => {
+                let share: f64 = settings.get("partial_rotary_factor")?.unwrap_or(1.0);
+                let factor: f32 = settings.get("factor")?.unwrap_or(1.0);
+                let turning = (share * width as f64 / 2.0) as usize;
+                for (pair, speed) in rope.frequencies.iter_mut().enumerate() {
+                    *speed = if pair < turning { *speed / factor } else { 0.0 };
+                }
+            }
             "llama3" => {
                 // Pairs that turn often within the original context keep their speed.
                 let low = given("low_freq_factor")?;
@@ -103,7 +112,9 @@ impl Rope {
                 rope.long = Some((original as usize, slowed("long_factor")?));
                 rope.gain = (1.0 + stretch.max(1.0).ln() / original.ln()).sqrt();
             }
-            other => bail!("the RoPE scaling `{other}` is not supported; use none, linear, llama3, yarn or longrope"),
+            other => bail!(
+                "the RoPE scaling `{other}` is not supported; use none, linear, llama3, yarn, longrope or proportional"
+            ),
         }
         if matches!(kind.as_str(), "yarn" | "longrope") {
             rope.gain = settings.get("attention_factor")?.unwrap_or(rope.gain);

@@ -13,7 +13,8 @@ use tch::Tensor;
 
 use super::Architecture;
 use super::spec::{
-    AttentionSpec, ExpertsSpec, KindSpec, Layout, LinearAttentionSpec, MlpSpec, OwnColumns, Projection, Stack,
+    AttentionSpec, ExpertsSpec, KeySource, KindSpec, Layout, LinearAttentionSpec, MlpSpec, OwnColumns, Projection,
+    Stack,
 };
 use crate::files::names::{EMBEDDING, HEAD};
 use crate::ops::quantized::GROUP;
@@ -102,12 +103,20 @@ impl Architecture {
         let mut cuts = Cuts { whole: self.clone(), share, by_name: HashMap::new() };
         ensure!(self.vocabulary >= share.ranks as i64, "there are more ranks than tokens; lower `--gpus-per-rollout`");
         [EMBEDDING, HEAD].into_iter().for_each(|name| cuts.add(name, 0, [share.of(self.vocabulary)]));
+        if let Some(inputs) = &self.block_inputs {
+            cuts.add(&format!("{}.weight", inputs.table), 0, [share.of(self.vocabulary)]);
+        }
         for layer in own.blocks.iter_mut().flatten() {
             layer.is_spare = match &mut layer.kind {
                 KindSpec::Attention(spec) => cuts.attention(spec),
                 KindSpec::LinearAttention(spec) => cuts.linear_attention(spec),
                 KindSpec::Mlp(spec) => cuts.mlp(spec).map(|()| false)?,
-                KindSpec::Experts(spec) => cuts.experts(spec).map(|()| false)?,
+                // Branches with norms of their own add up the ranks' parts before those, so every rank has the whole result.
+                KindSpec::Experts(spec) => {
+                    cuts.experts(spec).map(|()| spec.branch_norms().is_some() && share.rank > 0)?
+                }
+                // It is too small to be worth dividing.
+                KindSpec::BlockInput(_) => share.rank > 0,
             };
         }
         Ok(Self { cuts: Some(Arc::new(cuts)), ..own })
@@ -200,7 +209,7 @@ impl Cuts {
         (spec.heads.queries, spec.heads.keys) = (len(&queries), len(&keys));
         let with_gates = scaled(&queries, if spec.is_gated { 2 * size } else { size }, 0);
         let of_keys = |offset: i64| scaled(&keys, size, offset);
-        if let [_] = &spec.qkv.parts[..] {
+        if spec.qkv.parts.len() == 1 && spec.keys == KeySource::Projected {
             let [keys, values] = [0, all.key_width()].map(|offset| of_keys(all.query_width() + offset));
             self.outputs(&mut spec.qkv, &[&[with_gates, keys, values]]);
         } else {

@@ -18,7 +18,9 @@ pub struct LayerSpec {
     pub norm: Option<String>,
     pub result_norm: Option<String>,
     pub kind: KindSpec,
-    /// On a server with more ranks than the layer has heads, this rank repeats another's, and its result is dropped.
+    /// One stored number, which multiplies the whole stream after this layer. It has no gradient.
+    pub stream_factor: Option<String>,
+    /// On a server of several ranks, this one only repeats another's work, and its result is dropped.
     pub is_spare: bool,
 }
 
@@ -28,6 +30,36 @@ pub enum KindSpec {
     LinearAttention(LinearAttentionSpec),
     Mlp(MlpSpec),
     Experts(ExpertsSpec),
+    BlockInput(BlockInputSpec),
+}
+
+/// Gates this block's part of a token's [second embedding](BlockInputsSpec) by the stream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BlockInputSpec {
+    pub block: i64,
+    pub gate: Projection,
+    pub out: Projection,
+    pub activation: Activation,
+}
+
+/// A second embedding, which has a part for each block. A projection of the first is added to it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BlockInputsSpec {
+    pub table: String,
+    pub projection: Projection,
+    pub norm: String,
+    /// Of each block's part.
+    pub width: i64,
+}
+
+/// Where a layer of attention gets its keys and values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeySource {
+    Projected,
+    /// Only keys are projected. Before their norm, they are the values too.
+    KeysAsValues,
+    /// From the attention of this earlier block. Only queries are projected.
+    Borrowed(usize),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +69,11 @@ pub struct AttentionSpec {
     pub qkv: Projection,
     pub out: Projection,
     pub qk_norms: Option<QkNorms>,
+    pub keys: KeySource,
+    /// Each head's values are normalised, with no weights.
+    pub normalizes_values: bool,
+    /// The index of its block, if later ones borrow its keys and values.
+    pub lends_as: Option<usize>,
     /// Beside each query head, `qkv` gives as many gates for that head's result.
     pub is_gated: bool,
     /// The parameter with a score for each query head, which joins its softmax and has no value.
@@ -46,7 +83,8 @@ pub struct AttentionSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct QkNorms {
     pub queries: String,
-    pub keys: String,
+    /// Borrowed keys have been through their own.
+    pub keys: Option<String>,
     /// Each head is normalised by itself, and not all of a token's together.
     pub by_head: bool,
     /// If all are normalised together, and this rank has only some.
@@ -102,6 +140,8 @@ pub struct ExpertsSpec {
     pub active: i64,
     /// Their weights add up to 1, and not to their share of the softmax over all experts.
     pub is_normalized: bool,
+    /// The parameter with a factor for each expert's weight.
+    pub factors: Option<String>,
     pub shared: Option<SharedExpertSpec>,
 }
 
@@ -109,8 +149,48 @@ pub struct ExpertsSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct SharedExpertSpec {
     pub mlp: MlpSpec,
-    /// To one number, whose sigmoid weighs the result.
-    pub gate: Projection,
+    pub joining: Joining,
+}
+
+/// How its result joins the experts'.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Joining {
+    /// The projection gives one number, whose sigmoid weighs the result.
+    Gated(Projection),
+    /// The MLP, the router and the experts each normalise the stream for themselves, and both results are normalised too.
+    Normed(BranchNorms<String>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BranchNorms<Weight> {
+    pub before_mlp: Weight,
+    pub after_mlp: Weight,
+    pub before_router: Weight,
+    pub before_experts: Weight,
+    pub after_experts: Weight,
+}
+
+impl<Weight> BranchNorms<Weight> {
+    pub fn all(&self) -> [&Weight; 5] {
+        [&self.before_mlp, &self.after_mlp, &self.before_router, &self.before_experts, &self.after_experts]
+    }
+}
+
+impl ExpertsSpec {
+    pub fn shared_gate(&self) -> Option<&Projection> {
+        if let Joining::Gated(gate) = &self.shared.as_ref()?.joining { Some(gate) } else { None }
+    }
+
+    pub fn branch_norms(&self) -> Option<&BranchNorms<String>> {
+        if let Joining::Normed(norms) = &self.shared.as_ref()?.joining { Some(norms) } else { None }
+    }
+}
+
+impl AttentionSpec {
+    /// What it keeps in the cache for each token.
+    pub fn cached_width(&self) -> i64 {
+        if let KeySource::Borrowed(_) = self.keys { 0 } else { 2 * self.heads.key_width() }
+    }
 }
 
 /// How a token's row of queries, keys and values divides, and how those attend.
@@ -162,12 +242,14 @@ pub struct Scales {
     /// Of each layer's result.
     pub residual: f64,
     pub logits: f64,
+    /// Each logit then becomes `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f64>,
     /// Added to the weights of each norm, which are then stored around 0.
     pub norm_offset: f64,
 }
 
 impl Scales {
-    pub const NONE: Self = Self { embedding: 1.0, residual: 1.0, logits: 1.0, norm_offset: 0.0 };
+    pub const NONE: Self = Self { embedding: 1.0, residual: 1.0, logits: 1.0, logit_cap: None, norm_offset: 0.0 };
 }
 
 /// Modules that have one input, and are multiplied as one.
@@ -231,7 +313,9 @@ pub fn tensors(block: &[LayerSpec], hidden: i64) -> Vec<Named> {
             }) => {
                 let heads = among_ranks.as_ref().map_or(*heads, |own| own.all);
                 vectors.push(weight(queries, if *by_head { heads.size } else { heads.query_width() }));
-                vectors.push(weight(keys, if *by_head { heads.size } else { heads.key_width() }));
+                vectors.extend(
+                    keys.iter().map(|keys| weight(keys, if *by_head { heads.size } else { heads.key_width() })),
+                );
             }
             KindSpec::LinearAttention(spec) => vectors.extend(spec.vectors.clone()),
             KindSpec::Experts(spec) => {
@@ -239,20 +323,25 @@ pub fn tensors(block: &[LayerSpec], hidden: i64) -> Vec<Named> {
                     matrices.extend(tensors.iter().cloned());
                     vectors.extend(bias.iter().map(|name| (name.clone(), shape[..2].to_vec())));
                 }
+                vectors.extend(spec.factors.iter().map(|name| (name.clone(), vec![spec.down.shape[0]])));
+                let of_branches = spec.branch_norms().into_iter().flat_map(BranchNorms::all);
+                norms.extend(of_branches.map(|name| (name.clone(), vec![hidden])));
             }
-            KindSpec::Attention(_) | KindSpec::Mlp(_) => {}
+            KindSpec::Attention(_) | KindSpec::Mlp(_) | KindSpec::BlockInput(_) => {}
         }
+        vectors.extend(layer.stream_factor.iter().map(|name| (name.clone(), vec![1])));
         vectors.extend(layer.attention().and_then(|spec| Some((spec.sinks.clone()?, vec![spec.heads.queries]))));
     }
     [matrices, norms, vectors].concat()
 }
 
 impl LayerSpec {
+    pub fn new(norm: Option<String>, kind: KindSpec, result_norm: Option<String>) -> Self {
+        Self { norm, result_norm, kind, stream_factor: None, is_spare: false }
+    }
+
     pub fn projections(&self) -> Vec<&Projection> {
-        let choosing = self
-            .experts()
-            .into_iter()
-            .flat_map(|spec| [&spec.router].into_iter().chain(spec.shared.as_ref().map(|own| &own.gate)));
+        let choosing = self.experts().into_iter().flat_map(|spec| [&spec.router].into_iter().chain(spec.shared_gate()));
         choosing.chain(self.wide_projections()).collect()
     }
 
@@ -262,6 +351,7 @@ impl LayerSpec {
             KindSpec::Attention(spec) => vec![&spec.qkv, &spec.out],
             KindSpec::LinearAttention(spec) => vec![&spec.inputs, &spec.out],
             KindSpec::Mlp(spec) => vec![&spec.gate_up, &spec.down],
+            KindSpec::BlockInput(spec) => vec![&spec.gate, &spec.out],
             KindSpec::Experts(spec) => spec.shared.iter().flat_map(|own| [&own.mlp.gate_up, &own.mlp.down]).collect(),
         }
     }

@@ -3,12 +3,13 @@
 //! Some layers need only a sequence's last tokens: a sliding window its keys, and linear attention the state after the
 //! very last. Those have a smaller pool of *recent* rows, and its user says which of them stands in for each row.
 
+use std::collections::HashMap;
 use std::iter::repeat_n;
 
 use tch::{Kind, Tensor};
 
 use super::Decoder;
-use crate::architecture::spec::{KindSpec, LayerSpec};
+use crate::architecture::spec::{KeySource, KindSpec, LayerSpec};
 use crate::layers::Store;
 use crate::ops::packing::indices;
 use crate::ops::{DeltaStates, Lanes};
@@ -62,9 +63,9 @@ impl CacheShape {
     pub fn new(model: &Architecture, value_bytes: usize) -> Self {
         let mut shape = Self { row_bytes: model.experts_per_token(), ..Self::default() };
         for layer in model.specs() {
-            if let Some(heads) = layer.attention().map(|spec| spec.heads) {
-                let bytes = 2 * heads.key_width() as usize * value_bytes;
-                let Some(window) = heads.window else {
+            if let Some(spec) = layer.attention() {
+                let bytes = spec.cached_width() as usize * value_bytes;
+                let Some(window) = spec.heads.window else {
                     shape.row_bytes += bytes;
                     continue;
                 };
@@ -127,14 +128,16 @@ impl Decoder {
         let choices =
             Tensor::empty([spare_row + 1, self.architecture.experts_per_token() as i64], (Kind::Uint8, compute.device));
         let mut choices_used = 0;
+        let mut lent = HashMap::<usize, Tensor>::new();
         let store = |layer: &LayerSpec| match &layer.kind {
             KindSpec::Attention(spec) => {
-                let pool = |last: i64| Tensor::empty([last + 1, 2 * spec.heads.key_width()], compute.options());
-                if spec.heads.window.is_some() {
-                    Store::Window(pool(recent_spare))
-                } else {
-                    Store::Everything(pool(spare_row))
-                }
+                let last = if spec.heads.window.is_some() { recent_spare } else { spare_row };
+                let pool = match spec.keys {
+                    KeySource::Borrowed(lender) => lent[&lender].shallow_clone(),
+                    _ => Tensor::empty([last + 1, spec.cached_width()], compute.options()),
+                };
+                lent.extend(spec.lends_as.map(|block| (block, pool.shallow_clone())));
+                if spec.heads.window.is_some() { Store::Window(pool) } else { Store::Everything(pool) }
             }
             KindSpec::LinearAttention(spec) => {
                 Store::States(DeltaStates::empty(spec.shape, recent_spare + 1, compute.device))
@@ -143,7 +146,7 @@ impl Decoder {
                 choices_used += spec.active;
                 Store::Choices(choices.narrow(1, choices_used - spec.active, spec.active))
             }
-            KindSpec::Mlp(_) => Store::Nothing,
+            KindSpec::Mlp(_) | KindSpec::BlockInput(_) => Store::Nothing,
         };
         let tables = || Tensor::zeros([1, 1], (Kind::Int, compute.device));
         let stand_ins = || (0..rows).map(|row| row.min(recent_rows) as u32).collect();

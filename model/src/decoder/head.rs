@@ -52,7 +52,10 @@ impl Decoder {
         let mut d_rows = Vec::new();
         for ((rows, targets), dy) in rows.iter().zip(&targets).zip(&dy).rev() {
             let logits = last_logits.take().unwrap_or_else(|| self.chunk_of_logits(rows));
-            let d_logits = self.ops.log_probs_backward(dy, logits, targets, temperature);
+            let slopes =
+                self.architecture.scales.logit_cap.map(|cap| 1.0 - (logits.to_kind(Kind::Float) / cap).square_());
+            let mut d_logits = self.ops.log_probs_backward(dy, logits, targets, temperature);
+            slopes.iter().for_each(|slopes| d_logits *= slopes);
             d_rows.insert(0, head.backward(self.ops, rows, &d_logits));
         }
         Tensor::cat(&d_rows, 0)
@@ -82,7 +85,7 @@ impl Decoder {
     }
 
     fn chunk_of_logits(&self, rows: &Tensor) -> Tensor {
-        self.weights.head.forward(self.ops, rows, Purpose::Training)
+        self.capped(self.weights.head.forward(self.ops, rows, Purpose::Training))
     }
 
     fn chunks(&self, rows: &Tensor) -> Vec<Tensor> {

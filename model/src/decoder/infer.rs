@@ -170,6 +170,7 @@ impl Decoder {
 
     pub(super) fn logits(&self, stream: &Hidden, rows: Option<&Tensor>) -> Tensor {
         let own = self.weights.head.forward(self.ops, &self.finish(stream, rows).output, Purpose::Sampling);
+        let own = self.capped(own);
         let Some(ranks) = &self.ranks else { return own };
         // Every rank gets them all, and so draws the same tokens with no word from the others.
         let width = |rank: usize| {
@@ -194,10 +195,10 @@ impl Decoder {
 
     fn through_blocks(&self, cache: &KvCache, inputs: &Inputs, lanes: &Lanes, context: Context) -> Hidden {
         let is_long = self.rotary.is_long(0, 0).map(|_| cache.is_long.index_select(0, &lanes.lane_tables));
-        let order = Order { angles: self.rotary.angles(&lanes.positions, is_long.as_ref()), sequences: None };
+        let order = Order { angles: self.rotary.angles(&lanes.positions, is_long.as_ref()), ..Order::default() };
         let pass = self.pass(Purpose::Sampling, &order, context);
         let (rows, recent_rows) = (&inputs.field(Inputs::ROWS), &inputs.field(Inputs::RECENT_ROWS));
-        let mut stream = self.embed(&inputs.tokens());
+        let mut stream = self.embed(pass, &inputs.tokens());
         for (layer, store) in self.weights.blocks.iter().flatten().zip(&cache.stores) {
             layer.forward(pass, &mut stream, Some(Cache { store, rows, recent_rows }));
         }

@@ -42,6 +42,11 @@ impl PassMemory {
         let in_layer = model.specs().map(|layer| working(layer, hidden, value, form)).max().unwrap_or(0);
         // The rows that predict a token, before the final norm and after it; their gradients; and the stream's.
         let around = 4 * (FLOAT + value) * hidden + SCALARS;
+        // A second embedding lasts the whole pass, and its backward pass has several fp32 copies. Lent keys last too.
+        let second = model.block_inputs.as_ref().map_or(0, |spec| spec.projection.shape()[0]);
+        let lenders = model.specs().filter_map(LayerSpec::attention).filter(|spec| spec.lends_as.is_some());
+        let lent: i64 = lenders.map(|spec| 2 * (value + FLOAT) * spec.cached_width()).sum();
+        let (in_layer, around) = (in_layer.max((4 * FLOAT + 2 * value) * second), around + value * second + lent);
         let angles: usize = model.ropes().iter().map(|rope| 2 * FLOAT as usize * rope.frequencies.len()).sum();
         Self {
             kept: model.blocks().map(of_block).sum::<i64>() as f64,
@@ -72,11 +77,16 @@ fn kept(layer: &LayerSpec, hidden: i64, ValueBytes { value, cheap }: ValueBytes)
         }
         KindSpec::LinearAttention(spec) => value * (spec.inputs.shape()[0] + spec.out.inputs),
         KindSpec::Mlp(spec) => (2 * value + cheap) * spec.down.inputs,
+        KindSpec::BlockInput(spec) => 2 * value * spec.out.inputs,
         KindSpec::Experts(spec) => {
             let [experts, _, inner] = spec.down.shape;
             let shared =
                 spec.shared.as_ref().map_or(0, |own| (2 * value + cheap) * own.mlp.down.inputs + value * (hidden + 1));
-            shared + value * experts + spec.active * ((2 * value + cheap) * inner + value * hidden + 4 * INDEX + FLOAT)
+            let branches = if spec.branch_norms().is_some() { value * hidden } else { 0 };
+            shared
+                + branches
+                + value * experts
+                + spec.active * ((2 * value + cheap) * inner + value * hidden + 4 * INDEX + FLOAT)
         }
     };
     own + (FLOAT + cheap + if layer.result_norm.is_some() { value } else { 0 }) * hidden
@@ -105,6 +115,7 @@ fn working(layer: &LayerSpec, hidden: i64, value: i64, form: Form) -> i64 {
         // A CPU's product also has fp32 sums, and a copy of an operand, which is wider where bf16 has no arithmetic.
         KindSpec::Mlp(spec) if form == Form::Cpu => 2 * (value * spec.down.inputs + FLOAT * hidden),
         KindSpec::Mlp(spec) => value * spec.down.inputs * if form == Form::Portable { 6 } else { 2 },
+        KindSpec::BlockInput(spec) => 4 * value * spec.out.inputs + 2 * FLOAT * hidden,
         KindSpec::Experts(spec) => {
             let copies = if is_fused { value } else { 3 * (value + FLOAT) };
             // A bias makes a second result, to be added to the first.

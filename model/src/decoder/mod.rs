@@ -2,6 +2,7 @@
 
 mod among_ranks;
 mod cache;
+mod embedding;
 mod graphs;
 mod head;
 mod infer;
@@ -61,7 +62,8 @@ impl Decoder {
         let device = weights.trained.compute().device;
         let form = Form::of(kernels, device);
         Ok(Self {
-            chunk_logits: if matches!(form, Form::Cuda | Form::Interpreted) {
+            // A cap on the logits needs copies of them.
+            chunk_logits: if matches!(form, Form::Cuda | Form::Interpreted) && architecture.scales.logit_cap.is_none() {
                 FUSED_CHUNK_LOGITS
             } else {
                 CHUNK_LOGITS
@@ -103,19 +105,6 @@ impl Decoder {
         Self { ranks, ..self }
     }
 
-    fn embed(&self, tokens: &Tensor) -> Hidden {
-        let table = &self.weights.embedding.value;
-        let embedded = match &self.ranks {
-            None => table.index_select(0, tokens),
-            Some(ranks) => {
-                let rows = tokens - self.architecture.own_tokens().start;
-                let own = rows.clamp(0, table.size()[0] - 1);
-                ranks.sum(table.index_select(0, &own).masked_fill(&own.ne_tensor(&rows).unsqueeze(1), 0.0))
-            }
-        };
-        Hidden { residual: scaled(embedded.to_kind(Kind::Float), self.architecture.scales.embedding), change: None }
-    }
-
     fn pass<'a>(&'a self, purpose: Purpose, order: &'a Order, context: Context<'a>) -> Pass<'a> {
         let Self { ops, replays_experts, architecture: Architecture { norm_eps, scales, .. }, .. } = *self;
         Pass {
@@ -133,7 +122,7 @@ impl Decoder {
 
     fn order_of(&self, packed: &Packed) -> Order {
         let sequences = self.architecture.delta_shape().map(|shape| Sequences::new(packed, shape.taps as usize));
-        Order { angles: self.rotary.of_packed(packed), sequences }
+        Order { angles: self.rotary.of_packed(packed), sequences, ..Order::default() }
     }
 
     fn final_norm(&self) -> Norm<'_> {
@@ -144,6 +133,12 @@ impl Decoder {
     /// The output layer is linear, so the logits' factor goes onto its narrow input, or that input's gradient.
     fn scale_for_logits(&self, rows: Tensor) -> Tensor {
         scaled(rows, if self.architecture.scorer { 1.0 } else { self.architecture.scales.logits })
+    }
+
+    /// The output layer's `logits`, under the family's cap if it has one.
+    fn capped(&self, logits: Tensor) -> Tensor {
+        let Some(cap) = self.architecture.scales.logit_cap else { return logits };
+        ((logits.to_kind(Kind::Float) / cap).tanh_() * cap).to_kind(logits.kind())
     }
 
     /// The stream after the final norm: all of it, or only some `rows`.

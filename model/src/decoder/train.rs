@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::{Decoder, Output};
 use crate::Packed;
-use crate::layers::{Activations, Context, Hidden, HiddenGradient, Layer, Order, Pass, scaled};
+use crate::layers::{Activations, Context, Hidden, HiddenGradient, Layer, Order, Pass};
 use crate::ops::{Normed, Purpose};
 
 /// What a forward pass leaves for its backward pass.
@@ -80,7 +80,7 @@ impl Decoder {
         self.count_pass(packed, !matches!(keep, Keep::Nothing));
         let order = self.order_of(packed);
         let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
-        let mut stream = self.embed(&packed.tokens.rows);
+        let mut stream = self.embed(pass, &packed.tokens.rows);
         let mut blocks = Vec::new();
         let mut routing = Vec::new();
         for (index, block) in self.weights.blocks.iter().enumerate() {
@@ -130,12 +130,7 @@ impl Decoder {
             }
             leave(index + 1)?;
         }
-        if let Some(total) = &self.weights.embedding.gradient {
-            if let Some(padding) = self.architecture.padding {
-                let _ = gradient.exact.masked_fill_(&packed.tokens.rows.eq(padding).unsqueeze(1), 0.0);
-            }
-            self.ops.add_rows(total, &packed.tokens, &scaled(gradient.exact, self.architecture.scales.embedding));
-        }
+        self.embed_backward(pass, gradient.exact);
         leave(0)
     }
 }

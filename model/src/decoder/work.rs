@@ -40,7 +40,7 @@ impl Decoder {
                 2.0 * scores * spec.heads.query_width() as f64
             }
             KindSpec::LinearAttention(spec) => 3.0 * rows * (spec.shape.key_size * spec.shape.value_width()) as f64,
-            KindSpec::Mlp(_) | KindSpec::Experts(_) => 0.0,
+            KindSpec::Mlp(_) | KindSpec::Experts(_) | KindSpec::BlockInput(_) => 0.0,
         };
         // A backward pass has two products for each, but frozen weights need no gradient.
         let for_inputs = f64::from(has_backward);
@@ -67,7 +67,7 @@ impl Decoder {
             KindSpec::LinearAttention(spec) => {
                 8.0 * (spec.shape.key_size * spec.shape.value_width()) as f64 * feeds.len() as f64
             }
-            KindSpec::Mlp(_) | KindSpec::Experts(_) => 0.0,
+            KindSpec::Mlp(_) | KindSpec::Experts(_) | KindSpec::BlockInput(_) => 0.0,
         };
         let of_layers = model.specs().map(|layer| in_blocks * weights_used(layer, feeds.len()) + cached(layer));
         of_layers.sum::<f64>() + in_head * (self.weights.head.weight.outputs() * model.hidden) as f64

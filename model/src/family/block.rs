@@ -7,7 +7,8 @@ use crate::Architecture;
 use crate::architecture::config_file::Keys;
 use crate::architecture::rope::Rope;
 use crate::architecture::spec::{
-    Activation, AttentionSpec, ExpertsSpec, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms, Scales, Stack,
+    Activation, AttentionSpec, ExpertsSpec, Heads, KeySource, KindSpec, LayerSpec, MlpSpec, Projection, QkNorms,
+    Scales, Stack,
 };
 
 /// A sampler records each expert in a byte.
@@ -45,8 +46,13 @@ impl Block<'_> {
 
     /// Two layers, each with a norm before it.
     pub fn usual(&self, first: KindSpec, second: KindSpec) -> Vec<LayerSpec> {
-        let layer = |norm, kind| LayerSpec { norm: Some(self.name(norm)), result_norm: None, kind, is_spare: false };
+        let layer = |norm, kind| LayerSpec::new(Some(self.name(norm)), kind, None);
         vec![layer("input_layernorm", first), layer("post_attention_layernorm", second)]
+    }
+
+    /// A layer with a norm on both sides.
+    pub fn between_norms(&self, before: &str, kind: KindSpec, after: &str) -> LayerSpec {
+        LayerSpec::new(Some(self.name(before)), kind, Some(self.name(after)))
     }
 
     /// Full attention, in which all of each head turns. `bias` is for all four projections.
@@ -62,8 +68,11 @@ impl Block<'_> {
     }
 
     pub fn attention_with(&self, bias: bool, rope: Rope) -> AttentionSpec {
+        self.attention_of(self.model.attention_heads(), bias, rope)
+    }
+
+    pub fn attention_of(&self, heads: Heads, bias: bool, rope: Rope) -> AttentionSpec {
         let hidden = self.model.hidden;
-        let heads = self.model.attention_heads();
         let queries = heads.query_width();
         let keys = heads.key_width();
         let qkv = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
@@ -73,6 +82,9 @@ impl Block<'_> {
             qkv: self.projection(&qkv, hidden, bias),
             out: self.projection(&[("self_attn.o_proj", hidden)], queries, bias),
             qk_norms: None,
+            keys: KeySource::Projected,
+            normalizes_values: false,
+            lends_as: None,
             is_gated: false,
             sinks: None,
         }
@@ -88,7 +100,7 @@ impl Block<'_> {
     pub fn qk_norms(&self, by_head: bool) -> Option<QkNorms> {
         Some(QkNorms {
             queries: self.name("self_attn.q_norm"),
-            keys: self.name("self_attn.k_norm"),
+            keys: Some(self.name("self_attn.k_norm")),
             by_head,
             among_ranks: None,
         })
@@ -141,10 +153,11 @@ impl Block<'_> {
 
     pub fn experts(&self, router: &str, gate_up: Stack, down: Stack, is_normalized: bool) -> Result<ExpertsSpec> {
         let count = gate_up.shape[0];
-        let active = self.config.size("num_experts_per_tok")?;
-        ensure!(active <= count, "`num_experts_per_tok` is {active}, and there are {count} experts");
+        let key = if self.config.0.contains_key("top_k_experts") { "top_k_experts" } else { "num_experts_per_tok" };
+        let active = self.config.size(key)?;
+        ensure!(active <= count, "`{key}` is {active}, and there are {count} experts");
         let router = self.projection(&[(router, count)], self.model.hidden, false);
         let activation = self.activation("hidden_act")?;
-        Ok(ExpertsSpec { router, gate_up, down, activation, active, is_normalized, shared: None })
+        Ok(ExpertsSpec { router, gate_up, down, activation, active, is_normalized, factors: None, shared: None })
     }
 }

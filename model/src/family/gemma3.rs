@@ -46,14 +46,8 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     attention.heads.scale = config.need::<f64>("query_pre_attn_scalar")?.sqrt().recip();
     attention.heads.window = block.window(usually_slides)?;
     let mlp = MlpSpec { activation: block.activation("hidden_activation")?, ..block.mlp(false)? };
-    let layer = |before, kind, after| LayerSpec {
-        norm: Some(block.name(before)),
-        result_norm: Some(block.name(after)),
-        kind,
-        is_spare: false,
-    };
     Ok(vec![
-        layer("input_layernorm", KindSpec::Attention(attention), "post_attention_layernorm"),
-        layer("pre_feedforward_layernorm", KindSpec::Mlp(mlp), "post_feedforward_layernorm"),
+        block.between_norms("input_layernorm", KindSpec::Attention(attention), "post_attention_layernorm"),
+        block.between_norms("pre_feedforward_layernorm", KindSpec::Mlp(mlp), "post_feedforward_layernorm"),
     ])
 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod gemma3;
+mod gemma4;
 mod gpt_oss;
 mod granite_moe;
 mod llama;
@@ -21,11 +22,12 @@ use serde_json::{Value, json};
 
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
-use crate::architecture::spec::KindSpec;
+use crate::architecture::spec::{KindSpec, LayerSpec};
 use crate::files::encoded;
 
-const FAMILIES: [Family; 13] = [
+const FAMILIES: [Family; 14] = [
     gemma3::FAMILY,
+    gemma4::FAMILY,
     gpt_oss::FAMILY,
     granite_moe::FAMILY,
     llama::FAMILY,
@@ -40,7 +42,7 @@ const FAMILIES: [Family; 13] = [
     smollm3::FAMILY,
 ];
 
-/// Keys that would change the arithmetic, in ways that no layer here has. Each must be absent, null or empty.
+/// Keys that would change the arithmetic. Each must be absent, null or empty, unless the family has a default for it.
 const UNSUPPORTED: [&str; 5] = [
     "attn_logit_softcapping",
     "final_logit_softcapping",
@@ -69,7 +71,7 @@ impl Architecture {
         let config = text_config(&whole)?.over((family.defaults)());
         encoded::check_method(&config)?;
         ensure!(config.get("is_causal")? != Some(false), "`is_causal` is false, and only causal models are supported");
-        for key in UNSUPPORTED {
+        for key in UNSUPPORTED.into_iter().filter(|key| (family.defaults)().get(key).is_none()) {
             let is_off = config.get::<Value>(key)?.is_none_or(|value| value == false || value == json!({}));
             ensure!(is_off, "the option `{key}` is not supported");
         }
@@ -102,6 +104,7 @@ impl Architecture {
             tied: config.is_on("tie_word_embeddings")?,
             scorer: classes.iter().any(|class| class.ends_with(CLASSIFIER)),
             blocks: Vec::new(),
+            block_inputs: None,
             scales: (family.scales)(&config)?,
             class: family.class,
             is_nested: whole.0.contains_key("text_config"),
@@ -109,6 +112,9 @@ impl Architecture {
         };
         let block = |index| (family.block)(&Block { model: &model, config: &config, index });
         model.blocks = (0..model.layers).map(block).collect::<Result<_>>()?;
+        model.block_inputs = gemma4::block_inputs(&model);
+        let head_sizes = model.specs().filter_map(LayerSpec::attention).map(|spec| spec.heads.size);
+        model.head_size = head_sizes.fold(head_size, i64::max);
         model.context = model.ropes().iter().map(|rope| rope.context).fold(model.context, usize::max);
         for layer in model.blocks.iter_mut().flatten() {
             if let KindSpec::Attention(attention) = &mut layer.kind {

@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family {
 fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     let mut attention = block.attention(block.config.is_on("attention_bias")?)?;
     attention.qk_norms = block.qk_norms(false);
-    let layer = |kind, norm| LayerSpec { norm: None, result_norm: Some(block.name(norm)), kind, is_spare: false };
+    let layer = |kind, norm| LayerSpec::new(None, kind, Some(block.name(norm)));
     Ok(vec![
         layer(KindSpec::Attention(attention), "post_attention_layernorm"),
         layer(KindSpec::Mlp(block.mlp(false)?), "post_feedforward_layernorm"),

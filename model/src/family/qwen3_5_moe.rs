@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::block::{Block, Family};
 use super::{qwen3_5, qwen3_moe};
-use crate::architecture::spec::{KindSpec, LayerSpec, SharedExpertSpec};
+use crate::architecture::spec::{Joining, KindSpec, LayerSpec, SharedExpertSpec};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_moe_text",
@@ -27,7 +27,7 @@ fn block(block: &Block) -> Result<Vec<LayerSpec>> {
     let mut experts = qwen3_moe::experts(block, true)?;
     experts.shared = Some(SharedExpertSpec {
         mlp: block.mlp_named("mlp.shared_expert", block.config.size("shared_expert_intermediate_size")?, false)?,
-        gate: block.projection(&[("mlp.shared_expert_gate", 1)], block.model.hidden, false),
+        joining: Joining::Gated(block.projection(&[("mlp.shared_expert_gate", 1)], block.model.hidden, false)),
     });
     Ok(block.usual(qwen3_5::attention(block)?, KindSpec::Experts(experts)))
 }

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::linear::Linear;
 use super::{Cache, CachedLanes, Context, Finder, Pass, Store};
-use crate::Packed;
-use crate::architecture::spec::{AttentionSpec, OwnColumns};
+use crate::architecture::spec::{AttentionSpec, KeySource, OwnColumns};
 use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Lanes, Parameter, Qkv, Rotation, Saved};
 
 pub struct Attention {
@@ -20,6 +19,9 @@ pub struct Attention {
     head_norms: Option<QkWeights>,
     whole_norms: Option<QkWeights>,
     own_columns: Option<OwnColumns>,
+    keys: KeySource,
+    value_norm: Option<Parameter>,
+    lends_as: Option<usize>,
     is_gated: bool,
     sinks: Option<Parameter>,
 }
@@ -42,7 +44,8 @@ impl Attention {
     pub fn new(spec: &AttentionSpec, find: &Finder) -> Self {
         let norms = |by_head: bool| {
             let names = spec.qk_norms.as_ref().filter(|names| names.by_head == by_head)?;
-            Some(QkWeights { queries: find.weight(&names.queries), keys: find.weight(&names.keys) })
+            let keys = names.keys.as_ref().map_or_else(|| find.ones(spec.heads.size), |name| find.weight(name));
+            Some(QkWeights { queries: find.weight(&names.queries), keys })
         };
         Self {
             heads: spec.heads,
@@ -52,6 +55,9 @@ impl Attention {
             head_norms: norms(true),
             whole_norms: norms(false),
             own_columns: spec.qk_norms.as_ref().and_then(|norms| norms.among_ranks.clone()),
+            keys: spec.keys,
+            value_norm: spec.normalizes_values.then(|| find.ones(spec.heads.size)),
+            lends_as: spec.lends_as,
             is_gated: spec.is_gated,
             sinks: spec.sinks.as_ref().map(|name| find.parameter(name)),
         }
@@ -60,7 +66,7 @@ impl Attention {
     /// From `x` `[rows, hidden]`.
     pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, context, .. } = pass;
-        let mut qkv = self.qkv.forward(ops, x, purpose);
+        let mut qkv = self.completed(self.qkv.forward(ops, x, purpose));
         let mut gates = None;
         if self.is_gated {
             let parts = ops.take_gates(&qkv, self.heads);
@@ -71,19 +77,19 @@ impl Attention {
             Some(own) => self.normalized_among_ranks(pass, &qkv, own),
             None => self.with_whole_norms(&qkv, |columns, _, weight| pass.normalize(columns, weight)),
         };
+        let normed = self.with_values_normed(normed, |values, weight| pass.normalize(&values(&qkv), weight));
         let write = cache.map(|Cache { store, rows, recent_rows }| match store {
             Store::Everything(pool) => CacheWrite { pool, rows },
             Store::Window(pool) => CacheWrite { pool, rows: recent_rows },
             _ => unreachable!("attention stores keys and values"),
         });
-        let rotated = ops.rotate(&normed, self.rotation(pass), write);
+        let rotated =
+            ops.rotate(&normed, self.rotation(pass), write.filter(|_| !matches!(self.keys, KeySource::Borrowed(_))));
         let pool = || write.expect("a pass that reads the cache writes to it first").pool;
         let from_cache = |output: Tensor| Attended { output, saved: Saved::Nothing };
         let sinks = self.sinks.as_ref();
         let attended = match context {
-            Context::Packed(packed) => {
-                ops.attend(&self.by_span(&rotated, packed), sinks, &packed.queries, &packed.keys)
-            }
+            Context::Packed(packed) => ops.attend(&self.by_span(pass, &rotated), sinks, &packed.queries, &packed.keys),
             Context::Cached(lanes) => {
                 from_cache(ops.attend_cached(&rotated, self.heads, sinks, pool(), self.own(lanes)))
             }
@@ -102,8 +108,8 @@ impl Attention {
         let packed = pass.packed();
         let gates = kept.gates.as_ref();
         let d_gated = self.out.backward(ops, &gated(&kept.attended.output, gates), dy);
-        let qkv = self.by_span(&kept.rotated, packed);
-        let by_span = ops.attend_backward(
+        let qkv = self.by_span(pass, &kept.rotated);
+        let mut by_span = ops.attend_backward(
             &gated(&d_gated, gates),
             &qkv,
             self.sinks.as_ref(),
@@ -111,6 +117,8 @@ impl Attention {
             &packed.keys,
             &kept.attended,
         );
+
+        self.settle_loans(pass, &mut by_span);
 
         // A prompt's keys and values collect the gradients from all its completions.
         let d_normed = kept.rotated.empty_like();
@@ -124,10 +132,59 @@ impl Attention {
         let mut d_qkv = self.with_whole_norms(&d_normed, |dy, start, weight| {
             pass.normalize_backward(dy, &unnormed.narrow(1, start, dy.size()[1]), weight)
         });
+        d_qkv = self.with_values_normed(d_qkv, |values, weight| {
+            pass.normalize_backward(&values(&d_normed), &values(unnormed), weight)
+        });
         if let Some(gates) = gates {
             d_qkv = self.put_gates(&d_qkv, &Tensor::sigmoid_backward(&(d_gated * &kept.attended.output), gates));
         }
-        self.qkv.backward(ops, x, &d_qkv)
+        self.qkv.backward(ops, x, &self.completed_backward(d_qkv))
+    }
+
+    /// With columns for the keys and values that were not projected. Those of borrowed ones are never read.
+    fn completed(&self, projected: Tensor) -> Tensor {
+        let (queries, keys) = (self.heads.query_width(), self.heads.key_width());
+        match self.keys {
+            KeySource::Projected => projected,
+            KeySource::KeysAsValues => Tensor::cat(&[&projected, &projected.narrow(1, queries, keys)], 1),
+            KeySource::Borrowed(_) => projected.constant_pad_nd([0, 2 * keys]),
+        }
+    }
+
+    fn completed_backward(&self, d_qkv: Tensor) -> Tensor {
+        let parts = || self.heads.split(&d_qkv, &self.heads.keys_and_values(&d_qkv));
+        match self.keys {
+            KeySource::Projected => d_qkv,
+            KeySource::KeysAsValues => Tensor::cat(&[parts().q, parts().k + parts().v], 1),
+            KeySource::Borrowed(_) => parts().q.contiguous(),
+        }
+    }
+
+    /// If the values have a norm, `qkv` with what `make` gives in their place. That gets a way to take the values out of
+    /// such a matrix, a row for each head.
+    fn with_values_normed(
+        &self,
+        qkv: Tensor,
+        make: impl Fn(&dyn Fn(&Tensor) -> Tensor, &Parameter) -> Tensor,
+    ) -> Tensor {
+        let Some(weight) = &self.value_norm else { return qkv };
+        let (start, width) = (self.heads.query_width() + self.heads.key_width(), self.heads.key_width());
+        let values = make(&|all| all.narrow(1, start, width).reshape([-1, self.heads.size]), weight);
+        Tensor::cat(&[qkv.narrow(1, 0, start), values.view([-1, width])], 1)
+    }
+
+    /// A borrower leaves the gradients of its keys and values for their lender, which adds them to its own.
+    fn settle_loans(&self, pass: Pass, by_span: &mut Qkv) {
+        let mut owed = pass.order.lent_gradients.borrow_mut();
+        if let KeySource::Borrowed(lender) = self.keys {
+            let own = Tensor::cat(&[&by_span.k, &by_span.v], 1).to_kind(Kind::Float);
+            let all = owed.remove(&lender).into_iter().fold(own, |own, earlier| own + earlier);
+            owed.insert(lender, all);
+        } else if let Some(all) = self.lends_as.and_then(|block| owed.remove(&block)) {
+            for (own, theirs) in [&mut by_span.k, &mut by_span.v].into_iter().zip(all.chunk(2, 1)) {
+                *own = (&*own + theirs).to_kind(own.kind());
+            }
+        }
     }
 
     /// The lanes over this layer's pool.
@@ -180,8 +237,14 @@ impl Attention {
     }
 
     /// With a copy of its prompt's keys and values before each completion's own.
-    fn by_span(&self, qkv: &Tensor, packed: &Packed) -> Qkv {
-        self.heads.split(qkv, &packed.key_rows.of(&self.heads.keys_and_values(qkv)))
+    fn by_span(&self, pass: Pass, qkv: &Tensor) -> Qkv {
+        let mut lent = pass.order.lent.borrow_mut();
+        if let KeySource::Borrowed(lender) = self.keys {
+            return self.heads.split(qkv, &lent[&lender]);
+        }
+        let own = pass.packed().key_rows.of(&self.heads.keys_and_values(qkv));
+        lent.extend(self.lends_as.map(|block| (block, own.shallow_clone())));
+        self.heads.split(qkv, &own)
     }
 }
 

@@ -9,7 +9,7 @@ use super::linear::{GroupedLinear, Linear};
 use super::mlp::{self, Mlp};
 use super::{Cache, Context, Finder, Pass, Store};
 use crate::architecture::spec::ExpertsSpec;
-use crate::ops::{Activation, CacheWrite, Routed, Router, Sorted, gradients};
+use crate::ops::{Activation, CacheWrite, Parameter, Routed, Router, Sorted, gradients};
 
 pub struct Experts {
     router: Linear,
@@ -17,6 +17,8 @@ pub struct Experts {
     down: GroupedLinear,
     activation: Activation,
     choice: Router,
+    /// `[experts]`: what each one's weight is multiplied by.
+    factors: Option<Parameter>,
     shared: Option<SharedExpert>,
     /// Where its choices stand among those of all layers.
     first_choice: i64,
@@ -84,19 +86,23 @@ impl Experts {
             down: find.grouped(&spec.down),
             activation: spec.activation,
             choice: Router { active: spec.active, is_normalized: spec.is_normalized },
-            shared: spec
-                .shared
-                .as_ref()
-                .map(|own| SharedExpert { mlp: Mlp::new(&own.mlp, find), gate: find.linear(&own.gate) }),
+            factors: spec.factors.as_ref().map(|name| find.parameter(name)),
+            shared: (spec.shared.as_ref().zip(spec.shared_gate()))
+                .map(|(own, gate)| SharedExpert { mlp: Mlp::new(&own.mlp, find), gate: find.linear(gate) }),
             first_choice: earlier.map(|other| other.active).sum(),
             all_choices: find.architecture.experts_per_token() as i64,
         }
     }
 
-    /// From `x` `[rows, hidden]`.
-    pub fn forward(&self, pass: Pass, x: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
+    /// `weights` `[rows, active]`, each times its expert's factor.
+    fn with_factors(&self, weights: &Tensor, chosen: &Tensor) -> Tensor {
+        self.factors.as_ref().map_or_else(|| weights.shallow_clone(), |factors| weights * factors.value.take(chosen))
+    }
+
+    /// From `x` `[rows, hidden]`. The router reads `for_router`, which in most families is `x` too.
+    pub fn forward(&self, pass: Pass, x: &Tensor, for_router: &Tensor, cache: Option<Cache>) -> (Tensor, Activations) {
         let Pass { ops, purpose, .. } = pass;
-        let logits = self.router.forward(ops, x, purpose);
+        let logits = self.router.forward(ops, for_router, purpose);
         let all_sampled = if let Context::Packed(packed) = pass.context { packed.experts.as_ref() } else { None };
         // A teacher, a critic or a base may have other layers than the model that sampled.
         let all_sampled = all_sampled.filter(|all| all.size()[1] == self.all_choices);
@@ -113,22 +119,34 @@ impl Experts {
         let gate_up = self.gate_up.forward(ops, &x.index_select(0, &sorted.rows), &sorted.ends, purpose);
         let gated = ops.swiglu(&gate_up, self.activation);
         let results = self.down.forward(ops, &gated, &sorted.ends, purpose);
-        let mut y = ops.mix_rows(&results, &sorted.places, &routed.weights);
+        let mut y = ops.mix_rows(&results, &sorted.places, &self.with_factors(&routed.weights, &chosen));
         let shared =
             self.shared.as_ref().map(|own| own.forward(pass, x)).inspect(|own| y += &own.result * &own.weights);
         (y, Activations { logits, routed, chosen, sampled, sorted, gate_up, gated: pass.keep(gated), results, shared })
     }
 
-    /// Returns the gradient of `x`. The router learns through the weights, and the choice itself has no gradient.
-    pub fn backward(&self, pass: Pass, x: &Tensor, kept: Activations, dy: &Tensor) -> Tensor {
+    /// Returns the gradients of both inputs. The router learns through the weights, and the choice itself has no gradient.
+    pub fn backward(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        for_router: &Tensor,
+        kept: Activations,
+        dy: &Tensor,
+    ) -> (Tensor, Tensor) {
         let ops = pass.ops;
         let Activations {
             logits, routed: Routed { weights, .. }, chosen, sorted, gate_up, gated, results, shared, ..
         } = kept;
-        let d_mixed = ops.mix_rows_backward(dy, &results, &sorted, &weights);
+        let d_mixed = ops.mix_rows_backward(dy, &results, &sorted, &self.with_factors(&weights, &chosen));
         drop(results);
         let exact = logits.to_kind(Kind::Float);
-        let [mut d_logits] = gradients(&d_mixed.weights, [&exact], |[logits]| self.choice.weights(logits, &chosen));
+        if let Some(factors) = &self.factors {
+            let by_expert = || exact.zeros_like().scatter(1, &chosen, &(&d_mixed.weights * &weights));
+            factors.add_gradient(|| by_expert().sum_dim_intlist(0, false, Kind::Float));
+        }
+        let d_weights = self.with_factors(&d_mixed.weights, &chosen);
+        let [mut d_logits] = gradients(&d_weights, [&exact], |[logits]| self.choice.weights(logits, &chosen));
         if let Some(d_shares) = pass.balancing {
             let [of_balancing] = gradients(d_shares, [&exact], |[logits]| logits.softmax(1, Kind::Float));
             d_logits += of_balancing;
@@ -139,9 +157,9 @@ impl Experts {
         drop((d_mixed, gated));
         let d_gate_up = ops.swiglu_backward(&d_gated, gate_up, self.activation);
         let d_copies = self.gate_up.backward(ops, &x.index_select(0, &sorted.rows), &sorted.ends, &d_gate_up);
-        let dx = ops.mix_rows(&d_copies, &sorted.places, &weights.ones_like())
-            + self.router.backward(ops, x, &d_logits.to_kind(x.kind()));
-        self.shared.iter().zip(shared).fold(dx, |dx, (own, kept)| dx + own.backward(pass, x, kept, dy))
+        let dx = ops.mix_rows(&d_copies, &sorted.places, &weights.ones_like());
+        let dx = self.shared.iter().zip(shared).fold(dx, |dx, (own, kept)| dx + own.backward(pass, x, kept, dy));
+        (dx, self.router.backward(ops, for_router, &d_logits.to_kind(x.kind())))
     }
 }
 

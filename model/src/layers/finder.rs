@@ -1,6 +1,6 @@
 //! Finds a layer's parameters among the buckets, by their names.
 
-use tch::Kind;
+use tch::{Kind, Tensor};
 
 use super::Matrix;
 use super::linear::{Adapter, GroupedAdapter, GroupedLinear, Linear};
@@ -33,6 +33,11 @@ impl Finder<'_> {
 
     pub fn parameter(&self, name: &str) -> Parameter {
         self.stacked(name, name).expect(LISTED)
+    }
+
+    /// The weights of a norm that has none of its own.
+    pub fn ones(&self, width: i64) -> Parameter {
+        Parameter { value: Tensor::ones([width], self.trained.compute().options()), gradient: None }
     }
 
     pub fn weight(&self, module: &str) -> Parameter {

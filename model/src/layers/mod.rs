@@ -1,6 +1,8 @@
 //! The kinds of layer, each in a file with its forward and backward passes, and the residual stream around them.
 
 mod attention;
+mod block_input;
+mod branches;
 mod experts;
 mod finder;
 pub mod linear;
@@ -10,6 +12,9 @@ mod mlp;
 mod pass;
 
 use attention::Attention;
+use block_input::BlockInput;
+pub(crate) use block_input::BlockInputs;
+use branches::Branches;
 use experts::Experts;
 pub(crate) use finder::Finder;
 use linear_attention::LinearAttention;
@@ -39,6 +44,7 @@ pub(crate) struct HiddenGradient {
 pub(crate) struct Layer {
     norm: Option<Parameter>,
     result_norm: Option<Parameter>,
+    stream_factor: Option<Parameter>,
     kind: Kind,
     /// The type in which it multiplies.
     precision: tch::Kind,
@@ -51,6 +57,8 @@ enum Kind {
     LinearAttention(LinearAttention),
     Mlp(Mlp),
     Experts(Experts),
+    Branches(Branches),
+    BlockInput(BlockInput),
 }
 
 /// What a layer's forward pass leaves for its backward pass.
@@ -68,6 +76,8 @@ enum Own {
     LinearAttention(linear_attention::Activations),
     Mlp(mlp::Activations),
     Experts(experts::Activations),
+    Branches(Box<branches::Activations>),
+    BlockInput(Tensor),
 }
 
 /// Spares a kernel where the factor is 1, as it is in most families.
@@ -81,10 +91,14 @@ impl Layer {
             KindSpec::Attention(spec) => Kind::Attention(Attention::new(spec, find)),
             KindSpec::LinearAttention(spec) => Kind::LinearAttention(LinearAttention::new(spec, find)),
             KindSpec::Mlp(spec) => Kind::Mlp(Mlp::new(spec, find)),
-            KindSpec::Experts(spec) => Kind::Experts(Experts::new(spec, find)),
+            KindSpec::Experts(spec) => {
+                Branches::new(spec, find).map_or_else(|| Kind::Experts(Experts::new(spec, find)), Kind::Branches)
+            }
+            KindSpec::BlockInput(spec) => Kind::BlockInput(BlockInput::new(spec, find)),
         };
         let [norm, result_norm] = [&spec.norm, &spec.result_norm].map(|name| Some(find.weight(name.as_ref()?)));
-        Self { norm, result_norm, kind, precision: find.precision(), is_spare: spec.is_spare }
+        let stream_factor = spec.stream_factor.as_ref().map(|name| find.parameter(name));
+        Self { norm, result_norm, stream_factor, kind, precision: find.precision(), is_spare: spec.is_spare }
     }
 
     fn normed(&self, pass: Pass, residual: &Tensor, change: Option<&Tensor>) -> Normed {
@@ -108,16 +122,20 @@ impl Layer {
             Kind::Attention(layer) => kept(layer.forward(pass, x, cache), Own::Attention),
             Kind::LinearAttention(layer) => kept(layer.forward(pass, x, cache), Own::LinearAttention),
             Kind::Mlp(layer) => kept(layer.forward(pass, x), Own::Mlp),
-            Kind::Experts(layer) => kept(layer.forward(pass, x, cache), Own::Experts),
+            Kind::Experts(layer) => kept(layer.forward(pass, x, x, cache), Own::Experts),
+            Kind::Branches(layer) => kept(layer.forward(pass, x, cache), |own| Own::Branches(own.into())),
+            Kind::BlockInput(layer) => kept(layer.forward(pass, x), Own::BlockInput),
         };
-        if let Some(ranks) = pass.ranks {
-            change = ranks.sum(if self.is_spare { change.zeros_like() } else { change });
-        }
+        change = pass.summed_over_ranks(if self.is_spare { change.zeros_like() } else { change });
         let result = self.result_norm.as_ref().map(|weight| {
             let normalized = pass.normalize(&change, weight);
             std::mem::replace(&mut change, normalized)
         });
-        *stream = Hidden { residual: normed.input.shallow_clone(), change: Some(scaled(change, pass.scales.residual)) };
+        let change = scaled(change, pass.scales.residual);
+        *stream = match &self.stream_factor {
+            Some(factor) => Hidden { residual: (&normed.input + change) * &factor.value, change: None },
+            None => Hidden { residual: normed.input.shallow_clone(), change: Some(change) },
+        };
         Activations { input: normed.input, normed: pass.keep(normed.output), own, result }
     }
 
@@ -129,6 +147,9 @@ impl Layer {
         gradient: &mut HiddenGradient,
     ) {
         let x = &normed.unwrap_or_else(|| self.normed(pass, &input, None).output);
+        if let Some(factor) = &self.stream_factor {
+            gradient.rounded = gradient.exact.g_mul_(&factor.value).to_kind(self.precision);
+        }
         let mut dy = scaled(gradient.rounded.shallow_clone(), pass.scales.residual);
         if let Some((weight, result)) = self.result_norm.as_ref().zip(result) {
             dy = pass.normalize_backward(&dy, &result, weight);
@@ -137,7 +158,12 @@ impl Layer {
             (Kind::Attention(layer), Own::Attention(own)) => layer.backward(pass, x, own, &dy),
             (Kind::LinearAttention(layer), Own::LinearAttention(own)) => layer.backward(pass, x, own, &dy),
             (Kind::Mlp(layer), Own::Mlp(own)) => layer.backward(pass, x, own, &dy),
-            (Kind::Experts(layer), Own::Experts(own)) => layer.backward(pass, x, own, &dy),
+            (Kind::Experts(layer), Own::Experts(own)) => {
+                let (of_experts, of_router) = layer.backward(pass, x, x, own, &dy);
+                of_experts + of_router
+            }
+            (Kind::Branches(layer), Own::Branches(own)) => layer.backward(pass, x, *own, &dy),
+            (Kind::BlockInput(layer), Own::BlockInput(own)) => layer.backward(pass, x, own, &dy),
             _ => unreachable!("a layer gets back the activations that it made"),
         };
         gradient.rounded = match &self.norm {
@@ -151,6 +177,10 @@ impl Activations {
     /// Of a layer of experts, `[experts + 1]`: the rows that each took, and then the rows for which this model would
     /// have chosen other experts than their sampler.
     pub fn routing(&self) -> Option<Tensor> {
-        if let Own::Experts(own) = &self.own { Some(own.routing()) } else { None }
+        match &self.own {
+            Own::Experts(own) => Some(own.routing()),
+            Own::Branches(own) => Some(own.experts.routing()),
+            _ => None,
+        }
     }
 }

@@ -1,5 +1,8 @@
 //! What a layer is told of the pass that goes through it.
 
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+
 use tch::{Kind, Tensor};
 
 use crate::architecture::spec::Scales;
@@ -24,12 +27,18 @@ pub(crate) struct Pass<'a> {
     pub ranks: Option<&'a Ranks>,
 }
 
-/// What follows from the order of a pass's tokens.
+/// What follows from a pass's tokens and their order, and what its layers leave for each other.
+#[derive(Default)]
 pub(crate) struct Order {
     /// For each of the architecture's ropes.
     pub angles: Vec<Angles>,
     /// In a packed pass through linear attention.
     pub sequences: Option<Sequences>,
+    /// `[rows, blocks, width]`: a second embedding. The backward pass turns it into its gradient, block by block.
+    pub block_inputs: OnceCell<Tensor>,
+    /// In a packed pass, by the block that lends them: keys and values for each span, and their borrowers' fp32 gradient.
+    pub lent: RefCell<HashMap<usize, Tensor>>,
+    pub lent_gradients: RefCell<HashMap<usize, Tensor>>,
 }
 
 /// What a token attends to.
@@ -93,6 +102,10 @@ impl Pass<'_> {
     pub fn normalize_backward(&self, dy: &Tensor, x: &Tensor, weight: &Parameter) -> Tensor {
         let x = x.to_kind(Kind::Float).contiguous();
         self.ops.norm_backward(&dy.contiguous(), &x, self.norm(weight), &x.zeros_like())
+    }
+
+    pub fn summed_over_ranks(&self, own: Tensor) -> Tensor {
+        if let Some(ranks) = self.ranks { ranks.sum(own) } else { own }
     }
 
     /// The result of a norm or of an activation, unless the backward pass is to compute it again.

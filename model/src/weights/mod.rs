@@ -17,7 +17,7 @@ use self::lora::{Factors, halves_of};
 use crate::architecture::spec::{Named, Stack};
 use crate::files::names::{EMBEDDING, HEAD, SCORE};
 use crate::layers::linear::Linear;
-use crate::layers::{Finder, Layer};
+use crate::layers::{BlockInputs, Finder, Layer};
 use crate::ops::Parameter;
 use crate::{Architecture, Buckets, Compute, Frozen, Lora, Partition, Share, Source, Storage};
 
@@ -32,6 +32,7 @@ pub struct Weights {
     /// The model's own matrices that are in no bucket.
     pub(crate) apart: Apart,
     pub(crate) embedding: Parameter,
+    pub(crate) block_inputs: Option<BlockInputs>,
     pub(crate) blocks: Vec<Vec<Layer>>,
     pub(crate) norm: Parameter,
     pub(crate) head: Linear,
@@ -162,6 +163,7 @@ impl Weights {
         Self {
             architecture: architecture.clone(),
             embedding: find.parameter(EMBEDDING),
+            block_inputs: architecture.block_inputs.as_ref().map(|spec| BlockInputs::new(spec, &find)),
             blocks: architecture.blocks().map(block).collect(),
             norm: find.weight("model.norm"),
             head: Linear::bare(head.expect("a model has an embedding")),
@@ -241,7 +243,8 @@ fn random(seed: u64, architecture: &Architecture) -> impl FnMut(&str, &mut Tenso
         let _ = match name {
             // The norm within linear attention has no offset.
             _ if name.ends_with("linear_attn.norm.weight") => parameter.fill_(1.0),
-            _ if name.ends_with("norm.weight") => parameter.fill_(1.0 - norm_offset),
+            _ if name.ends_with("scale") || name.ends_with("scalar") => parameter.fill_(1.0),
+            _ if name.ends_with("norm.weight") || name.contains("layernorm_") => parameter.fill_(1.0 - norm_offset),
             _ if name.ends_with("bias") && !name.ends_with("dt_bias") => parameter.zero_(),
             _ => parameter.normal_(0.0, 0.02),
         };

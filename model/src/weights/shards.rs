@@ -25,10 +25,10 @@ pub(super) struct Shards {
 }
 
 /// Blocks take two slots in turn. The embedding and the output are needed at the two ends of a pass, and share one of
-/// those. But a tied embedding is needed at both ends, and so has the third.
+/// those. But a tied embedding is needed at both ends, as the projection of a second one is, and so has the third.
 pub(super) fn slots(model: &Architecture) -> Vec<usize> {
-    let is_tied = model.tied && !model.scorer;
-    let [embedding, output] = if is_tied { [2, (model.layers + 1) % 2] } else { [0, 0] };
+    let stays = (model.tied && !model.scorer) || model.block_inputs.is_some();
+    let [embedding, output] = if stays { [2, (model.layers + 1) % 2] } else { [0, 0] };
     [embedding].into_iter().chain((1..=model.layers).map(|block| block % 2)).chain([output]).collect()
 }
 

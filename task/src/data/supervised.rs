@@ -5,8 +5,8 @@ use stagger_common::{Trajectory, TrajectoryGroup};
 
 use super::layout::{Asked, Columns, joined};
 use super::{Reader, Row, Use};
-use crate::{Prompt, Tokenizer};
 use crate::conversation::{Conversation, Encoded};
+use crate::{Prompt, Tokenizer};
 
 const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
 const SAME_TEXTS: &str = "the chat template writes two different answers alike, so their order teaches nothing";
