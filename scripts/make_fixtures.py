@@ -1,6 +1,6 @@
 """Makes tests/fixtures/pytorch: small models, and what PyTorch and transformers compute for them.
 
-Needs torch, transformers 5, peft and trl. Nothing here uses Stagger, so the answers are independent of it.
+Needs torch, torchvision, transformers 5, peft and trl. Nothing here uses Stagger, so the answers are independent of it.
 """
 
 import copy
@@ -18,9 +18,11 @@ import trl
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+import reference_dpo
 import reference_encoded
 import reference_families
 import reference_steps
+import reference_vision
 from fixtures import adapters, chats, episodes, files
 from reference_steps import TEMPERATURE
 
@@ -244,6 +246,8 @@ def main() -> None:
     episodes.make(FOLDER)
     reference_families.make(FOLDER)
     reference_encoded.make(FOLDER)
+    reference_vision.make(FOLDER)
+    reference_dpo.make(FOLDER)
     adapters.make(FOLDER)
 
 

@@ -107,12 +107,14 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "qwen3.5-moe-vision": ("qwen3_5_moe", MIXED_HYBRID),
     "gemma3-vision": ("gemma3", GEMMA),
+    "gemma4-unified-vision": ("gemma4_unified", GEMMA4 | {"layer_types": SLIDING, "attention_k_eq_v": True}),
     "qwen3.5-vision": ("qwen3_5", HYBRID),
 }
 TOWERS: dict[str, dict[str, Any]] = {
     "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4, "patch_size": 2},
     "qwen3_5": {"depth": 1, "num_heads": 2, "patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4},
 }
+TOWERS["gemma4_unified"] = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
 TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
 
 
@@ -160,9 +162,7 @@ def balancing_digests(model: Any, ids: list[int]) -> dict[str, list[float]]:
     return gradient_digests(model)
 
 
-def make_one(name: str, folder: Path) -> None:
-    torch.manual_seed(0)
-    model = build(*FAMILIES[name]).eval()
+def randomize(model: Any) -> None:
     for key, parameter in model.named_parameters():
         # Values that bf16 holds exactly, with no norm of 1 to hide a mistake. Slow decay makes old tokens count.
         usual = float(parameter.detach().mean()) if "norm" in key else -3.0 * ("A_log" in key)
@@ -170,6 +170,12 @@ def make_one(name: str, folder: Path) -> None:
     for key, buffer in model.named_buffers():
         if key.endswith("layer_scalar"):
             buffer.copy_((0.5 + torch.rand(1)).bfloat16())
+
+
+def make_one(name: str, folder: Path) -> None:
+    torch.manual_seed(0)
+    model = build(*FAMILIES[name]).eval()
+    randomize(model)
     copy.deepcopy(model).to(torch.bfloat16).save_pretrained(folder)
 
     def ids(count: int) -> list[int]:

@@ -4,6 +4,7 @@
 
 pub mod config;
 pub mod files;
+pub mod image;
 pub mod messages;
 pub mod migrate;
 pub mod pulse;
@@ -17,6 +18,7 @@ pub mod weights;
 mod wire;
 
 pub use config::Config;
+pub use image::{Image, Placed};
 pub use messages::{Group, Lease, Order, Report, Slot, Status, Task, Version};
 pub use trajectory::{Batch, Content, Logged, ToolUse, Trajectory, TrajectoryGroup, Transcript};
 pub use weights::Snapshot;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 pub use stagger_proto::wire::Effort;
 
-use crate::{Config, Snapshot, Trajectory};
+use crate::{Config, Image, Snapshot, Trajectory};
 
 /// The number of finished training steps behind a set of weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -43,6 +43,7 @@ impl Task {
 pub struct Lease {
     pub task: Task,
     pub prompt: Vec<u32>,
+    pub images: Vec<Image>,
     pub answer: String,
     pub row: String,
     /// The oldest version that may sample this group or, when pinned, the only one.

@@ -47,6 +47,7 @@ pub(crate) fn settings(table: &mut Table) -> Result<()> {
     }
     if let (Some(Value::Table(prompts)), true) = (table.get_mut("prompts"), is_whole) {
         prompts.entry("unseen").or_insert("drop".into());
+        prompts.entry("images").or_insert(false.into());
     }
     // A mixture had no balancing loss, and its experts no adapters.
     if let (Some(Value::Table(loss)), true) = (table.get_mut("loss"), is_whole) {
@@ -144,7 +145,10 @@ pub fn sweep(stored: &mut Json) -> Result<()> {
             ("learner.micro_batch_tokens = 1280\n", config.learner.micro_batch_tokens == 1280),
             ("rollout.cache_gb = 8.0\n", config.rollout.cache_gb == 8.0),
             ("eval.keep_best = false\n", !config.eval.keep_best),
-            ("eval.allow_overlap = true\nprompts.unseen = 'drop'\nloss.balancing = 0.0\n", true),
+            (
+                "eval.allow_overlap = true\nprompts.unseen = 'drop'\nprompts.images = false\nloss.balancing = 0.0\n",
+                true,
+            ),
             ("lora.experts = false\n", !config.lora.experts),
             ("precision = 'fp32'\n", config.device == DeviceChoice::Cpu && config.precision == Precision::Fp32),
         ];

@@ -20,6 +20,8 @@ pub const ADAPTER_FOLDER: &str = "adapter";
 pub const STATE_FILE: &str = "state.json";
 pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
 pub const TENSORBOARD_FOLDER: &str = "tensorboard";
+/// Small copies of the images in `samples.jsonl`.
+pub const IMAGES_FOLDER: &str = "sample-images";
 pub const LOGS_FOLDER: &str = "logs";
 
 /// A row of the JSON Lines file with this name.
@@ -156,6 +158,9 @@ pub struct SampleRecord {
     pub reward: Option<f64>,
     /// The mean over its trained tokens. Absent for a sample that was masked.
     pub advantage: Option<f64>,
+    /// For each `<image>` in the prompt and then in the messages, its file in the run's folder of those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<String>,
     /// Of an episode: each message from the model's first turn on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub messages: Vec<serde_json::Value>,

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use serde_json::Value;
 pub use stagger_proto::wire::{Logged, ToolUse, Transcript};
 
+use crate::image::{self, Image};
 use crate::messages::{Invalid, require};
 
 /// The longest text of a trajectory's error.
@@ -32,6 +33,8 @@ pub struct Trajectory {
     /// Present if tools, an environment or an agent took part. Until it is in a [`TrajectoryGroup`], such a trajectory
     /// follows no prompt: each of its parts starts with its own, as observed tokens.
     pub episode: Option<Transcript>,
+    /// Those that its episode was shown, until it is in a group.
+    pub images: Vec<Image>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -201,14 +204,18 @@ pub struct TrajectoryGroup {
     pub samples: Vec<Trajectory>,
     /// Too stale to train on.
     pub masked: bool,
+    /// Those in the prompt, and in any of the samples.
+    pub images: Vec<Image>,
 }
 
 impl TrajectoryGroup {
     /// Samples as a rollout server gives them. Episodes bring their own prompts, and what all of those start with
     /// becomes the group's, so that it is computed once.
-    pub fn of_samples(prompt: &[u32], mut samples: Vec<Trajectory>) -> Self {
+    pub fn of_samples(prompt: &[u32], images: &[Image], mut samples: Vec<Trajectory>) -> Self {
+        let mut images = images.to_vec();
+        image::join(&mut images, samples.iter_mut().flat_map(|sample| std::mem::take(&mut sample.images)));
         if samples.iter().all(|sample| sample.episode.is_none()) {
-            return Self { prompt: prompt.to_vec(), samples, masked: false };
+            return Self { prompt: prompt.to_vec(), samples, images, masked: false };
         }
         let shared = samples
             .iter()
@@ -219,7 +226,7 @@ impl TrajectoryGroup {
             .iter_mut()
             .filter(|sample| !sample.tokens.is_empty())
             .for_each(|sample| sample.cut_opening(prompt.len()));
-        Self { prompt, samples, masked: false }
+        Self { prompt, samples, images, masked: false }
     }
 
     /// A whole text to imitate. Its prompt is all before the first of the `trained` ranges, which must not start at 0.
@@ -228,14 +235,14 @@ impl TrajectoryGroup {
         ids.truncate(trained[trained.len() - 1].end);
         let spans = trained.iter().map(|span| span.start - start..span.end - start);
         let samples = vec![Trajectory::with_trained_spans(ids.split_off(start), spans)];
-        Self { prompt: ids, samples, masked: false }
+        Self { prompt: ids, samples, ..Self::default() }
     }
 
     /// Whole texts to rank, from the best down. What they all start with is their prompt.
     pub fn to_rank(texts: &[Vec<u32>]) -> Self {
         let shared = shared_start(texts);
         let samples = texts.iter().map(|text| Trajectory::with_trained_spans(text[shared..].to_vec(), [])).collect();
-        Self { prompt: texts[0][..shared].to_vec(), samples, masked: false }
+        Self { prompt: texts[0][..shared].to_vec(), samples, ..Self::default() }
     }
 
     /// As [`Self::to_rank`], but all after the prompt is trained on, and that is at least a token of each text. What they
@@ -243,7 +250,7 @@ impl TrajectoryGroup {
     pub fn to_prefer(texts: &[Vec<u32>]) -> Option<Self> {
         let shared = texts.iter().map(|text| text.len() - 1).fold(shared_start(texts), usize::min);
         let samples = texts.iter().map(|text| Trajectory::of_tokens(text[shared..].to_vec())).collect();
-        (shared > 0).then(|| Self { prompt: texts[0][..shared].to_vec(), samples, masked: false })
+        (shared > 0).then(|| Self { prompt: texts[0][..shared].to_vec(), samples, ..Self::default() })
     }
 
     /// The prompt followed by each trajectory.

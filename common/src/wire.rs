@@ -5,6 +5,7 @@ use std::ops::Range;
 use prost::Message;
 use stagger_proto::wire;
 
+use crate::image::{self, Image, Placed, is_image};
 use crate::messages::{Invalid, require};
 use crate::trajectory::MAX_ERROR_BYTES;
 use crate::{Batch, Config, Content, Group, Lease, Slot, Status, Task, Trajectory, TrajectoryGroup, Version};
@@ -19,10 +20,10 @@ pub struct Checker {
 impl Checker {
     pub fn lease(&self, lease: wire::Lease) -> Result<Lease, Invalid> {
         if !self.config.has_own_prompts() {
-            self.tokens("prompt", &lease.prompt, self.config.prompts.max_tokens)?;
+            self.tokens("prompt", &lease.prompt, &lease.images, self.config.prompts.max_tokens)?;
         }
-        let wire::Lease { task, prompt, answer, row, version, pinned } = lease;
-        Ok(Lease { task: required(task)?, prompt, answer, row, version: Version(version), pinned })
+        let wire::Lease { task, prompt, images, answer, row, version, pinned } = lease;
+        Ok(Lease { task: required(task)?, prompt, images, answer, row, version: Version(version), pinned })
     }
 
     pub fn group(&self, group: wire::Group) -> Result<Group, Invalid> {
@@ -30,7 +31,9 @@ impl Checker {
         let given = group.samples.len();
         let expected = task.samples(&self.config);
         require!(given == expected, "a group has {given} samples, and must have {expected}");
-        let samples: Vec<Trajectory> = group.samples.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
+        let mut samples: Vec<Trajectory> =
+            group.samples.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
+        samples.iter_mut().for_each(|sample| sample.images.clone_from(&group.images));
         samples.iter().try_for_each(|sample| self.sample(sample))?;
         Ok(Group { task, samples })
     }
@@ -53,7 +56,7 @@ impl Checker {
             return Ok(());
         }
         let prompts = if is_episode { config.max_turns * config.prompts.max_tokens } else { 0 };
-        self.tokens("completion", &sample.tokens, prompts + config.longest_sample())?;
+        self.tokens("completion", &sample.tokens, &sample.images, prompts + config.longest_sample())?;
         require!(
             sample.observed.iter().all(|span| (is_episode || span.start > 0) && span.end < sample.tokens.len()),
             "each observed span must lie between trained tokens, in order"
@@ -82,15 +85,15 @@ impl Checker {
         })
     }
 
-    fn tokens(&self, what: &str, tokens: &[u32], limit: usize) -> Result<(), Invalid> {
+    fn tokens(&self, what: &str, tokens: &[u32], images: &[Image], limit: usize) -> Result<(), Invalid> {
         require!(
             (1..=limit).contains(&tokens.len()),
             "a {what} has {} tokens, and must have 1 to {limit}",
             tokens.len()
         );
-        let largest = tokens.iter().copied().max().unwrap_or(0);
+        let largest = tokens.iter().copied().filter(|id| !is_image(*id)).max().unwrap_or(0);
         require!(largest < self.vocabulary, "a {what} has token id {largest}; the model has {} ids", self.vocabulary);
-        Ok(())
+        Placed::all(tokens, images).map(drop)
     }
 }
 
@@ -117,14 +120,16 @@ impl From<Task> for wire::Task {
 }
 
 impl From<Lease> for wire::Lease {
-    fn from(Lease { task, prompt, answer, row, version, pinned }: Lease) -> Self {
-        Self { task: Some(task.into()), prompt, answer, row, version: version.0, pinned }
+    fn from(Lease { task, prompt, images, answer, row, version, pinned }: Lease) -> Self {
+        Self { task: Some(task.into()), prompt, images, answer, row, version: version.0, pinned }
     }
 }
 
 impl From<Group> for wire::Group {
     fn from(group: Group) -> Self {
-        Self { task: Some(group.task.into()), samples: group.samples.iter().map(Into::into).collect() }
+        let mut images = Vec::new();
+        image::join(&mut images, group.samples.iter().flat_map(|sample| sample.images.clone()));
+        Self { task: Some(group.task.into()), samples: group.samples.iter().map(Into::into).collect(), images }
     }
 }
 
@@ -185,10 +190,11 @@ impl TryFrom<wire::Sample> for Trajectory {
 
 impl Batch {
     pub fn encode(&self) -> Vec<u8> {
-        let entry = |TrajectoryGroup { prompt, samples, masked }: &TrajectoryGroup| wire::batch::Entry {
+        let entry = |TrajectoryGroup { prompt, samples, masked, images }: &TrajectoryGroup| wire::batch::Entry {
             prompt: prompt.clone(),
             samples: samples.iter().map(Into::into).collect(),
             masked: *masked,
+            images: images.clone(),
         };
         let all = [&self.groups, &self.supervised, &self.evaluation];
         let [groups, supervised, evaluation] = all.map(|groups| groups.iter().map(entry).collect());
@@ -196,9 +202,9 @@ impl Batch {
     }
 
     pub fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
-        let group = |wire::batch::Entry { prompt, samples, masked }| {
+        let group = |wire::batch::Entry { prompt, samples, masked, images }| {
             let samples = samples.into_iter().map(TryInto::try_into).collect::<Result<_, Invalid>>()?;
-            anyhow::Ok(TrajectoryGroup { prompt, samples, masked })
+            anyhow::Ok(TrajectoryGroup { prompt, samples, masked, images })
         };
         let groups_of =
             |entries: Vec<wire::batch::Entry>| entries.into_iter().map(group).collect::<anyhow::Result<_>>();

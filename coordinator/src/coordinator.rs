@@ -97,7 +97,9 @@ impl State {
 
     fn send(&self, id: ServerId, order: Order) {
         // A server that has gone leaves through its own handler.
-        let _ = self.outboxes.get(&id).map(|outbox| outbox.send(order));
+        if let Some(outbox) = self.outboxes.get(&id) {
+            let _ = outbox.send(order);
+        }
     }
 
     fn latest(&self) -> &Arc<Snapshot> {
@@ -413,6 +415,7 @@ impl Coordinator {
             let lease = Lease {
                 task,
                 prompt: row.prompt.clone(),
+                images: row.images.clone(),
                 answer: row.answer.clone(),
                 row: row.context.clone(),
                 version,

@@ -16,6 +16,7 @@ mod service;
 mod shelf;
 mod standings;
 mod supervised;
+mod thumbnails;
 mod timeline;
 mod transfers;
 

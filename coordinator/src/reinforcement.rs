@@ -18,7 +18,9 @@ use crate::dashboard::{Dashboard, numbers};
 use crate::scoring::{
     Incidents, Refusal, flat_reward, mean_by_source, mean_logged, mean_scores, rewards_of, score_stds, std,
 };
-use crate::{Command, Coordinator, Drift, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails};
+use crate::{
+    Command, Coordinator, Drift, Ending, Orchestrator, ResumeState, Standings, StepResult, TokenDetails, thumbnails,
+};
 
 /// Gives a rollout server on the learner's own thread one turn.
 type LocalServer<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
@@ -94,7 +96,7 @@ impl Orchestrator for RlOrchestrator<'_> {
             self.replaced_groups = entries.iter().map(|entry| u64::from(entry.attempt)).sum();
             let groups = entries.into_iter().zip(&self.slots.rows).map(|(entry, row)| TrajectoryGroup {
                 masked: entry.masked,
-                ..TrajectoryGroup::of_samples(&data.train[*row].prompt, entry.group)
+                ..TrajectoryGroup::of_samples(&data.train[*row].prompt, &data.train[*row].images, entry.group)
             });
             let supervised = data.pretraining_batch(version, config.pretrain.rows, config.seed);
             return Ok(Command::Train(Batch { groups: groups.collect(), supervised, ..Batch::default() }));
@@ -139,7 +141,9 @@ impl Orchestrator for RlOrchestrator<'_> {
             Work::Learner { step: metrics.step, computed_tokens: metrics.computed_tokens, lengths: lengths(batch) };
         activity.spans.push(Span { rank: 0, start_s: self.taken_s, end_s: now, work });
         self.record(&activity.spans, &activity.evaluations)?;
-        SampleRecord::append(&self.folder, &self.samples(metrics.step, batch, &advantages))?;
+        let samples = self.samples(metrics.step, batch, &advantages);
+        thumbnails::save(&self.folder, &samples, batch)?;
+        SampleRecord::append(&self.folder, &samples)?;
         if self.coordinator.config.learner.log_tokens {
             TokenRecord::append(&self.folder, &self.tokens(metrics.step, batch, &token_details))?;
         }
@@ -223,6 +227,7 @@ impl RlOrchestrator<'_> {
             answer: self.coordinator.data.train[self.slots.rows[place]].answer.clone(),
             reward: sample.reward,
             advantage: None,
+            images: thumbnails::names(group, sample),
             messages: messages.unwrap_or_default(),
             logged: sample.logged_values(),
         }

@@ -31,6 +31,7 @@ pub struct ServedModel {
     /// Of its starting weights.
     pub fingerprint: u64,
     pub frozen: Option<Arc<dyn Base>>,
+    pub tower: Option<Arc<dyn Base>>,
     /// Differs for each start of the learners.
     pub epoch: u64,
     /// If the weights are sharded, where the other learners serve their slices, and the token that they take.
@@ -50,6 +51,7 @@ pub struct Service {
     checker: Arc<Checker>,
     run: Arc<wire::Run>,
     frozen: Option<Arc<dyn Base>>,
+    tower: Option<Arc<dyn Base>>,
     epoch: u64,
     relays: Arc<Mutex<Relays>>,
 }
@@ -58,7 +60,7 @@ impl Service {
     /// Serves on threads of its own, until the runtime that is returned is dropped.
     pub fn start(
         coordinator: Arc<Coordinator>,
-        ServedModel { files, vocabulary, fingerprint, frozen, epoch, holders, holders_token }: ServedModel,
+        ServedModel { files, vocabulary, fingerprint, frozen, tower, epoch, holders, holders_token }: ServedModel,
         listener: TcpListener,
         access: Access,
     ) -> Result<Runtime> {
@@ -79,7 +81,7 @@ impl Service {
         {
             run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
         }
-        let service = Self { coordinator, checker, run: Arc::new(run), frozen, epoch, relays: Arc::default() };
+        let service = Self { coordinator, checker, run: Arc::new(run), frozen, tower, epoch, relays: Arc::default() };
         runtime.spawn(async move {
             if let Err(cause) = stagger_proto::serve(listener, service, access, patience).await {
                 error!("the gRPC service failed: {cause}");
@@ -158,8 +160,10 @@ impl Learner for Service {
 
     async fn weights(&self, request: Request<wire::WeightsRequest>) -> Result<Response<Self::WeightsStream>, Status> {
         let (request, coordinator) = (request.into_inner(), self.coordinator.clone());
-        let chunks = if request.frozen {
-            let base = self.frozen.clone().ok_or_else(|| Status::not_found("this run has no frozen base"))?;
+        let chunks = if request.frozen || request.tower {
+            let (base, name) =
+                if request.tower { (&self.tower, "vision tower") } else { (&self.frozen, "frozen base") };
+            let base = base.clone().ok_or_else(|| Status::not_found(format!("this run has no {name}")))?;
             transfers::of_base(base, self.epoch, &request, move || coordinator.count_sent(0))
         } else {
             transfers::of_version(coordinator, self.epoch, request).await

@@ -18,7 +18,7 @@ pub(crate) trait Versions: Send + Sync + 'static {
     fn count_sent(&self, bytes: usize);
 }
 
-/// Under LoRA, the base. It is read from its files for each server, so that no learner keeps a copy.
+/// Weights that never change: under LoRA the base, or a vision tower. They are read from their files for each server, so that no learner keeps a copy.
 pub trait Base: Send + Sync {
     fn byte_len(&self) -> usize;
 

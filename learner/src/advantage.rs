@@ -156,7 +156,7 @@ mod tests {
     fn advantages(settings: &str, rewards: &[f64]) -> Vec<f64> {
         let mut samples = vec![Trajectory::of_tokens(vec![0]); rewards.len()];
         samples.iter_mut().zip(rewards).for_each(|(sample, reward)| sample.reward = Some(*reward));
-        let groups = [TrajectoryGroup { prompt: Vec::new(), samples, masked: false }];
+        let groups = [TrajectoryGroup { prompt: Vec::new(), samples, ..TrajectoryGroup::default() }];
         let mut samples = Sample::all(&groups);
         estimate(&AdvantageSettings::of(&Config::from_toml(settings).unwrap()), &mut samples);
         samples.iter().map(|sample| sample.advantages[0]).collect()

@@ -90,13 +90,15 @@ fn fill<'a>(start: usize, pieces: impl Iterator<Item = &'a [Sample<'a>]>, budget
 
 /// A micro-batch, as the passes that compute it. There is one, unless a lone episode's parts are too much for that.
 pub fn pack(samples: &[Sample], Room { budget, most, device }: Room) -> Vec<Packed> {
-    if let [Sample { prompt, trajectory, .. }] = samples {
+    if let [Sample { prompt, images, trajectory, .. }] = samples {
         let [budget, most] = [budget, most].map(|limit| limit.saturating_sub(prompt.len()));
         let pieces = Parts::in_pieces(trajectory, budget, most).into_iter();
-        return pieces.map(|parts| Packed::of_parts(&[(prompt, vec![parts])], device)).collect();
+        return pieces.map(|parts| Packed::of_parts(&[(prompt, images, vec![parts])], device)).collect();
     }
     let groups = samples.chunk_by(Sample::same_group);
-    let groups = groups.map(|group| (group[0].prompt, group.iter().map(|own| Parts::whole(own.trajectory)).collect()));
+    let groups = groups.map(|group| {
+        (group[0].prompt, group[0].images, group.iter().map(|own| Parts::whole(own.trajectory)).collect())
+    });
     vec![Packed::of_parts(&Vec::from_iter(groups), device)]
 }
 
@@ -117,7 +119,7 @@ mod tests {
             let group = |(index, own): (usize, &[usize])| TrajectoryGroup {
                 prompt: vec![0; 1 + below(100 + index, 30)],
                 samples: own.iter().map(trajectory).collect(),
-                masked: false,
+                ..TrajectoryGroup::default()
             };
             let groups: Vec<_> =
                 Vec::from_iter(0..below(3, 60)).chunks(1 + below(2, 8)).enumerate().map(group).collect();

@@ -1,6 +1,6 @@
 //! A trajectory as a step sees it.
 
-use stagger_common::{Trajectory, TrajectoryGroup};
+use stagger_common::{Image, Trajectory, TrajectoryGroup};
 use stagger_model::Parts;
 
 /// With what the step has worked out for each trained token. What it has not is empty.
@@ -8,6 +8,8 @@ pub struct Sample<'a> {
     /// Samples of one group lie next to each other.
     pub group: usize,
     pub prompt: &'a [u32],
+    /// Its group's.
+    pub images: &'a [Image],
     pub trajectory: &'a Trajectory,
     /// What that takes of a micro-batch, in tokens.
     pub cost: usize,
@@ -27,12 +29,13 @@ pub struct Sample<'a> {
 impl<'a> Sample<'a> {
     pub fn all(groups: &'a [TrajectoryGroup]) -> Vec<Self> {
         let mut all = Vec::new();
-        for (group, TrajectoryGroup { prompt, samples, .. }) in groups.iter().enumerate() {
+        for (group, TrajectoryGroup { prompt, images, samples, .. }) in groups.iter().enumerate() {
             for trajectory in samples {
                 let (old, reference, teacher, values, advantages, returns) = Default::default();
                 all.push(Self {
                     group,
                     prompt,
+                    images,
                     trajectory,
                     cost: Parts::cost_of(trajectory),
                     masked: false,

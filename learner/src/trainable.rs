@@ -9,7 +9,7 @@ use stagger_common::config::{Optimizer, Precision};
 use stagger_common::{Config, pulse};
 use stagger_model::{
     Buckets, Compute, Decoder, Holding, Keep, Lora, Mesh, OutOfMemory, Output, Packed, Partition, Publisher, Reach,
-    Source, Storage, Training, Values, Weights, download,
+    Sight, Source, Storage, Training, Values, Weights, download,
 };
 use tch::{Device, Kind, Tensor};
 
@@ -52,7 +52,9 @@ impl Trainable {
         let is_new = config.sft.from_scratch && lora.is_none();
         let values = if is_new { Values::Random(&source.architecture, config.seed) } else { Values::Stored(source) };
         let holding = Holding { partition, lora, training: Some(training), storage, ..Holding::plain(compute) };
-        let weights = Weights::load(values, holding)?;
+        let mut weights = Weights::load(values, holding)?;
+        // A model that starts from scratch still has its stored tower.
+        weights.sight = weights.sight.or_else(|| Sight::of(source, compute));
         let gradients = weights.gradients.as_ref().expect("the weights were loaded to be trained");
         let mut masters = weights.trained.own_slices();
         if offloads || masters.iter().any(|own| own.kind() != kind) {

@@ -51,15 +51,25 @@ impl Trainer {
         mesh.shard(config.learner.shard);
         let partition = mesh.partition();
         let policy = Trainable::load(config, source, Lora::new(config.lora_rank, &config.lora), compute, partition)?;
+        // Copies of the policy share its tower, and what that has made of each image.
+        let sight = &policy.decoder.weights.sight;
         let critic = || {
             let start =
                 if config.critic.model.is_empty() { source.clone() } else { Source::open(&config.critic.model)? };
-            Trainable::load(config, &start.into_scorer()?, None, compute, partition)
+            let mut critic = Trainable::load(config, &start.into_scorer()?, None, compute, partition)?;
+            if config.critic.model.is_empty() {
+                critic.decoder.weights.sight.clone_from(sight);
+            }
+            anyhow::Ok(critic)
         };
         let fixed =
             |source: &Source| Weights::load(Values::Stored(source), Holding { partition, ..Holding::plain(compute) });
         let decoder = |weights| anyhow::Ok(Decoder::new(weights, config.kernels)?.reaching(Reach::of(config)));
-        let reference = || decoder(policy.decoder.weights.base().map_or_else(|| fixed(source), Ok)?);
+        let reference = || {
+            let mut weights = policy.decoder.weights.base().map_or_else(|| fixed(source), Ok)?;
+            weights.sight.clone_from(sight);
+            decoder(weights)
+        };
         let teacher = || decoder(fixed(&Source::open(&config.teacher)?)?);
         Ok(Self {
             config: Rc::new(config.clone()),

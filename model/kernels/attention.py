@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from declare import Activations, Floats, Ints, Longs, Width, kernel
 
-SIZES = (32, 64, 128, 256)
+SIZES = (32, 64, 128, 256, 512)
 
 
 @triton.jit

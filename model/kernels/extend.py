@@ -12,7 +12,7 @@ from attention import SIZES
 from declare import Activations, Ints, Longs, Width, kernel
 
 
-@kernel(in_fp32={"QUERIES": 16}, QUERIES=[64], SIZE=SIZES)
+@kernel(lambda constants: 8 if constants["SIZE"] > 256 else 4, in_fp32={"QUERIES": 16}, QUERIES=[64], SIZE=SIZES)
 @triton.jit
 def attend_extensions(
     QKV: Activations,
@@ -36,7 +36,7 @@ def attend_extensions(
     """Grid: tiles of queries, key heads. The queries of a key head are counted lane by lane, and head by head within a
     lane. TILES lists each tile's first, and then the last one's end. A tile lies within one sequence."""
     # Keys at a time. Those and their values must fit the shared memory of the smallest GPU.
-    KEYS: tl.constexpr = min(64, 131072 // (SIZE * CACHE.dtype.element_ty.primitive_bitwidth))
+    KEYS: tl.constexpr = max(16, min(64, 131072 // (SIZE * CACHE.dtype.element_ty.primitive_bitwidth)))
     sharing = heads // kv_heads
     kv_head = tl.program_id(1)
     first = tl.load(TILES + tl.program_id(0))

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from declare import Activations, Floats, Longs, Width, kernel
 
-HALVES = (16, 32, 64, 128)
+HALVES = (16, 32, 64, 128, 256)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ mod ops;
 mod python;
 mod ranks;
 pub mod runtime;
+mod sight;
 mod weights;
 
 pub use architecture::Architecture;
@@ -36,6 +37,7 @@ pub use ops::parts::Parts;
 pub use ops::{CUT_EVERY, Format, is_batch_invariant};
 pub use ranks::Ranks;
 pub use runtime::{Compute, trace};
+pub use sight::Sight;
 pub use weights::buckets::Buckets;
 pub use weights::lora::{Frozen, Lora};
 pub use weights::publisher::Publisher;

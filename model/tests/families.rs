@@ -5,41 +5,21 @@ mod support;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use stagger_common::config::{Kernels, Precision};
 use stagger_common::{Content, Trajectory};
 use stagger_model::{
     Architecture, Chunk, Compute, Decoder, Destination, Draw, Feed, Graphs, Keep, Output, Packed, SharedPrompt, Source,
-    TableStart, Values, download,
+    TableStart, Values,
 };
+use support::expected::{Expected, assert_gradients, assert_pass, native};
 use support::{load, pack, prefill, to_train};
 use tch::{Device, Kind, Tensor};
 
 const FAMILIES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/pytorch/families");
 
-#[derive(Deserialize)]
-struct Expected {
-    groups: Vec<(Vec<u32>, Vec<Vec<u32>>)>,
-    greedy: Vec<Vec<u32>>,
-    log_probs: Vec<f32>,
-    gradients: Digests,
-    /// Of a mixture's balancing loss, on the second group.
-    balancing: Option<Digests>,
-}
-
-/// Each gradient's norm, and its product with a wave. One that is all zeros is left out.
-type Digests = BTreeMap<String, [f64; 2]>;
-
 fn folders() -> Vec<PathBuf> {
     std::fs::read_dir(FAMILIES).unwrap().map(|entry| entry.unwrap().path()).collect()
-}
-
-/// Every form of the kernels that runs natively, on every device at hand.
-fn native() -> Vec<(Kernels, Device)> {
-    let mut forms = vec![(Kernels::Fused, Device::Cpu), (Kernels::Portable, Device::cuda_if_available())];
-    forms.extend(tch::Cuda::is_available().then_some((Kernels::Fused, Device::Cuda(0))));
-    forms
 }
 
 const INTERPRETED: [(Kernels, Device); 1] = [(Kernels::Interpreted, Device::Cpu)];
@@ -124,10 +104,10 @@ fn check_cuts(name: &str, source: &Source, expected: &Expected, kernels: Kernels
     for cuts in in_two_places.chain([BTreeSet::from_iter(0..=last)]).take(tries) {
         let mut cache = decoder.new_cache(ids.len(), ids.len());
         cache.reserve_tables(1, ids.len());
-        decoder.set_tables(&mut cache, &[TableStart { table: 0, rows: &[], prompt: reach }]);
+        decoder.set_tables(&mut cache, &[TableStart { table: 0, rows: &[], prompt: reach, images: &[] }]);
         for (&position, &end) in cuts.iter().zip(cuts.iter().skip(1)) {
             let chunk = Chunk { table: 0, position, tokens: &ids[position..end], rows: &rows[position..end] };
-            let ours = decoder.extend(&mut cache, &[chunk]).log_softmax(1, Kind::Float);
+            let ours = decoder.extend(&mut cache, &[chunk]).unwrap().log_softmax(1, Kind::Float);
             let Some(theirs) = end.checked_sub(prompt.len()).map(|at| f64::from(log_probs[at])) else { continue };
             let ours = ours.double_value(&[0, ids[end].into()]);
             assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}, at {end} of {cuts:?}");
@@ -158,8 +138,10 @@ fn check_shared_parts(name: &str, source: &Source, _: &Expected, kernels: Kernel
     };
     let [together, apart] = [vec![trajectory(&parts)], Vec::from_iter(parts.chunks(1).map(trajectory))].map(|all| {
         let decoder = Decoder::new(to_train(Values::Stored(source), compute, 0), kernels).unwrap();
-        let packed =
-            Packed::of(&[SharedPrompt { prompt: &[3, 4], trajectories: all.iter().collect() }], compute.device);
+        let packed = Packed::of(
+            &[SharedPrompt { prompt: &[3, 4], images: &[], trajectories: all.iter().collect() }],
+            compute.device,
+        );
         let (log_probs, tape) =
             decoder.forward(&packed, Output::LogProbs(1.0), Keep::Activations, &mut |_| Ok(())).unwrap();
         decoder.backward(tape, &log_probs.cos(), &mut |_| Ok(())).unwrap();
@@ -184,34 +166,8 @@ fn check_gradients(forms: &[(Kernels, Device)]) {
     each_case(forms, |name, source, expected, kernels, compute| {
         let decoder = Decoder::new(to_train(Values::Stored(source), compute, 0), kernels).unwrap();
         let packed = pack(&expected.groups, compute.device);
-        let keep = if kernels == Kernels::Portable { Keep::Input } else { Keep::Activations };
-        let (log_probs, tape) = decoder.forward(&packed, Output::LogProbs(1.0), keep, &mut |_| Ok(())).unwrap();
-        assert_eq!(log_probs.numel(), expected.log_probs.len());
-        for (ours, theirs) in download::<f32>(&log_probs).iter().zip(&expected.log_probs) {
-            assert!((ours - theirs).abs() < 1e-4, "{name} gives {ours}, not {theirs}");
-        }
-        let upstream = wave(log_probs.numel(), compute.device).to_kind(Kind::Float);
-        decoder.backward(tape, &upstream, &mut |_| Ok(())).unwrap();
-        assert_gradients(name, &decoder, &expected.gradients, 0.1);
+        assert_pass(name, &decoder, &packed, kernels, expected);
     });
-}
-
-fn wave(length: usize, device: Device) -> Tensor {
-    Tensor::arange(length as i64, (Kind::Double, device)).cos()
-}
-
-fn assert_gradients(name: &str, decoder: &Decoder, expected: &Digests, small: f64) {
-    let stored = BTreeMap::from_iter(expected.iter().map(|(name, own)| (name.replace("language_model.", ""), *own)));
-    for (tensor, gradient) in decoder.weights.gradients.as_ref().unwrap().named() {
-        let ours = decoder.architecture.orientation(tensor).to_stored(gradient).to_kind(Kind::Double).reshape(-1);
-        let [norm, product] = stored.get(tensor).copied().unwrap_or_default();
-        let errors = [ours.norm() - norm, ours.dot(&wave(ours.numel(), ours.device())) - product];
-        let errors = errors.map(|error| error.double_value(&[]));
-        assert!(
-            errors.iter().all(|error| error.abs() < 5e-4 * (small + norm)),
-            "{tensor} of {name}: {errors:?} in {norm}"
-        );
-    }
 }
 
 #[test]

@@ -106,7 +106,7 @@ fn check_logits(cases: Vec<Case>) {
 
         let rows = &rows_from(905, prompt.len())[..];
         let mut logits = vec![support::prefill(decoder, &mut cache, &[(prompt, rows)])];
-        decoder.set_tables(&mut cache, &[TableStart { table: 1, rows, prompt: prompt.len() }]);
+        decoder.set_tables(&mut cache, &[TableStart { table: 1, rows, prompt: prompt.len(), images: &[] }]);
         for (index, &token) in completions[2][..7].iter().enumerate() {
             let feed = |table, token, start: u32| Feed {
                 token,

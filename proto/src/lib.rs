@@ -14,7 +14,7 @@ pub mod wire {
 }
 
 /// Raised whenever an older server could misread a message.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 
 /// Headers of `Describe`. With the first, a server offers to relay weights at an address. With the second, the learner
 /// names the server that it should get its own from.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use stagger_common::random::Seed;
-use stagger_common::{Content, Task, Version};
+use stagger_common::{Content, Image, Task, Version};
 use stagger_model::Drawn;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -22,6 +22,8 @@ pub type Pending = oneshot::Receiver<Vec<Reply>>;
 pub struct Request {
     /// It is computed once for all the samples, as far as it is not in the cache.
     pub prompt: Vec<u32>,
+    /// Those in the prompt or, for an episode, in its row.
+    pub images: Vec<Image>,
     /// Its spans that earlier turns of an episode drew, in order. None holds its last token.
     pub sampled: Vec<Range<usize>>,
     pub samples: usize,
@@ -38,7 +40,17 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Vec<u32>, samples: usize, sampling: Sampling, seed: Seed) -> Self {
-        Self { prompt, sampled: Vec::new(), samples, sampling, seed, task: None, cache: Weak::new(), listener: None }
+        Self {
+            prompt,
+            images: Vec::new(),
+            sampled: Vec::new(),
+            samples,
+            sampling,
+            seed,
+            task: None,
+            cache: Weak::new(),
+            listener: None,
+        }
     }
 }
 

@@ -150,8 +150,10 @@ fn windows_states_and_experts_survive_pauses_and_agree_with_a_training_pass() {
         let decoder = Decoder::load(&source, compute, Kernels::Auto).unwrap().replaying_experts(true);
         for (index, sample) in [tight, portable].iter().flat_map(|outcome| outcome.samples.iter().enumerate()) {
             assert_eq!(sample.experts_per_token(), source.architecture.experts_per_token());
-            let packed =
-                Packed::of(&[SharedPrompt { prompt: &prompt(index / GROUP), trajectories: vec![sample] }], Device::Cpu);
+            let packed = Packed::of(
+                &[SharedPrompt { prompt: &prompt(index / GROUP), images: &[], trajectories: vec![sample] }],
+                Device::Cpu,
+            );
             let trained = Vec::<f32>::try_from(decoder.measure(&packed, Output::LogProbs(3.0))).unwrap();
             assert_eq!(trained.len(), sample.logprobs.len());
             assert!(trained.iter().zip(&sample.logprobs).all(|(a, b)| (a - b).abs() < 1e-4), "{model}");
@@ -180,7 +182,10 @@ fn a_teacher_with_other_experts_ignores_those_that_the_sampler_chose() {
         let source = source(&format!("families/{teacher}"));
         let decoder = Decoder::load(&source, compute, Kernels::Auto).unwrap();
         let [ours, expected] = [&recorded, &plain].map(|sample| {
-            let packed = Packed::of(&[SharedPrompt { prompt: &prompt(0), trajectories: vec![sample] }], Device::Cpu);
+            let packed = Packed::of(
+                &[SharedPrompt { prompt: &prompt(0), images: &[], trajectories: vec![sample] }],
+                Device::Cpu,
+            );
             decoder.measure(&packed, Output::LogProbs(1.0))
         });
         assert!(recorded.experts_per_token() > 0 && ours.equal(&expected), "{teacher} after {sampler}");

@@ -98,7 +98,10 @@ fn a_turn_computes_only_what_is_new_and_agrees_with_a_training_pass_even_if_it_w
                 // The last turn's last token was never fed.
                 assert!(cache_rows < 9000 || index < 6 || reply.cached == prompt.len() - 41, "turn {index} of {model}");
                 let sample: Trajectory = reply.into_completion(prompt.len()).unwrap();
-                let packed = Packed::of(&[SharedPrompt { prompt: &prompt, trajectories: vec![&sample] }], Device::Cpu);
+                let packed = Packed::of(
+                    &[SharedPrompt { prompt: &prompt, images: &[], trajectories: vec![&sample] }],
+                    Device::Cpu,
+                );
                 let trained = Vec::<f32>::try_from(learner.measure(&packed, Output::LogProbs(2.0))).unwrap();
                 assert!(
                     trained.iter().zip(&sample.logprobs).all(|(a, b)| (a - b).abs() < 1e-4),

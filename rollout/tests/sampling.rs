@@ -43,7 +43,7 @@ fn roomy() -> Limits {
 }
 
 fn largest_gap(decoder: &Decoder, samples: &[Trajectory], temperature: f64) -> f32 {
-    let group = SharedPrompt { prompt: &PROMPT, trajectories: samples.iter().collect() };
+    let group = SharedPrompt { prompt: &PROMPT, images: &[], trajectories: samples.iter().collect() };
     let learner =
         Vec::<f32>::try_from(decoder.measure(&Packed::of(&[group], Device::Cpu), Output::LogProbs(temperature)))
             .unwrap();
@@ -96,7 +96,7 @@ fn broken_weights_are_an_error_and_logits_carry_no_gradient_on_any_thread() {
         let mut cache = decoder.new_cache(4, 4);
         cache.reserve_tables(1, 4);
         let prompt = Chunk { table: 0, position: 0, tokens: &PROMPT, rows: &[0, 1, 2, 3] };
-        assert!(!decoder.extend(&mut cache, &[prompt]).requires_grad());
+        assert!(!decoder.extend(&mut cache, &[prompt]).unwrap().requires_grad());
         let mut engine = Engine::new(decoder, roomy());
         engine.swap(&Snapshot::new(Version(3), vec![0xff; snapshot(0).bytes().len()])).unwrap();
         complete(&mut engine, &[PROMPT.into()], 1.0, &[1]).unwrap_err().to_string()
@@ -128,6 +128,7 @@ impl Harness {
     fn lease(&mut self, slot: u64, version: u64, pinned: bool) {
         let (task, version) = (Task::Train { slot: Slot(slot), attempt: 0 }, Version(version));
         self.server.receive(Order::Lease(Lease {
+            images: Vec::new(),
             task,
             prompt: PROMPT.into(),
             answer: "1".into(),

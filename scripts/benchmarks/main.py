@@ -1,7 +1,7 @@
 """Times Stagger beside its peers and beside this machine's limits. Prints a line of JSON for each figure.
 
-`train` needs GSM8K's training set, or any JSONL file of `question` and `answer`. `experts` needs such a `--model`.
-`gpu` needs no network, and all other parts run on the CPU.
+`train` needs GSM8K's training set, or any JSONL file of `question` and `answer`. `dpo` needs one of pairs.
+`experts` needs such a `--model`. `gpu` needs no network, and all other parts run on the CPU.
 STAGGER_MAX_ISA caps the instructions of the peers as well.
 """
 
@@ -17,14 +17,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import episodes, gpu, large, peers, replies, shards
+from benchmarks import dpo, episodes, gpu, large, peers, replies, shards
 from support.runner import ROOT, decode_rate, launch, records, show, write_prompts
 
 WORKLOAD = "--device cpu --prompts-per-step 4 --max-new-tokens 128 --lr 1e-6 --checkpoint-every 0 --json"
 NO_SKIPPING = "--set learner.skip_zero_advantage=false"
 PROMPT_TOKENS, NEW_TOKENS = 90, 128
 PARTS = ["train", "decode", "experts", "sync", "loss", "scale", "episodes", "replies", "shards", "servers", "gpu"]
-PARTS += ["quantized", "learning", "divided", "rounded"]
+PARTS += ["quantized", "learning", "divided", "rounded", "dpo"]
 
 
 @dataclass
@@ -131,6 +131,9 @@ class Bench:
         shards.memory(self.model, self.scratch)
         shards.speed(self.model, self.scratch)
 
+    def dpo(self) -> None:
+        dpo.measure(self.model, self.data, self.has_bf16, self.scratch)
+
     def quantized(self) -> None:
         large.decode(self.endless("endless"), self.scratch)
 
@@ -187,8 +190,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     parser.add_argument("--shape", choices=gpu.SHAPES, default="1.5b", help="for gpu; the sliver rehearses it on a CPU")
     arguments: Any = parser.parse_args()
-    if arguments.data is None and "train" in arguments.parts:
-        parser.error("train needs --data")
+    if arguments.data is None and {"train", "dpo"} & set(arguments.parts):
+        parser.error("train and dpo need --data")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         for part in arguments.parts:

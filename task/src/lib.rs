@@ -12,6 +12,7 @@ mod python;
 mod reward;
 mod template;
 mod tokenizer;
+pub mod vision;
 
 pub use chat::{CallFormat, Chat, Demanded, Dialogue, Exchange, Grammar, Said, ToolCall, before_possible};
 pub use model_folder::ModelFolder;

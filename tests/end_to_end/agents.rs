@@ -218,7 +218,7 @@ for status, said, question, options in [
     (400, "`temperature` is -1", "1", {"temperature": -1}),
     (400, "`max_tokens`", "1", {"max_tokens": 0, "stream": True}),
     (400, "context_length_exceeded", "1" * 600, {"stream": True}),
-    (400, "not text", [{"type": "image_url"}], {}),
+    (400, "cannot be shown an image", [{"type": "image_url", "image_url": {"url": "data:,"}}], {}),
     (413, "request_too_large", "1" * 9_000_000, {}),
     (401, "invalid_api_key", "1", {"extra_headers": {"Authorization": "Bearer wrong"}}),
 ]:

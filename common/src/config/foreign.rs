@@ -1,7 +1,7 @@
 //! What TRL and verl call our settings, for the error that such a name gets.
 
 /// Ours, and the ends of theirs.
-const NAMES: [(&str, &str); 47] = [
+const NAMES: [(&str, &str); 48] = [
     ("model", "model_name_or_path model.path model_name"),
     ("data", "dataset_name train_dataset train_files dataset"),
     ("reward", "reward_funcs reward_weights custom_reward_function.path custom_reward_function.name"),
@@ -26,6 +26,7 @@ const NAMES: [(&str, &str); 47] = [
     ("tis_cap", "vllm_importance_sampling_cap rollout_is_threshold tis_imp_ratio_cap"),
     ("prompts.max_tokens", "max_prompt_length"),
     ("prompts.over_long", "filter_overlong_prompts truncation"),
+    ("prompts.max_pixels", "max_pixels"),
     ("prompts.column", "prompt_key"),
     ("prompts.variables", "chat_template_kwargs apply_chat_template_kwargs"),
     ("advantage.divide_by_std", "scale_rewards norm_adv_by_std_in_grpo"),

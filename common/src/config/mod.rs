@@ -151,6 +151,10 @@ settings! {
         over_long: OverLong = OverLong::Error,
         /// What a row causes when the model cannot be shown all of it, such as its tools, reasoning or pictures: `error`, or `drop` that part
         unseen: Unseen = Unseen::Error,
+        /// Show a row's images to a model that can see
+        images: bool = true,
+        /// A model that takes images of any size is shown at most so many pixels of each; 0 leaves that to its processor
+        max_pixels: usize = 0 => [within(0, 1e9)],
         /// When text becomes a user's message to a chat model: `always`, `never`, or `auto` for all but a `prompt` column
         chat: Chat = Chat::Auto,
         /// The column of the prompt; when empty, the usual names are tried

@@ -48,7 +48,7 @@ fn group(tokens: usize) -> wire::Group {
     let logprobs = (0..tokens).map(|index| -1e-6 * index as f32).collect();
     let versions = vec![0; tokens];
     let sample = wire::Sample { tokens: vec![3; tokens], logprobs, versions, reward: Some(0.0), ..Default::default() };
-    wire::Group { task: Some(wire::Task::default()), samples: vec![sample; 2] }
+    wire::Group { task: Some(wire::Task::default()), samples: vec![sample; 2], images: Vec::new() }
 }
 
 fn taken(coordinator: &Coordinator) -> Vec<wire::Sample> {

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::path::Path;
+
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
-use stagger_common::records::{Evaluation, Record, Role, SampleRecord, Span, StepMetrics};
+use stagger_common::records::{Evaluation, IMAGES_FOLDER, Record, Role, SampleRecord, Span, StepMetrics};
 use stagger_coordinator::Standings;
 use stagger_coordinator::SupervisedMetrics;
 
@@ -88,7 +91,7 @@ pub fn page(run: &Run) -> Result<Page> {
         title: title.into(),
         note: note.into(),
         plots: plots.into_iter().flatten().collect(),
-        table: Vec::new(),
+        ..Section::default()
     };
     let rewards = |training, x| vec![("training", training), ("held out", held_out(runs, x))];
     let clips = run.steps.iter().any(|step| step.clip_share > Some(0.0));
@@ -218,10 +221,7 @@ pub fn page(run: &Run) -> Result<Page> {
                 staleness,
             ),
             section("Where the time went", "The learners move in step, so they share a row. Grey is waiting.", time),
-            Section {
-                table: samples(run)?,
-                ..section("Samples", "From the first step, the middle one and the last.", Vec::new())
-            },
+            samples(run)?,
         ],
         config: Some(config.without_keys().to_toml()),
     })
@@ -248,11 +248,17 @@ fn timeline(run: &Run) -> Result<Option<Figure>> {
     (!rows.is_empty()).then(|| chart::timeline(&title, &rows, window)).transpose()
 }
 
-fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
+fn samples(run: &Run) -> Result<Section> {
     let (all, last) = (SampleRecord::read_all(&run.folder)?, run.steps.len() as u64);
     let mut steps = Vec::from([1, last.div_ceil(2), last].map(|own| run.config.first_version() + own));
     steps.dedup();
     let shown = steps.into_iter().flat_map(|step| all.iter().filter(move |sample| sample.step == step).take(8));
+    // A copy of the folder may have left them behind.
+    let read = |name: &String| std::fs::read(run.folder.join(IMAGES_FOLDER).join(Path::new(name).file_name()?)).ok();
+    let of_sample = |own: &SampleRecord| {
+        Vec::from_iter(own.images.iter().filter_map(read).map(|file| BASE64_STANDARD.encode(file)))
+    };
+    let images = Some(Vec::from_iter(shown.clone().map(of_sample))).filter(|all| all.iter().any(|own| !own.is_empty()));
     let rows = shown.map(|s| {
         vec![
             s.step.to_string(),
@@ -263,10 +269,14 @@ fn samples(run: &Run) -> Result<Vec<Vec<String>>> {
             s.advantage.map(|advantage| format!("{advantage:.2}")).unwrap_or_default(),
         ]
     });
-    Ok([["step", "prompt", "completion", "answer", "reward", "advantage"].map(String::from).into()]
-        .into_iter()
-        .chain(rows)
-        .collect())
+    let header = ["step", "prompt", "completion", "answer", "reward", "advantage"].map(String::from);
+    Ok(Section {
+        title: "Samples".into(),
+        note: "From the first step, the middle one and the last.".into(),
+        table: [header.into()].into_iter().chain(rows).collect(),
+        images: images.unwrap_or_default(),
+        plots: Vec::new(),
+    })
 }
 
 /// An episode's messages, each after its role.

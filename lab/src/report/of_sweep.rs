@@ -50,7 +50,7 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
         title: "Results".into(),
         note: "The mean across seeds, and their range.".into(),
         table: table(&families),
-        plots: Vec::new(),
+        ..Section::default()
     });
     if bounds.len() > 1 {
         let synchronous = |arm: &Arm| baseline(&arms, arm);
@@ -83,7 +83,7 @@ pub fn page(sweep: &Sweep, folder: &Path) -> Result<Page> {
         title: "Unfinished runs".into(),
         note: "These are in no plot.".into(),
         table,
-        plots: Vec::new(),
+        ..Section::default()
     });
 
     let done: usize = arms.iter().map(|arm| arm.runs.len()).sum();
@@ -141,7 +141,7 @@ fn against_k(families: &[Family], bounds: &[stagger_common::config::Staleness]) 
         title: "What k buys, and what it costs".into(),
         note: RANGES.into(),
         plots: plots.into_iter().flatten().collect(),
-        table: Vec::new(),
+        ..Section::default()
     })
 }
 
@@ -159,7 +159,7 @@ fn against_lag(families: &[Family]) -> Result<Section> {
         title: "What lag does to a step".into(),
         note: "Over all steps of all runs. Bands reach from the lowest step to the highest.".into(),
         plots: plots.into_iter().flatten().collect(),
-        table: Vec::new(),
+        ..Section::default()
     })
 }
 
@@ -194,7 +194,7 @@ fn curves(title: &str, suffix: &str, lines: &[(String, &[Run])]) -> Result<Secti
         title: title.into(),
         note: RANGES.into(),
         plots: plots.into_iter().flatten().collect(),
-        table: Vec::new(),
+        ..Section::default()
     })
 }
 

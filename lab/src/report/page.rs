@@ -33,6 +33,8 @@ pub(crate) struct Section {
     pub plots: Vec<Figure>,
     /// The first row is the header.
     pub table: Vec<Vec<String>>,
+    /// For a column more: the JPEG files of each row after the header, in Base64.
+    pub images: Vec<Vec<String>>,
 }
 
 pub(super) fn save(mut page: Page, folder: &Path) -> Result<PathBuf> {

@@ -26,7 +26,7 @@ impl Analysis {
             title: "Plots".into(),
             note: RANGES.into(),
             plots: plots.into_iter().flatten().collect(),
-            table: Vec::new(),
+            ..Section::default()
         };
         Self { sections: vec![plots, tabled("Results", &table)], findings, table, summary }
     }

@@ -37,7 +37,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let text = tokenizer.answer_of(&sample);
         let prompt = if sample.episode.is_some() { sample.openings().next().unwrap_or_default() } else { &row.prompt };
         if arguments.json {
-            let (tokens, logprobs) = (sample.after_opening(), &sample.logprobs);
+            let (tokens, logprobs) = (tokenizer.plain_ids(sample.after_opening()), &sample.logprobs);
+            let prompt = tokenizer.plain_ids(prompt);
             let record = json!({"prompt_ids": prompt, "completion_ids": tokens, "logprobs": logprobs, "text": text});
             output::line(with_messages(record, &sample))?;
         } else {

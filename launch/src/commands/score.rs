@@ -46,6 +46,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             row: row.context,
             answer: row.answer,
             texts: vec![text],
+            ids: vec![tokens.clone()],
             samples: vec![Trajectory::of_tokens(tokens)],
         })
     });

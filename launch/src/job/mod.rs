@@ -13,6 +13,7 @@ use stagger_model::{Architecture, Compute, Lora, Share, Source, Uses, check_kern
 use stagger_task::Tokenizer;
 use stagger_task::data::{Data, Reader, Row, Use};
 use stagger_task::programs::{Found, Programs};
+use stagger_task::vision::Vision;
 use tch::Device;
 
 use self::presets::{of_data, presets};
@@ -64,7 +65,12 @@ impl Job {
     pub fn new(config: Config, source: Source, compute: Compute) -> Result<Self> {
         let unloadable = || format!("cannot load the model `{}`", config.model);
         let is_scorer = config.algo == Algo::RewardModel;
-        let source = if is_scorer { source.into_reward_model().with_context(unloadable)? } else { source };
+        let mut source = if is_scorer { source.into_reward_model().with_context(unloadable)? } else { source };
+        // The servers and the export then have this bound too.
+        let most_pixels = Some(config.prompts.max_pixels).filter(|most| *most > 0);
+        if let Some((file, changes)) = most_pixels.and_then(|most| Vision::with_most_pixels(&source.files, most)) {
+            source.files.amend_file(file, changes)?;
+        }
         let tokenizer = Tokenizer::new(&source.files).with_context(unloadable)?;
         Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables), config, source, compute })
     }

@@ -94,11 +94,12 @@ fn divergence(jobs: [&Job; 2], rows: &[Row], groups: &[Vec<Trajectory>]) -> Resu
     let theirs = theirs?;
     let of_row = |(row, group): (&Row, &Vec<Trajectory>)| {
         let sampled = group.iter().filter(|sample| !sample.tokens.is_empty()).cloned().collect();
-        let TrajectoryGroup { prompt, samples: group, .. } = TrajectoryGroup::of_samples(&row.prompt, sampled);
+        let TrajectoryGroup { prompt, samples: group, images, .. } =
+            TrajectoryGroup::of_samples(&row.prompt, &row.images, sampled);
         if group.is_empty() {
             return None;
         }
-        let shared = SharedPrompt { prompt: &prompt, trajectories: group.iter().collect() };
+        let shared = SharedPrompt { prompt: &prompt, images: &images, trajectories: group.iter().collect() };
         let packed = Packed::of(&[shared], ours.compute().device);
         Some(ours.divergence(&theirs, &packed).sum(tch::Kind::Double).double_value(&[]) / group.len() as f64)
     };

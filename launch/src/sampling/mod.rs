@@ -96,7 +96,7 @@ impl<'a> Completions<'a> {
         while let Some(row) = self.rows.get(self.started).filter(|_| self.rollouts.room() >= self.samples) {
             let seed = self.seed.branch(self.started as u64);
             let request = Request::new(row.prompt.clone(), self.samples, self.rollouts.sampling.clone(), seed);
-            self.rollouts.submit(self.started, request, &row.context);
+            self.rollouts.submit(self.started, Request { images: row.images.clone(), ..request }, &row.context);
             self.started += 1;
         }
         advised(|| self.rollouts.step()).map(|groups| self.finished.extend(groups))

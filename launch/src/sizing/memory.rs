@@ -241,6 +241,11 @@ pub fn needs(config: &Config, models: &Models, longest_prompt: usize) -> [Need; 
     // A version goes into the memory of the one before it, unless a relay may still be asked for that.
     let fetched = apart * sent(&of_server) * if config.rollout.relay_fanout > 0 { 2.0 } else { 1.0 };
 
+    // A tower is loaded only with the first image. A GPU must have kept room for it, and a host is seldom so full.
+    let may_see = config.prompts.images && config.device != DeviceChoice::Cpu;
+    let tower = f64::from(may_see) * size * model.tower_parameters() as f64;
+    let (learner, scorers) = (learner + tower, scorers + apart * tower);
+
     let need = |role, processes, bytes: [f64; 4], own_process: f64| {
         let [state_gb, activations_gb, kv_cache_gb, copies_gb] = bytes.map(|bytes| bytes / 1e9);
         let (device_gb, host_gb) = (state_gb + activations_gb + kv_cache_gb, copies_gb + own_process * PROCESS_GB);

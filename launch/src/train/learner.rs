@@ -157,6 +157,7 @@ impl Learner<'_> {
             vocabulary: source.architecture.vocabulary as u32,
             fingerprint: source.fingerprint()?,
             frozen: (config.lora_rank > 0).then(|| Arc::new(base) as _),
+            tower: Some(Arc::new(StoredTower(source.clone()))),
             epoch: terms.epoch,
             holders,
             holders_token: terms.token,
@@ -186,6 +187,7 @@ impl Learner<'_> {
             false => Origin::Stored(source),
         };
         let mut server = Server::new(setup, &source.files, origin, 0)?;
+        server.see_with(trainer.policy.decoder.weights.sight.clone());
         let (id, mut orders) = coordinator.join();
         let turn = Box::new(|| {
             while let Ok(order) = orders.try_recv() {
@@ -218,6 +220,18 @@ impl Base for StoredBase {
 
     fn read(&self, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
         runtime::guard(|| self.source.read_bytes(self.kind, take))
+    }
+}
+
+struct StoredTower(Source);
+
+impl Base for StoredTower {
+    fn byte_len(&self) -> usize {
+        4 * self.0.architecture.tower_parameters() as usize
+    }
+
+    fn read(&self, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
+        runtime::guard(|| self.0.read_tower(take))
     }
 }
 

@@ -251,9 +251,10 @@ fn describe(Plan { job, data, placement, .. }: &Plan, json: bool) -> Result<()> 
         }
     }
     if json {
-        let trajectories =
-            Vec::from_iter(trajectories.iter().map(|(ids, spans)| json!({"ids": ids, "trained": spans})));
-        let first = json!({"text": prompt, "ids": ids, "answer": row.answer, "trajectories": trajectories});
+        let trajectories = Vec::from_iter(
+            trajectories.iter().map(|(ids, spans)| json!({"ids": job.tokenizer.plain_ids(ids), "trained": spans})),
+        );
+        let first = json!({"text": prompt, "ids": job.tokenizer.plain_ids(&ids), "answer": row.answer, "trajectories": trajectories});
         return output::line(
             json!({"config": job.config.without_keys(), "placement": placement, "first_prompt": first}),
         );

@@ -10,6 +10,7 @@ use stagger_common::terminal::warn;
 use stagger_common::{Config, Trajectory};
 use stagger_model::{Scorer, Source};
 use stagger_task::data::{Data, Row};
+use stagger_task::vision::marker;
 use stagger_task::{Case, PythonAdvantage, PythonLoss, Rewards, Tokenizer, Wandb};
 
 use super::access;
@@ -218,8 +219,9 @@ impl Plan {
         let case = |row: &&Row| {
             let tokens = tokenizer.encode_answer(&row.answer).unwrap_or_default();
             Ok(Case {
-                row: row.context.clone(),
+                row: marker::as_tags(&row.context).into(),
                 answer: row.answer.clone(),
+                ids: vec![tokens.clone(); config.group_size],
                 texts: vec![row.answer.clone(); config.group_size],
                 samples: vec![Trajectory::of_tokens(tokens); config.group_size],
             })

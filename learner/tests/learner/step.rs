@@ -33,7 +33,7 @@ fn batch() -> Batch {
     let group = |group: &serde_json::Value| TrajectoryGroup {
         prompt: serde_json::from_value(group[0].clone()).unwrap(),
         samples: group[1].as_array().unwrap().iter().map(sample).collect(),
-        masked: false,
+        ..TrajectoryGroup::default()
     };
     Batch { groups: fixture("batch").as_array().unwrap().iter().map(group).collect(), ..Batch::default() }
 }
@@ -126,7 +126,8 @@ fn the_losses_on_episodes_with_rewritten_histories_match_pytorch_turn_by_turn() 
         sample.episode = Some(Default::default());
         sample
     };
-    let group = |group: &serde_json::Value| TrajectoryGroup::of_samples(&[], list(group).iter().map(episode).collect());
+    let group =
+        |group: &serde_json::Value| TrajectoryGroup::of_samples(&[], &[], list(group).iter().map(episode).collect());
     let groups: Vec<_> = list(&stored["batch"]).iter().map(group).collect();
     assert!(groups[0].prompt.len() > 1 && groups[3].prompt.is_empty());
     assert!(groups.iter().all(|group| group.samples.iter().any(|sample| !sample.restarts.is_empty())));
@@ -233,7 +234,7 @@ fn observed_tokens_are_context_and_nothing_else() {
     for TrajectoryGroup { prompt, samples, .. } in batch().groups {
         let Some(whole) = samples.into_iter().find(|sample| sample.tokens.len() >= 8) else { continue };
         let spans = [0..2, 5..whole.tokens.len()];
-        let group = |prompt, sample| TrajectoryGroup { prompt, samples: vec![sample], masked: false };
+        let group = |prompt, sample| TrajectoryGroup { prompt, samples: vec![sample], ..TrajectoryGroup::default() };
         for span in spans.clone() {
             let (tokens, logprobs) = (whole.tokens[span.clone()].to_vec(), whole.logprobs[span.clone()].to_vec());
             let context = [&prompt[..], &whole.tokens[..span.start]].concat();

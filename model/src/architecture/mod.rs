@@ -4,12 +4,14 @@ pub mod config_file;
 pub mod rope;
 pub mod share;
 pub mod spec;
+pub mod tower;
 
 use std::sync::Arc;
 
 use rope::Rope;
 use share::Cuts;
 use spec::{BlockInputsSpec, DeltaShape, Heads, LayerSpec, Layout, Scales, Stack};
+use tower::{TowerKind, TowerSpec};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -34,6 +36,7 @@ pub struct Architecture {
     pub(crate) padding: Option<i64>,
     pub(crate) blocks: Vec<Vec<LayerSpec>>,
     pub(crate) block_inputs: Option<BlockInputsSpec>,
+    pub(crate) tower: Option<TowerSpec>,
     pub(crate) scales: Scales,
     /// How the name of its classifier starts in transformers.
     pub(crate) class: &'static str,
@@ -98,6 +101,21 @@ impl Architecture {
     /// The numbers that the KV cache holds for one token, while it is within every window.
     pub fn cached_per_token(&self) -> usize {
         self.specs().filter_map(LayerSpec::attention).map(|spec| spec.cached_width() as usize).sum()
+    }
+
+    /// Those of its vision tower, which is frozen.
+    pub fn tower_parameters(&self) -> u64 {
+        self.tower.as_ref().map_or(0, |tower| spec::numbers(&tower.tensors()) as u64)
+    }
+
+    /// Whether an image's tokens all see each other, so that one pass must take them all.
+    pub fn sees_images_whole(&self) -> bool {
+        self.tower.as_ref().is_some_and(|tower| matches!(tower.kind, TowerKind::Siglip { .. }))
+    }
+
+    /// If an image's tokens have a row and a column, how many pairs turn by each of the three axes.
+    pub(crate) fn rope_sections(&self) -> Option<[usize; 3]> {
+        if let TowerKind::Qwen { sections, .. } = self.tower.as_ref()?.kind { Some(sections) } else { None }
     }
 
     pub fn parameters(&self) -> u64 {

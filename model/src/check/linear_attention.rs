@@ -39,6 +39,7 @@ impl Bench {
         let ids = vec![0; groups.iter().map(|(prompt, _)| *prompt).max().unwrap_or(0)];
         let shared = groups.iter().zip(&all).map(|((prompt, _), completions)| SharedPrompt {
             prompt: &ids[..*prompt],
+            images: &[],
             trajectories: completions.iter().collect(),
         });
         let packed = Packed::of(&Vec::from_iter(shared), self.compute.device);

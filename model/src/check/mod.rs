@@ -172,7 +172,8 @@ impl Bench {
     /// With the model's own scale, and no window.
     fn heads(&self) -> Heads {
         let first = self.model.specs().find_map(LayerSpec::attention);
-        first.map_or(self.model.attention_heads(), |spec| Heads { window: None, ..spec.heads })
+        let widest = self.model.attention_heads();
+        Heads { scale: first.map_or(widest.scale, |spec| spec.heads.scale), ..widest }
     }
 
     fn sinks(&self) -> Option<Parameter> {

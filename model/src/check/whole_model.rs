@@ -24,7 +24,8 @@ const LANES: [usize; 6] = [17, 9, 3, 3, 2, 2];
 pub fn with_random_weights(model: &Architecture, kernels: Kernels, compute: Compute) -> Result<()> {
     let mut model = model.clone();
     let kind = |block: &[LayerSpec]| {
-        let attention = |layer: &LayerSpec| layer.attention().map(|spec| (spec.heads, spec.rope.clone()));
+        let attention =
+            |layer: &LayerSpec| layer.attention().map(|spec| (spec.heads, spec.rope.clone(), spec.keys, spec.lends_as));
         Vec::from_iter(block.iter().map(|layer| (discriminant(&layer.kind), attention(layer))))
     };
     for block in std::mem::take(&mut model.blocks) {
@@ -89,7 +90,7 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
         rows.iter().for_each(|row| cache.set_recent_row(*row, (LANES[0] + prompt) as u32));
     }
     cache.reserve_tables(LANES[0], longest_prompt + LANES.len());
-    let start = |table: usize, rows| TableStart { table, rows, prompt: prompts[table % 2].len() };
+    let start = |table: usize, rows| TableStart { table, rows, prompt: prompts[table % 2].len(), images: &[] };
     decoder.set_tables(&mut cache, &[start(0, &[][..]), start(1, &[])]);
     let chunk = |table: usize, own: Range<usize>| Chunk {
         table,
@@ -98,8 +99,8 @@ pub fn largest_gap(decoder: &Decoder, longest_prompt: usize) -> Result<f32> {
         rows: &prompt_rows[table][own],
     };
     // The longer prompt comes in two chunks.
-    let _ = decoder.extend(&mut cache, &[chunk(0, 0..longest_prompt / 2)]);
-    let logits = decoder.extend(&mut cache, &[chunk(0, longest_prompt / 2..longest_prompt), chunk(1, 0..2)]);
+    let _ = decoder.extend(&mut cache, &[chunk(0, 0..longest_prompt / 2)])?;
+    let logits = decoder.extend(&mut cache, &[chunk(0, longest_prompt / 2..longest_prompt), chunk(1, 0..2)])?;
     let logits = logits.repeat([LANES[0] as i64, 1]).narrow(0, 0, LANES[0] as i64);
     let new = |prompt: usize| Sequence { prompt, rows: prompt_rows[prompt].clone(), sample: Content::default() };
     let mut sequences = Vec::from_iter((0..LANES[0]).map(|lane| new(lane % 2)));
@@ -157,6 +158,7 @@ fn gap_to_learner(
     let samples: Vec<_> = sequences.iter().map(|own| Trajectory::new(own.sample.clone())).collect::<Result<_, _>>()?;
     let group = |(index, prompt)| SharedPrompt {
         prompt,
+        images: &[],
         trajectories: samples
             .iter()
             .zip(&sequences)

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::iter::repeat_n;
 
+use stagger_common::Placed;
 use tch::{Kind, Tensor};
 
 use super::Decoder;
@@ -57,6 +58,7 @@ pub struct TableStart<'a> {
     pub rows: &'a [u32],
     /// The length of its whole prompt.
     pub prompt: usize,
+    pub images: &'a [Placed],
 }
 
 impl CacheShape {
@@ -109,6 +111,9 @@ pub struct KvCache {
     pub(super) is_long: Tensor,
     /// `[rows, choices]` as bytes: the experts that each row's token went through, in all layers.
     choices: Tensor,
+    /// Of the tables that have any, and whether they move the positions after them.
+    images: HashMap<usize, Vec<Placed>>,
+    pub(super) has_axes: bool,
 }
 
 pub(super) struct Recent {
@@ -158,6 +163,8 @@ impl Decoder {
             recent: (self.cache_shape().recency != Recency::None).then(recent),
             is_long: Tensor::zeros([1], (Kind::Bool, compute.device)),
             choices,
+            images: HashMap::new(),
+            has_axes: self.architecture.rope_sections().is_some(),
         }
     }
 
@@ -177,6 +184,10 @@ impl Decoder {
         let device = cache.tables.device();
         let fits = |start: &TableStart| start.table + 1 < count as usize && start.rows.len() <= width as usize;
         assert!(starts.iter().all(fits), "a table was not reserved");
+        for TableStart { table, images, .. } in starts {
+            cache.images.remove(table);
+            cache.images.extend((!images.is_empty()).then(|| (*table, images.to_vec())));
+        }
         if self.architecture.short_context().is_some() && !starts.is_empty() {
             let is_long = Vec::from_iter(starts.iter().map(|start| self.is_long(start.prompt)));
             let own = indices(starts.iter().map(|start| start.table + 1), device);
@@ -219,6 +230,10 @@ impl KvCache {
             }
             self.is_long = self.is_long.constant_pad_nd(&more[2..]);
         }
+    }
+
+    pub(super) fn images_of(&self, table: usize) -> &[Placed] {
+        self.images.get(&table).map_or(&[], Vec::as_slice)
     }
 
     pub fn set_recent_row(&mut self, row: u32, recent_row: u32) {

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Decoder;
-use crate::layers::{Hidden, Pass, scaled};
+use crate::layers::{Hidden, Pass, Seen, scaled};
 use crate::ops::Parameter;
 
 impl Decoder {
@@ -21,7 +21,10 @@ impl Decoder {
     }
 
     pub(super) fn embed(&self, pass: Pass, tokens: &Tensor) -> Hidden {
-        let residual = self.embedded(tokens);
+        let mut residual = self.embedded(tokens);
+        if let Some(Seen { rows, features, .. }) = &pass.order.seen {
+            let _ = residual.index_copy_(0, rows, features);
+        }
         if let Some(second) = &self.weights.block_inputs {
             let first = residual.to_kind(self.compute().kind);
             pass.order.block_inputs.get_or_init(|| second.forward(pass, &first, &self.look_up(&second.table, tokens)));
@@ -33,6 +36,9 @@ impl Decoder {
     pub(super) fn embed_backward(&self, pass: Pass, mut gradient: Tensor) {
         if self.weights.embedding.gradient.is_none() {
             return;
+        }
+        if let Some(Seen { rows, .. }) = &pass.order.seen {
+            let _ = gradient.index_fill_(0, rows, 0.0);
         }
         let tokens = &pass.packed().tokens;
         let add = |table: &Parameter, mut gradient: Tensor| {

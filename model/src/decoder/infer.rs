@@ -1,13 +1,15 @@
 //! Sampling's passes over the KV cache: one that extends sequences by many given tokens, and a decode step for one each.
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
+use super::images::{Stretch, axes};
 use super::{Decoder, KvCache};
 use crate::Share;
 use crate::device::{download, upload};
-use crate::layers::{Cache, CachedLanes, Context, Hidden, Order};
-use crate::ops::packing::{Spans, indices};
+use crate::layers::{Cache, CachedLanes, Context, Hidden, Order, Seen};
+use crate::ops::packing::{Spans, indices, looked_up};
 use crate::ops::{Extensions, Lanes, Purpose};
 
 /// Tokens that go on with one sequence, and the cache row for each. Its table already lists the rows before them.
@@ -69,7 +71,7 @@ impl Drawn {
     }
 }
 
-/// All that a pass reads from the host, `[6, lanes]` of int64, so that it goes to the device in one copy.
+/// All that a pass reads from the host, `[7, lanes]` of int64, so that it goes to the device in one copy.
 pub(super) struct Inputs(pub Tensor);
 
 impl Inputs {
@@ -78,8 +80,10 @@ impl Inputs {
     const TABLES: usize = 2;
     const ROWS: usize = 3;
     const RECENT_ROWS: usize = 4;
+    /// The positions by which text turns, which images may set back.
+    const TURNS: usize = 5;
     /// Two fp32 numbers in each cell.
-    const DRAWS: usize = 5;
+    const DRAWS: usize = 6;
 
     /// Lanes beyond `feeds` are padding, and touch only the cache's spare row and table.
     pub fn new(cache: &KvCache, feeds: &[Feed], draws: &[Draw], lanes: usize) -> Self {
@@ -91,8 +95,10 @@ impl Inputs {
             let (table, position, row) = (feed.table as i64 + 1, feed.position as i64, i64::from(feed.row));
             // A GPU's kernels would not notice.
             assert!(table < tables && position < width && row < spare_row, "{feed:?} is outside the cache");
-            cells[Self::TOKENS * lanes + lane] = feed.token.into();
+            cells[Self::TOKENS * lanes + lane] = looked_up(feed.token) as i64;
             cells[Self::POSITIONS * lanes + lane] = position;
+            let images = if cache.has_axes { cache.images_of(feed.table) } else { &[] };
+            cells[Self::TURNS * lanes + lane] = axes(feed.position, images)[0] as i64;
             cells[Self::TABLES * lanes + lane] = table;
             cells[Self::ROWS * lanes + lane] = row;
         }
@@ -127,14 +133,22 @@ pub(super) fn longest(feeds: &[Feed]) -> usize {
 
 impl Decoder {
     /// Stores each chunk in its rows. Returns the logits of the token after each.
-    pub fn extend(&self, cache: &mut KvCache, chunks: &[Chunk]) -> Tensor {
+    pub fn extend(&self, cache: &mut KvCache, chunks: &[Chunk]) -> Result<Tensor> {
         let feeds = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.feeds()));
         let inputs = Inputs::new(cache, &feeds, &[], feeds.len());
         let lanes = self.enter_lanes(cache, &inputs, longest(&feeds));
         let new =
             Extensions::new(chunks.iter().map(|own| (own.table + 1, own.position..own.position + own.rows.len())));
-        let stream = self.through_blocks(cache, &inputs, &lanes.all, Context::Extended(&lanes, &new));
-        self.logits(&stream, Some(&indices(new.all.iter().map(|own| own.lanes.end - 1), self.compute().device)))
+        let stretches = Vec::from_iter(new.all.iter().map(|own| Stretch {
+            rows: own.lanes.clone(),
+            position: own.position,
+            sequence: own.table,
+            images: cache.images_of(own.table - 1),
+        }));
+        let positions = self.axes_of(&stretches).unwrap_or_else(|| inputs.field(Inputs::TURNS));
+        let order = self.cached_order(cache, &lanes.all, &positions, self.look(&stretches)?);
+        let stream = self.through_blocks(cache, &inputs, &order, Context::Extended(&lanes, &new));
+        Ok(self.logits(&stream, Some(&indices(new.all.iter().map(|own| own.lanes.end - 1), self.compute().device))))
     }
 
     /// A decode step. Returns the logits of the token after each one fed.
@@ -165,7 +179,8 @@ impl Decoder {
         let singles = || Spans::evenly_spaced(1, Tensor::ones(inputs.tokens().size(), (Kind::Int, inputs.0.device())));
         let runs = self.architecture.delta_shape().map(|_| runs.unwrap_or_else(singles));
         let lanes = CachedLanes { runs, ..self.enter_lanes(cache, inputs, longest) };
-        self.through_blocks(cache, inputs, &lanes.all, Context::Cached(&lanes))
+        let order = self.cached_order(cache, &lanes.all, &inputs.field(Inputs::TURNS), None);
+        self.through_blocks(cache, inputs, &order, Context::Cached(&lanes))
     }
 
     pub(super) fn logits(&self, stream: &Hidden, rows: Option<&Tensor>) -> Tensor {
@@ -193,10 +208,13 @@ impl Decoder {
         CachedLanes { all: entered(&cache.tables, Inputs::ROWS), recent, runs: None }
     }
 
-    fn through_blocks(&self, cache: &KvCache, inputs: &Inputs, lanes: &Lanes, context: Context) -> Hidden {
+    fn cached_order(&self, cache: &KvCache, lanes: &Lanes, positions: &Tensor, seen: Option<Seen>) -> Order {
         let is_long = self.rotary.is_long(0, 0).map(|_| cache.is_long.index_select(0, &lanes.lane_tables));
-        let order = Order { angles: self.rotary.angles(&lanes.positions, is_long.as_ref()), ..Order::default() };
-        let pass = self.pass(Purpose::Sampling, &order, context);
+        Order { angles: self.rotary.angles(positions, is_long.as_ref()), seen, ..Order::default() }
+    }
+
+    fn through_blocks(&self, cache: &KvCache, inputs: &Inputs, order: &Order, context: Context) -> Hidden {
+        let pass = self.pass(Purpose::Sampling, order, context);
         let (rows, recent_rows) = (&inputs.field(Inputs::ROWS), &inputs.field(Inputs::RECENT_ROWS));
         let mut stream = self.embed(pass, &inputs.tokens());
         for (layer, store) in self.weights.blocks.iter().flatten().zip(&cache.stores) {

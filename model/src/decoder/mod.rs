@@ -5,6 +5,7 @@ mod cache;
 mod embedding;
 mod graphs;
 mod head;
+mod images;
 mod infer;
 mod memory;
 mod positions;
@@ -22,6 +23,7 @@ pub use cache::{CHUNK_IN_WINDOW, CacheShape, KvCache, Recency, TableStart};
 pub(crate) use graphs::padded;
 pub use graphs::{Carried, Drawing, Graphs};
 pub use head::Output;
+use images::Stretch;
 pub use infer::{Chunk, Draw, Drawn, Feed};
 pub use memory::PassMemory;
 pub use positions::Reach;
@@ -120,9 +122,17 @@ impl Decoder {
         }
     }
 
-    fn order_of(&self, packed: &Packed) -> Order {
+    fn order_of(&self, packed: &Packed) -> Result<Order> {
         let sequences = self.architecture.delta_shape().map(|shape| Sequences::new(packed, shape.taps as usize));
-        Order { angles: self.rotary.of_packed(packed), sequences, ..Order::default() }
+        let spans = packed.queries.ranges.iter().zip(&packed.keys.ranges).zip(&packed.images);
+        let stretches = Vec::from_iter(spans.map(|((rows, keys), images)| Stretch {
+            rows: rows.clone(),
+            position: keys.len() - rows.len(),
+            sequence: keys.start,
+            images,
+        }));
+        let angles = self.rotary.of_packed(packed, self.axes_of(&stretches).as_ref().unwrap_or(&packed.positions));
+        Ok(Order { angles, sequences, seen: self.look(&stretches)?, ..Order::default() })
     }
 
     fn final_norm(&self) -> Norm<'_> {

@@ -12,6 +12,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::layers::scaled;
 use crate::ops::Angles;
+use crate::ops::packing::indices;
 use crate::{Architecture, Packed, upload};
 
 /// How long a sequence may grow.
@@ -47,15 +48,21 @@ struct Frequencies {
     usual: Tensor,
     long: Option<Tensor>,
     gain: f64,
+    /// By which of three positions each pair turns.
+    axes: Tensor,
 }
 
 impl Rotary {
     pub fn new(architecture: &Architecture, device: Device) -> Self {
         let tensor = |values: &[f32]| Tensor::from_slice(values).to_device(device);
+        // Pairs take the axes in turn, for as long as each axis has its share left.
+        let sections = architecture.rope_sections().unwrap_or_default();
+        let axis = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
         let ropes = architecture.ropes().into_iter().map(|rope| Frequencies {
             usual: tensor(&rope.frequencies),
             long: rope.long.as_ref().map(|(_, long)| tensor(long)),
             gain: rope.gain,
+            axes: indices((0..rope.frequencies.len()).map(axis), device),
         });
         Self { ropes: ropes.collect(), short_context: architecture.short_context(), reach: Reach::Known }
     }
@@ -70,18 +77,19 @@ impl Rotary {
         self.short_context.map(|short| longest > short)
     }
 
-    pub fn of_packed(&self, packed: &Packed) -> Vec<Angles> {
+    pub fn of_packed(&self, packed: &Packed, positions: &Tensor) -> Vec<Angles> {
         let by_group =
             packed.groups.iter().map(|group| Some(repeat_n(self.is_long(group.prompt, group.longest)?, group.rows)));
         let is_long = by_group.collect::<Option<Vec<_>>>().map(|groups| Vec::from_iter(groups.into_iter().flatten()));
         let is_long = is_long.map(|rows| upload(&Tensor::from_slice(&rows), packed.positions.device()));
-        self.angles(&packed.positions, is_long.as_ref())
+        self.angles(positions, is_long.as_ref())
     }
 
-    /// Both are `[rows]`.
+    /// Both are `[rows]`, but for positions on three axes, which are `[rows, 3]`.
     pub fn angles(&self, positions: &Tensor, is_long: Option<&Tensor>) -> Vec<Angles> {
-        let positions = positions.to_kind(Kind::Float).unsqueeze(1);
-        let angles = |Frequencies { usual, long, gain }: &Frequencies| {
+        let positions = positions.to_kind(Kind::Float);
+        let angles = |Frequencies { usual, long, gain, axes }: &Frequencies| {
+            let positions = if positions.dim() == 2 { positions.index_select(1, axes) } else { positions.unsqueeze(1) };
             let own = long.as_ref().zip(is_long).map(|(long, is_long)| long.where_self(&is_long.unsqueeze(1), usual));
             let angles = &positions * own.as_ref().unwrap_or(usual);
             Angles { cos: scaled(angles.cos(), *gain), sin: scaled(angles.sin(), *gain) }

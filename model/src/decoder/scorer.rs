@@ -73,7 +73,8 @@ impl Decoder {
             let pass =
                 std::iter::from_fn(|| texts.next_if(|_| tokens < PASS_TOKENS).inspect(|ids| tokens += ids.len()));
             let nothing_more = Trajectory::default();
-            let pass: Vec<_> = pass.map(|prompt| SharedPrompt { prompt, trajectories: vec![&nothing_more] }).collect();
+            let pass: Vec<_> =
+                pass.map(|prompt| SharedPrompt { prompt, images: &[], trajectories: vec![&nothing_more] }).collect();
             let values = self.measure(&Packed::of(&pass, self.compute().device), Output::Values);
             scores.extend(Vec::<f64>::try_from(values).expect("values are a vector"));
         }

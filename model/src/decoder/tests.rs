@@ -56,7 +56,10 @@ fn to_train(model: &Architecture, kernels: Kernels) -> Decoder {
 /// So many groups, each of a prompt and two completions of these lengths.
 fn packed(groups: usize, prompt: usize, completion: usize) -> Packed {
     let (prompt, sample) = (vec![1; prompt], Trajectory::of_tokens(vec![2; completion]));
-    Packed::of(&vec![SharedPrompt { prompt: &prompt, trajectories: vec![&sample; 2] }; groups], Device::Cpu)
+    Packed::of(
+        &vec![SharedPrompt { prompt: &prompt, images: &[], trajectories: vec![&sample; 2] }; groups],
+        Device::Cpu,
+    )
 }
 
 fn train(decoder: &Decoder, packed: &Packed, keeps_activations: bool) {
@@ -240,12 +243,12 @@ fn graphs_of_libtorch_s_own_calls_draw_what_plain_steps_do() {
             Chunk { table: 0, position: 0, tokens: &[9, 1, 40], rows: &[199, 120, 150] },
             Chunk { table: 1, position: 0, tokens: &[5], rows: &[198] },
         ];
-        let start = |table: usize| TableStart { table, rows: prompts[table % 2].rows, prompt: 0 };
+        let start = |table: usize| TableStart { table, rows: prompts[table % 2].rows, prompt: 0, images: &[] };
         let [(plain, mut plain_cache), (decoder, mut cache)] = [Kernels::Auto, Kernels::Portable].map(|kernels| {
             let decoder = Decoder::load(&source, Compute { kind: Kind::Float, ..BF16 }, kernels).unwrap();
             let mut cache = decoder.new_cache(200, 200);
             cache.reserve_tables(11, 4);
-            let _ = decoder.extend(&mut cache, &prompts);
+            let _ = decoder.extend(&mut cache, &prompts).unwrap();
             decoder.set_tables(&mut cache, &Vec::from_iter((0..11).map(start)));
             (decoder, cache)
         });

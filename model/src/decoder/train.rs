@@ -64,7 +64,7 @@ impl Decoder {
 
     pub(super) fn forward_alone<'a>(&self, packed: &'a Packed, output: Output) -> (Tensor, Tape<'a>) {
         assert!(self.weights.of_model().is_whole(), "a pass over sharded weights needs the other ranks");
-        self.forward(packed, output, Keep::Nothing, &mut |_| Ok(())).expect("nothing here fails")
+        self.forward(packed, output, Keep::Nothing, &mut |_| Ok(())).expect("the model can see any images")
     }
 
     /// The `output` for each completion token, and the tape for [`Self::backward`]. Calls `enter` with the index of each
@@ -78,7 +78,7 @@ impl Decoder {
     ) -> Result<(Tensor, Tape<'a>)> {
         enter(0)?;
         self.count_pass(packed, !matches!(keep, Keep::Nothing));
-        let order = self.order_of(packed);
+        let order = self.order_of(packed)?;
         let pass = self.pass(Purpose::Training, &order, Context::Packed(packed));
         let mut stream = self.embed(pass, &packed.tokens.rows);
         let mut blocks = Vec::new();

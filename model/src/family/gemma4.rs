@@ -32,6 +32,17 @@ pub const FAMILY: Family = Family {
     block,
 };
 
+/// The same text model, in a checkpoint that takes images and sound with no towers.
+pub const UNIFIED: Family = Family {
+    model_type: "gemma4_unified_text",
+    class: "Gemma4UnifiedText",
+    defaults: || {
+        let own = json!({"max_position_embeddings": 262_144, "sliding_window": 1024, "hidden_size_per_layer_input": 0});
+        Keys::default().over(own).over((FAMILY.defaults)()).0.into()
+    },
+    ..FAMILY
+};
+
 fn scales(config: &Keys) -> Result<Scales> {
     let bidirectional: Option<String> = config.get("use_bidirectional_attention")?;
     ensure!(

@@ -23,11 +23,13 @@ use serde_json::{Value, json};
 use crate::Architecture;
 use crate::architecture::config_file::Keys;
 use crate::architecture::spec::{KindSpec, LayerSpec};
+use crate::architecture::tower::TowerSpec;
 use crate::files::encoded;
 
-const FAMILIES: [Family; 14] = [
+const FAMILIES: [Family; 15] = [
     gemma3::FAMILY,
     gemma4::FAMILY,
+    gemma4::UNIFIED,
     gpt_oss::FAMILY,
     granite_moe::FAMILY,
     llama::FAMILY,
@@ -105,6 +107,8 @@ impl Architecture {
             scorer: classes.iter().any(|class| class.ends_with(CLASSIFIER)),
             blocks: Vec::new(),
             block_inputs: None,
+            // A tower that cannot be run keeps nobody from training on text.
+            tower: TowerSpec::read(&whole, &config).ok(),
             scales: (family.scales)(&config)?,
             class: family.class,
             is_nested: whole.0.contains_key("text_config"),

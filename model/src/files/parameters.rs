@@ -5,6 +5,7 @@ use stagger_common::pulse;
 use tch::{Kind, Tensor};
 
 use super::encoded::Encoded;
+use super::names::own_name;
 use super::peft::change::Change;
 use super::stored::{StoredTensor, bytes_of, round_without_bias};
 use crate::Source;
@@ -61,8 +62,18 @@ impl Source {
 
     /// Gives `take` the bytes of each of those in turn, as `kind`, for as long as it says yes. Most are not copied.
     pub fn read_bytes(&self, kind: Kind, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
+        self.read_each(self.found()?, kind, take)
+    }
+
+    /// As [`Self::read_bytes`], for the vision tower, in fp32.
+    pub fn read_tower(&self, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
+        let tensors = self.architecture.tower.iter().flat_map(|tower| tower.tensors());
+        self.read_each(self.find(tensors.map(|(name, shape)| (own_name(&name), shape)).collect())?, Kind::Float, take)
+    }
+
+    fn read_each(&self, all: Vec<Found>, kind: Kind, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
         let needs_care = self.needs_care(kind);
-        for found in self.found()? {
+        for found in all {
             let is_wanted = match found.bytes_as(kind) {
                 Some(bytes) => take(bytes),
                 None => take(&bytes_of(&found.read(needs_care).to_kind(kind))),
@@ -80,10 +91,14 @@ impl Source {
     }
 
     pub(super) fn found(&self) -> Result<Vec<Found<'_>>> {
-        let stored = self.by_own_name()?;
-        let mut changes = self.changes()?;
         let mut wanted = self.stored_shapes();
         wanted.pop_if(|_| self.lacks_head);
+        self.find(wanted)
+    }
+
+    fn find(&self, wanted: Vec<Named>) -> Result<Vec<Found<'_>>> {
+        let stored = self.by_own_name()?;
+        let mut changes = self.changes()?;
         let find = |(name, shape): Named| {
             let changes = changes.remove(&name).unwrap_or_default();
             // The base may lack a tensor that an adapter replaces, or have it in another size.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use super::linear::Linear;
-use super::{Cache, CachedLanes, Context, Finder, Pass, Store};
+use super::{Cache, CachedLanes, Context, Finder, Pass, Store, whole_image};
 use crate::architecture::spec::{AttentionSpec, KeySource, OwnColumns};
 use crate::ops::{Attended, CacheWrite, HeadNorms, Heads, Lanes, Parameter, Qkv, Rotation, Saved};
 
@@ -89,12 +89,26 @@ impl Attention {
         let from_cache = |output: Tensor| Attended { output, saved: Saved::Nothing };
         let sinks = self.sinks.as_ref();
         let attended = match context {
-            Context::Packed(packed) => ops.attend(&self.by_span(pass, &rotated), sinks, &packed.queries, &packed.keys),
+            Context::Packed(packed) => {
+                let qkv = self.by_span(pass, &rotated);
+                let attended = ops.attend(&qkv, sinks, &packed.queries, &packed.keys);
+                for image in pass.whole_images() {
+                    image.rows_of(&attended.output).copy_(&whole_image::attend(&image.part_of(&qkv)));
+                }
+                attended
+            }
             Context::Cached(lanes) => {
                 from_cache(ops.attend_cached(&rotated, self.heads, sinks, pool(), self.own(lanes)))
             }
             Context::Extended(lanes, new) => {
-                from_cache(ops.attend_extended(&rotated, self.heads, sinks, pool(), self.own(lanes), new))
+                let output = ops.attend_extended(&rotated, self.heads, sinks, pool(), self.own(lanes), new);
+                for image in pass.whole_images() {
+                    let (first, count) = image.visible(self.heads);
+                    let rows = self.own(lanes).tables.get(image.sequence as i64).narrow(0, first, count);
+                    let qkv = self.heads.split(&image.rows_of(&rotated), &pool().index_select(0, &rows));
+                    image.rows_of(&output).copy_(&whole_image::attend(&qkv));
+                }
+                from_cache(output)
             }
         };
         let y = self.out.forward(ops, &gated(&attended.output, gates.as_ref()), purpose);
@@ -109,15 +123,16 @@ impl Attention {
         let gates = kept.gates.as_ref();
         let d_gated = self.out.backward(ops, &gated(&kept.attended.output, gates), dy);
         let qkv = self.by_span(pass, &kept.rotated);
-        let mut by_span = ops.attend_backward(
-            &gated(&d_gated, gates),
-            &qkv,
-            self.sinks.as_ref(),
-            &packed.queries,
-            &packed.keys,
-            &kept.attended,
-        );
-
+        let d_attended = gated(&d_gated, gates);
+        let d_causal = match pass.order.seen.as_ref().filter(|seen| !seen.wholes.is_empty()) {
+            Some(seen) => d_attended.index_fill(0, &seen.rows, 0.0),
+            None => d_attended.shallow_clone(),
+        };
+        let mut by_span =
+            ops.attend_backward(&d_causal, &qkv, self.sinks.as_ref(), &packed.queries, &packed.keys, &kept.attended);
+        for image in pass.whole_images() {
+            whole_image::attend_backward(&image.rows_of(&d_attended), &image.part_of(&qkv), image.part_of(&by_span));
+        }
         self.settle_loans(pass, &mut by_span);
 
         // A prompt's keys and values collect the gradients from all its completions.

@@ -10,6 +10,7 @@ mod linear_attention;
 pub mod matrix;
 mod mlp;
 mod pass;
+mod whole_image;
 
 use attention::Attention;
 use block_input::BlockInput;
@@ -20,8 +21,9 @@ pub(crate) use finder::Finder;
 use linear_attention::LinearAttention;
 pub(crate) use matrix::Matrix;
 use mlp::Mlp;
-pub(crate) use pass::{Cache, CachedLanes, Context, Order, Pass, Store};
+pub(crate) use pass::{Cache, CachedLanes, Context, Order, Pass, Seen, Store};
 use tch::Tensor;
+pub(crate) use whole_image::WholeImage;
 
 use crate::architecture::spec::{KindSpec, LayerSpec};
 use crate::ops::{Normed, Parameter};

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use tch::{Kind, Tensor};
 
+use super::WholeImage;
 use crate::architecture::spec::Scales;
 use crate::ops::packing::Spans;
 use crate::ops::{Angles, DeltaStates, Extensions, Lanes, Norm, Ops, Parameter, Purpose, Sequences};
@@ -34,11 +35,21 @@ pub(crate) struct Order {
     pub angles: Vec<Angles>,
     /// In a packed pass through linear attention.
     pub sequences: Option<Sequences>,
+    pub seen: Option<Seen>,
     /// `[rows, blocks, width]`: a second embedding. The backward pass turns it into its gradient, block by block.
     pub block_inputs: OnceCell<Tensor>,
     /// In a packed pass, by the block that lends them: keys and values for each span, and their borrowers' fp32 gradient.
     pub lent: RefCell<HashMap<usize, Tensor>>,
     pub lent_gradients: RefCell<HashMap<usize, Tensor>>,
+}
+
+/// The rows of a pass that are images' tokens.
+pub(crate) struct Seen {
+    pub rows: Tensor,
+    /// `[those rows, hidden]` in fp32, in place of their embeddings.
+    pub features: Tensor,
+    /// If each image's tokens all see each other.
+    pub wholes: Vec<WholeImage>,
 }
 
 /// What a token attends to.
@@ -111,6 +122,10 @@ impl Pass<'_> {
     /// The result of a norm or of an activation, unless the backward pass is to compute it again.
     pub fn keep(&self, cheap_result: Tensor) -> Option<Tensor> {
         (!self.ops.recomputes_cheap_results()).then_some(cheap_result)
+    }
+
+    pub fn whole_images(&self) -> &[WholeImage] {
+        self.order.seen.as_ref().map_or(&[], |seen| &seen.wholes)
     }
 
     pub fn sequences(&self) -> &Sequences {

@@ -4,7 +4,8 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use stagger_common::Trajectory;
+use stagger_common::image::is_image;
+use stagger_common::{Image, Placed, Trajectory};
 use tch::{Device, Kind, Tensor};
 
 use super::parts::Parts;
@@ -14,6 +15,8 @@ use crate::device::upload;
 #[derive(Clone, Debug)]
 pub struct SharedPrompt<'a> {
     pub prompt: &'a [u32],
+    /// Those in the prompt, and in any of the trajectories.
+    pub images: &'a [Image],
     pub trajectories: Vec<&'a Trajectory>,
 }
 
@@ -104,6 +107,8 @@ pub struct Packed {
     /// For each of those, what it attends to within `key_rows`: its prompt, what it shares with an earlier part, then itself.
     pub(crate) keys: Spans,
     pub(crate) key_rows: Gather,
+    /// For each span, the images among its keys.
+    pub(crate) images: Vec<Vec<Placed>>,
     /// `[outputs]`: the row that predicts each token, and the token.
     pub(crate) sources: Gather,
     pub(crate) targets: Tensor,
@@ -121,26 +126,31 @@ pub(crate) struct GroupSize {
 
 impl Packed {
     pub fn of(groups: &[SharedPrompt], device: Device) -> Self {
-        let whole =
-            groups.iter().map(|own| (own.prompt, own.trajectories.iter().map(|own| Parts::whole(own)).collect()));
+        let whole = groups
+            .iter()
+            .map(|own| (own.prompt, own.images, own.trajectories.iter().map(|own| Parts::whole(own)).collect()));
         Self::of_parts(&Vec::from_iter(whole), device)
     }
 
-    /// Each prompt, with the parts of each trajectory that follows it.
-    pub fn of_parts(groups: &[(&[u32], Vec<Parts>)], device: Device) -> Self {
-        let mut tokens = Vec::new();
+    /// Each prompt, with its group's images and the parts of each trajectory that follows it.
+    pub fn of_parts(groups: &[(&[u32], &[Image], Vec<Parts>)], device: Device) -> Self {
+        let mut tokens = Vec::<u32>::new();
         let mut positions = Vec::new();
         let mut key_rows = Vec::new();
         let mut queries = Vec::new();
         let mut keys = Vec::new();
         let mut sources = Vec::new();
         let mut targets = Vec::new();
+        let mut placed = Vec::new();
         // Gives the rows of the `prefix`, and then the new ones of the `ids`.
-        let mut append = |prefix: &[usize], ids: &[u32]| {
+        let mut append = |prefix: &[usize], ids: &[u32], images: &[Image]| {
             let own = tokens.len()..tokens.len() + ids.len();
             let rows = Vec::from_iter(prefix.iter().copied().chain(own.clone()));
             if !ids.is_empty() {
-                tokens.extend(ids.iter().map(|&id| id as usize));
+                tokens.extend(ids);
+                let whole = || Vec::from_iter(rows.iter().map(|row| tokens[*row]));
+                let own_images = if images.is_empty() { Ok(Vec::new()) } else { Placed::all(&whole(), images) };
+                placed.push(own_images.expect("a group has all its images"));
                 positions.extend(prefix.len()..rows.len());
                 queries.push(own);
                 keys.push(key_rows.len()..key_rows.len() + rows.len());
@@ -150,10 +160,10 @@ impl Packed {
         };
         let mut sizes = Vec::new();
         let mut experts = Vec::<u8>::new();
-        let trajectories = groups.iter().flat_map(|(_, group)| group).map(|parts| parts.trajectory);
+        let trajectories = groups.iter().flat_map(|(.., group)| group).map(|parts| parts.trajectory);
         let choices = trajectories.map(|own| own.experts_per_token()).min().unwrap_or(0);
-        for (prompt, group) in groups {
-            let prompt_rows = append(&[], prompt);
+        for (prompt, images, group) in groups {
+            let prompt_rows = append(&[], prompt, images);
             let mut size = GroupSize { prompt: prompt.len(), longest: 0, rows: prompt.len() };
             let first = group.first().map(|parts| parts.trajectory);
             experts.extend(first.iter().flat_map(|first| &first.prompt_experts[..prompt.len() * choices]));
@@ -163,7 +173,7 @@ impl Packed {
                 for part in all {
                     let own = part.tokens.start + part.shared..part.fed().end;
                     let earlier = rows_of_parts.get(part.shared_with).unwrap_or(&prompt_rows);
-                    let rows = append(&earlier[..prompt.len() + part.shared], &ids[own.clone()]);
+                    let rows = append(&earlier[..prompt.len() + part.shared], &ids[own.clone()], images);
                     experts.extend(&trajectory.experts[own.start * choices..own.end * choices]);
                     size.longest = size.longest.max(part.tokens.len());
                     size.rows += own.len();
@@ -177,7 +187,8 @@ impl Packed {
         Self {
             groups: sizes,
             experts: (choices > 0).then(|| upload(&Tensor::from_slice(&experts).view([-1, choices as i64]), device)),
-            tokens: Gather::new(tokens, device),
+            tokens: Gather::new(tokens.into_iter().map(looked_up).collect(), device),
+            images: placed,
             positions: indices(positions, device),
             queries: Spans::new(queries, device),
             keys: Spans::new(keys, device),
@@ -191,6 +202,11 @@ impl Packed {
     pub fn rows(&self) -> usize {
         self.tokens.rows.numel()
     }
+}
+
+/// The embedding's row for an id. What is looked up for an image's token is then replaced.
+pub(crate) fn looked_up(id: u32) -> usize {
+    if is_image(id) { 0 } else { id as usize }
 }
 
 pub(crate) fn indices(values: impl IntoIterator<Item = usize>, device: Device) -> Tensor {

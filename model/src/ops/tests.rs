@@ -74,7 +74,7 @@ fn interpreted_kernels_match_libtorch_at_odd_widths_and_with_one_row() {
 #[test]
 fn interpreted_kernels_match_libtorch_at_every_head_size_and_with_many_heads_to_a_key() {
     let cases = ["rotation", "decode attention", "attention over a cached prefix"];
-    for (index, size) in [16, 32, 40, 64, 80, 96, 128, 192, 256].into_iter().enumerate() {
+    for (index, size) in [16, 32, 40, 64, 80, 96, 128, 192, 256, 512].into_iter().enumerate() {
         agree(interpreted(), &model(["qwen2", "qwen3"][index % 2], [8, 8, 8], [3, 1, size]), 3, &cases);
     }
     agree(interpreted(), &model("qwen3", [8, 8, 8], [38, 2, 16]), 3, &cases);

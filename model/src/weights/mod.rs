@@ -19,7 +19,7 @@ use crate::files::names::{EMBEDDING, HEAD, SCORE};
 use crate::layers::linear::Linear;
 use crate::layers::{BlockInputs, Finder, Layer};
 use crate::ops::Parameter;
-use crate::{Architecture, Buckets, Compute, Frozen, Lora, Partition, Share, Source, Storage};
+use crate::{Architecture, Buckets, Compute, Frozen, Lora, Partition, Share, Sight, Source, Storage};
 
 pub struct Weights {
     /// On a server of several ranks, this one's share.
@@ -29,6 +29,8 @@ pub struct Weights {
     pub frozen: Option<Frozen>,
     /// Those of `trained`, in fp32, for weights that were loaded to be trained.
     pub gradients: Option<Buckets>,
+    /// Of a stored model that has a vision tower.
+    pub sight: Option<Sight>,
     /// The model's own matrices that are in no bucket.
     pub(crate) apart: Apart,
     pub(crate) embedding: Parameter,
@@ -141,7 +143,8 @@ impl Weights {
             }
         };
         let frozen = lora.map(|lora| model().map(|base| Frozen { lora, base })).transpose()?;
-        Ok(Self::new(architecture, trained, frozen, gradients, apart))
+        let sight = if let Values::Stored(source) = values { Sight::of(source, compute) } else { None };
+        Ok(Self { sight, ..Self::new(architecture, trained, frozen, gradients, apart) })
     }
 
     fn new(
@@ -167,6 +170,7 @@ impl Weights {
             blocks: architecture.blocks().map(block).collect(),
             norm: find.weight("model.norm"),
             head: Linear::bare(head.expect("a model has an embedding")),
+            sight: None,
             trained,
             frozen,
             gradients,
@@ -180,7 +184,11 @@ impl Weights {
             Some(_) => Buckets::whole(self.trained.layout().clone(), self.trained.compute(), Partition::WHOLE),
             None => self.trained.clone(),
         };
-        Self::new(&self.architecture, trained, self.frozen.clone(), None, self.apart.clone())
+        self.with_buckets(trained, self.frozen.clone())
+    }
+
+    fn with_buckets(&self, trained: Buckets, frozen: Option<Frozen>) -> Self {
+        Self { sight: self.sight.clone(), ..Self::new(&self.architecture, trained, frozen, None, self.apart.clone()) }
     }
 
     /// One of the model's own tensors, with any adapter on it. One of all experts comes an expert at a time. If it is sharded,
@@ -228,9 +236,7 @@ impl Weights {
 
     /// Under LoRA, the model without its adapters, in the same memory.
     pub fn base(&self) -> Option<Self> {
-        self.frozen
-            .as_ref()
-            .map(|frozen| Self::new(&self.architecture, frozen.base.clone(), None, None, self.apart.clone()))
+        self.frozen.as_ref().map(|frozen| self.with_buckets(frozen.base.clone(), None))
     }
 }
 

@@ -1,6 +1,8 @@
 //! What several of the model's tests need.
 #![allow(dead_code)]
 
+pub mod expected;
+
 use stagger_common::{Trajectory, config};
 use stagger_model::{
     Chunk, Compute, Decoder, Holding, KvCache, Lora, Packed, SharedPrompt, Source, TableStart, Training, Values,
@@ -27,18 +29,26 @@ pub fn to_train(values: Values, compute: Compute, lora_rank: usize) -> Weights {
 pub fn pack(groups: &[(Vec<u32>, Vec<Vec<u32>>)], device: Device) -> Packed {
     let trajectory = |ids: &Vec<u32>| Trajectory::of_tokens(ids.clone());
     let all = Vec::from_iter(groups.iter().map(|(_, own)| Vec::from_iter(own.iter().map(trajectory))));
-    let shared =
-        groups.iter().zip(&all).map(|((prompt, _), own)| SharedPrompt { prompt, trajectories: own.iter().collect() });
+    let shared = groups.iter().zip(&all).map(|((prompt, _), own)| SharedPrompt {
+        prompt,
+        images: &[],
+        trajectories: own.iter().collect(),
+    });
     Packed::of(&Vec::from_iter(shared), device)
 }
 
 /// Computes each prompt's tokens into its rows, with the table of its own index. Returns the logits after each.
 pub fn prefill(decoder: &Decoder, cache: &mut KvCache, prompts: &[(&[u32], &[u32])]) -> Tensor {
     cache.reserve_tables(prompts.len(), 100);
-    let start = |(table, (tokens, _)): (usize, &(&[u32], _))| TableStart { table, rows: &[], prompt: tokens.len() };
+    let start = |(table, (tokens, _)): (usize, &(&[u32], _))| TableStart {
+        table,
+        rows: &[],
+        prompt: tokens.len(),
+        images: &[],
+    };
     decoder.set_tables(cache, &Vec::from_iter(prompts.iter().enumerate().map(start)));
     let chunks = prompts.iter().enumerate().map(|(table, (tokens, rows))| Chunk { table, position: 0, tokens, rows });
-    decoder.extend(cache, &Vec::from_iter(chunks))
+    decoder.extend(cache, &Vec::from_iter(chunks)).unwrap()
 }
 
 /// After the tokens 7, 8 and 9.

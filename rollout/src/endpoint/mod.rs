@@ -33,6 +33,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::answer::{Answer, Piece};
 
 const MAX_REQUEST_BYTES: usize = 8 << 20;
+const MAX_REQUEST_BYTES_WITH_IMAGES: usize = 64 << 20;
 
 /// The ids that the model was given, and what it answered.
 pub struct Answered {
@@ -133,7 +134,11 @@ async fn handle<B: Backend>(State(backend): State<Arc<B>>, request: Request) -> 
             return Err(Refusal::new(StatusCode::NOT_FOUND, "unknown_url", known));
         }
     };
-    let (ask, form) = request::read(&read_body(body).await?, route)?;
+    let limit = if backend.chat().tokenizer.sees() { MAX_REQUEST_BYTES_WITH_IMAGES } else { MAX_REQUEST_BYTES };
+    let (body, reader) = (read_body(body, limit).await?, backend.clone());
+    // An image takes long to decode.
+    let read = tokio::task::spawn_blocking(move || request::read(&body, route, &reader.chat().tokenizer)).await;
+    let (ask, form) = read.map_err(|_| Refusal::invalid("the request cannot be read"))??;
     if !form.streams {
         let answered = backend.answer(caller, ask).await?;
         return Ok(json_response(&writer(form, &*backend).whole(&answered)));
@@ -158,15 +163,15 @@ async fn handle<B: Backend>(State(backend): State<Arc<B>>, request: Request) -> 
 }
 
 /// Reads on past the limit for a while, since a client that is cut off while it writes never sees the refusal.
-async fn read_body(body: Body) -> Result<Vec<u8>, Refusal> {
+async fn read_body(body: Body, limit: usize) -> Result<Vec<u8>, Refusal> {
     let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
-    while let Some(chunk) = chunks.next().await.filter(|_| length <= 8 * MAX_REQUEST_BYTES) {
+    while let Some(chunk) = chunks.next().await.filter(|_| length <= 8 * limit) {
         let chunk = chunk.map_err(Refusal::invalid)?;
         length += chunk.len();
-        bytes.extend_from_slice(if length <= MAX_REQUEST_BYTES { &chunk } else { &[] });
+        bytes.extend_from_slice(if length <= limit { &chunk } else { &[] });
     }
-    if length > MAX_REQUEST_BYTES {
-        let message = format!("the request has over {MAX_REQUEST_BYTES} bytes, which is the limit");
+    if length > limit {
+        let message = format!("the request has over {limit} bytes, which is the limit");
         return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
     }
     Ok(bytes)

@@ -2,7 +2,11 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use stagger_common::image::is_image;
+use stagger_common::{Image, Placed};
+use stagger_task::Tokenizer;
 use stagger_task::data::checked_message;
+use stagger_task::vision::parts::Gallery;
 use stagger_task::{Demanded, Dialogue, Variables};
 
 use super::{Refusal, translate};
@@ -71,9 +75,19 @@ impl Ask {
     }
 }
 
-pub fn check_prompt(ids: &[u32], vocabulary: usize) -> anyhow::Result<()> {
+impl Input {
+    pub fn images(&self) -> &[Image] {
+        if let Self::Chat(dialogue) = self { &dialogue.images } else { &[] }
+    }
+}
+
+pub fn check_prompt(ids: &[u32], images: &[Image], vocabulary: usize) -> anyhow::Result<()> {
     anyhow::ensure!(!ids.is_empty(), "the prompt is empty");
-    anyhow::ensure!(ids.iter().all(|id| (*id as usize) < vocabulary), "the model has only {vocabulary} token ids");
+    let is_known = |id: &u32| (*id as usize) < vocabulary || is_image(*id);
+    anyhow::ensure!(
+        ids.iter().all(is_known) && Placed::all(ids, images).is_ok(),
+        "the model has only {vocabulary} token ids"
+    );
     Ok(())
 }
 
@@ -147,7 +161,7 @@ enum Stop {
     Several(Vec<String>),
 }
 
-pub fn read(body: &[u8], route: Route) -> Result<(Ask, Form), Refusal> {
+pub fn read(body: &[u8], route: Route, tokenizer: &Tokenizer) -> Result<(Ask, Form), Refusal> {
     let fields = serde_json::from_slice(body)
         .map_err(|error| Refusal::invalid(format!("the body is no JSON object: {error}")))?;
     let fields = Fields(match route {
@@ -157,7 +171,7 @@ pub fn read(body: &[u8], route: Route) -> Result<(Ask, Form), Refusal> {
     });
     let is_chat = matches!(route, Route::Chat | Route::Responses);
     fields.refuse_unsupported(is_chat)?;
-    let input = if is_chat { Input::Chat(dialogue(&fields)?) } else { prompt(&fields)? };
+    let input = if is_chat { Input::Chat(dialogue(&fields, tokenizer)?) } else { prompt(&fields)? };
     let mut stop = match fields.get("stop")? {
         None => Vec::new(),
         Some(Stop::One(text)) => vec![text],
@@ -254,11 +268,12 @@ fn prompt(fields: &Fields) -> Result<Input, Refusal> {
     input.ok_or_else(|| Refusal::of_field("prompt", "must be one text, or one list of token ids"))
 }
 
-fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
+fn dialogue(fields: &Fields, tokenizer: &Tokenizer) -> Result<Dialogue, Refusal> {
     let messages = fields.get::<Vec<Map<String, Value>>>("messages")?.filter(|messages| !messages.is_empty());
     let messages = messages.ok_or_else(|| Refusal::of_field("messages", "must list at least one message"))?;
+    let mut gallery = Gallery::new(tokenizer);
     let checked = |(index, given)| {
-        message(given)
+        message(given, &mut gallery)
             .map_err(|problem| Refusal::of_field(&format!("messages[{index}]"), format!("cannot be read: {problem:#}")))
     };
     let tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
@@ -271,19 +286,22 @@ fn dialogue(fields: &Fields) -> Result<Dialogue, Refusal> {
         messages: messages.into_iter().enumerate().map(checked).collect::<Result<_, _>>()?,
         tools,
         variables,
+        images: gallery.into_images().map_err(|problem| Refusal::of_field("messages", problem.to_string()))?,
         observed: None,
     })
 }
 
 /// As templates take it: its content is text, and its calls' arguments are objects.
-fn message(mut given: Map<String, Value>) -> anyhow::Result<Value> {
+fn message(mut given: Map<String, Value>, gallery: &mut Gallery) -> anyhow::Result<Value> {
     given.retain(|_, value| !value.is_null() && *value != json!([]));
     given.entry("content").or_insert("".into());
     // As newer releases of vLLM call it.
     if let Some(thought @ Value::String(_)) = given.get("reasoning").cloned() {
         given.entry("reasoning_content").or_insert(thought);
     }
-    let mut message = checked_message(given.into())?;
+    let mut message = given.into();
+    gallery.take_from(&mut message, || anyhow::bail!("an image has no data URL"))?;
+    let mut message = checked_message(message)?;
     if message["role"] == "developer" {
         message["role"] = "system".into();
     }

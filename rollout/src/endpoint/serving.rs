@@ -58,17 +58,17 @@ impl Serving {
     }
 
     /// The ids, and whether the answer starts inside a block of thinking.
-    fn encode(&self, input: Input) -> Result<(Vec<u32>, bool)> {
+    fn encode(&self, input: &Input) -> Result<(Vec<u32>, bool)> {
         let tokenizer = &self.chat.tokenizer;
         let (ids, starts_in_thought) = match input {
-            Input::Ids(ids) => (ids, false),
-            Input::Text(text) => (tokenizer.encode(&Prompt::Text(text))?, false),
+            Input::Ids(ids) => (ids.clone(), false),
+            Input::Text(text) => (tokenizer.encode(&Prompt::Text(text.clone()))?, false),
             Input::Chat(dialogue) => {
-                let text = self.chat.render(&dialogue)?;
+                let text = self.chat.render(dialogue)?;
                 (tokenizer.encode_rendered(&text)?, Chat::starts_in_thought(&text))
             }
         };
-        check_prompt(&ids, self.vocabulary)?;
+        check_prompt(&ids, input.images(), self.vocabulary)?;
         Ok((ids, starts_in_thought))
     }
 }
@@ -99,7 +99,7 @@ impl Backend for Serving {
             if error.is::<TooLong>() { Refusal::too_long(error) } else { Refusal::invalid(format!("{error:#}")) }
         };
         let fail = |cause: String| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause);
-        let (prompt, starts_in_thought) = block_in_place(|| self.encode(ask.input)).map_err(refuse)?;
+        let (prompt, starts_in_thought) = block_in_place(|| self.encode(&ask.input)).map_err(refuse)?;
         let longest = self.longest;
         let max_tokens = ask.max_tokens.unwrap_or(self.sampling.max_tokens).min(longest.saturating_sub(prompt.len()));
         if max_tokens == 0 {
@@ -120,10 +120,10 @@ impl Backend for Serving {
             grammar: block_in_place(|| reading.grammar(&self.chat)).map_err(refuse)?,
             ..self.sampling.clone()
         };
-        let request = Request::new(prompt.clone(), 1, sampling, seed);
+        let request = Request { images: ask.input.images().into(), ..Request::new(prompt.clone(), 1, sampling, seed) };
         let answers = reading.answers(&self.chat, &*self.sampler, request, ask.answers).await;
         Ok(Answered {
-            prompt,
+            prompt: self.chat.tokenizer.plain_ids(&prompt),
             answers: answers.map_err(|_| fail("the model could not be computed; see the server's output".into()))?,
         })
     }

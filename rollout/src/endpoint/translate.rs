@@ -2,6 +2,7 @@
 //! have no other name there are left for the reader to honour or refuse.
 
 use serde_json::{Map, Value, json};
+use stagger_task::vision::parts::is_image;
 
 use super::Refusal;
 
@@ -87,10 +88,10 @@ fn add_item(messages: &mut Vec<Value>, item: &Value) -> Result<(), String> {
     if kind == "function_call_output" {
         let calls = messages.iter().flat_map(|message| message["tool_calls"].as_array()).flatten();
         let name = calls.rev().find(|call| call["id"] == item["call_id"]).map(|call| call["function"]["name"].clone());
-        messages.push(json!({"role": "tool", "name": name, "tool_call_id": item["call_id"], "content": text_of(&item["output"])?}));
+        messages.push(json!({"role": "tool", "name": name, "tool_call_id": item["call_id"], "content": content_of(&item["output"])?}));
         return Ok(());
     } else if kind == "message" && item["role"] != "assistant" {
-        messages.push(json!({"role": item["role"], "content": text_of(&item["content"])?}));
+        messages.push(json!({"role": item["role"], "content": content_of(&item["content"])?}));
         return Ok(());
     }
     let goes_on = |last: &Value| match kind {
@@ -117,6 +118,12 @@ fn add_item(messages: &mut Vec<Value>, item: &Value) -> Result<(), String> {
     }
     messages.push(turn);
     Ok(())
+}
+
+/// Parts among which there is an image are read as a chat's are.
+fn content_of(content: &Value) -> Result<Value, String> {
+    let has_image = content.as_array().is_some_and(|parts| parts.iter().any(is_image));
+    if has_image { Ok(content.clone()) } else { text_of(content).map(Into::into) }
 }
 
 /// A text, or a list of parts that each hold one.

@@ -138,6 +138,7 @@ impl Engine {
         let first = self.is_idle().then(|| self.asked.recv_timeout(patience).ok()).flatten();
         for mut group in first.into_iter().chain(self.asked.try_iter()) {
             group.is_long = self.runner.decoder.is_long(group.request.prompt.len());
+            group.reads_images_whole = self.runner.decoder.architecture.sees_images_whole();
             self.scheduler.submit(group);
         }
     }
@@ -204,11 +205,11 @@ impl Engine {
     fn begin_tables(&mut self, places: &[Place]) {
         let mut starts = Vec::new();
         for place in places {
-            let Group { request, sequences, .. } = &self.scheduler.groups[place.group];
+            let Group { request, sequences, images, .. } = &self.scheduler.groups[place.group];
             let (table, path) = sequences[place.index].table_and_path();
             let expected = (request.prompt.len() + self.limits.longest_sample).min(TABLE_LENGTH);
             self.runner.reserve_tables(self.limits.lanes, expected.max(path.rows.len()));
-            starts.push(TableStart { table, rows: &path.rows[..path.computed], prompt: request.prompt.len() });
+            starts.push(TableStart { table, rows: &path.rows[..path.computed], prompt: request.prompt.len(), images });
         }
         self.runner.set_tables(&starts);
     }

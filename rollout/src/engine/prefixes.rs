@@ -8,8 +8,8 @@ use std::collections::HashMap;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Prefix(u64);
 
-/// A node: the prefix before it, and its own token.
-pub type Node = (Prefix, u32);
+/// A node: the prefix before it, and the key of its own token.
+pub type Node = (Prefix, u64);
 
 pub struct Prefixes {
     nodes: HashMap<Node, (Prefix, u32)>,

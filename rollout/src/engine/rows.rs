@@ -99,7 +99,7 @@ impl Rows {
     }
 
     /// The longest start of these `tokens` that a sequence can go on from. Also gives how many of them have a listed row.
-    pub fn find(&mut self, is_long: bool, tokens: impl Iterator<Item = u32>) -> (Path, usize) {
+    pub fn find(&mut self, is_long: bool, tokens: impl Iterator<Item = u64>) -> (Path, usize) {
         let mut prefix = self.prefixes.root(is_long);
         let mut path = Path { rows: Vec::new(), computed: 0, pinned_from: 0, listed: 0, prefix };
         let mut with_recent = 0;
@@ -187,7 +187,7 @@ impl Rows {
     }
 
     /// Lists a path's first `length` tokens. `token` gives the one at a position.
-    pub fn list(&mut self, path: &mut Path, length: usize, token: impl Fn(usize) -> u32) {
+    pub fn list(&mut self, path: &mut Path, length: usize, token: impl Fn(usize) -> u64) {
         while path.listed < length.min(path.computed) && self.can_list(path) {
             let (node, row) = ((path.prefix, token(path.listed)), path.rows[path.listed]);
             let has_recent = |row: u32| self.all[row as usize].recent.is_some();

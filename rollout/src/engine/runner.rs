@@ -7,7 +7,7 @@ use std::any::Any;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use stagger_common::Snapshot;
+use stagger_common::{Image, Placed, Snapshot};
 use stagger_model::{Carried, Chunk, Decoder, Draw, Drawing, Feed, Graphs, KvCache, Ranks, TableStart};
 use tch::{Cuda, Device, Tensor};
 
@@ -49,6 +49,25 @@ pub(crate) struct OwnedStart {
     table: usize,
     rows: Vec<u32>,
     prompt: usize,
+    images: Vec<Outline>,
+}
+
+/// Only the first rank has the tower, so the others need no more of an image than this.
+#[derive(Serialize, Deserialize)]
+struct Outline {
+    start: usize,
+    rows: u32,
+    columns: u32,
+}
+
+impl Outline {
+    fn of(Placed { start, image }: &Placed) -> Self {
+        Self { start: *start, rows: image.rows, columns: image.columns }
+    }
+
+    fn placed(&self) -> Placed {
+        Placed { start: self.start, image: Image { rows: self.rows, columns: self.columns, ..Image::default() } }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -137,7 +156,12 @@ impl Runner {
     }
 
     pub fn set_tables(&mut self, starts: &[TableStart]) {
-        let own = |&TableStart { table, rows, prompt }: &TableStart| OwnedStart { table, rows: rows.into(), prompt };
+        let own = |&TableStart { table, rows, prompt, images }: &TableStart| OwnedStart {
+            table,
+            rows: rows.into(),
+            prompt,
+            images: images.iter().map(Outline::of).collect(),
+        };
         if !starts.is_empty() {
             self.tell_later(|| Pass::SetTables(starts.iter().map(own).collect()));
             self.decoder.set_tables(&mut self.cache, starts);
@@ -152,7 +176,7 @@ impl Runner {
 
     pub fn extend(&mut self, chunks: &[Chunk]) -> Result<Tensor> {
         self.tell(|| Pass::Extend(OwnedChunk::all(chunks)))?;
-        Ok(self.decoder.extend(&mut self.cache, chunks))
+        self.decoder.extend(&mut self.cache, chunks)
     }
 
     pub fn refeed(&mut self, chunks: &[Chunk]) -> Result<()> {
@@ -183,7 +207,15 @@ impl Runner {
         match pass {
             Pass::ReserveTables { count, length } => self.reserve_tables(count, length),
             Pass::SetTables(all) => {
-                let starts = all.iter().map(|own| TableStart { table: own.table, rows: &own.rows, prompt: own.prompt });
+                let images =
+                    Vec::from_iter(all.iter().map(|own| Vec::from_iter(own.images.iter().map(Outline::placed))));
+                let starts = all.iter().zip(&images);
+                let starts = starts.map(|(own, images)| TableStart {
+                    table: own.table,
+                    rows: &own.rows,
+                    prompt: own.prompt,
+                    images,
+                });
                 self.set_tables(&Vec::from_iter(starts));
             }
             Pass::SetRecentRows(pairs) => self.set_recent_rows(pairs),

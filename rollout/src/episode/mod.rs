@@ -12,7 +12,7 @@ use agents::Agents;
 use anyhow::{Result, anyhow, ensure};
 use play::Episode;
 use record::Record;
-use stagger_common::{Config, Trajectory};
+use stagger_common::{Config, Image, Trajectory, image};
 use stagger_model::ModelFiles;
 use stagger_task::programs::{Player, Programs, Setback};
 use stagger_task::{Chat, Tokenizer};
@@ -66,7 +66,7 @@ impl Episodes {
         let start = |index: usize| {
             let seed = request.seed.branch(index as u64);
             let episode = Episode::new(self.stage.clone(), request.task, request.sampling.clone(), seed);
-            self.runtime.spawn(play(episode, row.clone()))
+            self.runtime.spawn(play(episode, row.clone(), request.images.clone()))
         };
         let playing = Vec::from_iter((0..request.samples).map(start));
         async move {
@@ -91,7 +91,9 @@ fn tokenizer_folder(files: &ModelFiles) -> Result<TempDir> {
 }
 
 fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
-    let void = group.iter().find_map(|record| record.voids_group.clone());
+    let confusion =
+        image::check_told_apart(&Vec::from_iter(group.iter().flat_map(|record| record.images.clone()))).err();
+    let void = group.iter().find_map(|record| record.voids_group.clone()).or(confusion.map(|cause| cause.0));
     let judged = |record: Record| match record.counts.own_reward {
         _ if void.is_some() => record.lost(void.clone()),
         Some(reward) if reward.abs() > f64::from(f32::MAX) => {
@@ -104,10 +106,10 @@ fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
 
 /// An episode that a worker's trouble has cut off is played again from its start, with the same seed. To leave it out would
 /// leave its group with just the episodes that were over by then.
-async fn play(mut episode: Arc<Episode>, row: Arc<str>) -> Record {
+async fn play(mut episode: Arc<Episode>, row: Arc<str>, images: Vec<Image>) -> Record {
     let mut player = Player::new(episode.stage.programs.clone(), episode.clock.clone());
     let played = loop {
-        match play_once(&episode, &mut player, &row).await {
+        match play_once(&episode, &mut player, &row, &images).await {
             Err(error) if matches!(error.downcast_ref(), Some(Setback::Again)) => {}
             played => break played,
         }
@@ -139,12 +141,12 @@ async fn play(mut episode: Arc<Episode>, row: Arc<str>) -> Record {
     }
 }
 
-async fn play_once(episode: &Arc<Episode>, player: &mut Player, row: &str) -> Result<()> {
+async fn play_once(episode: &Arc<Episode>, player: &mut Player, row: &str, images: &[Image]) -> Result<()> {
     let limit = Duration::from_secs_f64(episode.stage.config.episodes.timeout_s);
     let playing = async {
         match &episode.stage.agents {
             Some(agents) => agents.play(episode, player, row).await,
-            None => episode.play_with_tools(player, row).await,
+            None => episode.play_with_tools(player, row, images).await,
         }
     };
     tokio::select! {

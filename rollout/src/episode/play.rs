@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use stagger_common::Task;
 use stagger_common::random::Seed;
+use stagger_common::{Image, Task, image};
 use stagger_task::programs::{Clock, Player, ToolReply};
 use stagger_task::{CallFormat, Chat, Dialogue};
 use tokio::sync::Mutex;
@@ -59,6 +59,7 @@ impl Episode {
         sampling.grammar = reading.grammar(chat)?;
         let request = Request {
             sampled: next.sampled.clone(),
+            images: ask.input.images().into(),
             task: self.task,
             cache: next.cache.watch(),
             ..Request::new(next.ids.clone(), 1, sampling, self.seed.branch(record.draws()))
@@ -72,17 +73,19 @@ impl Episode {
             record.expect_retry(&ask.input);
         }
         pause.finish();
-        let prompt = next.ids.clone();
+        let prompt = chat.tokenizer.plain_ids(&next.ids);
+        image::join(&mut record.images, ask.input.images().to_vec());
         record.add(next, &answers, if config.has_agent() { Answer::parted_message } else { Answer::message });
         Ok(Answered { prompt, answers })
     }
 
     /// As in TRL, the episode goes on for as long as the model calls tools.
-    pub async fn play_with_tools(&self, player: &mut Player, row: &str) -> Result<()> {
+    pub async fn play_with_tools(&self, player: &mut Player, row: &str, images: &[Image]) -> Result<()> {
         let observation = player.reset(row).await?;
-        let mut dialogue = Dialogue::of_row(row, player.tools())?;
+        let mut dialogue = Dialogue::of_row(row, images, player.tools())?;
         if let Some(observation) = observation {
-            dialogue.observe(&observation);
+            let text = observation.with_markers(&self.stage.chat.tokenizer, &mut dialogue.images)?;
+            dialogue.observe(&text);
         }
         loop {
             // As in TRL, which knows of no thinking in Llama 3's format.
@@ -100,7 +103,7 @@ impl Episode {
                 break;
             }
             dialogue.messages.push(answer.message());
-            dialogue.messages.extend(self.replies(player, &answer).await?);
+            dialogue.messages.extend(self.replies(player, &answer, &mut dialogue.images).await?);
         }
         let (score, copy) = player.finish().await?;
         let mut record = self.record.lock().await;
@@ -110,21 +113,21 @@ impl Episode {
     }
 
     /// A turn's calls run one after another, so that an environment sees them in order.
-    async fn replies(&self, player: &mut Player, answer: &Answer) -> Result<Vec<Value>> {
+    async fn replies(&self, player: &mut Player, answer: &Answer, images: &mut Vec<Image>) -> Result<Vec<Value>> {
         let message = |index: usize, name: &str, text: String| json!({"role": "tool", "name": name, "tool_call_id": answer.call_id(index), "content": text});
         let mut replies = Vec::from_iter(
             answer.said.malformed.iter().map(|cause| message(0, "unknown", ToolReply::error(cause).text)),
         );
         for (index, call) in answer.said.calls.iter().enumerate() {
-            let (ToolReply { mut text, error }, used) = player.call(call, &answer.said.written[index]).await?;
+            let (mut reply, used) = player.call(call, &answer.said.written[index]).await?;
             let mut record = self.record.lock().await;
-            record.counts.tool_errors += u32::from(error.is_some());
+            record.counts.tool_errors += u32::from(reply.error.is_some());
             record.counts.tool_uses.extend(used);
-            if let Some((end, _)) = text.char_indices().nth(self.stage.config.episodes.max_tool_chars) {
-                text.replace_range(end.., "\n[the rest is cut]");
+            if let Some((end, _)) = reply.text.char_indices().nth(self.stage.config.episodes.max_tool_chars) {
+                reply.text.replace_range(end.., "\n[the rest is cut]");
                 record.reach("episodes.max_tool_chars");
             }
-            replies.push(message(index, &call.name, text));
+            replies.push(message(index, &call.name, reply.with_markers(&self.stage.chat.tokenizer, images)?));
         }
         Ok(replies)
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use stagger_common::{Content, Logged, Trajectory, Transcript};
+use stagger_common::{Content, Image, Logged, Trajectory, Transcript};
+use stagger_task::vision::marker::as_tags;
 use stagger_task::{Chat, Dialogue, Exchange, Prompt, Score, TooLong};
 
 use super::Stage;
@@ -58,6 +59,8 @@ pub struct Record {
     prompt: Vec<Value>,
     /// Each message since then, once.
     messages: Vec<Value>,
+    /// All that it was shown.
+    pub images: Vec<Image>,
     pub counts: Transcript,
     logged: Vec<Logged>,
     /// Why it was lost, or forfeit.
@@ -123,7 +126,7 @@ impl Record {
         };
         let Placed { part, ids, text, messages } =
             placed.map_err(|error| if error.is::<TooLong>() { limit(CONTEXT, context, "tokens") } else { error })?;
-        check_prompt(&ids, vocabulary)?;
+        check_prompt(&ids, input.images(), vocabulary)?;
         if !self.has_turns() && ids.len() > config.prompts.max_tokens {
             return Err(limit("prompts.max_tokens", config.prompts.max_tokens, "tokens in its first prompt"));
         }
@@ -255,11 +258,12 @@ impl Record {
         let mut sample = Trajectory::new(Content { experts: experts.into(), ..content })?;
         sample.truncated = self.is_cut;
         sample.logged = self.logged;
+        sample.images = self.images;
         self.failure.into_iter().for_each(|failure| sample.set_error(failure));
         sample.episode = Some(Transcript {
             limits: self.limits.into_iter().map(str::to_owned).collect(),
-            prompt: json!(self.prompt).to_string(),
-            messages: json!(self.messages).to_string(),
+            prompt: as_tags(&json!(self.prompt).to_string()).into(),
+            messages: as_tags(&json!(self.messages).to_string()).into(),
             ..self.counts
         });
         Ok(sample)

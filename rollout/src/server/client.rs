@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use stagger_common::files::read_text;
 use stagger_common::{Checker, Config, Order, Report, Version};
-use stagger_model::{ModelFiles, Source};
+use stagger_model::{ModelFiles, Sight, Source};
 use stagger_proto::wire::{self, order, report};
 use stagger_proto::{Access, Client, PROTOCOL};
 use tempfile::TempDir;
@@ -127,6 +127,8 @@ fn work(
     let (config, device) = (setup.config.clone(), setup.compute.device);
     let mut server = Server::new(setup, &files, Origin::Learners(&learners), host.rank)?;
     let mut supply = Supply::start(runtime, &learners, access, &server.runner().decoder.weights)?;
+    let (model, compute) = (files.architecture()?, server.runner().decoder.compute());
+    server.see_with(Sight::new(&model, &files, compute, supply.tower(runtime, epoch, &model)));
     let is_whole = run.holders.is_empty() && server.runner().team.is_none();
     if config.rollout.relay_fanout > 0 && is_whole {
         let fetcher = &mut supply.fetchers[0];
@@ -135,7 +137,7 @@ fn work(
         fetcher.upstream = upstream.inspect_err(|cause| warn!("cannot relay weights: {cause:#}")).ok().flatten();
         fetcher.relays = true;
     }
-    let checker = Checker { config, vocabulary: files.architecture()?.vocabulary as u32 };
+    let checker = Checker { config, vocabulary: model.vocabulary as u32 };
     info!("joined epoch {epoch} on {device:?}");
 
     let (inbox, orders) = mpsc::channel();

@@ -85,6 +85,7 @@ impl Fetcher {
             version: version.map(|version| version.0),
             base_version: base.as_ref().map(|base| base.version().0),
             frozen: false,
+            tower: false,
             regions: self.selection.to_wire(),
         };
         let mut chunks = match from.clone().weights(request).await {

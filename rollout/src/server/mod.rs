@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use stagger_common::random::Seed;
 use stagger_common::{Config, Group, Lease, Order, Report, Snapshot, Status, Task, Version, pulse};
-use stagger_model::{ModelFiles, load_rewards};
+use stagger_model::{ModelFiles, Sight, load_rewards};
 use stagger_task::{Case, Rewards};
 use tracing::warn;
 
@@ -55,6 +55,11 @@ struct Offer {
 }
 
 impl Server {
+    /// Takes this tower in place of any that came with its weights.
+    pub fn see_with(&mut self, sight: Option<Sight>) {
+        self.runner().decoder.weights.sight = sight;
+    }
+
     pub fn new(setup: Setup, files: &ModelFiles, origin: Origin, rank: u32) -> Result<Self> {
         let config = &setup.config.clone();
         let rewards = load_rewards(config, setup.compute)?;
@@ -208,7 +213,11 @@ impl Server {
             }
         };
         let samples = lease.task.samples(&self.config);
-        Request { task: Some(lease.task), ..Request::new(lease.prompt.clone(), samples, sampling, seed) }
+        Request {
+            task: Some(lease.task),
+            images: lease.images.clone(),
+            ..Request::new(lease.prompt.clone(), samples, sampling, seed)
+        }
     }
 
     fn report_status(&mut self, reports: &mut Vec<Report>) {

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use stagger_common::weights::Transfer;
 use stagger_common::{Snapshot, Version, pulse};
-use stagger_model::{Wanted, Weights};
+use stagger_model::{Architecture, Wanted, Weights};
 use stagger_proto::{Access, Client, connect_later, wire};
 use tokio::runtime::Runtime;
 
@@ -64,6 +64,27 @@ impl Supply {
                 .context("cannot fetch the base model")?;
         }
         Ok(Self { fetchers, order: order.into() })
+    }
+
+    /// What fetches the `model`'s vision tower, if that is ever needed.
+    pub fn tower(
+        &self,
+        runtime: &Runtime,
+        epoch: u64,
+        model: &Architecture,
+    ) -> impl FnMut() -> Result<Vec<u8>> + use<> {
+        let (mut learner, runtime) = (self.fetchers[0].learner.clone(), runtime.handle().clone());
+        let total = 4 * model.tower_parameters() as usize;
+        move || {
+            let request = wire::WeightsRequest { epoch, tower: true, ..Default::default() };
+            let mut chunks = runtime.block_on(learner.weights(request))?.into_inner();
+            let (mut transfer, mut values) = (Transfer::new(epoch, total), Vec::with_capacity(total));
+            while let Some(chunk) = runtime.block_on(chunks.message())? {
+                pulse::beat();
+                values.extend_from_slice(&transfer.take(chunk)?);
+            }
+            Ok(values)
+        }
     }
 
     /// As [`Fetcher::fetch`]. Several learners must be asked for one `version` by its number.

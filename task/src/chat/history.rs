@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{Chat, Dialogue, END_OF_THINKING, ToolCall, before_thinking, content};
+use crate::vision::marker;
 
 /// One request to the model, and its answer.
 #[derive(Clone, Debug)]
@@ -42,8 +43,8 @@ impl Chat {
         let stop = self.tokenizer.stop_tokens_in(rest).into_iter().nth(quoted)?;
         let (turn, next) = (letters(&rest[..stop.start]), dialogue.messages.get(last.asked.len() + 1).map(content));
         // With no stop token of its own, the turn would seem to run on through the next message.
-        let runs_on =
-            next.map(letters).is_some_and(|next| !next.is_empty() && !letters(&rest[stop.end..]).contains(&next));
+        let after = letters(&rest[stop.end..]);
+        let runs_on = next.into_iter().flat_map(marker::around).any(|text| !after.contains(&letters(text)));
         let has_stopped = last.sampled.last().is_some_and(|id| self.tokenizer.stop_ids().contains(id));
         let thought = said["reasoning_content"].as_str().unwrap_or_default();
         let is_whole = turn.contains(&letters(thought)) && turn.contains(&letters(content(said)));

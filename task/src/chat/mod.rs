@@ -15,6 +15,7 @@ pub(crate) use calls::{MARKERS, spaced};
 pub use grammar::{Demanded, Grammar};
 pub use history::Exchange;
 use serde_json::{Value, json};
+use stagger_common::Image;
 
 use crate::data::{from_text, template_variables};
 use crate::reward::Row;
@@ -30,13 +31,15 @@ pub struct Dialogue {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub variables: Variables,
+    /// Those whose markers stand in the messages.
+    pub images: Vec<Image>,
     /// The message that ends with an environment's text, and the byte at which that starts.
     pub observed: Option<(usize, usize)>,
 }
 
 impl Dialogue {
     /// How an episode with tools opens, for a lease's `row`.
-    pub fn of_row(row: &str, tools: &[Value]) -> Result<Self> {
+    pub fn of_row(row: &str, images: &[Image], tools: &[Value]) -> Result<Self> {
         let Row { prompt, mut columns } = Row::parse(row)?;
         // The episode has its own tools, and a column of that name may mean anything to an environment.
         columns.retain(|name, _| !name.trim().eq_ignore_ascii_case("tools"));
@@ -46,7 +49,7 @@ impl Dialogue {
             Prompt::Chat(messages) => messages,
             Prompt::Text(text) => vec![json!({"role": "user", "content": text})],
         };
-        Ok(Self { messages, tools: tools.to_vec(), variables, observed: None })
+        Ok(Self { messages, tools: tools.to_vec(), variables, images: images.to_vec(), observed: None })
     }
 
     /// Adds an environment's first observation to the last message. Like a tool's reply, it stays text.

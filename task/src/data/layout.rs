@@ -14,7 +14,7 @@ use crate::{Prompt, Variables};
 
 const MAX_ROW_BYTES: usize = 16 << 20;
 /// The first of these that a row has is used, in any letter case.
-const PROMPTS: [&str; 4] = ["prompt", "messages", "question", "problem"];
+pub(super) const PROMPTS: [&str; 4] = ["prompt", "messages", "question", "problem"];
 const ANSWERS: [&str; 4] = ["reward_model.ground_truth", "answer", "ground_truth", "solution"];
 
 /// Whether a cell could be in a header.

@@ -7,7 +7,7 @@ use super::media::is_media;
 use crate::chat::spaced;
 use crate::template::REASONING_FIELDS;
 
-const ONLY_TEXT: &str = "which is not text, and the model reads only text";
+const ONLY_TEXT: &str = "which is not text, and the model is shown only text here";
 
 /// Its content is then text, or null beside calls or reasoning. Its `tool_calls`, if any, are a list of named calls.
 pub fn checked_message(mut message: Value) -> Result<Value> {

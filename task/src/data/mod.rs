@@ -15,6 +15,7 @@ mod messages;
 mod mix;
 mod padding;
 mod parquet;
+mod pictures;
 mod reader;
 mod splits;
 mod spreadsheet;
@@ -34,7 +35,7 @@ pub use mix::Mix;
 use prost::Message;
 pub use reader::{Reader, Use};
 use stagger_common::config::{Prompts, Sources};
-use stagger_common::{Task, TrajectoryGroup, Version};
+use stagger_common::{Image, Task, TrajectoryGroup, Version};
 use table::Table;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,6 +46,8 @@ pub struct Row {
     pub source: Arc<str>,
     /// For sampling and scoring.
     pub prompt: Vec<u32>,
+    /// Those in its prompt, or in its supervised texts.
+    pub images: Vec<Image>,
     pub answer: String,
     /// A hash of what it asks, by which a held-out prompt is found among the training rows.
     pub asked: u64,

@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
-use stagger_common::Config;
 use stagger_common::config::{Chat, OverLong, Sources, VERIFIERS};
+use stagger_common::image::is_image;
+use stagger_common::{Config, Placed};
 
 use super::held_out::{Unseen, asked, split_built_in, split_files, split_prompts, stop_leaks};
 use super::layout::{Asked, Columns, content, message};
-use super::{Data, Mix, Row, Table, mix};
+use super::{Data, Mix, Row, Table, mix, pictures};
 use crate::programs::Programs;
 use crate::tokenizer::TooLong;
+use crate::vision::parts::{Files, Gallery};
 use crate::{Prompt, Tokenizer};
 
 /// What a command does with a row.
@@ -118,7 +120,10 @@ impl Reader<'_> {
             _ => ("prompt", prompts.max_tokens, "raise `prompts.max_tokens`"),
         };
         let table = self.open(name)?;
-        let read: Vec<_> = table.rows.par_iter().map(|(line, text)| self.row(*line, text)).collect();
+        let files = Files::default();
+        let gallery = |index| Gallery::new(self.tokenizer).with_files(table.folder_of(index), &files);
+        let rows = table.rows.par_iter().enumerate();
+        let read: Vec<_> = rows.map(|(index, (line, text))| self.row(*line, text, || gallery(index))).collect();
         let total = read.len();
         let mut rows = Vec::new();
         for (index, (row, (line, _))) in read.into_iter().zip(&table.rows).enumerate() {
@@ -129,6 +134,7 @@ impl Reader<'_> {
                     rows.push(Row { part, source, ..row });
                     continue;
                 }
+                Ok(row) if !row.images.is_empty() => format!("{} (see `prompts.max_pixels`)", row.longest()),
                 Ok(row) => row.longest().to_string(),
                 Err(error) => format!("over {}", error.downcast::<TooLong>().with_context(|| table.place(*line))?.0),
             };
@@ -178,8 +184,21 @@ impl Reader<'_> {
         Ok(table)
     }
 
-    fn row(&self, line: usize, text: &str) -> Result<Row> {
-        let columns = Columns::new(text, &self.config.prompts)?;
+    /// An agent's row is its own business.
+    pub(super) fn shows_images(&self) -> bool {
+        self.config.prompts.images && self.tokenizer.sees() && !self.config.has_agent()
+    }
+
+    fn row<'g>(&self, line: usize, text: &str, gallery: impl FnOnce() -> Gallery<'g>) -> Result<Row> {
+        let (mut marked, mut images) = (None, Vec::new());
+        if self.shows_images() {
+            let mut gallery = gallery();
+            marked = pictures::with_markers(text, &self.config.prompts.column, &mut gallery)?;
+            images = gallery.into_images()?;
+        }
+        let mut columns = Columns::new(marked.as_deref().unwrap_or(text), &self.config.prompts)?;
+        // Rewards get the columns as they were stored.
+        columns.written = text;
         let media = self.unseen_media(&columns)?;
         let mut row = match self.usage {
             Use::Imitate => self.imitation(&columns)?,
@@ -189,10 +208,13 @@ impl Reader<'_> {
         row.line = line;
         row.warning = row.warning.or(media);
         (row.asked, row.question) = asked(&row, &columns, self.config.has_own_prompts());
-        let supervised = row.groups.iter().flat_map(|group| group.whole_texts()).flatten();
-        let fits = supervised.chain(row.prompt.iter().copied()).all(|id| id < self.vocabulary);
-        ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);
-        Ok(row)
+        for ids in row.groups.iter().flat_map(|group| group.whole_texts()).chain([row.prompt.clone()]) {
+            let fits = ids.iter().all(|id| *id < self.vocabulary || is_image(*id));
+            ensure!(fits, "the tokenizer gives ids beyond the model's {}; use the model's own", self.vocabulary);
+            Placed::all(&ids, &images)?;
+        }
+        row.groups.iter_mut().for_each(|group| group.images.clone_from(&images));
+        Ok(Row { images, ..row })
     }
 
     fn to_sample(self, columns: &Columns) -> Result<Row> {

@@ -13,7 +13,7 @@ const SAME_TEXTS: &str = "the chat template writes two different answers alike, 
 
 /// A prompt and one trained span.
 fn completion_of(prompt: Vec<u32>, tokens: Vec<u32>) -> TrajectoryGroup {
-    TrajectoryGroup { prompt, samples: vec![Trajectory::of_tokens(tokens)], masked: false }
+    TrajectoryGroup { prompt, samples: vec![Trajectory::of_tokens(tokens)], ..TrajectoryGroup::default() }
 }
 
 impl Reader<'_> {

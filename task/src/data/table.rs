@@ -80,6 +80,13 @@ impl Table {
         self.parts.partition_point(|(_, end)| *end <= index)
     }
 
+    /// The folder of the file that the row at this index came from.
+    pub fn folder_of(&self, mut index: usize) -> &Path {
+        let file =
+            self.files.iter().find(|file| index.checked_sub(file.numbers.len()).map(|rest| index = rest).is_none());
+        file.and_then(|file| Path::new(&file.name).parent()).unwrap_or(Path::new(""))
+    }
+
     /// Gives the rows of the source `name` that `data_source`, where they have none.
     pub fn label(&mut self, name: &str) {
         for index in 0..self.rows.len() {

@@ -8,7 +8,7 @@ use super::layout::Columns;
 use crate::conversation::Conversation;
 use crate::{Prompt, Variables};
 
-const MEDIA: &str = "the model reads only text, and is not shown the row's images, sounds or videos";
+const MEDIA: &str = "the model is not shown the row's images, sounds or videos";
 
 impl Reader<'_> {
     /// Gives `loss` back as a warning, if the user has allowed it.
@@ -26,7 +26,14 @@ impl Reader<'_> {
     pub(super) fn unseen_media(&self, columns: &Columns) -> Result<Option<&'static str>> {
         match columns.media().filter(|_| !self.config.has_agent()) {
             Some(name) if self.config.prompts.unseen == Unseen::Error => {
-                bail!("{MEDIA}, in `{name}`; if the text is enough, set `prompts.unseen=drop`")
+                let why = match self.tokenizer.vision() {
+                    Err(cause) => cause.to_string(),
+                    Ok(_) if self.shows_images() => {
+                        "images must be in a column `image` or `images`, beside a prompt".into()
+                    }
+                    Ok(_) => "`prompts.images` is false".into(),
+                };
+                bail!("{MEDIA}, in `{name}`: {why}; if the text is enough, set `prompts.unseen=drop`")
             }
             found => Ok(found.map(|_| MEDIA)),
         }

@@ -11,14 +11,16 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use stagger_common::ToolUse;
 use stagger_common::config::{CALCULATOR, Tool};
+use stagger_common::{Image, ToolUse, image};
 use tokio::time::{sleep, timeout};
 
 use super::{Clock, Programs, calculator, names_of};
-use crate::ToolCall;
 use crate::python::{Blame, Fault, STUCK, Worker};
 use crate::reward::{Row, Score};
+use crate::vision::marker::EDGE;
+use crate::vision::parts::Gallery;
+use crate::{Tokenizer, ToolCall};
 
 /// A worker is stuck as a whole if it gives no sign of life for this much longer than a call may take.
 const GRACE: Duration = Duration::from_secs(4);
@@ -39,9 +41,13 @@ pub enum Setback {
     Hopeless(String),
 }
 
+/// What a tool or an environment shows the model.
 #[derive(Deserialize)]
 pub struct ToolReply {
+    /// With a marker's edge in the place of each of the `images`, which are data URLs.
     pub text: String,
+    #[serde(default)]
+    images: Vec<Value>,
     /// What went wrong, for the user.
     pub error: Option<String>,
 }
@@ -49,7 +55,23 @@ pub struct ToolReply {
 impl ToolReply {
     /// In the form that TRL gives an exception.
     pub fn error(cause: &str) -> Self {
-        Self { text: format!("{{'error': '{}'}}", cause.replace('\'', "\\'")), error: Some(cause.into()) }
+        Self { error: Some(cause.into()), ..Self::of_text(format!("{{'error': '{}'}}", cause.replace('\'', "\\'"))) }
+    }
+
+    fn of_text(text: String) -> Self {
+        Self { text, images: Vec::new(), error: None }
+    }
+
+    /// Its text with a marker for each image, which then joins those `shown` so far.
+    pub fn with_markers(&self, tokenizer: &Tokenizer, shown: &mut Vec<Image>) -> Result<String> {
+        let (mut gallery, mut pieces) = (Gallery::new(tokenizer), self.text.split(EDGE));
+        let mut text = pieces.next().unwrap_or_default().to_owned();
+        let mut images = self.images.iter();
+        for piece in pieces {
+            text += &(images.next().map(|image| gallery.add(image)).transpose()?.unwrap_or_default() + piece);
+        }
+        image::join(shown, gallery.into_images()?);
+        Ok(text)
     }
 }
 
@@ -101,7 +123,7 @@ impl Player {
     }
 
     /// What the environment shows first, if there is one. `row` is a lease's.
-    pub async fn reset(&mut self, row: &str) -> Result<Option<String>> {
+    pub async fn reset(&mut self, row: &str) -> Result<Option<ToolReply>> {
         let environments = &self.programs.config.env;
         let is_picked = environments.are_picked();
         self.environment = environments.pick(Row::parse(row)?.text("environment").as_deref())?;
@@ -119,7 +141,7 @@ impl Player {
             return Ok((ToolReply::error(&format!("there is no tool {name}; there is {known}")), None));
         }
         let reply = if name == CALCULATOR && self.programs.config.tools.0.contains(&Tool::Calculator) {
-            let reply = calculator::call(arguments).map(|text| ToolReply { text, error: None });
+            let reply = calculator::call(arguments).map(ToolReply::of_text);
             reply.unwrap_or_else(|cause| ToolReply::error(&cause.to_string()))
         } else if self.environment.is_some() {
             self.call_python(name, written).await?

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import functools
 import inspect
+import io
 import json
 import os
 import sys
@@ -22,6 +24,8 @@ from stagger_worker import Function, describe, flush_output, load, own_files, ru
 # An environment's public methods that are not tools.
 RESERVED = ("reset", "get_reward")
 MEDIA = ("image", "image_url", "audio", "video")
+# Unicode keeps this out of all text.
+IMAGE_PLACE = "\ufdd2"
 
 
 class Raised(Exception):
@@ -41,15 +45,40 @@ def value_of(outcome: Outcome) -> Any:
     return outcome.value
 
 
-def as_text(result: Any) -> str:
-    """As in TRL, a result may be the parts of a message."""
+def is_picture(value: Any) -> bool:
+    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+
+
+def data_url(image: Any) -> Any:
+    """Of a PIL image, a file's bytes or its path. Anything else is passed on, to be read or refused."""
+    if is_picture(image):
+        file = io.BytesIO()
+        # PNG has no inks.
+        (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(file, "PNG", compress_level=1)
+        image = file.getvalue()
+    elif isinstance(image, (str, os.PathLike)) and os.path.isfile(image):
+        image = Path(image).read_bytes()
+    return f"data:image/*;base64,{base64.b64encode(image).decode()}" if isinstance(image, bytes) else image
+
+
+def as_shown(result: Any) -> dict[str, Any]:
+    """Its text, and the image for each `IMAGE_PLACE` in that. As in TRL, a result may be the parts of a message."""
+    if is_picture(result):
+        result = [{"type": "image", "image": result}]
     parts = result if isinstance(result, list) and all(isinstance(part, dict) for part in result) else []
+    media = [part for part in parts if part.get("type") in MEDIA and part["type"] in part]
+    if other := next((part["type"] for part in media if not part["type"].startswith("image")), None):
+        raise NotText(f"it gave the model a part of the type `{other}`, and a model takes only text and images")
+    if not parts or not (media or all(part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)):
+        parts = [{"text": result}]
+    pieces, images = [], []
     for part in parts:
-        if part.get("type") in MEDIA and part["type"] in part:
-            raise NotText(f"it gave the model a part of the type `{part['type']}`, and the model reads only text")
-    is_text = parts and all(part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)
-    text = "".join(part["text"] for part in parts) if is_text else str(result)
-    return text.encode(errors="replace").decode()
+        if any(part is each for each in media):
+            pieces.append(IMAGE_PLACE)
+            images.append(data_url(part[part["type"]]))
+        else:
+            pieces.append(str(part.get("text", part)).replace(IMAGE_PLACE, "\ufffd"))
+    return {"text": "".join(pieces).encode(errors="replace").decode(), "images": images, "error": None}
 
 
 def error_text(error: BaseException) -> str:
@@ -153,8 +182,8 @@ class Host:
             if name in parameters or (takes_any and not (is_picked and name == "environment"))
         }
 
-        def shown(observation: Any) -> str | None:
-            return None if observation is None else as_text(observation)
+        def shown(observation: Any) -> dict[str, Any] | None:
+            return None if observation is None else as_shown(observation)
 
         return value_of(await environment.run(terms, environment.instance.reset, given, shown))
 
@@ -162,14 +191,15 @@ class Host:
         """Nothing, if its time ran out."""
         given = json.loads(arguments)
         if tool := next((each for each in self.items["tools"] if each.__name__ == name), None):
-            outcome = await self.scheduler.run(Call(terms, f"tool {name}", tool, given, as_text))
+            outcome = await self.scheduler.run(Call(terms, f"tool {name}", tool, given, as_shown))
         else:
             environment = self.in_use[terms.episode]
-            outcome = await environment.run(terms, getattr(environment.instance, name), given, as_text)
+            outcome = await environment.run(terms, getattr(environment.instance, name), given, as_shown)
         if isinstance(outcome.error, Stopped):
             return None
         if outcome.error is None or isinstance(outcome.error, (NeedsMainThread, NotText)):
-            return {"text": value_of(outcome)[:most_chars], "error": None}
+            shown: dict[str, Any] = value_of(outcome)
+            return {**shown, "text": shown["text"][:most_chars]}
         return {"text": error_text(outcome.error)[:most_chars], "error": describe(outcome.error)[:300]}
 
     async def reward(self, terms: Terms) -> Any:

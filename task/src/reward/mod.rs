@@ -27,6 +27,7 @@ use stagger_common::config::{Judge, Term};
 use stagger_common::{Config, Logged, Trajectory};
 
 use crate::data::template_variables;
+use crate::vision::marker;
 use crate::{Prompt, Tokenizer, Variables};
 
 /// A model that scores text. The crate that runs models implements it.
@@ -41,6 +42,8 @@ pub struct Case {
     pub row: String,
     pub answer: String,
     pub texts: Vec<String>,
+    /// Each sample's, after its prompt.
+    pub ids: Vec<Vec<u32>>,
     pub samples: Vec<Trajectory>,
 }
 
@@ -72,7 +75,10 @@ fn conversation_of(sample: &Trajectory) -> Option<Vec<Value>> {
 impl Case {
     /// Samples of a model's, with the texts that its `tokenizer` gives them.
     pub fn of_samples(row: String, answer: String, samples: Vec<Trajectory>, tokenizer: &Tokenizer) -> Self {
-        Self { row, answer, texts: samples.iter().map(|sample| tokenizer.answer_of(sample)).collect(), samples }
+        let row = if tokenizer.sees() { marker::as_tags(&row).into_owned() } else { row };
+        let texts = samples.iter().map(|sample| tokenizer.answer_of(sample)).collect();
+        let ids = samples.iter().map(|sample| tokenizer.plain_ids(sample.after_opening())).collect();
+        Self { row, answer, texts, ids, samples }
     }
 
     fn row(&self) -> Result<Row<'_>> {

@@ -35,8 +35,8 @@ pub fn pool(
                 .map_or_else(|| start.worker().map(|(worker, _)| worker), Ok)?;
             let own_samples = &case.samples[samples.clone()];
             let call = json!({
-                "row": case.row, "answer": case.answer, "texts": &case.texts[samples], "steps": steps,
-                "ids": own_samples.iter().map(|sample| sample.after_opening()).collect::<Vec<_>>(),
+                "row": case.row, "answer": case.answer, "texts": &case.texts[samples.clone()], "steps": steps,
+                "ids": &case.ids[samples],
                 "episodes": own_samples.iter().filter_map(episode_of).collect::<Vec<_>>(),
                 "step": own_samples[0].versions.last().copied().unwrap_or_default(),
             });

@@ -13,10 +13,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use stagger_common::Trajectory;
 use stagger_common::config::JsonObject;
-use tokenizers::{Encoding, OffsetType};
+use stagger_common::image::is_image;
+use tokenizers::OffsetType;
 
 use crate::chat::{REPLY_TAG, harmony};
 use crate::template::{ChatTemplate, Rendered};
+use crate::vision::{Vision, marker};
 use crate::{ModelFolder, Variables};
 
 /// What a model is asked to continue.
@@ -59,6 +61,15 @@ pub struct Tokenizer {
     stop_ids: Vec<u32>,
     pad_id: Option<u32>,
     context: usize,
+    /// Or why it has none.
+    vision: Result<Vision>,
+}
+
+/// Ids, and the bytes of each if those were asked for.
+#[derive(Default)]
+struct Encoding {
+    ids: Vec<u32>,
+    offsets: Vec<(usize, usize)>,
 }
 
 /// No less than the model holds. A family's default and a RoPE scaling are worked out only with its architecture.
@@ -99,6 +110,7 @@ impl Tokenizer {
             speaks_harmony: harmony::MARKERS.iter().all(|marker| inner.token_to_id(marker).is_some()),
             pad_id: model["pad_token_id"].as_u64().map(|id| id as u32),
             context: most_context(&model),
+            vision: Vision::of(files, &inner),
             template,
             inner,
             special,
@@ -128,6 +140,20 @@ impl Tokenizer {
     pub fn with_variables(mut self, JsonObject(more): &JsonObject) -> Self {
         self.special.extend(more.clone());
         self
+    }
+
+    pub fn sees(&self) -> bool {
+        self.vision.is_ok()
+    }
+
+    pub fn vision(&self) -> Result<&Vision> {
+        self.vision.as_ref().map_err(|cause| anyhow!("this model cannot be shown an image: {cause:#}"))
+    }
+
+    /// With the id that transformers has for each token of an image.
+    pub fn plain_ids(&self, ids: &[u32]) -> Vec<u32> {
+        let of_images = self.vision.as_ref().map_or(0, |vision| vision.token);
+        ids.iter().map(|id| if is_image(*id) { of_images } else { *id }).collect()
     }
 
     pub fn has_chat_template(&self) -> bool {
@@ -210,8 +236,7 @@ impl Tokenizer {
         text: &str,
         spans: impl Iterator<Item = Range<usize>>,
     ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
-        let encoding = self.encoding(text, OffsetType::Byte)?;
-        let (ids, offsets) = (encoding.get_ids(), encoding.get_offsets());
+        let Encoding { ids, offsets } = self.encoding(text, OffsetType::Byte)?;
         let tokens = |span: Range<usize>| {
             let first = offsets.partition_point(|(_, end)| *end <= span.start);
             // A header such as Phi-3's swallows the white space that the turn opens with.
@@ -220,7 +245,8 @@ impl Tokenizer {
             let is_header = is_header && !self.stop_ids.contains(&ids[first]);
             first + usize::from(is_header)..offsets.partition_point(|(start, _)| *start < span.end)
         };
-        Ok((ids.to_vec(), spans.map(tokens).collect()))
+        let spans = spans.map(tokens).collect();
+        Ok((ids, spans))
     }
 
     /// The bytes of each stop token in `text`, in order.
@@ -236,7 +262,7 @@ impl Tokenizer {
 
     /// The ids of a text that a template wrote, with its special tokens.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.encoding(text, OffsetType::None)?.get_ids().to_vec())
+        Ok(self.encoding(text, OffsetType::None)?.ids)
     }
 
     /// The ids that `text` has in the middle of a longer one, where it follows `before`.
@@ -296,12 +322,29 @@ impl Tokenizer {
 
     /// The text with its special tokens, as the model sees it.
     pub fn show(&self, ids: &[u32]) -> String {
-        self.inner.decode(ids, false).unwrap_or_default()
+        let show = |run: &[u32]| match is_image(run[0]) {
+            true => marker::TAG.into(),
+            false => self.inner.decode(run, false).unwrap_or_default(),
+        };
+        ids.chunk_by(|a, b| is_image(*a) == is_image(*b)).map(show).collect()
     }
 
     fn encoding(&self, text: &str, offsets: OffsetType) -> Result<Encoding> {
         self.refuse_huge(text)?;
-        self.quoting.encode(&self.inner, text, offsets).map_err(|_| self.no_token_in(text))
+        let (mut whole, mut done) = (Encoding::default(), 0);
+        // An image stands between two special tokens, so the texts around it get the ids that they would get together.
+        for marker in marker::all_in(text).take_while(|_| self.sees()).map(Some).chain([None]) {
+            let piece = &text[done..marker.as_ref().map_or(text.len(), |own| own.start)];
+            let own = self.quoting.encode(&self.inner, piece, offsets).map_err(|_| self.no_token_in(piece))?;
+            whole.ids.extend(own.get_ids());
+            whole.offsets.extend(own.get_offsets().iter().map(|(start, end)| (done + start, done + end)));
+            let Some(marker) = marker else { break };
+            ensure!(whole.ids.len() + marker.tokens <= self.context, TooLong(self.context));
+            done = marker.start + marker.text.len();
+            whole.ids.resize(whole.ids.len() + marker.tokens, marker.id);
+            whole.offsets.resize(whole.ids.len(), (marker.start, done));
+        }
+        Ok(whole)
     }
 
     fn refuse_huge(&self, text: &str) -> Result<()> {
@@ -327,11 +370,9 @@ impl Tokenizer {
         let mut variables = self.special.clone();
         variables.extend(of_row.clone());
         let adapted = |message| if self.speaks_harmony { harmony::for_template(message) } else { message };
-        template.render(
-            messages.iter().map(|message| self.with_reply_quoted(message)).map(adapted).collect(),
-            variables,
-            generation_prompt,
-        )
+        let messages = messages.iter().map(|message| self.with_reply_quoted(message)).map(adapted).collect();
+        let render = |messages| template.render(messages, variables, generation_prompt);
+        if let Ok(vision) = &self.vision { vision.render(messages, render) } else { render(messages) }
     }
 
     /// Templates have many names for a tool's role, and some data gives its replies as the user's, between tags.

@@ -34,7 +34,7 @@ use crate::{Architecture, runtime, trace};
 
 /// The largest shapes that have a variant.
 const MAX_HIDDEN: i64 = 16_384;
-const MAX_HEAD_SIZE: i64 = 256;
+const MAX_HEAD_SIZE: i64 = 512;
 const MAX_VOCABULARY: i64 = LOGIT_BLOCK * LOGIT_BLOCKS;
 
 const LOGIT_BLOCK: i64 = 4096;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use stagger_model::{CUT_EVERY, Recency};
 
 use super::{Group, Kept, Place, Scheduler, State, TOO_LARGE};
-use crate::engine::rows::{Path, RowCount};
+use crate::engine::rows::{Path, RowCount, Rows};
 
 /// A paused sequence goes on only if all can then grow by this many tokens, so that it is not paused again at once.
 const HEADROOM: usize = 16;
@@ -18,6 +18,18 @@ pub struct Started {
     /// Of the new requests among them: their prompts' tokens, and how many of those were in the cache.
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+}
+
+/// As [`Rows::find`], among the first `most` tokens of a group's sequence, and up to a place where a pass may start.
+fn find_rows(rows: &mut Rows, group: &Group, index: usize, most: usize, exact: bool) -> (Path, usize) {
+    let (path, listed) = rows.find(group.is_long, (0..most).map(|at| group.key(index, at, exact)));
+    let cut = group.cuts_around(path.computed).start;
+    if cut == path.computed {
+        return (path, listed);
+    }
+    let shorter = find_rows(rows, group, index, cut, exact);
+    rows.release(path);
+    shorter
 }
 
 impl Scheduler {
@@ -37,12 +49,11 @@ impl Scheduler {
 
     fn resume(&mut self, started: &mut Started) {
         for place in self.places(|group, index| matches!(group.sequences[index].state, State::Paused)) {
-            let (group, exact) = (&self.groups[place.group], self.limits.exact);
+            let group = &self.groups[place.group];
             let length = group.to_read(place.index);
             // Before its first token, it needs the logits of the prompt's last.
-            let keys = (0..length - usize::from(group.sequences[place.index].ids.is_empty()))
-                .map(|at| group.key(place.index, at, exact));
-            let (mut path, _) = self.rows.find(group.is_long, keys);
+            let most = length - usize::from(group.sequences[place.index].ids.is_empty());
+            let (mut path, _) = find_rows(&mut self.rows, group, place.index, most, self.limits.exact);
             if !self.reserves(&mut path, length, HEADROOM, 1) {
                 return self.rows.release(path);
             }
@@ -107,8 +118,7 @@ impl Scheduler {
     /// The rows that the prefix cache has for a new request. Its prompt's last token is always computed, for its logits.
     fn find(&mut self, group: &mut Group) -> Path {
         let most = group.request.prompt.len() - 1;
-        let keys = (0..most).map(|at| group.key(0, at, self.limits.exact));
-        let (path, listed) = self.rows.find(group.is_long, keys);
+        let (path, listed) = find_rows(&mut self.rows, group, 0, most, self.limits.exact);
         // Prompts have parted after `listed` before, and the other episodes of a group may come with this very one.
         group.forks.extend([listed].into_iter().chain((group.request.samples == 1).then_some(most)));
         path

@@ -1,6 +1,9 @@
 //! A request and its samples, while the engine has them.
 
-use stagger_common::Version;
+use std::ops::Range;
+
+use stagger_common::image::is_image;
+use stagger_common::{Placed, Version};
 use stagger_task::Grammar;
 use tokio::sync::oneshot;
 
@@ -9,14 +12,19 @@ use crate::sampler::{Pending, Reply, Request, Token};
 use crate::sampling::Finish;
 
 /// Where bits must repeat, these mark a token in the prefix cache: one that was sampled, and the last before such a one.
-const SAMPLED: u32 = 1 << 31;
-const ENDS_PROMPT: u32 = 1 << 30;
+const SAMPLED: u64 = 1 << 32;
+const ENDS_PROMPT: u64 = 1 << 33;
+/// An image's token is known there by the image's whole key, and not by its short id.
+const IMAGE: u64 = 1 << 63;
 
 pub struct Group {
     pub request: Request,
     pub(super) replies: oneshot::Sender<Vec<Reply>>,
     /// It takes LongRoPE's long factors.
     pub is_long: bool,
+    pub images: Vec<Placed>,
+    /// No pass may take only some of an image's tokens.
+    pub reads_images_whole: bool,
     /// The weights that began to read its prompt. Its first tokens count as theirs.
     pub began_with: Option<Version>,
     /// How many of its prompt's tokens were in the cache when it started.
@@ -77,7 +85,21 @@ impl Group {
         };
         let sequences = (0..request.samples).map(sequence).collect();
         let (replies, pending) = oneshot::channel();
-        (Self { request, replies, is_long: false, began_with: None, cached: 0, forks: Vec::new(), sequences }, pending)
+        let images = Placed::all(&request.prompt, &request.images).expect("a request has all its images");
+        (
+            Self {
+                request,
+                replies,
+                images,
+                reads_images_whole: false,
+                is_long: false,
+                began_with: None,
+                cached: 0,
+                forks: Vec::new(),
+                sequences,
+            },
+            pending,
+        )
     }
 
     /// How many of a sequence's tokens must be in the cache before it decodes. The last that it drew is fed by that step.
@@ -104,8 +126,12 @@ impl Group {
 
     /// That token as the prefix cache knows it. The two passes round differently, so where bits must be `exact` a row is
     /// found only by those who would have computed it in the same way.
-    pub(super) fn key(&self, index: usize, at: usize, exact: bool) -> u32 {
+    pub(super) fn key(&self, index: usize, at: usize, exact: bool) -> u64 {
         let token = self.token(index, at);
+        if is_image(token) {
+            return IMAGE | self.images[self.images.partition_point(|own| own.start <= at) - 1].image.key;
+        }
+        let token = u64::from(token);
         if exact && self.is_sampled(at) {
             token | SAMPLED
         } else if exact && self.is_sampled(at + 1) {
@@ -113,6 +139,12 @@ impl Group {
         } else {
             token
         }
+    }
+
+    /// The nearest places to `at`, down and up, where a pass may end. They differ only within an image that is read whole.
+    pub(super) fn cuts_around(&self, at: usize) -> Range<usize> {
+        let mut images = self.images.iter().filter(|_| self.reads_images_whole).map(Placed::positions);
+        images.find(|own| own.start < at && at < own.end).unwrap_or(at..at)
     }
 
     pub(super) fn has_ended(&self) -> bool {

@@ -85,11 +85,19 @@ impl Scheduler {
 
     /// How many of the `whole` chunk's tokens are read now, if its `share` of the step is so many.
     fn fitting(&mut self, whole: &Reading, share: usize) -> usize {
-        let Range { start, end } = whole.positions;
         // An older one may have just made it pause.
         if share == 0 || self.sequence(whole.place).path().is_none() {
             return 0;
         }
+        let (start, group) = (whole.positions.start, whole.place.group);
+        let [least, share] = [1, share].map(|tokens| self.groups[group].cuts_around(start + tokens).end - start);
+        let tokens = self.with_recent_rows(whole, share, least);
+        self.groups[group].cuts_around(start + tokens).start - start
+    }
+
+    /// How many of that `share` have room among the recent rows. The oldest sequence makes room for the `least` of use to it.
+    fn with_recent_rows(&mut self, whole: &Reading, share: usize, least: usize) -> usize {
+        let Range { start, end } = whole.positions;
         let is_state = self.rows.recency() == Recency::State;
         let tokens = if is_state && !whole.is_refed {
             (start + share).next_multiple_of(CUT_EVERY).min(end) - start
@@ -108,7 +116,7 @@ impl Scheduler {
         }
         // Recent rows are short. The oldest sequence takes what there is, and any other leaves enough for decoding.
         let is_oldest = self.running()[0] == whole.place;
-        while is_oldest && self.rows.room().recent == 0 && self.running().len() > 1 {
+        while is_oldest && self.rows.room().recent < least && self.running().len() > 1 {
             self.pause_youngest();
         }
         let spare = self.rows.room().recent.saturating_sub(if is_oldest { 0 } else { self.for_decoding(1).recent });
