@@ -4,6 +4,7 @@
 
 pub mod config;
 pub mod files;
+pub mod hints;
 pub mod messages;
 pub mod migrate;
 pub mod pulse;

@@ -40,7 +40,13 @@ fn the_bound_is_automatic_unless_the_run_is_deterministic_or_has_its_own() {
 fn a_bad_setting_is_named_with_its_fix() {
     for (toml, expected) in [
         ("stalenes = 1", "unknown setting `stalenes`; did you mean `staleness`?"),
-        ("epochs = 2", "did you mean `learner.epochs`?"),
+        ("epochs = 2", "did you mean `passes` or `learner.epochs`?"),
+        ("eval_every = 2", "did you mean `eval.every`?"),
+        ("optimizer.epsilon = 0.1", "did you mean `optimizer.eps`?"),
+        ("critic.optim.lr = 0.1", "did you mean `critic.lr`?"),
+        ("learner.lr = 0.1", "did you mean `lr`?"),
+        ("min_new_tokens = 2", "unknown setting `min_new_tokens`; `launch settings` lists them all"),
+        ("wandb.name = 'first'", "`launch settings` lists them all"),
         ("[optimizer]\nlearning_rate = 0.1", "did you mean `lr`?"),
         ("tis = 'tokens'", "`tis` cannot be \"tokens\": expected one of `none`, `token`, `token-tis`"),
         ("steps = -1", "`steps` cannot be -1: expected a whole number from 0"),

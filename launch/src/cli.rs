@@ -1,10 +1,9 @@
 //! The list of commands. Each owns its arguments.
 
-use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use stagger_common::config::our_name_for;
 
 use crate::commands::{compare, doctor, eval, export, generate, plan, report, score, serve, simulate};
+use crate::console::hints;
 use crate::{cluster, help, study, sweep, train};
 
 /// Post-trains a language model with reinforcement learning, under a staleness bound
@@ -20,21 +19,9 @@ pub struct Cli {
 impl Cli {
     pub fn from_arguments() -> Self {
         let matches = help::arranged(Self::command()).try_get_matches();
-        matches.and_then(|matches| Self::from_arg_matches(&matches)).unwrap_or_else(|error| with_our_name(error).exit())
+        let parsed = matches.and_then(|matches| Self::from_arg_matches(&matches));
+        parsed.unwrap_or_else(|error| hints::corrected(error, &Self::command()).exit())
     }
-}
-
-/// Where an unknown flag, or a `key=value` on its own, is TRL's or verl's, suggests ours.
-fn with_our_name(mut error: clap::Error) -> clap::Error {
-    let given = error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
-    let ours = given.and_then(|given| our_name_for(given.to_string().split(['=', ' ']).next()?));
-    if let (Some(ours), ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand) = (ours, error.kind()) {
-        let flag =
-            if ours.contains('.') { format!("--set {ours}=VALUE") } else { format!("--{}", ours.replace('_', "-")) };
-        error.remove(ContextKind::SuggestedSubcommand);
-        error.insert(ContextKind::SuggestedArg, ContextValue::String(flag));
-    }
-    error
 }
 
 #[derive(Subcommand)]

@@ -1,24 +1,27 @@
 //! What TRL and verl call our settings, for the error that such a name gets.
 
 /// Ours, and the ends of theirs.
-const NAMES: [(&str, &str); 47] = [
+const NAMES: [(&str, &str); 53] = [
     ("model", "model_name_or_path model.path model_name"),
     ("data", "dataset_name train_dataset train_files dataset"),
-    ("reward", "reward_funcs reward_weights custom_reward_function.path custom_reward_function.name"),
+    (
+        "reward",
+        "reward_funcs reward_weights custom_reward_function.path custom_reward_function.name reward_model.model.path",
+    ),
     ("precision", "bf16 fp16 dtype torch_dtype"),
     ("algo", "adv_estimator"),
     ("kl_beta", "beta kl_loss_coef kl_coef use_kl_loss"),
     ("lr", "learning_rate optim.lr"),
     ("lora_rank", "lora_r peft_config use_peft"),
     ("steps", "max_steps total_training_steps"),
-    ("passes", "num_train_epochs total_epochs"),
-    ("teacher", "teacher_model teacher_model_name_or_path"),
+    ("passes", "num_train_epochs total_epochs epochs"),
+    ("teacher", "teacher_model teacher.model teacher_model_name_or_path"),
     ("wandb", "report_to project_name"),
     ("lora.targets", "target_modules lora_target_modules"),
     ("eval.patience", "early_stopping_patience"),
     ("prompts_per_step", "train_batch_size generation_batch_size gradient_accumulation_steps"),
     ("group_size", "num_generations rollout.n"),
-    ("max_new_tokens", "max_completion_length max_response_length response_length"),
+    ("max_new_tokens", "max_completion_length max_response_length response_length max_tokens"),
     ("checkpoint_every", "save_steps save_freq"),
     ("deterministic", "full_determinism"),
     ("learners", "n_gpus_per_node nnodes num_processes"),
@@ -38,6 +41,12 @@ const NAMES: [(&str, &str); 47] = [
     ("loss.entropy_bonus", "entropy_coeff"),
     ("kl.estimator", "kl_loss_type kl_penalty"),
     ("critic.warmup_steps", "critic_warmup"),
+    ("critic.lr", "critic.optim.lr critic.learning_rate"),
+    ("critic.model", "critic.model.path"),
+    ("optimizer.beta1", "adam_beta1"),
+    ("optimizer.beta2", "adam_beta2"),
+    ("optimizer.eps", "adam_epsilon optimizer.epsilon"),
+    ("rollout.precision", "rollout.dtype"),
     ("lora.alpha", "lora_alpha"),
     ("optimizer.max_grad_norm", "grad_clip"),
     ("optimizer.schedule", "lr_scheduler_type warmup_style"),
@@ -50,15 +59,15 @@ const NAMES: [(&str, &str); 47] = [
     ),
     ("learner.activation_checkpointing", "gradient_checkpointing enable_gradient_checkpointing"),
     ("rollout.cache_gb", "gpu_memory_utilization vllm_gpu_memory_utilization"),
-    ("eval.every", "eval_steps test_freq"),
+    ("eval.every", "eval_steps eval.steps test_freq"),
     ("eval.data", "eval_dataset val_files"),
 ];
 
-/// Our setting for one of theirs, given as a key or as a flag.
+/// Our setting for one of theirs, given as a key or as a flag. The longest end that fits decides.
 pub fn our_name_for(theirs: &str) -> Option<&'static str> {
     let key = format!(".{}", theirs.trim_start_matches(['-', '+']).to_lowercase().replace('-', "_"));
-    let is_among = |names: &str| names.split(' ').any(|name| key.ends_with(&format!(".{name}")));
-    NAMES.into_iter().find(|(_, names)| is_among(names)).map(|(ours, _)| ours)
+    let all = NAMES.into_iter().flat_map(|(ours, names)| names.split(' ').map(move |name| (ours, name)));
+    all.filter(|(_, name)| key.ends_with(&format!(".{name}"))).max_by_key(|(_, name)| name.len()).map(|(ours, _)| ours)
 }
 
 #[cfg(test)]

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
 use super::keys::{self, Keys};
-use super::{Config, Rule, SETTINGS, Setting, our_name_for};
+use super::{Config, Rule, SETTINGS, Setting};
 use crate::files::read_text;
-use crate::migrate;
+use crate::{hints, migrate};
 
 /// Where PPO's defaults differ from those declared, which are GRPO's.
 const PPO: &str = "advantage = {baseline = 'none', divide_by_std = false, whiten = true}
@@ -72,19 +72,15 @@ impl Overrides {
         if let Some(setting) = SETTINGS.iter().find(is_named) {
             return Ok(setting);
         }
-        let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
-        if matches!(leaf(&key).as_str(), "top_p" | "top_k") {
+        if matches!(key.rsplit('.').next(), Some("top_p" | "top_k")) {
             bail!(
                 "there is no `{key}`: a truncated sampler would bias every importance ratio; use `temperature`, or `launch eval`"
             );
         }
-        let distance = |setting: &&Setting| {
-            let whole = strsim::damerau_levenshtein(&setting.key, &key);
-            (whole.min(strsim::damerau_levenshtein(&leaf(&setting.key), &leaf(&key))), whole)
-        };
-        let nearest = &SETTINGS.iter().min_by_key(distance).expect("there are settings").key;
-        let nearest = our_name_for(&key).unwrap_or(nearest);
-        bail!("unknown setting `{key}`; did you mean `{nearest}`?")
+        match hints::settings_meant_by(&key).join("` or `").as_str() {
+            "" => bail!("unknown setting `{key}`; `launch settings` lists them all"),
+            meant => bail!("unknown setting `{key}`; did you mean `{meant}`?"),
+        }
     }
 
     /// Sets a value as it is typed in a flag or a cell: text needs no quotes.
