@@ -10,6 +10,7 @@ pub mod migrate;
 pub mod pulse;
 pub mod random;
 pub mod records;
+pub mod run_model;
 pub mod sheet;
 pub mod terminal;
 pub mod tools;

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use stagger_common::config::{DeviceChoice, Overrides, Precision};
+use stagger_common::run_model;
 use stagger_model::Source;
 
 use crate::console::failure::preflight;
@@ -107,5 +108,5 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 fn lacks_weights(model: &str) -> bool {
     let is_weights = |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|kind| kind == "safetensors");
-    std::fs::read_dir(model).is_ok_and(|entries| !entries.flatten().any(is_weights))
+    !run_model::is_run(model) && std::fs::read_dir(model).is_ok_and(|entries| !entries.flatten().any(is_weights))
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use safetensors::{SafeTensors, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stagger_common::pulse;
+use stagger_common::{pulse, run_model};
 use stagger_task::hub::Repository;
 use stagger_task::{ModelFolder, Tokenizer};
 use tch::Kind;
@@ -72,6 +72,7 @@ impl ModelFiles {
     /// is built in or an adapter.
     pub fn without_weights(model: &str) -> Result<Option<Self>> {
         let folder = match Repository::parse(model) {
+            _ if model != Source::TINY && run_model::is_run(model) => run_model::of(model)?.into(),
             _ if model != Source::TINY && Path::new(model).is_dir() => model.into(),
             Some(repository) => repository.model(&["config.json", peft::CONFIG_FILE])?,
             None => return Ok(None),
@@ -157,6 +158,7 @@ impl Source {
                 _ if model == Self::TINY_LONG && !Path::new(model).is_dir() => {
                     return Self::built_in(model, embedded!("tiny-long"));
                 }
+                _ if run_model::is_run(model) => return Self::open_within(&run_model::of(model)?, depth),
                 _ if Path::new(model).is_dir() => model.into(),
                 _ if Path::new(model).exists() => bail!("this is a file; give the folder that holds config.json"),
                 Some(repository) => download(repository)?,
