@@ -92,7 +92,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measures a model on `data`, with intervals, and against a `base`. Returns what `launch eval --json` prints."""
     own = {"base": base, "rows": rows, "samples": samples, "top-p": top_p, "top-k": top_k, "completions": completions}
-    flags = [f"--{name}={value}" for name, value in own.items() if value is not None]
     with tempfile.TemporaryDirectory() as folder:
-        result: dict[str, Any] = launch(["eval", *flags, *flags_for(settings, Inputs(Path(folder)))])
+        inputs = Inputs(Path(folder))
+        flags = [f"--{name}={plain(name, value, inputs)}" for name, value in own.items() if value is not None]
+        result: dict[str, Any] = launch(["eval", *flags, *flags_for(settings, inputs)])
         return result

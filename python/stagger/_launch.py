@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -11,9 +12,12 @@ import sys
 import tempfile
 import threading
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 INTERRUPTED = 130
+# Where the package lies in `python/` of a checkout, if it does.
+CHECKOUT = next((root for root in Path(__file__).resolve().parents[2:3] if (root / "scripts/setup").exists()), None)
 
 
 class StaggerError(RuntimeError):
@@ -25,10 +29,17 @@ class StaggerError(RuntimeError):
 
 
 def program() -> str:
-    """The one that was installed with this package, whatever is on the PATH."""
+    """The one that was installed with this package, or built in its checkout, whatever is on the PATH."""
     if named := os.environ.get("STAGGER_LAUNCHER"):
         return named
-    return next(str(file.locate()) for file in metadata.files("stagger") or [] if file.name == "launch")
+    if CHECKOUT:
+        built = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/launch"
+        if not built.exists():
+            raise StaggerError(f"there is no {built}; build it with `{CHECKOUT}/scripts/run doctor`")
+        return str(built)
+    with contextlib.suppress(metadata.PackageNotFoundError, StopIteration):
+        return next(str(file.locate()) for file in metadata.files("stagger") or [] if file.name == "launch")
+    raise StaggerError("this copy of the package has no `launch`; install the wheel, or name one in STAGGER_LAUNCHER")
 
 
 def launch(arguments: list[str]) -> Any:

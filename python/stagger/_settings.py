@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import base64
+import collections
 import contextlib
 import datetime
 import functools
 import hashlib
+import importlib.util
 import inspect
 import itertools
 import json
@@ -14,13 +16,11 @@ import keyword
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from stagger._launch import StaggerError
+from stagger._launch import CHECKOUT, StaggerError
 
 ROWS = ("data", "eval.data", "pretrain.data")
 # Its name is taken from the function, so that rewards and tools are called what the user called them.
@@ -75,7 +75,7 @@ class Inputs:
     def function(self, function: Any, fallback: str) -> str:
         name = getattr(function, "__name__", fallback)
         name = name if name.isidentifier() and not keyword.iskeyword(name) else fallback
-        pickled = base64.b64encode(cloudpickle.dumps(function)).decode()
+        pickled = base64.b64encode(pickle_of(function)).decode()
         text = FUNCTION_FILE.format(paths=[os.path.abspath(each) for each in sys.path], name=name, pickled=pickled)
         self.functions += 1
         # A resume must know whether it has changed, and one function may pickle differently in each process.
@@ -91,6 +91,17 @@ class Inputs:
                 raise TypeError(f"each row of `{name}` must be a dict, such as {{'prompt': ...}}, and not {row!r}")
             lines.append(json.dumps(dict(row), default=as_json) + "\n")
         return str(self.store(f"{name.replace('/', '_')}.jsonl", "".join(lines)))
+
+
+def pickle_of(function: Any) -> bytes:
+    """The wheel depends on cloudpickle. In a checkout, an interpreter that lacks it gets the one of scripts/setup."""
+    if CHECKOUT and importlib.util.find_spec("cloudpickle") is None:
+        sys.path += [str(home / "spares/cloudpickle") for home in (CHECKOUT / ".libtorch").resolve().parents[3:4]]
+    try:
+        import cloudpickle
+    except ModuleNotFoundError:
+        raise StaggerError(f"passing a function needs `{sys.executable} -m pip install cloudpickle`", 2) from None
+    return bytes(cloudpickle.dumps(function))
 
 
 def source_of(function: Any) -> str:
@@ -153,9 +164,23 @@ def plain(key: str, value: Any, inputs: Inputs) -> str:
         return json.dumps(value)
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], (int, float)):
         return f"{value[0]}*{plain(key, value[1], inputs)}"
+    if isinstance(value, (list, tuple)) and key == "reward":
+        return " + ".join(reward_terms(value, inputs))
     if isinstance(value, (list, tuple)):
         return ("," if key == "lora.targets" else " + ").join(plain(key, each, inputs) for each in value)
     return str(os.fspath(value)) if is_path(value) else str(value)
+
+
+def reward_terms(rewards: Sequence[Any], inputs: Inputs) -> Iterator[str]:
+    """Functions of one name, as all lambdas are, get a number from the second on: `reward`, `reward_2`."""
+    counts: collections.Counter[str] = collections.Counter()
+    for reward in rewards:
+        term = plain("reward", reward, inputs)
+        if callable(reward[-1] if isinstance(reward, tuple) else reward):
+            name = term.rpartition(":")[2]
+            counts[name] += 1
+            term = term if counts[name] == 1 else f"{name}_{counts[name]}={term}"
+        yield term
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
