@@ -1,4 +1,4 @@
-"""An agent is your own program, on OpenAI's client or on any framework over it. It needs `pip install openai`.
+"""An agent is your own program, on OpenAI's client or on any framework over it. scripts/setup brings that client.
 
 launch --data calculator --agent python:examples/agent.py:solve
 """

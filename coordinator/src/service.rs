@@ -77,7 +77,9 @@ impl Service {
         };
         for item in checker.config.reward.functions().chain(checker.config.programs().into_iter().map(|(_, item)| item))
         {
-            run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
+            if !stagger_common::config::PythonItem::is_module(&item.file) {
+                run.reward_files.insert(item.file.clone(), read_text(item.file.as_ref())?);
+            }
         }
         let service = Self { coordinator, checker, run: Arc::new(run), frozen, epoch, relays: Arc::default() };
         runtime.spawn(async move {

@@ -45,6 +45,10 @@ pub fn main() -> ExitCode {
             .into_iter()
             .for_each(|(name, value)| stagger_model::runtime::set_variable(name, value));
     }
+    // Python workers find there what their own interpreter lacks.
+    if let Some(torch) = stagger_model::runtime::pytorch_folder() {
+        stagger_model::runtime::set_variable("STAGGER_PYTORCH", &torch);
+    }
     failure::exit_code(|| {
         failure::preflight(stagger_model::runtime::cap_instructions)?;
         run(command, train)

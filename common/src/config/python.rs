@@ -7,11 +7,22 @@ use anyhow::{Context, Error, Result, ensure};
 
 use super::{CALCULATOR, JOINT};
 
-/// A function or a class, as `python:FILE:NAME`.
+/// A function or a class, as `python:FILE:NAME` or `python:MODULE:NAME`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PythonItem {
+    /// Or the name of a module.
     pub file: String,
     pub name: String,
+}
+
+impl PythonItem {
+    /// Whether an item's `file` is a name for `import`. A file's name ends in `.py`, or has a folder before it.
+    pub fn is_module(file: &str) -> bool {
+        let is_identifier = |part: &str| {
+            part.starts_with(|c: char| !c.is_numeric()) && part.chars().all(|c| c.is_alphanumeric() || c == '_')
+        };
+        !file.ends_with(".py") && file.split('.').all(is_identifier)
+    }
 }
 
 impl FromStr for PythonItem {
@@ -19,7 +30,8 @@ impl FromStr for PythonItem {
 
     fn from_str(text: &str) -> Result<Self> {
         let parts = text.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':'));
-        let (file, name) = parts.context("it must be python:FILE:FUNCTION, or python:FILE:CLASS for a class")?;
+        let (file, name) =
+            parts.context("it must be python:FILE:FUNCTION or python:MODULE:FUNCTION, or end in a class")?;
         Ok(Self { file: file.into(), name: name.into() })
     }
 }

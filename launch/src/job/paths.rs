@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use stagger_common::Config;
-use stagger_common::config::{DataSource, Judge, Sources, keys};
+use stagger_common::config::{DataSource, Judge, PythonItem, Sources, keys};
 use stagger_common::terminal::warn;
 use stagger_model::Source;
 
@@ -80,7 +80,7 @@ pub fn models(config: &Config) -> Vec<(String, String)> {
     models.into_iter().filter(|(_, model)| !model.is_empty()).collect()
 }
 
-/// Those of the Python rewards, then of the tools, the environment and the agent, and then of the loss and the advantage.
+/// The files or modules of the Python rewards, then of the tools, the environment and the agent, and then of the loss and the advantage.
 pub fn reward_files(config: &Config) -> Vec<&str> {
     let programs = config.programs().into_iter().map(|(_, item)| item);
     let all =
@@ -109,7 +109,8 @@ pub fn change_all(config: &mut Config, change: impl Fn(&str) -> Result<String>) 
 pub fn change_others(config: &mut Config, change: impl Fn(&str) -> Result<String>) -> Result<()> {
     let change_each =
         |paths: Vec<&mut String>| paths.into_iter().try_for_each(|path| change(path).map(|new| *path = new));
-    change_each(config.servers_files())?;
+    let is_file = |file: &&mut String| !PythonItem::is_module(file);
+    change_each(config.servers_files().into_iter().filter(is_file).collect())?;
     let Config { model, teacher, tls, critic, reward, rewards, loss, advantage, .. } = config;
     let mut paths = vec![model, teacher, &mut critic.model, &mut tls.certificate, &mut tls.key, &mut tls.authority];
     for term in &mut reward.terms {
@@ -119,6 +120,7 @@ pub fn change_others(config: &mut Config, change: impl Fn(&str) -> Result<String
     }
     // A bare name is looked up on the PATH.
     paths.extend(Some(&mut rewards.python).filter(|python| python.contains('/')));
-    paths.extend(loss.function.0.iter_mut().chain(&mut advantage.function.0).map(|item| &mut item.file));
+    paths
+        .extend(loss.function.0.iter_mut().chain(&mut advantage.function.0).map(|item| &mut item.file).filter(is_file));
     change_each(paths)
 }

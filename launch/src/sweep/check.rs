@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use stagger_common::config::{DeviceChoice, Overrides, Rule};
+use stagger_common::config::{DeviceChoice, Overrides, PythonItem, Rule};
 use stagger_common::{Config, migrate};
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
@@ -146,7 +146,7 @@ fn by_id(sweep: Option<&Sweep>) -> HashMap<&str, &Experiment> {
 /// Differs when the file of a Python reward does, and is 0 without one.
 fn rewards_fingerprint(config: &Config) -> Result<u64> {
     let mut fingerprint = 0;
-    for file in paths::reward_files(config) {
+    for file in paths::reward_files(config).into_iter().filter(|file| !PythonItem::is_module(file)) {
         fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&std::fs::read(file)?, fingerprint);
     }
     Ok(fingerprint)

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use stagger_common::Config;
+use stagger_common::config::PythonItem;
 use stagger_common::files::{read_json, write_json};
 use stagger_model::Source;
 use stagger_task::hub::Repository;
@@ -29,6 +30,7 @@ pub struct Inputs {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RewardCode {
+    /// Or the name of a module.
     file: PathBuf,
     /// The XXH3 of that file, and of each neighbour that it imports.
     hashes: BTreeMap<PathBuf, String>,
@@ -37,6 +39,9 @@ pub struct RewardCode {
 impl RewardCode {
     pub fn of(file: &Path, loaded: &[PathBuf]) -> Result<Self> {
         let hashes = loaded.iter().map(|file| Ok((file.clone(), hash_of(file)?))).collect::<Result<_>>()?;
+        if is_module(file) {
+            return Ok(Self { file: file.into(), hashes });
+        }
         // Python has given the paths in their plain form.
         let file = loaded.iter().find(|own| own.canonicalize().ok() == file.canonicalize().ok());
         Ok(Self { file: file.context("a reward's files include its own")?.clone(), hashes })
@@ -44,6 +49,11 @@ impl RewardCode {
 
     /// The files that differ, now that the reward's own is at `now`.
     fn changed(&self, now: &Path) -> Vec<PathBuf> {
+        if is_module(now) {
+            // Only Python knows where a module has moved to.
+            let is_edited = |(file, hash): &(&PathBuf, &String)| hash_of(file).is_ok_and(|own| own != **hash);
+            return self.hashes.iter().filter(is_edited).map(|(file, _)| file.clone()).collect();
+        }
         let moved = |file: &Path| {
             let mut folders = self.file.ancestors().zip(now.ancestors()).skip(1);
             let found = folders.find_map(|(before, now)| Some(now.join(file.strip_prefix(before).ok()?)));
@@ -52,6 +62,10 @@ impl RewardCode {
         let all = self.hashes.iter().map(|(file, hash)| (moved(file), hash));
         all.filter(|(file, hash)| hash_of(file).ok().as_ref() != Some(hash)).map(|(file, _)| file).collect()
     }
+}
+
+fn is_module(file: &Path) -> bool {
+    file.to_str().is_some_and(PythonItem::is_module)
 }
 
 fn hash_of(file: &Path) -> Result<String> {
@@ -146,6 +160,10 @@ impl Inputs {
                  put them back, or start a new run"
             );
             say!("warning: the model `{name}` has changed since the run began; its weights come from the checkpoint");
+        }
+        for (now, old) in self.rewards.iter().zip(&before.rewards).filter(|(now, _)| is_module(&now.file)) {
+            let mut new = now.hashes.iter().filter(|(_, hash)| !old.hashes.values().any(|own| own == *hash));
+            new.try_for_each(|(file, _)| refuse_edited(file))?;
         }
         before.changed_reward_files(config).iter().try_for_each(|file| refuse_edited(file))
     }

@@ -23,6 +23,11 @@ pub fn libtorch() -> String {
     format!("{} from {}", env!("STAGGER_LIBTORCH"), bridge::library())
 }
 
+/// The `torch` package that holds the library that was loaded.
+pub fn pytorch_folder() -> Option<String> {
+    Some(std::path::Path::new(&bridge::library()).ancestors().nth(2)?.to_str()?.into())
+}
+
 /// Where a model's weights live, and the type in which they are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Compute {

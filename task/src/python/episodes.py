@@ -10,14 +10,13 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from stagger_calls import Call, NeedsMainThread, Outcome, Scheduler, Stopped, Terms, Thread
 from stagger_copies import copy_of
 from stagger_schema import of_function
 from stagger_taskset import Taskset
-from stagger_worker import Function, describe, flush_output, load, own_files, run, score_of, send
+from stagger_worker import Code, Function, describe, flush_output, run, score_of, send
 
 # An environment's public methods that are not tools.
 RESERVED = ("reset", "get_reward")
@@ -106,9 +105,9 @@ class Host:
             if item["key"] == "taskset":
                 self.taskset = Taskset(item["id"], item["settings"], **item["run"])
                 continue
-            file, kind = Path(os.path.abspath(item["path"])), "class" if item["key"] == "env" else "function"
-            self.items[item["key"]].append(load(file, item["source"].encode("latin-1"), item["name"], kind))
-            self.files.append(own_files(file))
+            code, kind = Code(item), "class" if item["key"] == "env" else "function"
+            self.items[item["key"]].append(code.load(item["name"], kind))
+            self.files.append(code.files())
         self.idle: list[list[Environment]] = [[] for _ in self.items["env"]]
         self.in_use: dict[int, Environment] = {}
 

@@ -1,4 +1,4 @@
-"""Calls the user's loss or advantage in their own PyTorch. Standard input is a socket, with a line of JSON each way."""
+"""Calls the user's loss or advantage in PyTorch. Standard input is a socket, with a line of JSON each way."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import base64
 import inspect
 import sys
 import traceback
-from pathlib import Path
 from typing import Any
 
-from stagger_worker import answer_each, load, run
+from stagger_spares import move_to_pytorch
+from stagger_worker import Code, answer_each, run
 
 # What each kind of function may take. One that takes `**kwargs` gets the first list, and the second only by name.
 ARGUMENTS = {
@@ -19,14 +19,14 @@ ARGUMENTS = {
 
 
 class Function:
-    def __init__(self, kind: str, file: Path, source: bytes, name: str) -> None:
+    def __init__(self, kind: str, code: Code, name: str) -> None:
         try:
             import torch
         except ImportError as error:
             raise ImportError(f"{sys.executable} has no PyTorch; install it, or set `rewards.python`") from error
         # The learner has the cores, and one thread repeats bit for bit.
         torch.set_num_threads(1)
-        self.torch, self.kind, self.function = torch, kind, load(file, source, name)
+        self.torch, self.kind, self.function = torch, kind, code.load(name)
         usual, by_name = ARGUMENTS[kind]
         self.takes: list[str] = []
         for each in inspect.signature(self.function).parameters.values():
@@ -85,10 +85,11 @@ class Function:
             raise
 
 
-def start(request: Any, file: Path, source: bytes) -> tuple[Any, dict[str, object]]:
-    function = Function(request["kind"], file, source, request["function"])
+def start(request: Any, code: Code) -> tuple[Any, dict[str, object]]:
+    function = Function(request["kind"], code, request["function"])
     return function.answer, {"takes": function.takes}
 
 
 if __name__ == "__main__":
+    move_to_pytorch()
     run(lambda socket: answer_each(socket, start))

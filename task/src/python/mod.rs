@@ -16,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::json;
+use stagger_common::config::PythonItem;
 
 pub use self::functions::{GroupRewards, LossInputs, PythonAdvantage, PythonLoss};
 pub use self::wandb::{Following, Wandb};
@@ -31,6 +32,7 @@ pub struct Program {
 }
 
 const SHARED: (&str, &str) = ("stagger_worker", include_str!("stagger_worker.py"));
+const SPARES: (&str, &str) = ("stagger_spares", include_str!("stagger_spares.py"));
 const COPIES: (&str, &str) = ("stagger_copies", include_str!("stagger_copies.py"));
 pub const REWARDS: Program = Program { main: include_str!("rewards.py"), modules: &[SHARED, COPIES] };
 const FUNCTIONS: Program = Program { main: include_str!("functions.py"), modules: &[SHARED] };
@@ -60,7 +62,7 @@ struct Process {
 impl Process {
     fn start(python: &str, Program { main, modules }: &Program) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        let sources = json!([*modules, &[("__main__", *main)][..]].concat());
+        let sources = json!([&[SPARES], *modules, &[("__main__", *main)][..]].concat());
         // What the user's code prints must not mix with a command's results.
         let child = Command::new(python)
             .args(["-c", LOADER, &sources.to_string()])
@@ -87,8 +89,11 @@ impl Drop for Process {
 }
 
 /// A file is read once, so that a worker that starts later runs the same code. Python decodes it, so here each byte is
-/// a character.
-pub fn source_of(file: &str) -> Result<String> {
+/// a character. A module has none, since each worker imports it.
+pub fn source_of(file: &str) -> Result<Option<String>> {
+    if PythonItem::is_module(file) {
+        return Ok(None);
+    }
     ensure!(Path::new(file).is_file(), "there is no file {file}");
-    Ok(std::fs::read(file)?.into_iter().map(char::from).collect())
+    Ok(Some(std::fs::read(file)?.into_iter().map(char::from).collect()))
 }

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from stagger_copies import Reach, restore
-from stagger_worker import answer_each, load, logged, run, score_of
+from stagger_worker import Code, answer_each, logged, run, score_of
 
 
 def verl_arguments(call: Any, row: Any) -> dict[str, Any]:
@@ -81,8 +80,8 @@ class Log:
 
 
 class Reward:
-    def __init__(self, file: Path, source: bytes, name: str) -> None:
-        self.function, self.loop = load(file, source, name), asyncio.new_event_loop()
+    def __init__(self, code: Code, name: str) -> None:
+        self.function, self.loop = code.load(name), asyncio.new_event_loop()
         self.parameters = inspect.signature(self.function).parameters
         self.takes_any = any(each.kind == each.VAR_KEYWORD for each in self.parameters.values())
         self.takes_groups = "solution_str" not in self.parameters
@@ -117,8 +116,8 @@ class Reward:
         return scores
 
 
-def start(request: Any, file: Path, source: bytes) -> tuple[Any, dict[str, object]]:
-    reward = Reward(file, source, request["function"])
+def start(request: Any, code: Code) -> tuple[Any, dict[str, object]]:
+    reward = Reward(code, request["function"])
     attributes = reward.attributes() if request["has_environments"] else None
     return reward.score, {"takes_groups": reward.takes_groups, "attributes": attributes}
 

@@ -16,7 +16,10 @@ import traceback
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
+
+from stagger_spares import offer_spares
 
 Function = Callable[..., Any]
 
@@ -48,7 +51,7 @@ def module_name(file: Path) -> str:
     return f"stagger_file_{zlib.crc32(os.fsencode(file)):x}"
 
 
-def load(file: Path, source: bytes, name: str, kind: str = "function") -> Function:
+def run_file(file: Path, source: bytes) -> ModuleType:
     # The file may import its neighbours, but they must not hide the standard library.
     sys.path[:] = [*filter(None, sys.path), str(file.parent), str(root_of(file)), os.getcwd()]
     spec = importlib.util.spec_from_file_location(module_name(file), file)
@@ -59,11 +62,35 @@ def load(file: Path, source: bytes, name: str, kind: str = "function") -> Functi
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         # Python's cached bytecode would miss an edit that keeps the file's size and the second of its time stamp.
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
-    function: Function | None = getattr(module, name, None)
-    if not callable(function):
-        present = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
-        raise LookupError(f"{file} has no {kind} `{name}`; it has {present}")
-    return function
+    return module
+
+
+class Code:
+    """The user's file or module, as a request names it. Only a file comes with its source."""
+
+    def __init__(self, request: Any) -> None:
+        self.is_agent = request.get("key") == "agent"
+        self.source: str | None = request["source"]
+        self.place: str = request["path"] if self.source is None else os.path.abspath(request["path"])
+
+    def load(self, name: str, kind: str = "function") -> Function:
+        if self.is_agent:
+            offer_spares()
+        if self.source is None:
+            sys.path[:] = [*filter(None, sys.path), os.getcwd()]
+            module = importlib.import_module(self.place)
+        else:
+            module = run_file(Path(self.place), self.source.encode("latin-1"))
+        function: Function | None = getattr(module, name, None)
+        if not callable(function):
+            present = [key for key, own in vars(module).items() if inspect.isfunction(own) or inspect.isclass(own)]
+            raise LookupError(f"{self.place} has no {kind} `{name}`; it has {present}")
+        return function
+
+    def files(self) -> list[str]:
+        """Once it is loaded. A module may have none, as one from a zip archive."""
+        file = getattr(sys.modules[self.place], "__file__", None) if self.source is None else self.place
+        return own_files(Path(file)) if file and (self.source is not None or os.path.isfile(file)) else []
 
 
 def own_files(file: Path) -> list[str]:
@@ -115,10 +142,13 @@ def score_of(result: Any) -> dict[str, Any]:
 
 def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    frames = [frame for frame in frames if frame.filename != importlib.__file__]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     said = "(its text cannot be made)"
     with contextlib.suppress(Exception):
         said = str(error)
+    if isinstance(error, ModuleNotFoundError):
+        place += f"; install it for {sys.executable}, or set `rewards.python` to an interpreter that has it"
     return f"{type(error).__name__}: {said}{place}".encode(errors="replace").decode()
 
 
@@ -142,7 +172,7 @@ def send(socket: int, **reply: object) -> None:
         out.write(json.dumps(reply) + "\n")
 
 
-def answer_each(socket: int, start: Callable[[Any, Path, bytes], tuple[Function, dict[str, object]]]) -> None:
+def answer_each(socket: int, start: Callable[[Any, Code], tuple[Function, dict[str, object]]]) -> None:
     """The first request has `start` load the user's file, and give what answers each later one and what it found."""
     own, answer = os.getpid(), None
     with open(socket, "rb", closefd=False) as requests:
@@ -150,9 +180,9 @@ def answer_each(socket: int, start: Callable[[Any, Path, bytes], tuple[Function,
             reply: dict[str, object]
             try:
                 if answer is None:
-                    file = Path(os.path.abspath(request["path"]))
-                    answer, found = start(request, file, request["source"].encode("latin-1"))
-                    reply = {"value": [request["id"], {**found, "files": own_files(file)}]}
+                    code = Code(request)
+                    answer, found = start(request, code)
+                    reply = {"value": [request["id"], {**found, "files": code.files()}]}
                 else:
                     reply = {"value": [request["id"], answer(request)]}
             except BaseException as error:
