@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Stagger. Its items may change in any release.
 
+pub mod activity;
 pub mod config;
 pub mod files;
 pub mod hints;

@@ -23,6 +23,7 @@ pub fn harmless(text: &str) -> String {
 /// lose the checkpoint.
 pub fn say(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", harmless(&keys::hidden(text)));
+    crate::activity::heard();
 }
 
 /// Says each warning once, however often its cause is met.

@@ -296,6 +296,18 @@ impl Coordinator {
         taken
     }
 
+    /// In words, for the user.
+    pub(crate) fn awaited(&self) -> String {
+        let (state, all) = (self.lock(), self.config.prompts_per_step);
+        match state.ledger.ready_groups() {
+            ready if state.ledger.is_evaluating() && ready > 0 && ready < all => {
+                format!("evaluating, and sampling: {ready} of {all} groups are done")
+            }
+            _ if state.ledger.is_evaluating() => "evaluating on the held-out rows".into(),
+            ready => format!("sampling: {ready} of {all} groups are done"),
+        }
+    }
+
     pub(crate) fn publish(&self, snapshot: Snapshot, drift: Drift) {
         let mut state = self.lock();
         let (version, now) = (snapshot.version(), state.now());

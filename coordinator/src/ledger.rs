@@ -240,6 +240,12 @@ impl<G> Ledger<G> {
         }
     }
 
+    /// How many of the next step's groups have come.
+    pub(crate) fn ready_groups(&self) -> usize {
+        let is_next = |entry: &&Entry<G>| self.rules.late != Late::Wait || entry.slot.0 / self.rules.batch == self.step;
+        self.ready.iter().filter(is_next).count().min(self.rules.batch as usize)
+    }
+
     pub(crate) fn is_evaluating(&self) -> bool {
         self.evaluation.is_some()
     }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use stagger_common::activity::Activity;
 use stagger_common::config::Loss;
 use stagger_common::records::{Evaluation, Record, SampleRecord, Span, StepMetrics, TokenRecord, Work};
 use stagger_common::tools::ToolCounts;
@@ -37,6 +38,7 @@ pub struct RlOrchestrator<'a> {
     /// When that batch was taken, and when the step before it ended.
     taken_s: f64,
     published_s: f64,
+    waiting: Option<Activity>,
 }
 
 impl<'a> RlOrchestrator<'a> {
@@ -62,6 +64,7 @@ impl<'a> RlOrchestrator<'a> {
             replaced_groups: 0,
             taken_s: now,
             published_s: now,
+            waiting: None,
         })
     }
 }
@@ -69,6 +72,7 @@ impl<'a> RlOrchestrator<'a> {
 impl Orchestrator for RlOrchestrator<'_> {
     fn next_command(&mut self, version: Version) -> Result<Command> {
         let Coordinator { config, data, .. } = &*self.coordinator;
+        let waiting = self.waiting.take().unwrap_or_else(|| Activity::begin("sampling"));
         if let Some(fatal) = self.coordinator.fatal_reward_error() {
             bail!(fatal);
         }
@@ -108,6 +112,7 @@ impl Orchestrator for RlOrchestrator<'_> {
             "no rollout server has made progress for {:.0} s ({servers} connected); see their logs, or raise `learner.timeout_s`",
             silence.as_secs_f64()
         );
+        self.waiting.insert(waiting).set(self.coordinator.awaited());
         Ok(Command::Wait)
     }
 

@@ -28,6 +28,7 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use cli::{Cli, Command};
 use console::{failure, output};
+use stagger_common::activity::{self, Activity};
 use stagger_common::config::Algo;
 
 /// The allocator that libtorch uses too, so that snapshots and tensors reuse each other's pages.
@@ -51,8 +52,20 @@ pub fn main() -> ExitCode {
     }
     failure::exit_code(|| {
         failure::preflight(stagger_model::runtime::cap_instructions)?;
+        let _working = report_progress(command.as_ref());
         run(command, train)
     })
+}
+
+/// A server says nothing while it waits for work, and a process that another has started leaves the talking to that one.
+fn report_progress(command: Option<&Command>) -> Option<Activity> {
+    if matches!(command, Some(Command::DryRuns | Command::Probe { .. } | Command::Rank { .. } | Command::Worker { .. }))
+    {
+        return None;
+    }
+    activity::report();
+    let waits = matches!(command, Some(Command::Serve(_) | Command::Rollout(_) | Command::Learner(_)));
+    (!waits).then(|| Activity::general("working"))
 }
 
 fn run(command: Option<Command>, train: train::Arguments) -> anyhow::Result<()> {

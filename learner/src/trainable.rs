@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
+use stagger_common::activity::Activity;
 use stagger_common::config::{Optimizer, Precision};
 use stagger_common::{Config, pulse};
 use stagger_model::{
@@ -109,7 +110,9 @@ impl Trainable {
 
         let (mut routings, mut gradients) = (Vec::new(), VecDeque::new());
         let pieces = Vec::from_iter(all.iter().map(|(_, piece, output)| (*piece, *output)));
+        let training = Activity::begin(format!("training: pass 1 of {}", pieces.len()));
         let result = self.decoder.accumulate_each(mesh, &pieces, keep, |at, first, routing| {
+            training.set(format!("training: pass {} of {}", at + 1, pieces.len()));
             routings.extend(routing.map(Tensor::shallow_clone));
             if gradients.is_empty() {
                 let index = all[at].0;

@@ -84,7 +84,9 @@ pub fn run(arguments: &train::Arguments) -> Result<()> {
     job.compute = Compute { device: compute.device, ..job.compute };
     let learner = learner(&world, &job, &briefing.out, checkpoint.as_ref(), &interrupted)?;
     let head = Head { data, servers: Servers::Remote(Box::new(|| Ok((listener, access)))) };
-    let ending = progress::watch(&folder.path, &job.config, || runtime::guard(|| learner.run(collective, Some(head))));
+    let ending = progress::watch(&folder.path, &job.config, &interrupted, || {
+        runtime::guard(|| learner.run(collective, Some(head)))
+    });
     drop(wandb);
     train::end(ending, &folder.path, arguments.json)
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
 use stagger_common::Config;
+use stagger_common::activity::Activity;
 use stagger_common::config::{Demand, Overrides};
 use stagger_model::Reach;
 use stagger_rollout::Serving;
@@ -36,6 +37,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { listen, token_file, settings }: &Arguments) -> Result<()> {
+    let loading = Activity::general("loading the model");
     let (job, token_file, key, socket) = preflight(|| {
         let token_file = access::token_file(token_file.as_deref())?;
         // No data is read here, so the short answers of the built-in task must not set this.
@@ -56,6 +58,7 @@ pub fn run(Arguments { listen, token_file, settings }: &Arguments) -> Result<()>
     let mut engine = sampling::engine_reaching(&job, demand, Reach::Known)?;
     let interrupted = signals::interruption()?;
     let _runtime = socket.serve(Serving::new(&job.config, job.tokenizer, model, &engine, &key).into_router(), 2)?;
+    drop(loading);
     say!("serving {}; the API key is in {}", output::printable(&job.config.model), token_file.display());
     output::line(url)?;
     while !interrupted.load(Ordering::Relaxed) {

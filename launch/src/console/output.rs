@@ -1,12 +1,16 @@
 //! Results on standard output: a table for people, or JSON for programs.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 use serde_json::Value;
+use stagger_common::activity;
 use stagger_common::terminal::harmless;
 
 pub fn line(text: impl std::fmt::Display) -> Result<()> {
+    if std::io::stdout().is_terminal() {
+        activity::heard();
+    }
     Ok(writeln!(std::io::stdout(), "{}", harmless(&text.to_string()))?)
 }
 

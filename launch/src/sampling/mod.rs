@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::Value;
+use stagger_common::activity::Activity;
 use stagger_common::config::Demand;
 use stagger_common::random::Seed;
 use stagger_common::records::Role;
@@ -60,10 +61,12 @@ pub struct Completions<'a> {
     finished: BTreeMap<usize, Vec<Trajectory>>,
     /// Each tool's calls, until all rows have been given out.
     tool_uses: Vec<ToolUse>,
+    activity: Activity,
 }
 
 impl<'a> Completions<'a> {
     pub fn new(job: &Job, rows: &'a [Row], samples: usize, temperature: f64, nucleus: Option<Nucleus>) -> Result<Self> {
+        let activity = Activity::begin("loading the model");
         let engine = engine(job, demand(job, rows.len(), samples))?;
         let mut rollouts = Rollouts::new(&job.config, &job.source.files, engine)?;
         rollouts.sampling.temperature = temperature;
@@ -78,6 +81,7 @@ impl<'a> Completions<'a> {
             given: 0,
             finished: BTreeMap::new(),
             tool_uses: Vec::new(),
+            activity,
         })
     }
 
@@ -99,6 +103,11 @@ impl<'a> Completions<'a> {
             self.rollouts.submit(self.started, request, &row.context);
             self.started += 1;
         }
+        self.activity.set(format!(
+            "sampling: {} of {} rows are done",
+            self.given + self.finished.len(),
+            self.rows.len()
+        ));
         advised(|| self.rollouts.step()).map(|groups| self.finished.extend(groups))
     }
 }

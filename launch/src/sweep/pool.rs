@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use stagger_common::Config;
+use stagger_common::activity::{self, Activity};
 use stagger_common::config::DeviceChoice;
 use stagger_common::records::LOGS_FOLDER;
 use stagger_lab::sweep::{Experiment, Status, Sweep};
 
 use crate::console::failure::last_error;
-use crate::console::signals;
+use crate::console::{output, signals};
 use crate::job::placement;
 
 const LOG_FILE: &str = "launch.log";
@@ -37,6 +38,7 @@ struct Job {
     /// The run ends by itself when this closes, so it cannot outlive the sweep.
     _tether: UnixStream,
     started: Instant,
+    _activity: Activity,
     /// Why and when it was told to stop.
     stopping: Option<(Status, Instant)>,
 }
@@ -117,7 +119,7 @@ pub fn run(
             let (status, seconds) =
                 (format!("{:?}", experiment.status).to_lowercase(), started.elapsed().as_secs_f64());
             let cause = experiment.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-            let id = crate::console::output::printable(&experiment.id);
+            let id = output::printable(&experiment.id);
             say!("[{}/{total}] {id}: {status} after {seconds:.1} s{cause}", total - queue.len() - jobs.len());
             sweep.save(out)?;
         }
@@ -138,5 +140,17 @@ fn start(sweep: &Sweep, out: &Path, index: usize, share: Share) -> Result<Job> {
     // A child inherits the cores of the thread that starts it.
     let spawn = || -> Result<Child> { placement::pin(&share.cores).map(|()| command.spawn())?.map_err(Into::into) };
     let child = std::thread::scope(|scope| scope.spawn(spawn).join().expect("spawning does not panic"))?;
-    Ok(Job { index, share, child, _tether: tether, started: Instant::now(), stopping: None })
+    let (id, log) = (output::printable(&sweep.experiments[index].id), folder.join(LOGS_FOLDER).join(LOG_FILE));
+    let activity = Activity::changing(move || format!("{id}: {}", latest_progress(&log).unwrap_or("starting".into())));
+    Ok(Job { index, share, child, _tether: tether, started: Instant::now(), _activity: activity, stopping: None })
+}
+
+/// The last that a run has said of its progress.
+fn latest_progress(log: &Path) -> Option<String> {
+    let bytes = std::fs::read(log).ok()?;
+    let of_line = |line: &str| match line.strip_prefix(activity::MARK) {
+        Some(timed) => Some(timed.to_owned()),
+        None => line.starts_with("step ").then(|| line.to_owned()),
+    };
+    String::from_utf8_lossy(&bytes).lines().rev().find_map(of_line)
 }

@@ -122,6 +122,7 @@ impl Learner<'_> {
 
     fn load(&self, tuning: &Tuning, collective: Mesh) -> Result<Trainer> {
         let Job { config, source, compute, .. } = self.job;
+        let _loading = stagger_common::activity::Activity::begin("loading the model");
         info!("{}", tuning::describe(Role::Learner, tuning));
         let tuned = tuning.adopt(config, compute.device)?;
         let mut trainer = Trainer::new(&tuned, source, *compute, collective)?;

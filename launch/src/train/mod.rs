@@ -25,6 +25,7 @@ use inputs::Inputs;
 use learner::{Head, Learner, Servers, Tuner};
 pub use plan::Plan;
 use serde_json::json;
+use stagger_common::activity::Activity;
 use stagger_common::config::{Algo, Overrides, Staleness};
 use stagger_common::records::CONFIG_FILE;
 use stagger_common::{Config, Slot, Task, migrate};
@@ -97,7 +98,9 @@ pub fn run(arguments: &Arguments, algo: Option<Algo>) -> Result<()> {
     }
     let Job { config, source, compute, .. } = &plan.job;
     let units = Vec::from_iter(plan.placement.seats.iter().map(|seat| (seat.role, seat.devices())));
+    let measuring = Activity::begin("checking the kernels and the memory");
     let tunings = tuning::tune(&plan.placement.applied_to(config), config.demand(), &source.files, *compute, &units)?;
+    drop(measuring);
     let interrupted = signals::interruption()?;
     let ending = if plan.job.config.single_node {
         runtime::guard(|| single_node(plan, tunings[0], &folder, checkpoint.as_ref(), &interrupted))
@@ -132,7 +135,7 @@ fn single_node(
         interrupted,
     };
     let head = Head { data, servers: Servers::Local };
-    progress::watch(out, &job.config, || learner.run(Mesh::alone(), Some(head)))
+    progress::watch(out, &job.config, interrupted, || learner.run(Mesh::alone(), Some(head)))
 }
 
 /// Nothing, if the command is already done: by a dry run, or because the run had finished.
@@ -141,6 +144,7 @@ pub fn start(
     implied: impl FnOnce(&mut Overrides) -> Result<()>,
     fits: impl FnOnce(&Plan) -> Result<()>,
 ) -> Result<Option<Start>> {
+    let _checking = Activity::general("checking the model, the data and the rewards");
     let out = run_folder::choose(arguments.out.as_deref());
     // A run that was killed before it wrote anything is resumed by starting it.
     let resumed = arguments.resume && out.join(CONFIG_FILE).exists();

@@ -4,44 +4,101 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use stagger_common::Config;
+use stagger_common::activity::{self, Activity};
 use stagger_common::config::keys;
 use stagger_common::records::{Evaluation, LOGS_FOLDER, Record, StepMetrics, tokens_per_s};
 use stagger_lab::Health;
+use stagger_learner::checkpoint;
 
 use crate::console::output::printable;
 
 const WARNINGS_FILE: &str = "warnings.log";
 
+/// In a run's private folder, it holds what learner 0 is doing.
+const ACTIVITY_FILE: &str = "activity";
+/// Stands between a step and the work within it.
+const WITHIN: &str = "; ";
+const POLL: Duration = Duration::from_millis(200);
+/// A bar shows what is going on within a step that has taken this long.
+const SLOW_STEP: Duration = Duration::from_secs(2);
+
 /// A bar on a terminal, and a line every few seconds anywhere else.
 pub struct Bar {
     bar: ProgressBar,
     printed: Option<Instant>,
+    under_way: Activity,
+    step_began: Instant,
 }
 
 impl Bar {
-    pub fn new(steps: u64) -> Self {
-        let style = ProgressStyle::with_template("{bar:20} step {pos}/{len}  {wide_msg}").expect("a valid template");
-        Self { bar: ProgressBar::new(steps).with_style(style), printed: None }
+    /// For a run that has `done` so many of its `steps`.
+    fn new(done: u64, steps: u64) -> Self {
+        let template = "{bar:20} step {pos}/{len}  {prefix}{wide_msg}";
+        let style = ProgressStyle::with_template(template).expect("a valid template");
+        let bar = ProgressBar::new(steps).with_style(style).with_position(done);
+        Self { bar, printed: None, under_way: Activity::begin(work_after(done, steps)), step_began: Instant::now() }
     }
 
-    pub fn show(&mut self, step: u64, message: String) {
+    fn show(&mut self, step: u64, message: String) {
         let steps = self.bar.length().unwrap_or_default();
         if self.bar.is_hidden() && (step == steps || self.printed.is_none_or(|at| at.elapsed().as_secs() >= 2)) {
             say!("step {step}/{steps}  {message}");
             self.printed = Some(Instant::now());
         }
+        self.under_way = Activity::begin(work_after(step, steps));
+        self.step_began = Instant::now();
         self.bar.set_position(step);
         self.bar.set_message(message);
+    }
+
+    /// On a terminal, the bar itself fills a slow step's silence.
+    fn tick(&self) {
+        if !self.bar.is_hidden() {
+            let (time, what) = (self.step_began.elapsed(), activity::newest().unwrap_or_default());
+            let what = what.rsplit(WITHIN).next().unwrap_or_default();
+            self.bar.set_prefix(if time < SLOW_STEP {
+                String::new()
+            } else {
+                format!("[{} s, {what}]  ", time.as_secs())
+            });
+            activity::heard();
+        }
+    }
+
+    /// Adds what learner 0 [tells](tell_supervisor) of a slow step.
+    pub fn listen_to_learner(&self, private: &Path) {
+        if self.step_began.elapsed() >= SLOW_STEP {
+            let step = work_after(self.bar.position(), self.bar.length().unwrap_or_default());
+            let told = std::fs::read_to_string(private.join(ACTIVITY_FILE)).unwrap_or_default();
+            self.under_way.set(if told.is_empty() { step } else { format!("{step}{WITHIN}{told}") });
+        }
     }
 
     pub fn say(&self, line: &str) {
         self.bar.suspend(|| say!("{line}"));
     }
+}
+
+fn work_after(done: u64, steps: u64) -> String {
+    if done < steps { format!("working on step {}/{steps}", done + 1) } else { "finishing the run".into() }
+}
+
+/// For learner 0 in a process of its own.
+pub fn tell_supervisor(private: &Path) {
+    let (file, partial) = (private.join(ACTIVITY_FILE), private.join(ACTIVITY_FILE).with_extension("partial"));
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(Duration::from_secs(1));
+            let written = std::fs::write(&partial, activity::newest().unwrap_or_default());
+            let _ = written.and_then(|()| std::fs::rename(&partial, &file));
+        }
+    });
 }
 
 /// A file of records, read as it grows.
@@ -79,7 +136,7 @@ pub struct Progress {
 impl Progress {
     pub fn new(run: &Path, config: &Config) -> Self {
         Self {
-            bar: Bar::new(config.steps),
+            bar: Bar::new(checkpoint::saved_step(run).unwrap_or_default(), config.steps),
             steps: config.steps,
             metrics: Tail::of::<StepMetrics>(run),
             evaluations: Tail::of::<Evaluation>(run),
@@ -91,6 +148,7 @@ impl Progress {
     }
 
     pub fn poll(&mut self) {
+        self.bar.tick();
         let (shown, mut warnings) = (self.recent.back().map(|last| last.step), Vec::new());
         while let Some(step) = self.metrics.next() {
             warnings.extend(self.health.observe(&step));
@@ -129,12 +187,17 @@ impl Progress {
 }
 
 /// Shows the progress of the run in `out` while `work` goes on.
-pub fn watch<T>(out: &Path, config: &Config, work: impl FnOnce() -> T) -> T {
+pub fn watch<T>(out: &Path, config: &Config, interrupted: &AtomicBool, work: impl FnOnce() -> T) -> T {
     let mut progress = Progress::new(out, config);
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
         scope.spawn(move || {
-            while ended.recv_timeout(Duration::from_millis(200)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let mut is_stopping = false;
+            while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                if !is_stopping && interrupted.load(Ordering::Relaxed) {
+                    is_stopping = true;
+                    progress.bar.say("saving a checkpoint");
+                }
                 progress.poll();
             }
             progress.poll();

@@ -70,6 +70,7 @@ pub fn supervise(
 struct Crew<'a> {
     job: &'a Job,
     folder: &'a RunFolder,
+    private: &'a Path,
     learners: Vec<Process>,
     /// Each server, and how often it was started again.
     servers: Vec<(Process, usize)>,
@@ -83,14 +84,14 @@ impl<'a> Crew<'a> {
         tunings: &[Tuning],
         folder: &'a RunFolder,
         door: &Door,
-        private: &Path,
+        private: &'a Path,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Self> {
         // A run that others may join shares the user's token. Any other has one of its own.
         let own = door.listen.is_none().then(|| private.join("token"));
         let token_file = access::token_file(door.token_file.as_deref().or(own.as_deref()))?;
         let progress = Progress::new(&folder.path, &job.config);
-        let mut crew = Self { job, folder, learners: Vec::new(), servers: Vec::new(), progress };
+        let mut crew = Self { job, folder, private, learners: Vec::new(), servers: Vec::new(), progress };
         for (seat, &tuning) in placement.seats.iter().zip(tunings) {
             let assignment = Assignment {
                 seat: seat.clone(),
@@ -116,6 +117,7 @@ impl<'a> Crew<'a> {
         loop {
             std::thread::sleep(TICK);
             self.poll_learners()?;
+            self.progress.bar.listen_to_learner(self.private);
             self.progress.poll();
             if !stopping && interrupted.load(Ordering::Relaxed) {
                 stopping = true;

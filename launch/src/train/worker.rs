@@ -71,6 +71,9 @@ pub fn run(assignment: &str) -> Result<()> {
 fn learn(assignment: &Assignment, config: Config, access: Access) -> Result<()> {
     let Assignment { seat, nccl, out, private, model, checkpoint, listen, .. } = assignment;
     let interrupted = signals::stop_request()?;
+    if seat.rank == 0 {
+        super::progress::tell_supervisor(private);
+    }
     // NCCL must know of a deterministic run as it joins.
     runtime::start(seat.threads, config.deterministic);
     let collective = match config.learners {

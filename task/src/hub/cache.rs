@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::client::{Client, Remote};
+use super::meter::Meter;
 use super::{Kind, Repository, environment};
 
 pub(super) struct Cache<'a> {
@@ -35,7 +36,7 @@ impl<'a> Cache<'a> {
     }
 
     /// Fetches a file's contents, unless they are here.
-    pub fn store(&self, remote: &Remote, client: &Client) -> Result<()> {
+    pub fn store(&self, remote: &Remote, client: &Client, meter: &Meter) -> Result<()> {
         for name in [&remote.path, &remote.commit, &remote.etag] {
             let stays_within = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(stays_within && !name.is_empty(), "{name:?} cannot be a name in the cache");
@@ -45,14 +46,14 @@ impl<'a> Cache<'a> {
             return Ok(());
         }
         if remote.is_on_xet && !blob.exists() {
-            return client.download_from_xet(remote);
+            return client.download_from_xet(remote, meter);
         }
         let _lock = self.lock(&remote.etag)?;
         if remote.is_at(&blob) {
             return Ok(());
         }
         let partial = with_folder(self.folder.join("blobs").join(format!("{}.partial", remote.etag)))?;
-        client.download(remote, &partial).inspect_err(|_| drop(fs::remove_file(&partial)))?;
+        client.download(remote, &partial, meter).inspect_err(|_| drop(fs::remove_file(&partial)))?;
         Ok(fs::rename(partial, blob)?)
     }
 

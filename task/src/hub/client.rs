@@ -16,6 +16,7 @@ use reqwest::{Method, StatusCode, Url};
 use serde::Deserialize;
 use stagger_common::pulse;
 
+use super::meter::Meter;
 use super::{Kind, Repository, environment};
 
 /// How long to wait after each failed try.
@@ -118,12 +119,12 @@ impl<'a> Client<'a> {
     }
 
     /// Writes the whole of a file to `destination`, or fails. A transfer that breaks off goes on where it was.
-    pub fn download(&self, remote: &Remote, destination: &Path) -> Result<()> {
+    pub fn download(&self, remote: &Remote, destination: &Path, meter: &Meter) -> Result<()> {
         let url = self.file_url(&remote.commit, &remote.path);
         let file = File::create(destination)?;
         loop {
             let held = file.metadata()?.len();
-            match with_tries(|| self.append(&url, &file), is_outage) {
+            match with_tries(|| self.append(&url, &file, meter), is_outage) {
                 Ok(()) => break,
                 // Tries that brought some of it do not count.
                 Err(error) if is_outage(&error) && file.metadata()?.len() > held => {}
@@ -136,7 +137,7 @@ impl<'a> Client<'a> {
         Ok(file.sync_all()?)
     }
 
-    fn append(&self, url: &Url, mut file: &File) -> Result<()> {
+    fn append(&self, url: &Url, mut file: &File, meter: &Meter) -> Result<()> {
         let mut reply = self.fetch(url, file.stream_position()?)?;
         ensure!(reply.status().is_success(), "the reply is {}", reply.status());
         if reply.status() != StatusCode::PARTIAL_CONTENT {
@@ -146,13 +147,14 @@ impl<'a> Client<'a> {
         let mut buffer = vec![0; 1 << 18];
         while let count @ 1.. = reply.read(&mut buffer).context(BrokeOff)? {
             file.write_all(&buffer[..count])?;
+            meter.set(file.stream_position()?);
             pulse::beat();
         }
         Ok(())
     }
 
     /// Into the cache. Xet fetches a large file in many streams, and checks each piece.
-    pub fn download_from_xet(&self, remote: &Remote) -> Result<()> {
+    pub fn download_from_xet(&self, remote: &Remote, meter: &Meter) -> Result<()> {
         let mut builder = HFClient::builder().endpoint(environment::endpoint()).cache_dir(environment::cache());
         if let Some(token) = &self.token {
             builder = builder.token(token);
@@ -161,8 +163,20 @@ impl<'a> Client<'a> {
         let (path, commit) = (&remote.path, &remote.commit);
         loop {
             let stored = match self.kind {
-                Kind::Model => client.model(owner, name).download_file().filename(path).revision(commit).send(),
-                Kind::DataSet => client.dataset(owner, name).download_file().filename(path).revision(commit).send(),
+                Kind::Model => client
+                    .model(owner, name)
+                    .download_file()
+                    .filename(path)
+                    .revision(commit)
+                    .progress(meter.clone())
+                    .send(),
+                Kind::DataSet => client
+                    .dataset(owner, name)
+                    .download_file()
+                    .filename(path)
+                    .revision(commit)
+                    .progress(meter.clone())
+                    .send(),
             };
             match stored {
                 Err(HFError::CacheLockTimeout { .. }) => self.repository.note_waiting(),

@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod environment;
+mod meter;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,11 +11,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, anyhow, ensure};
 use glob::Pattern;
 use rayon::prelude::*;
+use stagger_common::activity::Activity;
 use stagger_common::files::read_json;
 use stagger_common::{pulse, terminal};
 
 use self::cache::Cache;
 use self::client::{Client, Remote, is_outage};
+use self::meter::Meter;
 
 /// How many files are fetched at a time.
 const STREAMS: usize = 8;
@@ -120,8 +123,14 @@ impl<'a> Repository<'a> {
             return cache.snapshot().context("it has none of the files that are needed");
         };
         ensure!(remotes.iter().all(|remote| remote.commit == *commit), "it got a new commit just now; try again");
-        let store = |remote: &Remote| cache.store(remote, &client).context(remote.path.clone());
-        streams.install(|| remotes.par_iter().try_for_each(store)).map_err(refusal)?;
+        let meters = Vec::from_iter(remotes.iter().map(|_| Meter::default()));
+        let _downloading = meter::downloading(self.id(), &remotes, meters.clone());
+        let store = |(remote, meter): (&Remote, &Meter)| {
+            cache.store(remote, &client, meter).context(remote.path.clone())?;
+            meter.set(remote.size.unwrap_or_default());
+            Ok(())
+        };
+        streams.install(|| remotes.par_iter().zip(&meters).try_for_each(store)).map_err(refusal)?;
         // Only now, or a later run without the Hub would take some of the files for all.
         cache.link(commit, &remotes)
     }
@@ -136,6 +145,7 @@ impl<'a> Repository<'a> {
         if let Some(found) = IS_UNREACHABLE.load(Ordering::Relaxed).then(&cached).flatten() {
             return Ok(found);
         }
+        let _asking = Activity::begin(format!("asking the Hub about {}", self.id()));
         asked().or_else(|error| {
             let Some(found) = cached() else { return Err(refusal(error)) };
             IS_UNREACHABLE.fetch_or(is_outage(&error), Ordering::Relaxed);
