@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
+use stagger_common::activity::MARK;
 use tempfile::TempDir;
 
 pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
@@ -253,7 +254,9 @@ impl Running<'_> {
 
     pub fn wait(mut self) -> Ended {
         let code = until("the end of launch", || self.child.try_wait().unwrap()).code();
-        Ended { code, stdout: self.stream("stdout"), stderr: self.stream("stderr") }
+        // These lines come whenever the machine is slow.
+        let stderr = self.stream("stderr").split_inclusive('\n').filter(|line| !line.starts_with(MARK)).collect();
+        Ended { code, stdout: self.stream("stdout"), stderr }
     }
 
     pub fn stream(&self, name: &str) -> String {

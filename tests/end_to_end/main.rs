@@ -15,6 +15,7 @@ mod inputs;
 mod kernels;
 mod migrate;
 mod mixes;
+mod newcomers;
 mod own_losses;
 mod plans;
 mod python;

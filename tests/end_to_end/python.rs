@@ -32,7 +32,8 @@ try:
 except stagger.StaggerError as error:
     assert error.code == 2
 
-result = stagger.evaluate(model=run.model, data=rows, reward=lambda completions: [2] * len(completions), samples=2)
+lambdas = [lambda completions: [1] * len(completions), (0.25, lambda completions: [4] * len(completions))]
+result = stagger.evaluate(model=run.model, data=rows, reward=lambdas, samples=2)
 assert result["tasks"][0]["rows"] == 40 and result["tasks"][0]["greedy"]["mean"] == 2, result
 swept = stagger.sweep(grid={"staleness": [0, 1]}, data=rows, reward=right, out="sweep", **small)
 assert [(row["staleness"], row["status"]) for row in swept] == [(0, "done"), (1, "done")], swept
