@@ -2,14 +2,17 @@
 //!
 //! This crate is internal to Stagger. Its items may change in any release.
 
+pub mod activity;
 pub mod config;
 pub mod files;
+pub mod hints;
 pub mod image;
 pub mod messages;
 pub mod migrate;
 pub mod pulse;
 pub mod random;
 pub mod records;
+pub mod run_model;
 pub mod sheet;
 pub mod terminal;
 pub mod tools;
