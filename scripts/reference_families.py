@@ -167,6 +167,9 @@ def randomize(model: Any) -> None:
         # Values that bf16 holds exactly, with no norm of 1 to hide a mistake. Slow decay makes old tokens count.
         usual = float(parameter.detach().mean()) if "norm" in key else -3.0 * ("A_log" in key)
         parameter.data = (torch.randn_like(parameter) * (0.12 if "embed" in key else 0.4) + usual).bfloat16().float()
+        # With all of so few gates shut, the norm that follows them would magnify mere rounding.
+        if "per_layer_input_gate" in key:
+            parameter.data /= 8
     for key, buffer in model.named_buffers():
         if key.endswith("layer_scalar"):
             buffer.copy_((0.5 + torch.rand(1)).bfloat16())

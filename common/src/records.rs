@@ -158,7 +158,7 @@ pub struct SampleRecord {
     pub reward: Option<f64>,
     /// The mean over its trained tokens. Absent for a sample that was masked.
     pub advantage: Option<f64>,
-    /// For each `<image>` in the prompt and then in the messages, its file in the run's folder of those.
+    /// The images that it was shown, in order, by their names in the run's folder of those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<String>,
     /// Of an episode: each message from the model's first turn on.

@@ -275,6 +275,12 @@ fn the_original_context_at_the_top_of_a_config_wins_wherever_it_does_in_transfor
 }
 
 #[test]
+fn gemma_4_s_heads_are_read_as_they_were_released_and_as_transformers_saves_them() {
+    let released = json!({"per_layer_config": null, "global_head_dim": 12, "num_global_key_value_heads": 1});
+    assert_eq!(architecture("gemma4-moe", released), architecture("gemma4-moe", json!({})));
+}
+
+#[test]
 fn a_window_holds_in_a_context_that_yarn_has_made_longer() {
     // The fixture's window is 5 tokens, and its YaRN makes room for 512.
     let short = architecture("qwen2-yarn", json!({"max_position_embeddings": 5}));

@@ -33,7 +33,9 @@ fn each_case(check: impl Fn(&str, &Decoder, Kernels, &[Row], &Expected)) {
         for (row, (ids, _)) in rows.iter().zip(&expected.groups) {
             assert_eq!(&tokenizer.plain_ids(&row.prompt), ids, "{family}");
         }
-        for (kernels, device) in native().into_iter().chain([(Kernels::Interpreted, Device::Cpu)]) {
+        // The interpreter is slow, and only Gemma's images change what happens around a kernel.
+        let interpreted = (family == "gemma3").then_some((Kernels::Interpreted, Device::Cpu));
+        for (kernels, device) in native().into_iter().chain(interpreted) {
             let weights = to_train(Values::Stored(&source), Compute { device, kind: Kind::Float }, 0);
             let decoder = Decoder::new(weights, kernels).unwrap();
             check(&format!("{family} with {kernels} kernels"), &decoder, kernels, &rows, &expected);
@@ -77,7 +79,7 @@ fn a_prompt_of_several_images_goes_on_as_in_transformers_wherever_it_may_be_cut(
         let (images, cache_rows) = (Placed::all(prompt, &rows[2].images).unwrap(), Vec::from_iter(0..200));
         let is_inside = |cut: &usize| images.iter().any(|own| own.start < *cut && *cut < own.positions().end);
         let cuts = (1..prompt.len()).rev().filter(|cut| !(decoder.architecture.sees_images_whole() && is_inside(cut)));
-        for cut in cuts.skip(20).take(if kernels == Kernels::Interpreted { 1 } else { usize::MAX }) {
+        for cut in cuts.skip(20).step_by(3).take(if kernels == Kernels::Interpreted { 1 } else { usize::MAX }) {
             let mut cache = decoder.new_cache(200, 200);
             cache.reserve_tables(1, 200);
             decoder

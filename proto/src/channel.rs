@@ -16,7 +16,7 @@ use crate::wire::learner_server::{Learner, LearnerServer};
 /// Holds a group of 256 completions of 64,000 tokens. Weights travel in far smaller chunks.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// Holds 64 such completions, where each token comes with the 384 experts of a large mixture.
-const MAX_MESSAGE_BYTES_WITH_EXPERTS: usize = 2000 << 20;
+const MAX_LARGE_REPORT_BYTES: usize = 2000 << 20;
 /// Keeps 10 Gb/s flowing at a 20 ms round trip.
 const STREAM_WINDOW: u32 = 32 << 20;
 /// Larger than a stream's, so that weights never hold up leases on the same connection.
@@ -49,9 +49,9 @@ impl Access {
         Ok(Self { token: Self::new(secret)?.token, ..self.clone() })
     }
 
-    /// For a learner whose samples may bring each token's experts.
-    pub fn with_experts(self, has_experts: bool) -> Self {
-        Self { largest_report: if has_experts { MAX_MESSAGE_BYTES_WITH_EXPERTS } else { MAX_MESSAGE_BYTES }, ..self }
+    /// For a learner whose samples may bring each token's experts, or images.
+    pub fn with_large_reports(self, are_large: bool) -> Self {
+        Self { largest_report: if are_large { MAX_LARGE_REPORT_BYTES } else { MAX_MESSAGE_BYTES }, ..self }
     }
 
     /// Adds TLS, from PEM: the learner's certificate and key, and the authority that servers trust to vouch for `name`.

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import io
 import itertools
 import json
 import keyword
@@ -120,6 +121,13 @@ def as_json(value: Any) -> Any:
     """For what NumPy, PyTorch and `datasets` put into rows."""
     if hasattr(value, "tolist"):
         return value.tolist()
+    if any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__):
+        file = io.BytesIO()
+        # PNG has no inks.
+        (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(file, "PNG", compress_level=1)
+        return {"bytes": file.getvalue()}
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, datetime.date):
         return value.isoformat()
     raise TypeError(f"a row holds a {type(value).__name__}, which JSON cannot; leave that column out")

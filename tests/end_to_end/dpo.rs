@@ -58,6 +58,15 @@ fn adapters_learn_a_preference_that_holds_for_held_out_prompts() {
     assert!(are_close(&column(&metrics[..1], "loss"), &[2f64.ln()], 1e-6), "{metrics:?}");
     assert!(metrics[9]["accuracy"] == 1.0 && metrics[9]["held_out_loss"].as_f64().unwrap() < 0.5, "{metrics:?}");
     assert!(place.path("run/adapter/adapter_config.json").exists());
+    let whole = |answer: &str| json!([{"role": "user", "content": "Well?"}, {"role": "assistant", "content": answer}]);
+    for (file, start) in [("seen.jsonl", "I say"), ("held.jsonl", "We say")] {
+        place.write(
+            file,
+            json!({"chosen": whole(&format!("{start} yes")), "rejected": whole(&format!("{start} no"))}).to_string(),
+        );
+    }
+    let leaky = "dpo --model FIXTURES/pytorch/qwen2 --data seen.jsonl --set eval.data=held.jsonl --dry-run";
+    place.refuses(leaky, "repeat a held-out prompt");
     place.refuses(&format!("{DPO} --beta 0 --dry-run"), "`beta` of 0");
     place.refuses("--beta 0.1 --dry-run", "`--kl-beta`");
 }

@@ -40,12 +40,14 @@ fn greedy_answers_are_those_of_transformers_on_two_ranks_with_a_cache_that_pause
 fn each_layout_of_a_row_shows_the_same_image_and_a_bad_one_is_refused_by_its_row() {
     let (place, file) = (Place::new(), read("images/photo.jpg"));
     place.write("set/photo.jpg", &file);
+    place.write("set/0a1b", &file);
     let (base64, text) = (BASE64_STANDARD.encode(&file), " What is this? ");
     let url = format!("data:image/jpeg;base64,{base64}");
     let asked =
         |part: Value| json!([{"role": "user", "content": [part, {"type": "text", "text": text, "image": null}]}]);
     let rows = [
-        json!({"question": text, "image": "photo.jpg"}),
+        json!({"question": text, "image": "0a1b", "image_path": "coco/1.jpg"}),
+        json!({"question": text, "file_name": "photo.jpg"}),
         json!({"prompt": [{"role": "user", "content": text}], "image": {"bytes": base64, "path": "elsewhere.jpg"}}),
         json!({"prompt": format!("<image>{text}"), "images": [{"bytes": null, "path": "set/photo.jpg"}]}),
         json!({"prompt": asked(json!({"type": "image", "text": null})), "images": [{"bytes": file}]}),
@@ -121,7 +123,7 @@ def part(name):
     return {{"type": "image", "image": "{FIXTURES}/pytorch/vision/images/" + name}}
 class Gallery:
     def reset(self, **_):
-        return [{{"type": "text", "text": "And "}}, part("clear.png"), part("plain.bmp")]
+        return ("And ", part("clear.png"), {{"type": "image", "path": part("plain.bmp")["image"]}})
 def odd(completion_ids, prompts, **_):
     assert "\ufdd2" not in str(prompts) and max(map(max, completion_ids)) < 275
     return [sum(ids) % 2 for ids in completion_ids]
@@ -149,7 +151,7 @@ def play(row, base_url, api_key):
         );
         for (run, flags, fewest) in [
             ("env", format!("--env python:own.py:Gallery {env_flags}"), 2),
-            ("agent", format!("--agent python:own.py:play {agent_flags}"), 4),
+            ("agent", format!("--agent python:own.py:play {agent_flags}"), 3),
         ] {
             place.run(&format!("{rl} {flags} --out {run}")).ok();
             let metrics = place.metrics(run);
@@ -180,6 +182,13 @@ fn sft_and_dpo_learn_answers_that_only_the_image_tells_apart() {
     // Without the images, the two pairs would cancel, and the loss stay at ln 2.
     place.run(&format!("dpo {flags} --out dpo")).ok();
     assert!(column(&place.metrics("dpo"), "loss")[79] < 0.4);
+
+    let chat = |image: &str| {
+        let part = json!({"type": "image", "image": format!("{FIXTURES}/pytorch/vision/images/{image}")});
+        json!([{"role": "user", "content": [part]}, {"role": "assistant", "content": "a"}])
+    };
+    write_rows(&place, "rows.jsonl", &[json!({"chosen": chat("photo.jpg"), "rejected": chat("few.gif")})]);
+    place.refuses(&format!("dpo {flags} --dry-run"), "line 1: an image stands after the place where the answers part");
 }
 
 #[test]

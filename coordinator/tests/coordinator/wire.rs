@@ -82,7 +82,7 @@ fn weights_of_64_mib_and_a_group_of_12_mb_arrive_whole() {
 
 #[test]
 fn a_group_whose_experts_take_280_mb_arrives_whole() {
-    let access = Access::new("secret").unwrap().with_experts(true);
+    let access = Access::new("secret").unwrap().with_large_reports(true);
     let Learner { coordinator, address, runtime } = learner_with(vec![0; 8], access);
     let mut large = group(365_000);
     for sample in &mut large.samples {

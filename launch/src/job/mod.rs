@@ -71,7 +71,7 @@ impl Job {
         if let Some((file, changes)) = most_pixels.and_then(|most| Vision::with_most_pixels(&source.files, most)) {
             source.files.amend_file(file, changes)?;
         }
-        let tokenizer = Tokenizer::new(&source.files).with_context(unloadable)?;
+        let tokenizer = Tokenizer::new(&source.files).with_context(unloadable)?.seeing_if(source.check_tower());
         Ok(Self { tokenizer: tokenizer.with_variables(&config.prompts.variables), config, source, compute })
     }
 

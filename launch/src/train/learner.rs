@@ -163,7 +163,8 @@ impl Learner<'_> {
             holders,
             holders_token: terms.token,
         };
-        let access = access.with_experts(source.architecture.experts_per_token() > 0);
+        let access =
+            access.with_large_reports(source.architecture.experts_per_token() > 0 || self.job.tokenizer.sees());
         let _service = Service::start(coordinator.clone(), model, listener, access)?;
         let tokenizer = Tokenizer::new(&source.files)?;
         let mut orchestrator = RlOrchestrator::new(coordinator.clone(), tokenizer, self.out, self.interrupted, None)?;

@@ -52,6 +52,7 @@ impl Plan {
                 plan.reward_code.push(RewardCode::of(item.file.as_ref(), &loaded)?);
             }
             plan.check_teacher()?;
+            plan.check_towers()?;
             plan.check_functions()?;
         }
         Wandb::find(&plan.job.config)?;
@@ -180,6 +181,18 @@ impl Plan {
         let config = &mut self.job.config;
         config.kl.watch |= self.own_loss.reference;
         config.learner.skip_zero_advantage &= !self.own_loss.every_sample;
+    }
+
+    /// A teacher and a critic read the policy's ids, and so its images.
+    fn check_towers(&self) -> Result<()> {
+        let Config { teacher, critic, .. } = &self.job.config;
+        let has_images = self.data.train.iter().any(|row| !row.images.is_empty());
+        for name in [teacher, &critic.model].into_iter().filter(|name| has_images && !name.is_empty()) {
+            Source::open(name)?
+                .check_tower()
+                .with_context(|| format!("the rows have images, which `{name}` cannot see"))?;
+        }
+        Ok(())
     }
 
     fn check_critic(&self) -> Result<()> {

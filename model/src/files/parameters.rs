@@ -1,7 +1,8 @@
 //! Reads a stored model's parameters one at a time, each as the decoder holds it.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use stagger_common::pulse;
+use stagger_task::vision::Processing;
 use tch::{Kind, Tensor};
 
 use super::encoded::Encoded;
@@ -67,8 +68,17 @@ impl Source {
 
     /// As [`Self::read_bytes`], for the vision tower, in fp32.
     pub fn read_tower(&self, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {
-        let tensors = self.architecture.tower.iter().flat_map(|tower| tower.tensors());
-        self.read_each(self.find(tensors.map(|(name, shape)| (own_name(&name), shape)).collect())?, Kind::Float, take)
+        self.read_each(self.found_of_tower()?, Kind::Float, take)
+    }
+
+    /// Says why, unless it has a vision tower that can be run.
+    pub fn check_tower(&self) -> Result<()> {
+        self.found_of_tower().and(Processing::of(&self.files)).map(drop)
+    }
+
+    fn found_of_tower(&self) -> Result<Vec<Found<'_>>> {
+        let tower = self.architecture.tower.as_ref().context("it has no vision tower of a kind that is supported")?;
+        self.find(tower.tensors().into_iter().map(|(name, shape)| (own_name(&name), shape)).collect())
     }
 
     fn read_each(&self, all: Vec<Found>, kind: Kind, take: &mut dyn FnMut(&[u8]) -> bool) -> Result<()> {

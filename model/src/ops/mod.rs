@@ -14,6 +14,7 @@ mod form;
 mod operands;
 pub mod packing;
 pub mod parts;
+mod pieces;
 mod portable;
 pub mod quantized;
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
+use super::pieces::Piece;
 use super::{
     Activation, Attended, CacheWrite, Heads, Lanes, Norm, Normed, Ops, Purpose, Qkv, Rotation, Saved, Sinks, composed,
     gradients,
@@ -119,10 +120,7 @@ impl Ops for Portable {
                 )
                 .into()
             }
-            _ => gradients(&dy, [q, k, v], |qkv| {
-                with_sinks(plain_attention(qkv, heads, queries, keys, true), sinks.map(|own| own.value.unsqueeze(1)))
-                    .output
-            }),
+            _ => plain_attention_backward(&dy, [q, k, v], heads, sinks, queries, keys),
         };
         let [q, k, v] = by_head.map(|gradient: Tensor| gradient.flatten(1, 2).contiguous());
         Qkv { q, k, v, heads }
@@ -242,8 +240,41 @@ fn has_flash(q: &Tensor) -> bool {
 
 /// The output `[rows, heads, size]` and its logsumexp `[heads, rows]`.
 fn attention(qkv: [&Tensor; 3], heads: Heads, queries: &Spans, keys: &Spans, causal: bool) -> Softmaxed {
-    let attend = if has_flash(qkv[0]) { bridge::flash_attention } else { plain_attention };
-    attend(qkv, heads, queries, keys, causal)
+    if has_flash(qkv[0]) {
+        return bridge::flash_attention(qkv, heads, queries, keys, causal);
+    }
+    let Some(pieces) = Piece::all(heads, queries, keys) else {
+        return plain_attention(qkv, heads, queries, keys, causal);
+    };
+    let attend = |piece: &Piece| {
+        let [queries, keys] = piece.spans(qkv[0].device());
+        let Softmaxed { output, logsumexp } = plain_attention(piece.of(qkv).each_ref(), heads, &queries, &keys, causal);
+        (output, logsumexp)
+    };
+    let (outputs, logsumexps): (Vec<_>, Vec<_>) = pieces.iter().map(attend).unzip();
+    Softmaxed { output: Tensor::cat(&outputs, 0), logsumexp: Tensor::cat(&logsumexps, 1) }
+}
+
+fn plain_attention_backward(
+    dy: &Tensor,
+    qkv: [&Tensor; 3],
+    heads: Heads,
+    sinks: Sinks,
+    queries: &Spans,
+    keys: &Spans,
+) -> [Tensor; 3] {
+    let at_once = |dy: &Tensor, qkv: [&Tensor; 3], queries: &Spans, keys: &Spans| {
+        let sinks = || sinks.map(|own| own.value.unsqueeze(1));
+        gradients(dy, qkv, |qkv| with_sinks(plain_attention(qkv, heads, queries, keys, true), sinks()).output)
+    };
+    let Some(pieces) = Piece::all(heads, queries, keys) else { return at_once(dy, qkv, queries, keys) };
+    let totals = qkv.map(|x| Tensor::zeros(x.size(), (Kind::Float, x.device())));
+    for piece in pieces {
+        let [queries, keys] = piece.spans(dy.device());
+        let own = at_once(&piece.of_queries(dy), piece.of(qkv).each_ref(), &queries, &keys);
+        piece.of(totals.each_ref()).iter_mut().zip(own).for_each(|(total, own)| *total += own);
+    }
+    totals.map(|total| total.to_kind(qkv[0].kind()))
 }
 
 /// The reference: pads every span to the longest, and masks.

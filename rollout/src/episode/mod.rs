@@ -90,10 +90,21 @@ fn tokenizer_folder(files: &ModelFiles) -> Result<TempDir> {
     Ok(folder)
 }
 
+/// They travel to the learner together, in one message.
+fn check_images(group: &[Record]) -> Result<()> {
+    const MOST_BYTES: usize = 1 << 30;
+    let mut all = Vec::new();
+    image::join(&mut all, group.iter().flat_map(|record| record.images.clone()));
+    let bytes: usize = all.iter().map(|image| image.file.len()).sum();
+    ensure!(bytes <= MOST_BYTES, "a group's episodes were shown over 1 GiB of images; make their files smaller");
+    Ok(image::check_told_apart(&all)?)
+}
+
 fn finish(group: Vec<Record>) -> Result<Vec<Trajectory>> {
-    let confusion =
-        image::check_told_apart(&Vec::from_iter(group.iter().flat_map(|record| record.images.clone()))).err();
-    let void = group.iter().find_map(|record| record.voids_group.clone()).or(confusion.map(|cause| cause.0));
+    let void = group.iter().find_map(|record| record.voids_group.clone());
+    if let Err(cause) = check_images(&group) {
+        return group.iter().map(|_| Record::default().lost(Some(cause.to_string())).into_trajectory()).collect();
+    }
     let judged = |record: Record| match record.counts.own_reward {
         _ if void.is_some() => record.lost(void.clone()),
         Some(reward) if reward.abs() > f64::from(f32::MAX) => {

@@ -115,7 +115,13 @@ pub(super) fn asked(row: &Row, columns: &Columns, has_own_prompts: bool) -> (u64
     let hash = |texts: Vec<String>| {
         xxh3_64(Vec::from_iter(texts.iter().flat_map(|text| text.split_whitespace())).join(" ").as_bytes())
     };
-    let whole = match columns.prompt() {
+    // Ranked conversations may hold their prompt themselves.
+    let within_answers = || match columns.ranking().ok()?.swap_remove(0) {
+        prompt @ Prompt::Chat(_) => Some(Asked { prompt, is_question: true, reply: None }),
+        Prompt::Text(_) => None,
+    };
+    let is_ranked = row.groups.iter().any(|group| group.samples.len() > 1);
+    let whole = match columns.prompt().map(|own| own.or_else(|| is_ranked.then(within_answers)?)) {
         // An environment or an agent writes its prompt from any of the columns.
         _ if has_own_prompts && row.groups.is_empty() => hash(cells(columns)),
         Ok(Some(Asked { prompt: Prompt::Text(text), .. })) => hash(vec![text]),

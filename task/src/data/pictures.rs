@@ -13,6 +13,8 @@ use crate::vision::marker::TAG;
 use crate::vision::parts::{Gallery, is_image};
 
 const COLUMNS: [&str; 2] = ["images", "image"];
+/// Beside one of those, these only say where its image came from. Alone, they name it.
+const ORIGINS: [&str; 2] = ["image_path", "file_name"];
 /// These may hold whole conversations too.
 const ANSWERS: [&str; 5] = ["chosen", "rejected", "ranking", "completion", "response"];
 
@@ -21,8 +23,16 @@ pub(super) fn with_markers(row: &str, prompt_column: &str, gallery: &mut Gallery
     // A broken row is left for its reader to name.
     let Ok(mut columns) = serde_json::from_str::<BTreeMap<String, Box<RawValue>>>(row) else { return Ok(None) };
     let is_among = |name: &str, names: &[&str]| names.iter().any(|own| own.eq_ignore_ascii_case(name.trim()));
+    // A file's name need not tell that it is an image.
+    let is_file =
+        |json: &RawValue| serde_json::from_str::<String>(json.get()).is_ok_and(|name| gallery.find(&name).is_some());
+    let mut take = |is_meant: &dyn Fn(&str, &RawValue) -> bool| {
+        Vec::from_iter(columns.extract_if(.., |name, json| is_meant(name, json)))
+    };
+    let own = take(&|name, json| is_among(name, &COLUMNS) && (holds_media(name, json.get()) || is_file(json)));
+    let origins = take(&|name, json| is_among(name, &ORIGINS) && holds_media(name, json.get()));
     let mut markers = Vec::new();
-    for (name, json) in columns.extract_if(.., |name, json| is_among(name, &COLUMNS) && holds_media(name, json.get())) {
+    for (name, json) in if own.is_empty() { origins } else { own } {
         let images = match from_text(&serde_json::from_str(json.get())?) {
             Value::Array(several) if !several.first().is_some_and(Value::is_number) => several,
             one => vec![one],
@@ -31,7 +41,7 @@ pub(super) fn with_markers(row: &str, prompt_column: &str, gallery: &mut Gallery
         let own = own.collect::<Result<Vec<_>>>().with_context(|| format!("`{name}`"))?;
         ensure!(
             markers.is_empty() || markers == own,
-            "`image` and `images` hold different images; keep one of the two"
+            "`{name}` and another column hold different images; keep one of the two"
         );
         markers = own;
     }

@@ -207,6 +207,8 @@ impl Reader<'_> {
         };
         row.line = line;
         row.warning = row.warning.or(media);
+        // A row is known by its images, and not by their names.
+        columns.written = marked.as_deref().unwrap_or(text);
         (row.asked, row.question) = asked(&row, &columns, self.config.has_own_prompts());
         for ids in row.groups.iter().flat_map(|group| group.whole_texts()).chain([row.prompt.clone()]) {
             let fits = ids.iter().all(|id| *id < self.vocabulary || is_image(*id));

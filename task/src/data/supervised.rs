@@ -1,11 +1,13 @@
 //! Turns a row into trajectories to imitate or to rank.
 
 use anyhow::{Context, Result, bail, ensure};
+use stagger_common::image::is_image;
 use stagger_common::{Trajectory, TrajectoryGroup};
 
-use super::layout::{Asked, Columns, joined};
+use super::layout::{Asked, Columns, content, joined};
 use super::{Reader, Row, Use};
 use crate::conversation::{Conversation, Encoded};
+use crate::vision::marker;
 use crate::{Prompt, Tokenizer};
 
 const NO_ANSWER: &str = "the row has no answer; add a `completion`, or set `prompts.answer_column`";
@@ -52,11 +54,16 @@ impl Reader<'_> {
         let (asked, answers) = (columns.prompt()?, columns.ranking()?);
         ensure!(asked.is_some() || !columns.hides_prompt(&answers), columns.no_prompt());
         // A prompt may stand in its own column and at the start of every answer too.
-        let repeated = match &asked {
-            Some(Asked { prompt: Prompt::Text(prompt), .. }) => Some(prompt.clone())
-                .filter(|prompt| answers.iter().all(|a| matches!(a, Prompt::Text(text) if text.starts_with(prompt)))),
+        let repeated = match asked.as_ref().map(|asked| &asked.prompt) {
+            Some(Prompt::Text(text)) => Some(text.clone()),
+            // Its images have made a message of it.
+            Some(Prompt::Chat(turns)) if marker::all_in(&content(&turns[0])).next().is_some() => {
+                Some(marker::around(&content(&turns[0])).collect()).filter(|_| turns.len() == 1)
+            }
             _ => None,
         };
+        let repeated = repeated
+            .filter(|prompt| answers.iter().all(|a| matches!(a, Prompt::Text(text) if text.starts_with(prompt))));
         let prompt = asked.map(|asked| self.dress(asked));
         let whole = |answer: Prompt| {
             let answer = match (answer, &repeated) {
@@ -75,6 +82,10 @@ impl Reader<'_> {
         let texts = wholes.iter().map(|whole| encode(self.tokenizer, whole, &variables)).collect::<Result<Vec<_>>>()?;
         let group = if is_scored { Some(TrajectoryGroup::to_rank(&texts)) } else { TrajectoryGroup::to_prefer(&texts) };
         let group = group.context("the answers have no start in common; give the row a `prompt`")?;
+        ensure!(
+            !group.samples.iter().flat_map(|sample| &sample.tokens).any(|id| is_image(*id)),
+            "an image stands after the place where the answers part; put it into their prompt"
+        );
         let are_confused = (1..texts.len()).any(|at| texts[at] == texts[at - 1] && wholes[at] != wholes[at - 1]);
         let unseen = wholes.iter().find_map(|whole| {
             let Prompt::Chat(messages) = whole else { return None };

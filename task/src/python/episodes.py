@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from stagger_calls import Call, NeedsMainThread, Outcome, Scheduler, Stopped, Terms, Thread
@@ -22,7 +23,8 @@ from stagger_worker import Code, Function, describe, flush_output, run, score_of
 
 # An environment's public methods that are not tools.
 RESERVED = ("reset", "get_reward")
-MEDIA = ("image", "image_url", "audio", "video")
+# Where a part may have its image: as in TRL, for OpenAI, in `datasets` and in MCP.
+IMAGE_FIELDS = ("image", "image_url", "bytes", "base64", "data", "url", "path")
 # Unicode keeps this out of all text.
 IMAGE_PLACE = "\ufdd2"
 
@@ -60,24 +62,32 @@ def data_url(image: Any) -> Any:
     return f"data:image/*;base64,{base64.b64encode(image).decode()}" if isinstance(image, bytes) else image
 
 
+def image_in(part: Any) -> Any:
+    """Nothing, unless it is an image or a part that holds one. A search's result that links to one is text."""
+    if is_picture(part):
+        return data_url(part)
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("audio", "video") and kind in part:
+        raise NotText(f"it gave the model a part of the type `{kind}`, and a model takes only text and images")
+    if kind not in ("image", "image_url", "input_image"):
+        return None
+    images = {field: data_url(part[field]) for field in IMAGE_FIELDS if part.get(field) is not None}
+    is_link = {field: field in ("url", "path") and not str(own).startswith("data:") for field, own in images.items()}
+    return next((own for field, own in images.items() if not is_link[field]), None)
+
+
 def as_shown(result: Any) -> dict[str, Any]:
     """Its text, and the image for each `IMAGE_PLACE` in that. As in TRL, a result may be the parts of a message."""
-    if is_picture(result):
-        result = [{"type": "image", "image": result}]
-    parts = result if isinstance(result, list) and all(isinstance(part, dict) for part in result) else []
-    media = [part for part in parts if part.get("type") in MEDIA and part["type"] in part]
-    if other := next((part["type"] for part in media if not part["type"].startswith("image")), None):
-        raise NotText(f"it gave the model a part of the type `{other}`, and a model takes only text and images")
-    if not parts or not (media or all(part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)):
-        parts = [{"text": result}]
-    pieces, images = [], []
-    for part in parts:
-        if any(part is each for each in media):
-            pieces.append(IMAGE_PLACE)
-            images.append(data_url(part[part["type"]]))
-        else:
-            pieces.append(str(part.get("text", part)).replace(IMAGE_PLACE, "\ufffd"))
-    return {"text": "".join(pieces).encode(errors="replace").decode(), "images": images, "error": None}
+    parts = list(result) if isinstance(result, (list, tuple)) else [result]
+    images = [image_in(part) for part in parts]
+    are_texts = [isinstance(own, dict) and own.keys() == {"type", "text"} and own["type"] == "text" for own in parts]
+    if not any(images) and not (isinstance(result, list) and parts and all(are_texts)):
+        parts, images, are_texts = [result], [None], [False]
+    text = "".join(
+        IMAGE_PLACE if image else str(part["text"] if is_text else part).replace(IMAGE_PLACE, "\ufffd")
+        for part, image, is_text in zip(parts, images, are_texts, strict=True)
+    )
+    return {"text": text.encode(errors="replace").decode(), "images": list(filter(None, images)), "error": None}
 
 
 def error_text(error: BaseException) -> str:

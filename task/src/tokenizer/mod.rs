@@ -146,6 +146,11 @@ impl Tokenizer {
         self.vision.is_ok()
     }
 
+    /// For a model that has a processor, and whose tower may still be of no use.
+    pub fn seeing_if(self, tower: Result<()>) -> Self {
+        Self { vision: self.vision.and_then(|vision| tower.map(|()| vision)), ..self }
+    }
+
     pub fn vision(&self) -> Result<&Vision> {
         self.vision.as_ref().map_err(|cause| anyhow!("this model cannot be shown an image: {cause:#}"))
     }

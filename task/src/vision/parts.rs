@@ -21,6 +21,9 @@ const TYPES: [&str; 3] = ["image", "image_url", "input_image"];
 /// The fields of a part, or of an object within one, that may hold the image or say where it is. The first wins.
 const FIELDS: [&str; 6] = ["bytes", "image", "image_url", "url", "base64", "path"];
 
+/// A row must fit in one message to a rollout server.
+const MAX_BYTES_TOGETHER: usize = 96 << 20;
+
 /// The files that a table's rows have named so far, so that each is read and kept once.
 #[derive(Default)]
 pub(crate) struct Files(Mutex<HashMap<PathBuf, Image>>);
@@ -43,6 +46,11 @@ impl<'a> Gallery<'a> {
     }
 
     pub fn into_images(self) -> Result<Vec<Image>> {
+        let bytes: usize = self.images.iter().map(|image| image.file.len()).sum();
+        ensure!(
+            bytes <= MAX_BYTES_TOGETHER,
+            "the images have {bytes} bytes together, and the limit is {MAX_BYTES_TOGETHER}"
+        );
         image::check_told_apart(&self.images)?;
         Ok(self.images)
     }
@@ -85,14 +93,20 @@ impl<'a> Gallery<'a> {
         // A long name with no dot or dash is a file's bytes, even if those turn out to be no image.
         match (decoded(text), self.files) {
             (Ok(file), _) if file.len() > 255 || ::image::guess_format(&file).is_ok() => vision.open(file.into()),
-            (_, Some((folder, files))) => self.read(Path::new(path), folder, files),
+            (_, Some((folder, files))) => match self.find(path) {
+                Some(found) => self.read(found, files),
+                None => bail!("there is no image {}", folder.join(path).display()),
+            },
             (_, None) => bail!("an image must be a data URL, such as `data:image/png;base64,...`"),
         }
     }
 
-    fn read(&self, name: &Path, folder: &Path, Files(files): &Files) -> Result<Image> {
-        let path = [folder.join(name), name.into()].into_iter().find(|path| path.is_file());
-        let path = path.with_context(|| format!("there is no image {}", folder.join(name).display()))?;
+    /// The file of this name, if there is one.
+    pub(crate) fn find(&self, name: &str) -> Option<PathBuf> {
+        [self.files?.0.join(name), name.into()].into_iter().find(|path| path.is_file())
+    }
+
+    fn read(&self, path: PathBuf, Files(files): &Files) -> Result<Image> {
         let files = || files.lock().expect("nothing panics under this lock");
         if let Some(image) = files().get(&path) {
             return Ok(image.clone());

@@ -1,6 +1,6 @@
 //! From an image's file to the pixels that Pillow and transformers' processors give it.
 
-use std::io::Cursor;
+use std::io::{self, BufReader, Cursor, Read};
 use std::panic::catch_unwind;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -46,10 +46,19 @@ fn times(a: u8, b: u8) -> u8 {
     ((u32::from(a) * u32::from(b) + 127) / 255) as u8
 }
 
+/// At the end of its input, libjpeg would fill the rest of the image with grey.
+struct CutShort;
+
+impl Read for CutShort {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::InvalidData.into())
+    }
+}
+
 /// JPEG decoders may round differently, and this is the one that Pillow has.
 fn decode_jpeg(file: &[u8]) -> Result<RgbImage> {
     let decode = || {
-        let jpeg = Decompress::new_mem(file)?;
+        let jpeg = Decompress::new_reader(BufReader::new(file.chain(CutShort)))?;
         let (width, height) = jpeg.size();
         let is_printed = matches!(jpeg.color_space(), ColorSpace::JCS_CMYK | ColorSpace::JCS_YCCK);
         let space = if is_printed { ColorSpace::JCS_CMYK } else { ColorSpace::JCS_RGB };
