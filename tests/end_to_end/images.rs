@@ -167,6 +167,31 @@ def play(row, base_url, api_key):
 }
 
 #[test]
+fn a_tool_s_image_reaches_the_sampler_and_the_learner() {
+    let place = Place::with_python();
+    let tool = format!(
+        "def look():\n    'Looks.'\n    return [{{'type': 'image', 'image': '{FIXTURES}/pytorch/vision/images/photo.jpg'}}]\n"
+    );
+    place.write("own.py", tool);
+    place.write("rows.jsonl", r#"{"question": "Look.", "answer": "a"}"#);
+    let episodes = "--data rows.jsonl --tools python:own.py:look --max-new-tokens 70 --max-turns 2 --threads 1";
+    let first = place.run(&format!("generate --model {VISION}/qwen3.5 {episodes}")).ok().stdout;
+    // The model learns the call by heart, after the very prompt that it is given.
+    let prompt = first.split_once("1  ").unwrap().1.split_once("  ->  ").unwrap().0.replace("\\n", "\n");
+    let call = r#"<tool_call>{"name":"look","arguments":{}}</tool_call>"#;
+    write_rows(&place, "call.jsonl", &[json!({"prompt": prompt, "completion": call})]);
+    place.run(&format!("sft --model {VISION}/qwen3.5 --data call.jsonl --steps 150 --lr 0.02 --prompts-per-step 1 --threads 1 --out sft")).ok();
+    let flags = "--steps 1 --prompts-per-step 1 --temperature 0.2 --set learner.skip_zero_advantage=false";
+    place.run(&format!("--model sft/model {episodes} {flags} --out run")).ok();
+    let sample = &place.rows("run/samples.jsonl")[0];
+    assert!(
+        sample["messages"][1]["content"] == "<image>" && sample["images"].as_array().unwrap().len() == 1,
+        "{sample}"
+    );
+    assert!(column(&place.metrics("run"), "logprob_gap_max")[0] < 5e-3);
+}
+
+#[test]
 fn sft_and_dpo_learn_answers_that_only_the_image_tells_apart() {
     let place = Place::new();
     let row = |image: &str, good: &str, bad: &str| {
