@@ -152,6 +152,25 @@ class Checks(Harness):
 
         return dict(zip(FAMILIES, together([partial(gaps_of, family) for family in FAMILIES]), strict=True))
 
+    def images(self) -> Figures:
+        """Both families that see give transformers' greedy tokens, and their servers agree with their learners."""
+
+        def gap_of(family: str) -> float:
+            task = self.small_task("qwen2") | {
+                "model": FIXTURES / "vision" / family,
+                "data": FIXTURES / "vision/rows.jsonl",
+            }
+            flags = "generate --temperature 0 --max-new-tokens 6 --precision fp32 --json --threads 1"
+            rows = launch(flags, model=task["model"], data=task["data"], device=self.device).rows()
+            expected = json.loads((FIXTURES / "vision" / family / "expected.json").read_text())
+            assert [row["completion_ids"] for row in rows] == expected["greedy"], (family, rows)
+            return self.sampling_gap("--precision bf16", **task)
+
+        families = ["gemma3", "qwen3.5"]
+        gaps = dict(zip(families, together([partial(gap_of, family) for family in families]), strict=True))
+        assert max(gaps.values()) < 0.1, gaps
+        return {"gaps": gaps}
+
     def decoding_matches_the_cpu(self) -> Figures:
         forms = [("fused", "fp32", 1e-3), ("fused", "bf16", 0.3), ("portable", "bf16", 0.3)]
         gaps = {}

@@ -68,6 +68,7 @@ fn each_layout_of_a_row_shows_the_same_image_and_a_bad_one_is_refused_by_its_row
     let mut huge = read("images/plain.bmp");
     huge[18..26].copy_from_slice(&[20_000i32.to_le_bytes(); 2].concat());
     place.write("set/huge.bmp", huge);
+    let folder = place.path("set/").display().to_string();
     for (row, cause) in [
         (json!({"question": text, "image": "cut.jpg"}), "set/cut.jpg: the image is broken"),
         (json!({"question": text, "image": "huge.bmp"}), "set/huge.bmp: the image has 20000 by 20000 pixels"),
@@ -75,7 +76,10 @@ fn each_layout_of_a_row_shows_the_same_image_and_a_bad_one_is_refused_by_its_row
         (json!({"question": text, "image": "http://127.0.0.1:9/a.png"}), "an image is a URL, and none is ever fetched"),
     ] {
         write_rows(&place, "set/bad.jsonl", &[rows[0].clone(), row]);
-        place.refuses(&format!("{generate} set/bad.jsonl"), &format!("line 2: `image`: {cause}"));
+        place.refuses(
+            &format!("{generate} set/bad.jsonl"),
+            &format!("line 2: `image`: {cause}").replace("set/", &folder),
+        );
     }
     write_rows(&place, "set/bad.jsonl", &[json!({"question": "<image><image>", "image": "photo.jpg"})]);
     place.refuses(&format!("{generate} set/bad.jsonl"), "places for 2 images, and the row has 1");

@@ -55,7 +55,8 @@ pub fn with_random_weights(model: &Architecture, kernels: Kernels, compute: Comp
 fn randomize(name: &str, tensor: &mut Tensor, norm_offset: f64) {
     let _ = match name {
         _ if name.ends_with("linear_attn.norm.weight") => tensor.fill_(1.0),
-        _ if name.ends_with("norm.weight") => tensor.fill_(1.0 - norm_offset),
+        _ if name.ends_with("scale") || name.ends_with("scalar") => tensor.fill_(1.0),
+        _ if name.ends_with("norm.weight") || name.contains("layernorm_") => tensor.fill_(1.0 - norm_offset),
         // States fade slowly, so that a token which is taken in twice shows.
         _ if name.ends_with("A_log") => tensor.fill_(-3.0),
         _ => tensor.normal_(0.0, (tensor.size()[tensor.dim() - 1] as f64).sqrt().recip()),

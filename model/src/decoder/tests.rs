@@ -34,7 +34,8 @@ fn shape(family: &str, changes: Value) -> Architecture {
         "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 8192,
         "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
         "num_experts": 16, "num_local_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96,
-        "residual_multiplier": 0.22,
+        "residual_multiplier": 0.22, "global_head_dim": 64, "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 64,
     });
     changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
     Architecture::from_json(config.to_string().as_bytes()).unwrap()
@@ -118,7 +119,7 @@ fn a_block_launches_one_kernel_for_each_of_its_operations_in_a_decode_step() {
 
 #[test]
 fn a_decode_step_is_one_graph_and_the_host_waits_only_for_its_tokens() {
-    for family in ["qwen3", "qwen3_5_text", "qwen3_moe"] {
+    for family in ["qwen3", "qwen3_5_text", "qwen3_moe", "gemma4_text"] {
         let decoder = to_train(&shape(family, json!({})), Kernels::Interpreted);
         let (cache, mut graphs) = (cache_for_one(&decoder), Graphs::new(&decoder).unwrap());
         let draw = Draw { temperature: 1.0, uniform: 0.5 };
@@ -145,7 +146,7 @@ fn training_launches_thirty_one_kernels_for_a_block_and_never_waits() {
 
 #[test]
 fn a_training_pass_launches_no_more_kernels_for_many_sequences_than_for_few() {
-    for family in ["qwen3", "qwen3_5_text", "qwen3_moe", "granitemoe"] {
+    for family in ["qwen3", "qwen3_5_text", "qwen3_moe", "granitemoe", "gemma4_text"] {
         let decoder = to_train(&shape(family, json!({})), Kernels::Interpreted);
         let [few, many] = [packed(1, 3, 3), packed(9, 5, 70)].map(|own| trace::calls(|| train(&decoder, &own, true)));
         assert!(few == many && waits(&few) == 0, "{family}: {} and {} calls", few.len(), many.len());
@@ -154,7 +155,7 @@ fn a_training_pass_launches_no_more_kernels_for_many_sequences_than_for_few() {
 
 #[test]
 fn the_planned_memory_of_a_pass_covers_what_it_allocates_with_little_to_spare() {
-    let families = ["qwen2", "qwen3", "olmo2", "gemma3_text", "qwen3_5_text", "qwen3_moe"];
+    let families = ["qwen2", "qwen3", "olmo2", "gemma3_text", "gemma4_text", "qwen3_5_text", "qwen3_moe"];
     let short = |kernels| families.map(|family| (family, kernels, packed(2, 20, 120)));
     // The last goes to cuDNN, whose spans are padded.
     let long = ("qwen3", Kernels::Interpreted, packed(1, 300, 2200));
@@ -211,7 +212,7 @@ fn agrees_with_its_learner(family: &str, kernels: Kernels, kind: Kind) {
 
 #[test]
 fn a_whole_model_s_decoding_agrees_with_its_learner() {
-    for family in ["qwen3.5", "granite-moe", "gemma3"] {
+    for family in ["qwen3.5", "granite-moe", "gemma3", "gemma4", "gemma4-moe"] {
         for kind in [Kind::Float, Kind::BFloat16] {
             [Kernels::Fused, Kernels::Portable].into_iter().for_each(|own| agrees_with_its_learner(family, own, kind));
         }
