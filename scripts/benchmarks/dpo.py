@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.peers import TRL_ENVIRONMENT
 from support.runner import launch, records, run, show
 
-PAIRS, STEPS = 16, 3
+PAIRS, STEPS = 4, 3
 
 
 def measure(model: Path, data: Path, has_bf16: bool, scratch: Path) -> None:
@@ -24,8 +24,8 @@ def measure(model: Path, data: Path, has_bf16: bool, scratch: Path) -> None:
     pairs = scratch / "pairs.jsonl"
     pairs.write_text("".join(json.dumps(row) + "\n" for row in rows[:: len(rows) // PAIRS][:PAIRS]))
     tried = []
-    # TRL pads a batch to its longest text, so one pair at a time may be fastest. Its default is 8, with recomputing.
-    for precision, batch, recomputes in [("fp32", 1, False), *[("bf16", 1, False), ("bf16", 8, True)] * has_bf16]:
+    # TRL pads a batch to its longest text, so one pair at a time may be fastest. By default it batches and recomputes.
+    for precision, batch, recomputes in [("fp32", 1, False), *[("bf16", 1, False), ("bf16", PAIRS, True)] * has_bf16]:
         result = run([sys.executable, __file__, model, pairs, precision, batch, recomputes], TRL_ENVIRONMENT)
         tried.append({"step_s": float(result.stdout.splitlines()[-1]), "peak_gb": result.peak_gb})
         show(f"TRL in {precision}, {batch} at a time", **tried[-1])
